@@ -1,0 +1,1 @@
+"""DeepSeek-V4 and Hy4-Preview on Apple Silicon."""

@@ -1,0 +1,5 @@
+import sys
+
+from mlx_hyds.cli import main
+
+sys.exit(main())

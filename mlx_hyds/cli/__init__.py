@@ -1,0 +1,39 @@
+"""The `mlx_hyds` command. Each subcommand is a module here with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mlx_hyds.errors import InputError
+
+COMMANDS = {
+    "convert": "convert a release to MLX, losslessly or to fit a Mac",
+    "chat": "talk to a model in the terminal",
+    "serve": "start mlx-lm's OpenAI-compatible server with defaults that suit these models",
+    "demo": "convert and run a tiny sample of each model",
+    "doctor": "check the start-up hook and the Metal kernels",
+    "bench": "measure speed and memory on this machine",
+    "masks": "draw the keys that each query sees",
+    "compare": "measure how far a conversion is from its source",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="mlx_hyds")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # the others' imports would only slow the start
+            module = importlib.import_module(f"mlx_hyds.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return args.run(args) or 0
+    except (InputError, OSError) as error:
+        print(f"mlx_hyds: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

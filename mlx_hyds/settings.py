@@ -1,0 +1,47 @@
+"""The environment variables, which are the only channel that stock mlx-lm tools leave us."""
+
+import math
+import os
+
+import mlx.core as mx
+
+from mlx_hyds.errors import InputError
+
+GIB = 2**30
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip().lower() or "auto"
+
+
+def kernel_mode() -> str:
+    """`auto` checks each kernel at first use, `on` trusts them, and `off` is plain MLX."""
+    mode = _read("MLX_HYDS_KERNELS")
+    if mode not in ("auto", "on", "off"):
+        raise InputError(f"MLX_HYDS_KERNELS must be auto, on or off, not {mode!r}")
+    return mode
+
+
+def draft_depth() -> int | None:
+    """Draft tokens per round, or None to choose from what is measured."""
+    depth = _read("MLX_HYDS_DRAFT")
+    if depth == "auto":
+        return None
+    if not depth.isdecimal():
+        raise InputError(f"MLX_HYDS_DRAFT must be auto or a number of tokens, not {depth!r}")
+    return int(depth)
+
+
+def memory_limit() -> int:
+    """The bytes to stay within: Metal's recommended working set, or without Metal all of RAM."""
+    text = _read("MLX_HYDS_MEMORY_GB")
+    if text == "auto":
+        ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(mx.device_info().get("max_recommended_working_set_size", ram))
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = math.nan
+    if not 0 < gib < math.inf:
+        raise InputError(f"MLX_HYDS_MEMORY_GB must be a positive number of GiB, not {text!r}")
+    return int(gib * GIB)

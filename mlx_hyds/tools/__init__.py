@@ -1,0 +1,1 @@
+"""What the commands do: the REPL, serve, demo, doctor, bench, masks and compare."""
