@@ -14,6 +14,11 @@ def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower() or "auto"
 
 
+def enabled() -> bool:
+    """False if both model types are to be left to mlx-lm."""
+    return _read("MLX_HYDS") != "off"
+
+
 def kernel_mode() -> str:
     """`auto` checks each kernel at first use, `on` trusts them, and `off` is plain MLX."""
     mode = _read("MLX_HYDS_KERNELS")

@@ -1,0 +1,163 @@
+"""DeepSeek-V4's prompt format. The releases describe it in Python, not in a Jinja template."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from mlx_hyds.chat import dsml
+from mlx_hyds.chat.markup import Tools
+from mlx_hyds.chat.messages import (
+    Message,
+    effort_level,
+    function_of,
+    normalized,
+    to_json,
+    with_system,
+)
+from mlx_hyds.chat.sentences import ENCODER_FILE, Sentences
+from mlx_hyds.errors import InputError
+
+BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+USER, ASSISTANT, REMINDER = "<｜User｜>", "<｜Assistant｜>", "<｜latest_reminder｜>"
+THINK, THINK_END = dsml.MARKUP.think_start, dsml.MARKUP.think_end
+TASKS = ("action", "query", "authority", "domain", "title", "read_url")
+ASKING_ROLES = ("user", "developer")
+
+
+@dataclass(frozen=True)
+class Template:
+    """Called like `apply_chat_template`. Without `sentences` it can write plain chat only."""
+
+    sentences: Sentences | None
+
+    def __call__(
+        self,
+        messages: Iterable[Message],
+        *,
+        tools: Tools = None,
+        response_format: Any = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        enable_thinking: bool | None = True,
+        reasoning_effort: str | None = None,
+        thinking_mode: str = "thinking",  # this and the next are the release's own names
+        drop_thinking: bool = True,
+        **_meant_for_other_templates: Any,
+    ) -> str:
+        effort = effort_level(thinking_mode != "chat" and enable_thinking, reasoning_effort)
+        thinking = effort != "none"
+        turns = _merge_into_user_turns(normalized(messages))
+        for key, value in (("tools", tools), ("response_format", response_format)):
+            if value:
+                turns = with_system(turns)
+                turns[0][key] = value
+
+        # Replies before this turn lose their reasoning, unless there are tools.
+        reasons_from = 0
+        if thinking and drop_thinking and not any(turn.get("tools") for turn in turns):
+            turns, reasons_from = _forget_before_last_question(turns)
+
+        text = [BOS, self._effort(effort)]
+        for i, turn in enumerate(turns):
+            reasons = thinking and i >= reasons_from
+            text.append(self._turn(turn, reasons and not (i and "task" in turns[i - 1])))
+            following = turns[i + 1]["role"] if i + 1 < len(turns) else None
+            if following is None and continue_final_message:
+                break
+            if turn["role"] == "assistant":
+                text.append(EOS)
+            if "task" in turn and following in (None, "assistant", "latest_reminder"):
+                text.append(_task(turn["task"], thinking))
+            elif following is None and add_generation_prompt:
+                text.append(_opener(thinking))
+            elif following is None and turn["role"] in ASKING_ROLES:
+                # mlx-lm's server finds the end of the system text where this differs from a prompt.
+                text.append(ASSISTANT)
+            elif following in ("assistant", "latest_reminder") and turn["role"] in ASKING_ROLES:
+                text.append(_opener(reasons))
+        return "".join(text)
+
+    def _turn(self, turn: Message, reasons: bool) -> str:
+        match turn["role"]:
+            case "system":
+                return turn["content"] + self._declarations(turn)
+            case "user":
+                return USER + turn["content"]
+            case "developer":
+                return USER + turn["content"] + self._declarations(turn)
+            case "latest_reminder":
+                return REMINDER + turn["content"]
+            case "assistant":
+                reasoning = turn["reasoning_content"] + THINK_END if reasons else ""
+                calls = [call["function"] for call in turn.get("tool_calls", ())]
+                return reasoning + turn["content"] + (dsml.write_calls(calls) if calls else "")
+        raise InputError(f"DeepSeek-V4 has no role called {turn['role']!r}")
+
+    def _declarations(self, turn: Message) -> str:
+        text = ""
+        if tools := turn.get("tools"):
+            text += "\n\n" + self._sentences_for("tools").tools.format(
+                tool_schemas="\n".join(to_json(function_of(tool)) for tool in tools),
+                dsml_token=dsml.TOKEN,
+                thinking_start_token=THINK,
+                thinking_end_token=THINK_END,
+            )
+        if schema := turn.get("response_format"):
+            sentence = self._sentences_for("a response format").response_format
+            text += "\n\n" + sentence.format(schema=to_json(schema))
+        return text
+
+    def _effort(self, effort: str | None) -> str:
+        if effort == "none" or (self.sentences is None and effort in (None, "low")):
+            return ""
+        sentences = self._sentences_for(f"the effort {effort}")
+        return sentences.efforts[effort or sentences.default_effort]
+
+    def _sentences_for(self, purpose: str) -> Sentences:
+        if self.sentences is None:
+            raise InputError(f"for {purpose}, copy the release's {ENCODER_FILE} into this model")
+        return self.sentences
+
+
+def _opener(reasons: bool) -> str:
+    return ASSISTANT + (THINK if reasons else THINK_END)
+
+
+def _task(name: str, thinking: bool) -> str:
+    """The token that asks for a short classification in place of a reply."""
+    if name not in TASKS:
+        raise InputError(f"the task must be one of {', '.join(TASKS)}, not {name!r}")
+    return (_opener(thinking) if name == "action" else "") + f"<｜{name}｜>"
+
+
+def _merge_into_user_turns(messages: list[Message]) -> list[Message]:
+    """There is no tool role: adjacent results and user messages make one user turn."""
+    turns: list[Message] = []
+    calls: list[Message] = []
+    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if from_user:
+            turns.append(_user_turn(run, calls))
+        else:
+            turns += run
+            calls = run[-1].get("tool_calls") or calls
+    return turns
+
+
+def _user_turn(run: list[Message], calls: list[Message]) -> Message:
+    # The model sees no ids, so results must stand in the order of the calls.
+    order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
+    results = [message for message in run if message["role"] == "tool"]
+    results.sort(key=lambda result: order.get(result.get("tool_call_id"), 0))
+    blocks = (f"<tool_result>{result['content']}</tool_result>" for result in results)
+    parts = [next(blocks) if message["role"] == "tool" else message["content"] for message in run]
+    task = {"task": run[-1]["task"]} if "task" in run[-1] else {}
+    return {"role": "user", "content": "\n\n".join(parts), **task}
+
+
+def _forget_before_last_question(turns: list[Message]) -> tuple[list[Message], int]:
+    """Drops earlier developer turns, and returns the place of the last question."""
+    last = max((i for i, turn in enumerate(turns) if turn["role"] in ASKING_ROLES), default=0)
+    earlier = [turn for turn in turns[:last] if turn["role"] != "developer"]
+    return earlier + turns[last:], len(earlier)

@@ -1,0 +1,109 @@
+"""Points stock mlx-lm at our models.
+
+This runs in every program that imports mlx-lm, so it only leaves signposts: the models are
+imported when a checkpoint asks for them. It runs *during* that import, hence the local imports.
+"""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mlx_hyds import settings
+
+MODEL_TYPES = ("deepseek_v4", "hy_v4")
+# Sent to us only to be refused by name, and only while mlx-lm has nothing better.
+NEIGHBOURS = {"hy_v4_vl": "hy_v4", "hy_v4_flash": "hy_v4"}
+# Private names, so that no module of mlx-lm's is ever shadowed.
+ALIAS = "hyds_{}"
+
+_folder: ContextVar[Path | None] = ContextVar("folder", default=None)
+
+
+def loading_from() -> Path | None:
+    """The folder that mlx-lm's `load_model` is reading, which it does not tell the model."""
+    return _folder.get()
+
+
+def hook_active() -> bool:
+    """Whether Python ran our start-up hook, without which stock tools do not find the models."""
+    return getattr(sys.modules.get("mlx_hyds_boot"), "started", False)
+
+
+def register() -> None:
+    """Makes mlx-lm load both model types with our code. Calling it again does nothing."""
+    from mlx_lm import utils
+    from mlx_lm.models import cache
+
+    if not settings.enabled() or hasattr(cache, "HydsCache"):
+        return
+    # Wrap first: if a later mlx-lm lacks these names, it is left as it was.
+    wrapped = _remembering_folder(utils.load_model), _adapting_tokenizer(utils._load_tokenizer)
+    utils.load_model, utils._load_tokenizer = wrapped
+    cache.HydsCache = _SavedCache
+    sys.meta_path.append(_Aliases())
+    types = {name: name for name in MODEL_TYPES}
+    types |= {name: ours for name, ours in NEIGHBOURS.items() if not _upstream_has(name)}
+    utils.MODEL_REMAPPING.update({name: ALIAS.format(ours) for name, ours in types.items()})
+
+
+def _upstream_has(model_type: str) -> bool:
+    return importlib.util.find_spec(f"mlx_lm.models.{model_type}") is not None
+
+
+def _remembering_folder(load_model: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load_model)
+    def load(model_path: Path, *args: Any, **options: Any) -> Any:
+        previous = _folder.set(Path(model_path))
+        try:
+            return load_model(model_path, *args, **options)
+        finally:
+            _folder.reset(previous)
+
+    return load
+
+
+def _adapting_tokenizer(load_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a model's `TOKENIZER_DEFAULTS` name a function that loads its tokenizer."""
+
+    @functools.wraps(load_tokenizer)
+    def load(*args: Any, defaults: dict[str, Any] | None = None, **options: Any) -> Any:
+        if defaults and "hyds_loader" in defaults:
+            return defaults["hyds_loader"](load_tokenizer, *args, **options)
+        return load_tokenizer(*args, defaults=defaults, **options)
+
+    return load
+
+
+class _SavedCache:
+    """Stands for our cache class while mlx-lm reads a saved cache, before any model."""
+
+    @staticmethod
+    def from_state(state: Any) -> Any:
+        from mlx_hyds.plugin.cache import HydsCache
+
+        return HydsCache.from_state(state)
+
+
+class _Aliases(MetaPathFinder, Loader):
+    """Serves `mlx_hyds.plugin.TYPE` under the name that mlx-lm imports."""
+
+    def __init__(self) -> None:
+        self.types = {f"mlx_lm.models.{ALIAS.format(name)}": name for name in MODEL_TYPES}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self.types else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        model_type = self.types[module.__name__]
+        if _upstream_has(model_type):
+            notice = f"mlx_hyds: running {model_type}; MLX_HYDS=off gives it back to mlx-lm"
+            print(notice, file=sys.stderr)
+        sys.modules[module.__name__] = importlib.import_module(f"mlx_hyds.plugin.{model_type}")
