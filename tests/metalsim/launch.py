@@ -1,0 +1,210 @@
+"""Runs one kernel call: lays out its buffers, starts the runtime and reads the results back."""
+
+import ctypes
+import math
+import mmap
+import threading
+from dataclasses import dataclass, field
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from . import compiler
+from .errors import CompileError, KernelFault
+from .intercept import Call, Kernel
+from .translate import Program, generated_source, translate
+
+# These mirror runtime/launch.h.
+_STRETCH, _FIRST_VARIABLE, _STACK_STRETCH = 1 << 35, 31, 63
+_MAP_NORESERVE = 0x4000
+_KEPT_BYTES = 1 << 20  # of each stretch, between launches
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_uint64)
+        for name in (
+            *("size", "item_bits", "writable", "initialised"),
+            *("touched", "history", "read", "written"),
+        )
+    ]
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = [
+        ("arena", ctypes.c_void_p),
+        ("kernel", ctypes.c_void_p),
+        ("grid", ctypes.c_uint32 * 3),
+        ("group", ctypes.c_uint32 * 3),
+        ("checked", ctypes.c_uint32),
+        ("reversed", ctypes.c_uint32),
+        ("buffers", _Buffer * _STACK_STRETCH),
+        ("fault_buffer", ctypes.c_int),
+        ("fault_line", ctypes.c_int),
+        ("fault_caller", ctypes.c_void_p),
+        ("fault", ctypes.c_char * 400),
+    ]
+
+
+@dataclass
+class Launch:
+    """What one call did. Bytes are by buffer name, and only a checked simulation counts them."""
+
+    name: str
+    threadgroups: int
+    threads_per_group: int
+    bytes_read: dict[str, int] = field(default_factory=dict)  # every load issued
+    bytes_touched: dict[str, int] = field(default_factory=dict)  # each input byte once
+    bytes_written: dict[str, int] = field(default_factory=dict)
+
+
+_lock = threading.Lock()  # there is one arena and one scheduler
+_programs: dict[tuple, tuple[Program, ctypes.CDLL]] = {}
+
+
+def execute(
+    kernel: Kernel, call: Call, launch: Launch, checked: bool, reverse: bool
+) -> list[mx.array]:
+    """Return the call's outputs, and add its traffic to `launch`."""
+    if math.prod(call.threadgroup) > 1024:
+        raise KernelFault(
+            f"{kernel.name}: a threadgroup of {call.threadgroup} is over 1024 threads"
+        )
+    inputs = _input_bytes(kernel, call)
+    with _lock:
+        program, library = _program(kernel, call, checked)
+        state = _Launch(
+            arena=_arena()[1].ctypes.data,
+            kernel=ctypes.cast(library.sim_kernel, ctypes.c_void_p),
+            grid=tuple(call.grid),
+            group=call.group,
+            checked=checked,
+            reversed=reverse,
+            fault_buffer=-1,
+        )
+        first_output = len(program.buffers) - len(kernel.output_names)
+        outputs = list(zip(call.output_shapes, call.output_dtypes, strict=True))
+        shadows = [
+            _bind_input(state, slot, inputs[name])
+            for slot, name in enumerate(program.buffers[:first_output])
+        ] + [
+            _bind_output(state, slot, math.prod(shape), dtype, call.init_value)
+            for slot, (shape, dtype) in enumerate(outputs, first_output)
+        ]
+        try:
+            _runtime().sim_run(ctypes.byref(state))
+            if state.fault:
+                raise KernelFault(f"{kernel.name}: {_describe_fault(state, program)}")
+            if checked:
+                _account(launch, state, program, shadows)
+            return [
+                mx.array(_data(slot, state.buffers[slot].size)).view(dtype).reshape(shape)
+                for slot, (shape, dtype) in enumerate(outputs, first_output)
+            ]
+        finally:
+            _release_large_buffers(state)
+
+
+def _program(kernel: Kernel, call: Call, checked: bool) -> tuple[Program, ctypes.CDLL]:
+    # All that MLX's generated source depends on: small inputs are `constant`, 0-d ones references.
+    inputs = [(x.dtype, x.size < 8, x.ndim == 0) for x in call.inputs]
+    key = kernel, checked, repr((inputs, call.output_dtypes, call.template))
+    if key not in _programs:
+        try:
+            program = translate(generated_source(kernel, call))
+            _programs[key] = program, ctypes.CDLL(compiler.kernel_library(program.cpp, checked))
+        except CompileError as error:
+            raise CompileError(f"{kernel.name}: {error}") from None
+    return _programs[key]
+
+
+def _input_bytes(kernel: Kernel, call: Call) -> dict[str, np.ndarray]:
+    """Every buffer that the kernel may have been given, by name."""
+    flat = [_as_bytes(x) for x in call.inputs]
+    mx.eval(flat)
+    buffers = {}
+    for name, x, data in zip(kernel.input_names, call.inputs, flat, strict=True):
+        strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        buffers[name] = np.asarray(data)
+        buffers[f"{name}_shape"] = np.array(x.shape, np.int32).view(np.uint8)
+        buffers[f"{name}_strides"] = np.array(strides, np.int64).view(np.uint8)
+        buffers[f"{name}_ndim"] = np.array([x.ndim], np.int32).view(np.uint8)
+    return buffers
+
+
+def _as_bytes(x: mx.array) -> mx.array:
+    return mx.contiguous(x).reshape(-1).view(mx.uint8)
+
+
+def _bind_input(state: _Launch, slot: int, data: np.ndarray) -> np.ndarray:
+    _data(slot, data.size)[:] = data
+    touched = np.zeros(data.size * state.checked, np.uint8)
+    state.buffers[slot] = _Buffer(size=data.size, touched=touched.ctypes.data)
+    return touched
+
+
+def _bind_output(
+    state: _Launch, slot: int, count: int, dtype: mx.Dtype, fill: float | None
+) -> np.ndarray:
+    item = 0xFF if fill is None else np.asarray(_as_bytes(mx.array(float(fill)).astype(dtype)))
+    _data(slot, count * dtype.size).reshape(count, dtype.size)[:] = item
+    history = np.zeros((count * state.checked, 2), np.uint64)  # last write, last read
+    state.buffers[slot] = _Buffer(
+        size=count * dtype.size,
+        item_bits=dtype.size.bit_length() - 1,
+        writable=True,
+        initialised=fill is not None,
+        history=history.ctypes.data,
+    )
+    return history
+
+
+def _account(launch: Launch, state: _Launch, program: Program, shadows: list[np.ndarray]) -> None:
+    for name, buffer, shadow in zip(program.buffers, state.buffers, shadows, strict=False):
+        launch.bytes_read[name] = buffer.read
+        if not buffer.writable:
+            launch.bytes_touched[name] = int(np.count_nonzero(shadow))
+            continue
+        launch.bytes_written[name] = buffer.written
+        if not buffer.initialised and (unwritten := np.flatnonzero(shadow[:, 0] == 0)).size:
+            raise KernelFault(
+                f"{launch.name}: {name}: {unwritten.size} of {len(shadow)} elements are never "
+                f"written, first {unwritten[0]}"
+            )
+
+
+def _describe_fault(state: _Launch, program: Program) -> str:
+    message = state.fault.decode()
+    if (slot := state.fault_buffer) >= _FIRST_VARIABLE:
+        message = f"{program.threadgroup_variables[slot - _FIRST_VARIABLE]}: {message}"
+    elif slot >= 0:
+        message = f"{program.buffers[slot]}: {message}"
+    if state.fault_line:
+        message += (
+            "\n    " + "".join(program.metal.splitlines()[state.fault_line - 1 :][:1]).strip()
+        )
+    return message
+
+
+def _release_large_buffers(state: _Launch) -> None:
+    for slot in range(_FIRST_VARIABLE):
+        if (size := state.buffers[slot].size) > _KEPT_BYTES:
+            _arena()[0].madvise(mmap.MADV_DONTNEED, slot * _STRETCH + _STRETCH // 2, size)
+
+
+def _data(slot: int, size: int) -> np.ndarray:
+    return _arena()[1][slot * _STRETCH + _STRETCH // 2 :][:size]
+
+
+@cache
+def _arena() -> tuple[mmap.mmap, np.ndarray]:
+    """Address space only: a page takes memory when it is first touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    pages = mmap.mmap(-1, (_STACK_STRETCH + 1) * _STRETCH, flags=flags)
+    return pages, np.frombuffer(pages, np.uint8)
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(compiler.runtime_library())

@@ -1,0 +1,92 @@
+// Simd operations: each lane leaves its arguments and parks; the scheduler then finishes them all.
+#pragma once
+#include "launch.h"
+
+namespace sim {
+
+constexpr u32 undefined_bits = ~0u;  // a NaN in every floating-point format
+
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+
+inline u32 combine(u32 a, u32 b, Number number, Combine how) {
+  float x = as_float(a), y = as_float(b);
+  bool less = number == Signed ? int(a) < int(b) : a < b;
+  switch (how) {
+    case Sum: return number == Float ? as_bits(x + y) : a + b;
+    case Product: return number == Float ? as_bits(x * y) : a * b;
+    case Max: return number == Float ? as_bits(__builtin_fmaxf(x, y)) : less ? b : a;
+    case Min: return number == Float ? as_bits(__builtin_fminf(x, y)) : less ? a : b;
+    case And: return a & b;
+    case Or: return a | b;
+    case Xor: return a ^ b;
+    case Replace: return b;
+  }
+}
+
+inline void finish_shuffle(Thread* lanes, u32 count) {
+  for (u32 i = 0; i < count; i++) {
+    u32 source = lanes[i].arguments[1];
+    bool present = source < count && lanes[source].state != Done;
+    lanes[i].result = present ? lanes[source].arguments[0] : undefined_bits;
+  }
+}
+
+inline void finish_reduce(Thread* lanes, u32 count, const Thread& first) {
+  auto number = Number(first.arguments[1]);
+  auto how = Combine(first.arguments[2]);
+  auto scan = Scan(first.arguments[3]);
+  u32 total = how != Product ? 0 : number == Float ? as_bits(1) : 1;
+  for (Thread* lane = lanes; lane < lanes + count; lane++) {
+    if (lane->state == Done) continue;
+    u32 before = total, bits = lane->arguments[0];
+    total = lane == &first ? bits : combine(total, bits, number, how);
+    lane->result = scan == Exclusive ? before : total;
+  }
+  if (scan == Whole)
+    for (u32 i = 0; i < count; i++) lanes[i].result = total;
+}
+
+inline void finish_multiply(Thread* lanes) {
+  float a[8][8], b[8][8], c[8][8];
+  for (u32 i = 0; i < simd_width; i++)
+    for (u32 j = 0; j < 2; j++) {
+      u32 row = matrix_row(i), column = matrix_column(i) + j;
+      a[row][column] = as_float(lanes[i].arguments[j]);
+      b[row][column] = as_float(lanes[i].arguments[2 + j]);
+      c[row][column] = as_float(lanes[i].arguments[4 + j]);
+    }
+  for (u32 row = 0; row < 8; row++)
+    for (u32 k = 0; k < 8; k++)
+      for (u32 column = 0; column < 8; column++) c[row][column] += a[row][k] * b[k][column];
+  for (u32 i = 0; i < simd_width; i++)
+    __builtin_memcpy(&lanes[i].result, &c[matrix_row(i)][matrix_column(i)], sizeof(u64));
+}
+
+template <class... Arguments>
+u64 park_with(State state, int line, Arguments... arguments) {
+  u32* slot = running->arguments;
+  ((*slot++ = arguments), ...);
+  return park(state, line);
+}
+
+extern "C" {
+
+u32 sim_lane() { return running->place.index % simd_width; }
+
+u32 sim_shuffle(u32 bits, u32 source, int line) { return park_with(AtShuffle, line, bits, source); }
+
+u32 sim_reduce(u32 bits, Number number, Combine how, Scan scan, int line) {
+  return park_with(AtReduce, line, bits, number, how, scan);
+}
+
+u64 sim_multiply_accumulate(float a0, float a1, float b0, float b1, float c0, float c1, int line) {
+  return park_with(AtMultiply, line, as_bits(a0), as_bits(a1), as_bits(b0), as_bits(b1),
+                   as_bits(c0), as_bits(c1));
+}
+
+void sim_simdgroup_barrier(int fences, int line) { park_with(AtSimdBarrier, line, fences); }
+void sim_threadgroup_barrier(int fences, int line) { park_with(AtBarrier, line, fences); }
+}
+
+}  // namespace sim

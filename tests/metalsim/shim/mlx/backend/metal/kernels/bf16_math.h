@@ -1,0 +1,1 @@
+// Stands in for MLX's header: ../../../../maths.h already has the bfloat overloads.

@@ -1,0 +1,1 @@
+// Stands in for MLX's header: kernels cannot log here.

@@ -1,0 +1,71 @@
+"""The simulator's one entry point, and the record that it keeps."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from .intercept import HAS_GPU, Call, Kernel, intercept
+from .launch import Launch, execute
+
+
+@dataclass
+class Record:
+    """The launches of one simulation: counted by kernel name, and one by one in `log`."""
+
+    launches: Counter[str] = field(default_factory=Counter)
+    log: list[Launch] = field(default_factory=list)
+
+    def table(self) -> str:
+        width = max(map(len, ["kernel", *self.launches]))
+        row = f"{{:<{width}}} {{:>9}} {{:>13}} {{:>15}} {{:>15}}".format
+        lines = [row("kernel", "launches", "threadgroups", "bytes read", "bytes written")]
+        for name in [*sorted(self.launches), None]:
+            log = [launch for launch in self.log if name in (launch.name, None)]
+            totals = (
+                len(log),
+                sum(launch.threadgroups for launch in log),
+                sum(sum(launch.bytes_read.values()) for launch in log),
+                sum(sum(launch.bytes_written.values()) for launch in log),
+            )
+            lines.append(row(name or "total", *(f"{total:,}" for total in totals)))
+        return "\n".join(lines)
+
+
+_records: list[Record] = []
+
+
+@contextmanager
+def simulate(checked: bool = True, reverse: bool = False) -> Iterator[Record]:
+    """Run custom Metal kernels on the CPU; on a Mac, leave them on the GPU and only count.
+
+    `checked=False` skips the checks of memory accesses, and is several times faster. `reverse`
+    runs threadgroups and threads last to first. When nested, the innermost options hold and every
+    record sees the launch.
+    """
+
+    def run(kernel: Kernel, call: Call) -> list[mx.array]:
+        launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
+        if HAS_GPU:
+            outputs = kernel.real(**vars(call))
+        else:
+            outputs = execute(kernel, call, launch, checked, reverse)
+        for record in _records:
+            record.launches[kernel.name] += 1
+            record.log.append(launch)
+        return outputs
+
+    # A compiled function would hand kernels tracers, which have no values to run on.
+    mx.disable_compile()
+    _records.append(Record())
+    try:
+        with intercept(run):
+            yield _records[-1]
+    finally:
+        _records.pop()
+        if not _records and "MLX_DISABLE_COMPILE" not in os.environ:
+            mx.enable_compile()
