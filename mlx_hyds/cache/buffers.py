@@ -1,0 +1,115 @@
+"""The two kinds of buffer. Both are [B, N, D], and both are written in place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_hyds.errors import InputError
+from mlx_hyds.ops.matrix import Matrix
+
+# Rows that a ring keeps beyond what is read, so that taking back a draft only moves an offset.
+SLACK = 32
+
+
+class Packing(NamedTuple):
+    group_size: int
+    bits: int
+
+
+def capacity_for(rows: int) -> int:
+    """Few distinct sizes, so that MLX's pool can reuse them, and at most an eighth too many."""
+    step = min(max(1 << rows.bit_length() >> 4, 256), 8192)
+    return (rows // step + 1) * step
+
+
+def resized(array: mx.array, rows: int) -> mx.array:
+    missing = rows - array.shape[1]
+    return mx.pad(array, [(0, 0), (0, missing), (0, 0)]) if missing > 0 else array[:, :rows]
+
+
+@dataclass
+class Tape:
+    """Keeps everything: `rows` rows for every `per` positions. It grows in steps."""
+
+    parts: list[mx.array]  # the values or, if packed, their codes, scales and biases
+    per: int = 1
+    rows: int = 1
+    packable: bool = False
+    packing: Packing | None = None
+
+    @property
+    def matrix(self) -> Matrix:
+        if self.packing is None:
+            return Matrix(self.parts[0])
+        codes, scales, biases = self.parts
+        return Matrix(codes, scales, biases, "affine", self.packing.bits, self.packing.group_size)
+
+    def rows_for(self, positions: int) -> int:
+        return positions // self.per * self.rows
+
+    def reserve(self, positions: int) -> None:
+        if (needed := self.rows_for(positions)) > self.parts[0].shape[1]:
+            self.parts = [resized(part, capacity_for(needed)) for part in self.parts]
+
+    def write(self, index: tuple[mx.array, mx.array], values: mx.array) -> None:
+        pieces = [values] if self.packing is None else mx.quantize(values, *self.packing)
+        for part, piece in zip(self.parts, pieces, strict=True):
+            part[index] = piece
+
+    def pack(self, packing: Packing) -> None:
+        if not self.packable or self.packing == packing:
+            return
+        if self.packing is not None:
+            raise InputError(f"the cache is already quantized, to {self.packing.bits} bits")
+        if (width := self.parts[0].shape[-1]) % packing.group_size:
+            raise InputError(
+                f"--kv-group-size {packing.group_size} does not divide this model's {width} "
+                "cache channels; use 32 or 64"
+            )
+        self.parts, self.packing = list(mx.quantize(self.parts[0], *packing)), packing
+
+
+@dataclass
+class Ring:
+    """Keeps the latest positions only: position p is at row p % N."""
+
+    parts: list[mx.array]  # just one
+
+    @property
+    def size(self) -> int:
+        return self.parts[0].shape[1]
+
+
+Buffer = Tape | Ring
+
+
+def mapped(buffer: Buffer, change: Callable[[mx.array], mx.array]) -> Buffer:
+    return replace(buffer, parts=[change(part) for part in buffer.parts])
+
+
+def cropped(buffer: Buffer, positions: int) -> Buffer:
+    """Without the rows past `positions`, which are spare or hold text that was trimmed away."""
+    if isinstance(buffer, Ring):
+        return buffer
+    rows = max(buffer.rows_for(positions), 1)
+    return mapped(buffer, lambda part: part[:, :rows])
+
+
+def stacked(buffers: list[Buffer | None], batches: list[int]) -> Buffer:
+    """One buffer for the rows of all. A cache that has no such buffer yet gets zeros."""
+    present = [buffer for buffer in buffers if buffer is not None]
+    rows = max(buffer.parts[0].shape[1] for buffer in present)
+    parts = [
+        mx.concatenate(
+            [
+                mx.zeros((batch, rows, like.shape[2]), like.dtype)
+                if buffer is None
+                else resized(buffer.parts[n], rows)
+                for buffer, batch in zip(buffers, batches, strict=True)
+            ]
+        )
+        for n, like in enumerate(present[0].parts)
+    ]
+    return replace(present[0], parts=parts)

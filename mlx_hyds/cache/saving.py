@@ -1,0 +1,52 @@
+"""A cache as a JSON header followed by arrays, which is a form that mlx-lm can save."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_hyds.cache.buffers import Buffer, Packing, Ring, Tape, cropped
+from mlx_hyds.cache.cache import Cache, Row
+from mlx_hyds.cache.step import Store
+from mlx_hyds.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def _describe(buffer: Buffer) -> list[int] | None:
+    return [buffer.per, buffer.rows, buffer.packable] if isinstance(buffer, Tape) else None
+
+
+def flatten(cache: Cache) -> list[Any]:
+    store, longest = cache.store, max(row.length for row in cache.rows)
+    header = {
+        "version": FORMAT_VERSION,
+        "owner": cache.owner,
+        "snapshot_interval": store.snapshot_interval,
+        "packing": store.packing,
+        "rows": [asdict(row) for row in cache.rows],
+        "buffers": {name: _describe(buffer) for name, buffer in store.buffers.items()},
+    }
+    arrays = [part for buffer in store.buffers.values() for part in cropped(buffer, longest).parts]
+    return [json.dumps(header), *arrays]
+
+
+def restore(cache: Cache, state: list[Any]) -> None:
+    header, arrays = json.loads(state[0]), iter(state[1:])
+    if header["version"] != FORMAT_VERSION:
+        raise InputError(
+            f"this prompt cache has format {header['version']}; upgrade mlx_hyds to read it"
+        )
+    packing = Packing(*header["packing"]) if header["packing"] else None
+    store = Store(header["snapshot_interval"], packing=packing)
+    for name, layout in header["buffers"].items():
+        if layout is None:
+            store.buffers[name] = Ring([mx.array(next(arrays))])
+        else:
+            per, rows, packable = layout
+            parts = [mx.array(next(arrays)) for _ in range(3 if packable and packing else 1)]
+            store.buffers[name] = Tape(parts, per, rows, packable, packing if packable else None)
+    cache.store, cache.owner = store, header["owner"]
+    cache.rows = [Row(**row) for row in header["rows"]]
+    mx.eval(cache.arrays())  # the file may be replaced, and the next call be on another thread

@@ -1,0 +1,89 @@
+"""Feed-forward layers: dense, and the mixture of experts."""
+
+import math
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from mlx_hyds.cache import Step
+from mlx_hyds.ops.experts import mix_experts, swiglu
+from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.route import Routing, route
+
+
+class MLP(nn.Module):
+    def __init__(self, dims: int, hidden: int, limit: float = math.inf) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(dims, hidden, bias=False)
+        self.up_proj = nn.Linear(dims, hidden, bias=False)
+        self.down_proj = nn.Linear(hidden, dims, bias=False)
+        self.limit = limit
+
+    def __call__(self, x: mx.array, step: Step) -> mx.array:
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return project(swiglu(gate, up, self.limit), self.down_proj)[0]
+
+
+class ExpertLinear(SwitchLinear):
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if mx.default_device() == mx.gpu:
+            return super().__call__(x, indices, sorted_indices)
+        # The CPU's gather_mm is float32 only. Widen no more experts than are used.
+        weight = self.weight
+        if weight.dtype != mx.float32 and indices.size < len(weight):
+            weight = weight[indices.flatten()]
+            indices = mx.arange(indices.size).reshape(indices.shape)
+        wide = weight.astype(mx.float32).swapaxes(-1, -2)
+        y = mx.gather_mm(x.astype(mx.float32), wide, None, indices, sorted_indices=sorted_indices)
+        return y.astype(x.dtype)
+
+
+class Experts(nn.Module):
+    """The routed experts, stacked."""
+
+    def __init__(self, count: int, dims: int, hidden: int, limit: float) -> None:
+        super().__init__()
+        self.gate_proj = ExpertLinear(dims, hidden, count, bias=False)
+        self.up_proj = ExpertLinear(dims, hidden, count, bias=False)
+        self.down_proj = ExpertLinear(hidden, dims, count, bias=False)
+        self.limit = limit
+
+    def __call__(
+        self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
+    ) -> mx.array:
+        return mix_experts(x, experts, weights, self, shared)
+
+
+class Router(nn.Module):
+    """Not an `nn.Linear`, so that no tool quantizes it or wraps it in an adapter."""
+
+    def __init__(self, count: int, dims: int, rule: Routing, hashed_vocabulary: int = 0) -> None:
+        super().__init__()
+        self.rule = rule
+        self.weight = mx.zeros((count, dims))
+        if hashed_vocabulary:
+            self.tid2eid = mx.zeros((hashed_vocabulary, rule.top_k), mx.int32)
+        else:
+            self.e_score_correction_bias = mx.zeros(count)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return x @ self.weight.T
+
+    def choose(self, x: mx.array, step: Step) -> tuple[mx.array, mx.array]:
+        (logits,) = project(x, Float32(self))
+        if "tid2eid" in self:
+            return route(logits, self.rule, fixed=self.tid2eid[step.token_ids])
+        return route(logits, self.rule, bias=self.e_score_correction_bias)
+
+
+class MoE(nn.Module):
+    def __init__(self, gate: Router, routed: Experts, shared: MLP) -> None:
+        super().__init__()
+        self.gate = gate
+        self.switch_mlp = routed
+        self.shared_experts = shared
+
+    def __call__(self, x: mx.array, step: Step) -> mx.array:
+        experts, weights = self.gate.choose(x, step)
+        return self.switch_mlp(x, experts, weights, self.shared_experts)

@@ -1,0 +1,51 @@
+"""Rotary position embedding: the frequencies, and the angles of given positions."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_length: int
+    beta_fast: float
+    beta_slow: float
+    amplitude: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    dims: int
+    theta: float
+    yarn: Yarn | None = None
+
+    @cached_property
+    def frequencies(self) -> np.ndarray:
+        pairs = np.arange(self.dims // 2)
+        frequencies = self.theta ** (-2.0 * pairs / self.dims)
+        if (yarn := self.yarn) is None:
+            return frequencies
+
+        def pair_that_turns(times: float) -> float:
+            wavelength = yarn.original_length / times
+            return self.dims / 2 * math.log(wavelength / math.tau, self.theta)
+
+        first = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
+        last = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.dims - 1)
+        slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+        return frequencies * (1 - slowed + slowed / yarn.factor)
+
+    def __call__(self, positions: np.ndarray) -> mx.array:
+        """Float32 [B, L, pairs, 2]: cosines and sines.
+
+        Taken on the host in float64: near position one million, a float32 angle is off by up to
+        0.03 radians, and Metal has nothing wider.
+        """
+        turns = np.exp(1j * positions[..., None] * self.frequencies)
+        if self.yarn is not None:
+            turns *= self.yarn.amplitude
+        return mx.array(turns.astype(np.complex64)[..., None].view(np.float32))

@@ -1,0 +1,51 @@
+"""DeepSeek-V4's block: attention and experts, each behind a Sinkhorn hyper-connection."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.cache import Step
+from mlx_hyds.layers.hyper_connection import HyperConnection
+from mlx_hyds.layers.moe import MLP, Experts, MoE, Router
+from mlx_hyds.models.deepseek_v4.attention import ATTENTION
+from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.hyper_connection import Streams
+
+
+class Block(nn.Module):
+    def __init__(self, config: DeepseekV4Config, attn: nn.Module, hashed: bool = False) -> None:
+        super().__init__()
+        dims, hidden = config.hidden_size, config.moe_intermediate_size
+        experts, limit = config.n_routed_experts, config.swiglu_limit
+        self.attn_hc = HyperConnection(config.hc_mult, dims, config.mixing)
+        self.attn_norm = nn.RMSNorm(dims, config.rms_norm_eps)
+        self.attn = attn
+        self.ffn_hc = HyperConnection(config.hc_mult, dims, config.mixing)
+        self.ffn_norm = nn.RMSNorm(dims, config.rms_norm_eps)
+        self.ffn = MoE(
+            Router(experts, dims, config.routing, config.vocab_size if hashed else 0),
+            Experts(experts, dims, hidden, limit),
+            MLP(dims, hidden, limit),
+        )
+
+    def __call__(
+        self, streams: Streams, chosen: mx.array | None, step: Step
+    ) -> tuple[Streams, mx.array | None]:
+        """`chosen` passes through: here no layer borrows another's choice of keys."""
+        with plain(self.training):  # gradient checkpointing calls a block on its own
+            x, streams = self.attn_hc(streams, self.attn_norm)
+            streams = streams.add(self.attn(x, step))
+            x, streams = self.ffn_hc(streams, self.ffn_norm)
+            return streams.add(self.ffn(x, step)), chosen
+
+
+def blocks(config: DeepseekV4Config) -> list[nn.Module]:
+    kinds = zip(config.layer_types, config.mlp_layer_types, strict=True)
+    return [
+        Block(config, ATTENTION[attention](config, f"layers.{layer}"), mlp == "hash_moe")
+        for layer, (attention, mlp) in enumerate(kinds)
+    ]
+
+
+def hyper_head(config: DeepseekV4Config) -> HyperConnection:
+    return HyperConnection(config.hc_mult, config.hidden_size, config.mixing, head=True)

@@ -1,0 +1,60 @@
+"""Compressed entries, and the lightning indexer that chooses among them."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.cache import Step
+from mlx_hyds.layers.indexer import choose_keys
+from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.close_groups import close_groups
+from mlx_hyds.ops.project import Float32
+
+
+class Compressor(nn.Module):
+    """Pools every `ratio` tokens into one entry, by a softmax over them for each channel."""
+
+    def __init__(
+        self, config: DeepseekV4Config, name: str, dims: int, ratio: int, *, overlap: bool
+    ) -> None:
+        super().__init__()
+        width = 2 * dims if overlap else dims
+        self.name, self.ratio, self.rope = name, ratio, config.compressed_rope
+        self.overlap = ratio if overlap else 0  # earlier tokens that an entry also pools
+        self.wkv = nn.Linear(config.hidden_size, width, bias=False)
+        self.wgate = nn.Linear(config.hidden_size, width, bias=False)
+        self.ape = mx.zeros((ratio, width))
+        self.norm = nn.RMSNorm(dims, config.rms_norm_eps)
+
+    @property
+    def projection(self) -> Float32:
+        return Float32(self.wkv, self.wgate)
+
+    def __call__(self, slots: mx.array, step: Step, *, packable: bool) -> Entries:
+        """All entries so far, given the new tokens' `projection`."""
+        history = self.overlap + self.ratio - 1
+        slots = step.ring(f"{self.name}.slots", slots, history, snapshot=self.overlap)
+        closing = step.closing(self.ratio)
+        dtype = self.norm.weight.dtype
+        if closing.length:
+            rotation = closing.rotation(self.rope)
+            new = close_groups(slots, closing.positions, self.ape, self.norm, rotation, dtype)
+        else:
+            new = mx.zeros((step.batch, 0, self.norm.weight.size), dtype)
+        return step.tape(self.name, new, self.ratio, packable=packable)
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: DeepseekV4Config, name: str) -> None:
+        super().__init__()
+        heads, dims = config.index_n_heads, config.index_head_dim
+        self.top_k = config.index_topk
+        self.wq_b = nn.Linear(config.q_lora_rank, heads * dims, bias=False)
+        self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
+        self.compressor = Compressor(config, name, dims, config.compress_rate_csa, overlap=True)
+
+    def __call__(
+        self, q: mx.array, weights: mx.array, slots: mx.array, step: Step
+    ) -> mx.array | None:
+        keys = self.compressor(slots, step, packable=False)
+        return choose_keys(q, weights, step.rotation(self.compressor.rope), keys, self.top_k)

@@ -1,0 +1,101 @@
+"""Hy4's attention: gated MLA in absorbed form, over the tokens that an indexer chooses."""
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.mla import MultiLinear
+
+from mlx_hyds.cache import Step
+from mlx_hyds.layers.indexer import choose_keys
+from mlx_hyds.models.hy_v4.config import HyV4Config
+from mlx_hyds.ops.attend import Heads, attend
+from mlx_hyds.ops.norm_rope import norm_rope
+from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.project_groups import project_groups
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: HyV4Config, name: str) -> None:
+        super().__init__()
+        heads, dims = config.index_n_heads, config.index_head_dim
+        self.name, self.rope, self.top_k = name, config.rope, config.index_topk
+        self.wq_b = nn.Linear(config.q_lora_rank, heads * dims, bias=False)
+        self.wk = nn.Linear(config.hidden_size, dims, bias=False)
+        self.k_norm = nn.LayerNorm(dims, config.index_norm_eps)
+        self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
+
+    def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
+        rotation = step.rotation(self.rope)
+        keys = step.tape(self.name, norm_rope(k, rotation, self.k_norm), packable=False)
+        return choose_keys(q, weights, rotation, keys, self.top_k)
+
+
+class SharedAttention(nn.Module):
+    """Sees the tokens that an earlier layer's indexer chose.
+
+    Keys and values are never expanded: `embed_q` takes each query into the latent space, and
+    `unembed_out` takes the result out of it.
+    """
+
+    def __init__(self, config: HyV4Config, name: str) -> None:
+        super().__init__()
+        hidden, heads, eps = config.hidden_size, config.num_attention_heads, config.latent_norm_eps
+        latent, values = config.kv_lora_rank, heads * config.v_head_dim
+        self.name, self.rope = name, config.rope
+        self.query_dims = config.qk_nope_head_dim + config.qk_rope_head_dim
+        self.heads = Heads(self.query_dims**-0.5, latent)
+        self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=False)
+        self.q_a_layernorm = nn.RMSNorm(config.q_lora_rank, eps)
+        self.q_b_proj = nn.Linear(config.q_lora_rank, heads * self.query_dims, bias=False)
+        self.kv_a_proj_with_mqa = nn.Linear(hidden, latent + config.qk_rope_head_dim, bias=False)
+        self.kv_a_layernorm = nn.RMSNorm(latent, eps)
+        self.embed_q = MultiLinear(config.qk_nope_head_dim, latent, heads)
+        self.unembed_out = MultiLinear(latent, config.v_head_dim, heads)
+        self.learnable_sink_param = mx.zeros(heads)
+        self.linear_gate = nn.Linear(hidden, values, bias=False)
+        self.o_proj = nn.Linear(values, hidden, bias=False)
+
+    def read(
+        self, q: mx.array, kv: mx.array, gate: mx.array, chosen: mx.array | None, step: Step
+    ) -> mx.array:
+        rotation = step.rotation(self.rope)
+        kv = norm_rope(kv, rotation, self.kv_a_layernorm)  # [B, L, latent + rope]
+        entries = step.tape(f"{self.name}.entries", kv, packable=True)._replace(chosen=chosen)
+        q = q.reshape(step.batch, step.length, -1, self.query_dims)  # [B, L, H, nope + rope]
+        q = project_groups(q, self.embed_q, bypass=self.rope.dims)  # [B, L, H, latent + rope]
+        out = attend(q, rotation, self.learnable_sink_param, self.heads, None, entries)
+        out = project_groups(out, self.unembed_out, gate=gate.reshape(*q.shape[:3], -1))
+        return project(out.flatten(2), self.o_proj)[0]
+
+    def __call__(
+        self, x: mx.array, chosen: mx.array | None, step: Step
+    ) -> tuple[mx.array, mx.array | None]:
+        latent, kv, gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate)
+        (q,) = project(latent, self.q_b_proj, norm=self.q_a_layernorm)
+        return self.read(q, kv, gate, chosen, step), chosen
+
+
+class FullAttention(SharedAttention):
+    """Chooses tokens with an indexer of its own, and passes the choice on."""
+
+    def __init__(self, config: HyV4Config, name: str) -> None:
+        super().__init__(config, name)
+        self.indexer = Indexer(config, f"{name}.index")
+
+    def __call__(
+        self, x: mx.array, chosen: mx.array | None, step: Step
+    ) -> tuple[mx.array, mx.array | None]:
+        indexer = self.indexer
+        latent, kv, gate, index_k, index_weights = project(
+            x,
+            self.q_a_proj,
+            self.kv_a_proj_with_mqa,
+            self.linear_gate,
+            indexer.wk,
+            Float32(indexer.weights_proj),
+        )
+        q, index_q = project(latent, self.q_b_proj, indexer.wq_b, norm=self.q_a_layernorm)
+        chosen = indexer(index_q, index_weights, index_k, step)
+        return self.read(q, kv, gate, chosen, step), chosen
+
+
+ATTENTION = {"full": FullAttention, "shared": SharedAttention}

@@ -1,0 +1,94 @@
+"""What the two networks have in common: embedding, a stack of blocks on M streams, and head."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.cache import Cache, Step
+from mlx_hyds.models import Config, DeepseekV4Config
+from mlx_hyds.models.deepseek_v4 import block as deepseek_v4
+from mlx_hyds.models.hy_v4 import block as hy_v4
+from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.project import Float32, project
+
+
+class Trunk(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.stream_count = config.hc_mult
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        if isinstance(config, DeepseekV4Config):
+            self.layers = deepseek_v4.blocks(config)
+            self.hc_head = deepseek_v4.hyper_head(config)
+        else:
+            self.layers = hy_v4.blocks(config)
+            self.hc_head = hy_v4.hyper_head(config)
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        # A float-quantized table unpacks to bfloat16, whatever the rest of the model is.
+        return self.embed_tokens(tokens).astype(self.norm.weight.dtype)
+
+    def spread(self, embeddings: mx.array) -> Streams:
+        """Every stream starts as a copy of the embedding."""
+        return Streams(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2))
+
+    def walk(self, embeddings: mx.array, step: Step) -> Iterator[Streams]:
+        """The streams after each block."""
+        streams, chosen = self.spread(embeddings), None
+        for layer in self.layers:
+            streams, chosen = layer(streams, chosen, step)
+            assert streams.branch is not None
+            streams = streams.add(step.after_writes(streams.branch))
+            yield streams
+
+    def collapse(self, streams: Streams) -> mx.array:
+        """The final hidden state [B, L, D]."""
+        return self.hc_head(streams, self.norm)[0]
+
+
+class Network(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Trunk(config)
+        if not config.tie_word_embeddings:
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def add_drafter(self, kind: str) -> None:
+        raise NotImplementedError(kind)
+
+    def new_cache(self) -> Cache:
+        return Cache(self.config.snapshot_interval)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        """Float32 [B, L, vocabulary]."""
+        if self.config.tie_word_embeddings:
+            return self.model.embed_tokens.as_linear(hidden.astype(mx.float32))
+        return project(hidden, Float32(self.lm_head))[0]
+
+    def forward(self, step: Step, embeddings: mx.array | None = None) -> mx.array:
+        """One pass for prefill, decode, verify and batches alike."""
+        if embeddings is None:
+            embeddings = self.model.embed(step.token_ids)
+        with plain(self.training):
+            *_, streams = self.model.walk(embeddings, step)
+            return self.logits(self.model.collapse(streams))
+
+    def __call__(
+        self,
+        tokens: mx.array | None,
+        cache: Cache | None = None,
+        embeddings: mx.array | None = None,
+    ) -> mx.array:
+        """Logits for `tokens` [B, L], which continue what `cache` holds and are added to it."""
+        given = tokens if embeddings is None else embeddings
+        assert given is not None
+        if cache is None:
+            return self.forward(Step([0] * len(given), given.shape[1], tokens), embeddings)
+        cache.settle(self.forward)
+        return cache.advance(
+            lambda step: self.forward(step, embeddings), given.shape, tokens, embeddings is None
+        )

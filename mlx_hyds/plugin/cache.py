@@ -1,0 +1,81 @@
+"""mlx-lm's cache protocol."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import mlx.core as mx
+
+from mlx_hyds.cache import Cache, saving
+from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.errors import InputError
+
+
+class HydsCache(Cache):
+    """Saved prompt caches name this class, so its name must stay."""
+
+    unchecked: mx.array | None = None  # the last step's ids, if it was a decoding step
+
+    @property
+    def offset(self) -> int:
+        return max(row.length for row in self.rows)
+
+    def size(self) -> int:
+        return self.offset
+
+    def empty(self) -> bool:
+        return self.offset == 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
+    @property
+    def state(self) -> list[Any]:
+        return saving.flatten(self)
+
+    @state.setter
+    def state(self, state: list[Any]) -> None:
+        saving.restore(self, state)
+
+    @classmethod
+    def from_state(cls, state: list[Any]) -> Self:
+        cache = cls()
+        cache.state = state
+        return cache
+
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> Self:
+        if bits not in (2, 3, 4, 5, 6, 8):
+            raise InputError(f"--kv-bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
+        if group_size not in (32, 64, 128):
+            raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
+        self.pack(Packing(group_size, bits))
+        return self
+
+    @classmethod
+    def merge(cls, caches: Sequence[Self]) -> Self:
+        return cls.joined(caches)
+
+    def extend(self, other: Self) -> None:
+        self.become(self.joined([self, other]))
+
+    def filter(self, batch_indices: Sequence[int] | mx.array) -> None:
+        self.become(self.select([int(index) for index in batch_indices]))
+
+    def extract(self, idx: int) -> Self:
+        single = self.select([idx])
+        mx.async_eval(single.arrays())  # or it would keep the whole batch alive
+        return single
+
+    def prepare(
+        self,
+        *,
+        lengths: Sequence[int] | None = None,
+        right_padding: Sequence[int] | None = None,
+        left_padding: Sequence[int] | None = None,
+    ) -> None:
+        if left_padding is not None and any(left_padding):
+            raise InputError("batches must be padded on the right")
+        self.unpadded = None if lengths is None else list(lengths)
+
+    def finalize(self) -> None:
+        self.unpadded = None

@@ -1,0 +1,113 @@
+"""The model as stock mlx-lm sees it."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config, keeps_float32, read_config
+from mlx_hyds.models.network import Network
+from mlx_hyds.plugin.cache import HydsCache
+
+
+class ModelArgs:
+    @staticmethod
+    def from_dict(config: dict[str, Any]) -> Config:
+        return read_config(config)
+
+
+class Model(Network):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.args, self.model_type = config, config.model_type
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return self.model.layers
+
+    @property
+    def cast_predicate(self) -> Callable[[str], bool]:
+        return lambda name: not keeps_float32(name)
+
+    def make_cache(self) -> list[HydsCache]:
+        """The first holds everything. The rest are there because mlx-lm counts one per layer."""
+        return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart, but not the quantizations of one: the last norm is in all."""
+        norm = self.model.norm.weight
+        digest = hashlib.sha256(bytes(memoryview(norm.astype(mx.float32)))).hexdigest()[:12]
+        dtype = str(norm.dtype).rpartition(".")[2]
+        return f"{self.model_type}, {self.config.num_hidden_layers} layers, {dtype}, {digest}"
+
+    def __call__(
+        self,
+        inputs: mx.array | None,
+        cache: list[HydsCache] | None = None,
+        input_embeddings: mx.array | None = None,
+    ) -> mx.array:
+        """Float32 logits [B, L, vocabulary] for token ids [B, L]."""
+        if input_embeddings is not None:
+            inputs = inputs if inputs is not None and inputs.size else None
+            input_embeddings = input_embeddings.astype(self.model.norm.weight.dtype)
+        given = inputs if input_embeddings is None else input_embeddings
+        if given is None or given.size == 0:
+            raise InputError("the prompt is empty")
+        if inputs is not None and (inputs.ndim != 2 or not mx.issubdtype(inputs.dtype, mx.integer)):
+            raise InputError(f"expected integer token ids [batch, length], got {inputs.shape}")
+        state = None if cache is None else self._own(cache)
+        self._check_context(given.shape[1], state)
+        if inputs is not None:
+            inputs = self._checked_ids(inputs, state)
+        return super().__call__(inputs, state, input_embeddings)
+
+    def _own(self, cache: list[HydsCache]) -> HydsCache:
+        state = cache[0] if cache else None
+        if not isinstance(state, HydsCache):
+            raise InputError(f"the cache is from another model: it is a {type(state).__name__}")
+        if state.owner not in (None, self.fingerprint):
+            raise InputError(
+                f"the cache is from another model ({state.owner}), not this ({self.fingerprint})"
+            )
+        state.owner = self.fingerprint
+        return state
+
+    def _check_context(self, length: int, cache: HydsCache | None) -> None:
+        if cache is not None:
+            rows = zip(cache.rows, cache.lengths(length), strict=True)
+            length = max(row.length + count for row, count in rows)
+        if length > (limit := self.config.max_position_embeddings):
+            raise InputError(f"{length:,} tokens do not fit the model's context of {limit:,}")
+
+    def _checked_ids(self, ids: mx.array, cache: HydsCache | None) -> mx.array:
+        """Ids are checked on the host, but decoding must not wait for the token being sampled.
+
+        So a run of one-token calls checks each id one call late, which is still before mlx-lm
+        yields anything made from it. Until then, clamping keeps table lookups in bounds.
+        """
+        if self.training:  # mlx-lm compiles the training step, and a traced array has no values
+            return ids
+        decoding = ids.shape[1] == 1
+        earlier = None if cache is None else cache.unchecked
+        if cache is not None:
+            cache.unchecked = None
+        if earlier is not None:
+            self._check_vocabulary(earlier)
+        if earlier is None or not decoding:
+            self._check_vocabulary(ids)
+        if cache is not None and decoding:
+            cache.unchecked = ids
+        return mx.minimum(ids.astype(mx.uint32), self.config.vocab_size - 1)
+
+    def _check_vocabulary(self, ids: mx.array) -> None:
+        values: Any = ids.tolist()  # a read of the finished array: nothing joins the GPU's queue
+        for token in (token for row in values for token in row):
+            if not 0 <= token < self.config.vocab_size:
+                raise InputError(
+                    f"token id {token} is outside the vocabulary of {self.config.vocab_size:,}"
+                )
