@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import platform
+import re
 import subprocess
 from collections.abc import Callable
 from functools import cache
@@ -36,6 +37,7 @@ _CHECKS = [
     *["-Xclang", f"-fsanitize=thread,{_UNDEFINED}", "-Xclang", "-fsanitize-minimal-runtime"],
     *["-mllvm", "-tsan-instrument-func-entry-exit=0"],
     *["-mllvm", "-tsan-instrument-read-before-write"],
+    *["-mllvm", "-enable-tail-merge=false"],  # so that a fault points at its own line
 ]
 
 
@@ -53,13 +55,31 @@ def kernel_library(cpp: str, checked: bool) -> Path:
     """One pass both type-checks `cpp` and compiles it."""
 
     def build(library: Path) -> None:
-        _link(library, kernel_flags(checked), runtime_library(), source=cpp)
+        _link(library, _kernel_flags(checked), runtime_library(), source=cpp)
 
     return _cached(f"{_digest(cpp.encode())}-{'checked' if checked else 'fast'}.so", build)
 
 
+def library_with_lines(cpp: str) -> Path:
+    """The checked library again, with a symbol `line_N_...` where each call on line N returns."""
+
+    def build(library: Path) -> None:
+        flags = [*_kernel_flags(True), "-gline-tables-only", "-S", "-o", "-"]
+        labelled, line = [], "0"
+        for n, text in enumerate(_zig("clang", *flags, source=cpp).splitlines()):
+            labelled.append(text)
+            if location := re.search(r"\.loc\s.*?<stdin>:([1-9]\d*)", text):
+                line = location[1]
+            elif re.match(r"\s+(callq?|bl)\s", text):
+                labelled.append(f".globl line_{line}_{n}\nline_{line}_{n}:")
+        flags = [*_TARGET, "-xassembler", "-"]
+        _link(library, flags, runtime_library(), source="\n".join(labelled) + "\n")
+
+    return _cached(f"{_digest(cpp.encode())}-lines.so", build)
+
+
 @cache
-def kernel_flags(checked: bool) -> list[str | Path]:
+def _kernel_flags(checked: bool) -> list[str | Path]:
     flags = [*_TARGET, *_METAL, *(_CHECKS if checked else [])]
 
     def build(header: Path) -> None:

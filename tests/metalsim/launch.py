@@ -13,6 +13,7 @@ import numpy as np
 from . import compiler
 from .errors import CompileError, KernelFault
 from .intercept import Call, Kernel
+from .lines import calling_line
 from .translate import Program, generated_source, translate
 
 # These mirror runtime/launch.h.
@@ -180,11 +181,10 @@ def _describe_fault(state: _Launch, program: Program) -> str:
         message = f"{program.threadgroup_variables[slot - _FIRST_VARIABLE]}: {message}"
     elif slot >= 0:
         message = f"{program.buffers[slot]}: {message}"
-    if state.fault_line:
-        message += (
-            "\n    " + "".join(program.metal.splitlines()[state.fault_line - 1 :][:1]).strip()
-        )
-    return message
+    line = state.fault_line
+    if not line and state.checked and state.fault_caller:
+        line = calling_line(program.cpp, state.fault_caller - state.kernel)
+    return "\n    ".join([message, *map(str.strip, program.metal.splitlines()[line - 1 : line])])
 
 
 def _release_large_buffers(state: _Launch) -> None:

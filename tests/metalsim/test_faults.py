@@ -59,8 +59,14 @@ FAULTS = {
         "out: missing barrier",
         f"out[i] = 1; if (BAD) {BARRIER} else {DEVICE_BARRIER} out[63 - i] = 2;",
     ),
-    "counter cleared late": ("n: missing barrier", f"{CLEAR} if (!BAD) {BARRIER} {ADD} out[i] = 1;"),
-    "counter read early": ("n: missing barrier", f"{CLEAR} {BARRIER} {ADD} if (!BAD) {BARRIER} {LOAD}"),
+    "counter cleared late": (
+        "n: missing barrier",
+        f"{CLEAR} if (!BAD) {BARRIER} {ADD} out[i] = 1;",
+    ),
+    "counter read early": (
+        "n: missing barrier",
+        f"{CLEAR} {BARRIER} {ADD} if (!BAD) {BARRIER} {LOAD}",
+    ),
     "skipped barrier": ("skip this barrier", f"out[i] = 1; if (BAD && i > 31) return; {BARRIER}"),
     "divergent simd sum": (
         "divergent simd operation\\b.*\n.*simd_sum",
@@ -71,7 +77,7 @@ FAULTS = {
         "out[i] = 1; if (BAD && i % 2) return;"
         "simdgroup_float8x8 m(1.0f); simdgroup_multiply(m, m, m);",
     ),
-}  # fmt: skip
+}
 
 # One kernel holds every case, which spares the suite a compilation for each.
 ALL_FAULTS = (
@@ -107,7 +113,8 @@ def test_order_does_not_decide_what_is_a_fault(name):
         ("out: two threadgroups", "if (i % 64 == 0) out[0] = 1;", {"threads": 128, "size": 1}),
         (
             "s: read of uninitialised",
-            "threadgroup float s[64]; if (i < 64) s[i] = x[i]; out[i] = s[(i + uint(x[0]) - 1) % 64];",
+            "threadgroup float s[64]; if (i < 64) s[i] = x[i];"
+            "out[i] = s[(i + uint(x[0]) - 1) % 64];",
             {"threads": 128, "size": 128},
         ),
         ("over 32 KB", "threadgroup float a[8000], b[193]; out[i] = 1;", {}),
@@ -117,6 +124,15 @@ def test_order_does_not_decide_what_is_a_fault(name):
 def test_fault_of_a_whole_launch(message, source, launch):
     with simulate(), pytest.raises(KernelFault, match=message):
         run(source, x=mx.ones(64), **launch)
+
+
+@pytest.mark.parametrize(
+    "name", ["read past the end", "misaligned vector", "no barrier after a read"]
+)
+def test_fault_quotes_its_line(name):
+    with pytest.raises(KernelFault) as fault:
+        run_fault(name, 1)
+    assert FAULTS[name][1] in str(fault.value)
 
 
 def test_uninitialised_local_shows_as_nan():

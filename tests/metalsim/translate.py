@@ -55,6 +55,7 @@ def translate(metal: str) -> Program:
     code = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), metal)
     lint(code)
     code = _BFLOAT_LITERAL.sub(r"bfloat(\1f)", _UNROLL.sub("", code))
+    code = _copy_conditional_operands(code)
 
     signature = _SIGNATURE.search(code)
     assert signature, "MLX no longer writes kernels as this simulator expects"
@@ -80,6 +81,20 @@ def _argument(kind: str, attribute: str, slot: str) -> str:
     if attribute != "buffer":
         return f"sim::attributes::{attribute}(place)"
     return f"{'*' if kind.endswith('&') else ''}({kind[:-1]}*)buffers[{slot}]"
+
+
+def _copy_conditional_operands(code: str) -> str:
+    """In OpenCL's `c ? a : b`, objects of two address spaces have no common type. Copies do."""
+    open_conditionals = 0
+
+    def mark(token: re.Match) -> str:
+        nonlocal open_conditionals
+        if token[0] == "?" or (token[0] == ":" and open_conditionals):
+            open_conditionals += 1 if token[0] == "?" else -1
+            return f"{token[0]} sim::Copy()->*"
+        return token[0]
+
+    return re.sub(r'"[^"\n]*"|::|[?:]', mark, code)
 
 
 def _bind_threadgroup_variables(body: str) -> tuple[str, tuple[str, ...]]:

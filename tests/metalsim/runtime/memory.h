@@ -77,6 +77,7 @@ void* sim_threadgroup_variable(int slot, u64 bytes) {
   if (!variable.size) {
     variable = {.size = bytes, .writable = true, .history = variable_histories + threadgroup_bytes};
     threadgroup_bytes += bytes;
+    launch->fault_caller = __builtin_return_address(0);
     if (threadgroup_bytes > max_threadgroup_bytes)
       fail("threadgroup memory of %lu bytes is over 32 KB", threadgroup_bytes);
     memset(data, 0xFF, bytes);

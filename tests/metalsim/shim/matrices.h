@@ -14,7 +14,7 @@ class simdgroup_matrix {
   // As in Metal, the value goes on the diagonal.
   explicit simdgroup_matrix(T diagonal) {
     uint lane = sim::sim_lane(), row = sim::matrix_row(lane), column = sim::matrix_column(lane);
-    elements = {row == column ? diagonal : T(0), row == column + 1 ? diagonal : T(0)};
+    elements = {select(T(0), diagonal, row == column), select(T(0), diagonal, row == column + 1)};
   }
 
   thread vec<T, 2>& thread_elements() thread { return elements; }

@@ -51,6 +51,14 @@ struct array {
 
 }  // namespace metal
 
+namespace sim {
+
+// `Copy()->*x` is x without its address space: a prefix that binds tightly and keeps the type.
+struct Copy {};
+template <class T> constexpr T operator->*(Copy, T value) { return value; }
+
+}  // namespace sim
+
 template <class To, class From>
 constexpr To as_type(From value) {
   static_assert(sizeof(To) == sizeof(From), "as_type needs types of one size");

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from . import simulate
+from .intercept import HAS_GPU
+from .kernels import run
+
+simulated_only = pytest.mark.skipif(HAS_GPU, reason="a GPU's accesses and order are its own")
+DOUBLE = "out[i] = 2 * x[i / 2];"
+
+
+def test_nested_records_and_what_is_restored():
+    x = mx.ones(64)
+    with simulate() as outer:
+        run(DOUBLE, x=x)
+        with simulate(checked=False) as inner:
+            assert run(DOUBLE, x=x).tolist() == [2] * 64
+        assert mx.metal.is_available()
+        assert mx.compile(lambda x: run(DOUBLE, x=x))(x).tolist() == [2] * 64
+    assert (outer.launches, inner.launches) == ({"snippet": 3}, {"snippet": 1})
+    assert mx.metal.is_available() == HAS_GPU
+
+
+@simulated_only
+def test_traffic_is_counted_per_buffer():
+    with simulate() as record:
+        run(DOUBLE, x=mx.ones(64), group=32)
+    (launch,) = record.log
+    assert (launch.threadgroups, launch.threads_per_group) == (2, 32)
+    assert launch.bytes_read == {"x": 256, "out": 0}
+    assert launch.bytes_touched == {"x": 128}
+    assert launch.bytes_written == {"out": 256}
+
+
+@simulated_only
+@pytest.mark.parametrize(("reverse", "last"), [(False, 63), (True, 0)])
+def test_reversed_order_shows_a_race_that_is_not_checked(reverse, last):
+    with simulate(checked=False, reverse=reverse):
+        assert run("out[0] = i;", size=1, group=32).item() == last
+
+
+def test_kernels_run_from_several_threads():
+    with simulate(), ThreadPoolExecutor(4) as pool:
+        sums = pool.map(lambda n: run(DOUBLE, x=mx.full(64, float(n))).sum().item(), range(20))
+        assert list(sums) == [128 * n for n in range(20)]
+
+
+@pytest.mark.parametrize("program", [["{folder}/program.py"], ["-m", "program"]])
+def test_command_runs_a_program_and_prints_its_launches(tmp_path, monkeypatch, program):
+    (tmp_path / "program.py").write_text(
+        "import sys, mlx.core as mx\nfrom tests.metalsim.kernels import run\n"
+        f"print(sys.argv[1:], run({DOUBLE!r}, x=mx.ones(64)).sum().item())"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    command = [sys.executable, "-m", "tests.metalsim", *program, "-m", "--reverse"]
+    command = [word.format(folder=tmp_path) for word in command]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+    assert lines[0] == "['-m', '--reverse'] 128.0"
+    assert lines[2].split()[:3] == ["snippet", "1", "1"]
