@@ -37,12 +37,15 @@ def draft_depth() -> int | None:
     return int(depth)
 
 
+def installed_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def memory_limit() -> int:
     """The bytes to stay within: Metal's recommended working set, or without Metal all of RAM."""
     text = _read("MLX_HYDS_MEMORY_GB")
     if text == "auto":
-        ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return int(mx.device_info().get("max_recommended_working_set_size", ram))
+        return int(mx.device_info().get("max_recommended_working_set_size", installed_memory()))
     try:
         gib = float(text)
     except ValueError:

@@ -11,13 +11,17 @@ import mlx.nn as nn
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.weights import drafter_kind
 from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.weights import prepare_config, sanitize
 
 
 class ModelArgs:
     @staticmethod
     def from_dict(config: dict[str, Any]) -> Config:
-        return read_config(config)
+        checked = read_config(config)
+        prepare_config(config)
+        return checked
 
 
 class Model(Network):
@@ -33,6 +37,11 @@ class Model(Network):
     def cast_predicate(self) -> Callable[[str], bool]:
         return lambda name: not keeps_float32(name)
 
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        if (drafter := drafter_kind(weights)) is not None:
+            self.add_drafter(drafter)
+        return sanitize(self, weights)
+
     def make_cache(self) -> list[HydsCache]:
         """The first holds everything. The rest are there because mlx-lm counts one per layer."""
         return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
@@ -45,7 +54,7 @@ class Model(Network):
         dtype = str(norm.dtype).rpartition(".")[2]
         return f"{self.model_type}, {self.config.num_hidden_layers} layers, {dtype}, {digest}"
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         inputs: mx.array | None,
         cache: list[HydsCache] | None = None,

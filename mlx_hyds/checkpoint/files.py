@@ -1,0 +1,105 @@
+"""A checkpoint's files, read by byte range, whether they are in a folder or on the hub."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from mlx_hyds.errors import InputError
+
+LARGEST_SMALL_FILE = 256 * 2**20  # a config, an index or a tokenizer; the real ones are below 20 MB
+
+
+class Files(ABC):
+    """Files are named by their path within the checkpoint. Any thread may read."""
+
+    name: str
+
+    @abstractmethod
+    def listing(self) -> list[str]:
+        """The files at the top level."""
+
+    @abstractmethod
+    def exists(self, file: str) -> bool: ...
+
+    @abstractmethod
+    def size(self, file: str) -> int: ...
+
+    @abstractmethod
+    def version(self, file: str) -> str:
+        """Text that changes when the file does."""
+
+    @abstractmethod
+    def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer, or raise."""
+
+    def describe(self, file: str) -> str:
+        return f"{self.name}/{file}"
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.read_into(file, offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_small(self, file: str) -> bytes | None:
+        """All of a file that is not a shard, or None if there is no such file."""
+        if not self.exists(file):
+            return None
+        if (size := self.size(file)) > LARGEST_SMALL_FILE:
+            raise InputError(f"{self.describe(file)} is absurdly large: {size:,} bytes")
+        data = self.read(file, 0, size)
+        refuse_lfs_pointer(data, self.describe(file))
+        return data
+
+    def read_json(self, file: str) -> dict | None:
+        data = self.read_small(file)
+        return None if data is None else parse_json(data, self.describe(file))
+
+
+class LocalFiles(Files):
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.name = str(folder)
+
+    def listing(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def exists(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def size(self, file: str) -> int:
+        return (self.folder / file).stat().st_size
+
+    def version(self, file: str) -> str:
+        status = (self.folder / file).stat()
+        return f"{status.st_size} {status.st_mtime_ns}"
+
+    def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
+        read_file_into(self.folder / file, offset, buffer)
+
+
+def read_file_into(path: Path, offset: int, buffer: memoryview) -> None:
+    with open(path, "rb", buffering=0) as stream:
+        stream.seek(offset)
+        while len(buffer):
+            if not (count := stream.readinto(buffer)):
+                raise InputError(f"{path} is truncated: it ends before byte {stream.tell():,}")
+            buffer = buffer[count:]
+
+
+def refuse_lfs_pointer(opening: bytes, where: str) -> None:
+    if opening.startswith(b"version https://git-lfs"):
+        raise InputError(f"{where} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def parse_json(data: bytes, where: str) -> dict:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{where} is not a JSON object")
+    return value
+
+
+def encode_json(value: dict) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

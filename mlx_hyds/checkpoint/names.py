@@ -1,0 +1,45 @@
+"""How one model's tensors are spelled in the checkpoints that exist."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+Renames = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class NameTable:
+    """Renames replace plain text, in order; `^` and `$` stand for the ends of the name."""
+
+    released: Renames  # from the release's spelling to ours; backwards it writes a release
+    aliases: Renames  # from any other spelling to one of those two
+    drafters: Mapping[str, str]  # the kind of drafter that each prefix of our names gives away
+    drafter_prefix: str
+    spare: str  # pattern: our names for tensors that a checkpoint may hold and text does not need
+    released_quantized: str  # pattern: our names for what the FP8 releases quantize
+    released_float32: str  # pattern: our names for what the releases hold in float32
+
+    def ours(self, name: str) -> str:
+        return _rename(name, self.aliases + self.released)
+
+    def as_released(self, name: str) -> str:
+        return _rename(name, ((ours, theirs) for theirs, ours in reversed(self.released)))
+
+    def drafter_kind(self, names: Iterable[str]) -> str | None:
+        """Configs announce drafters that are absent or of another kind, so only names count."""
+        drafter = [self.ours(name) for name in names if "mtp" in name]
+        for prefix, kind in self.drafters.items():
+            if any(name.startswith(prefix) for name in drafter):
+                return kind
+        return None
+
+    def is_spare(self, name: str) -> bool:
+        return re.fullmatch(self.spare, name) is not None
+
+
+def _rename(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    name = f"^{name}$"
+    for old, new in renames:
+        if old in name:
+            name = name.replace(old, new)
+    return name[1:-1]

@@ -1,0 +1,159 @@
+"""A model's parameter, described by where its rows lie among a checkpoint's tensors.
+
+Every parameter is treated as rows of its last axis. Stacking experts, splitting a fused matrix and
+regrouping heads then all become one thing, a list of row ranges, and any slice can be read alone.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.formats import (
+    AFFINE_BITS,
+    AFFINE_GROUPS,
+    FLOAT_MODES,
+    FLOATS,
+    Format,
+    Packed,
+    Shape,
+    dtype_name,
+)
+from mlx_hyds.errors import InputError
+
+BLOCK = 128  # DeepSeek's FP8 has one scale per BLOCK x BLOCK weights
+
+
+class Described(Protocol):
+    """A header's `Tensor` or a lazily loaded array."""
+
+    @property
+    def dtype(self) -> mx.Dtype: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+# Gives rows [start, stop) of the named tensor as a matrix. The result may be lazy.
+Fetch = Callable[[str, int, int], mx.array]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor and its scales, by name, and the MLX format that holds their numbers exactly."""
+
+    names: tuple[str, ...]
+    format: Format
+    block_scaled: bool = False
+
+    def read(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
+        if self.format.mode not in FLOAT_MODES:
+            return tuple(fetch(name, start, stop) for name in self.names)
+        # Released FP4 and FP8 codes are already in MLX's order: the low bits come first.
+        codes = fetch(self.names[0], start, stop).view(mx.uint32)
+        if not self.block_scaled:
+            return codes, fetch(self.names[1], start, stop)
+        blocks = scale_bytes(fetch(self.names[1], start // BLOCK, math.ceil(stop / BLOCK)))
+        rows = mx.arange(start % BLOCK, start % BLOCK + stop - start) // BLOCK
+        groups = mx.arange(codes.shape[-1] // 8) // (BLOCK // 32)
+        return codes, blocks[:, groups][rows]
+
+
+def scale_bytes(scales: mx.array) -> mx.array:
+    """Scales as E8M0 exponents. One that is no power of two becomes 255, which means NaN."""
+    if scales.dtype == mx.uint8:
+        return scales
+    bits = scales.astype(mx.float32).view(mx.uint32)
+    return mx.where((bits & 0x807FFFFF) == 0, bits >> 23, 255).astype(mx.uint8)
+
+
+def recognize(names: tuple[str, ...], tensors: Mapping[str, Described], *shapes: Shape) -> Stored:
+    """How a tensor and any scales and biases encode numbers of one of these shapes."""
+    described = [tensors[name] for name in names]
+    for shape in shapes:
+        if described[0].shape[:-1] == shape[:-1] and (found := _encoding(described, shape)):
+            return Stored(names, *found)
+    held = " with ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in described)
+    raise InputError(
+        f"tensor {names[0]!r} is {held}, which is no known way to store "
+        f"the {list(shapes[0])} that config.json implies"
+    )
+
+
+def _encoding(described: list[Described], shape: Shape) -> tuple[Format, bool] | None:
+    (codes, *scales), (*rows, width) = described, shape
+    if not scales:
+        unpacked = codes.dtype in (*FLOATS.values(), mx.int32, mx.int64)
+        return (Format.plain(codes.dtype), False) if unpacked and codes.shape == shape else None
+    if codes.dtype not in (mx.int8, mx.uint8, mx.uint32) or not codes.shape or not rows:
+        return None
+
+    bits = codes.shape[-1] * codes.dtype.size * 8 / width
+    grid, dtype = scales[0].shape, scales[0].dtype
+    if len(scales) == 2:
+        group = next((size for size in AFFINE_GROUPS if grid == (*rows, width / size)), 0)
+        paired = (scales[1].shape, scales[1].dtype) == (grid, dtype) and dtype in FLOATS.values()
+        if group and paired and bits in AFFINE_BITS and codes.dtype == mx.uint32:
+            return Format("affine", dtype, int(bits), group), False
+        return None
+    if codes.dtype == mx.int8 and bits != 4:  # signed bytes are only a container for FP4
+        return None
+    for mode, (mode_bits, group) in FLOAT_MODES.items():
+        if bits == mode_bits and dtype == mx.uint8 and grid == (*rows, width / group):
+            return Format.float_mode(mode), False
+    blocks = (*rows[:-1], math.ceil(rows[-1] / BLOCK), math.ceil(width / BLOCK))
+    aligned = width % 32 == 0 and (len(rows) == 1 or rows[-1] % BLOCK == 0)
+    if bits == 8 and grid == blocks and aligned and dtype in (mx.uint8, *FLOATS.values()):
+        return Format.float_mode("mxfp8"), True
+    return None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter made of equal `pieces`, each a stored tensor and the row at which it starts."""
+
+    name: str
+    shape: Shape
+    pieces: tuple[tuple[Stored, int], ...]
+    transposed: bool  # each piece is a whole matrix, stored the other way round
+    quantizable: bool
+    lossless: Format  # the format in which the model holds it unless asked otherwise
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def stored_format(self) -> Format:
+        return self.pieces[0][0].format
+
+    def stored_name(self, row: int) -> str:
+        """The checkpoint's name for the tensor that holds this row."""
+        return self.pieces[row * len(self.pieces) // self.rows][0].names[0]
+
+    def read(self, fetch: Fetch, start: int = 0, stop: int | None = None) -> Packed:
+        """Rows [start, stop), as they are stored; transposed ones are plain."""
+        stop = self.rows if stop is None else stop
+        each = self.rows // len(self.pieces)
+        parts = []
+        for index in range(start // each, math.ceil(stop / each)):
+            stored, first = self.pieces[index]
+            low, high = max(start - index * each, 0), min(stop - index * each, each)
+            if self.transposed:
+                matrix = Packed(stored.format, stored.read(fetch, first, first + self.shape[-1]))
+                part = Packed.plain(mx.contiguous(matrix.values().T[low:high]))
+            else:
+                part = Packed(stored.format, stored.read(fetch, first + low, first + high))
+            parts.append(part)
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*(part.arrays for part in parts), strict=True)
+        return Packed(parts[0].format, tuple(mx.concatenate(list(column)) for column in columns))
+
+    def parameters(self, whole: Packed) -> dict[str, mx.array]:
+        """All rows, under the names and in the shapes that the model loads."""
+        named = whole.format.arrays(self.name, self.shape).items()
+        pairs = zip(named, whole.arrays, strict=True)
+        return {name: array.reshape(shape) for (name, (_, shape)), array in pairs}

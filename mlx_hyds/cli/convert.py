@@ -1,0 +1,48 @@
+"""`mlx_hyds convert`. It takes every flag of `mlx_lm.convert`."""
+
+import argparse
+import shlex
+
+from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
+from mlx_hyds.converter.convert import convert
+from mlx_hyds.converter.recipe import BUILT_IN
+from mlx_hyds.models.budget import DEFAULT_CONTEXT
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hf-path", "--model", required=True, help="a checkpoint's folder or hub repository")
+    add("--mlx-path", default="mlx_model", help="the folder to write (default: %(default)s)")
+    add("--dry-run", action="store_true", help="show the plan; read only headers, write nothing")
+
+    add = parser.add_argument_group("formats (lossless unless one is chosen)").add_argument
+    add("--fit", type=float, metavar="GB", help="the best mix for a Mac with this much memory")
+    add(
+        "--context",
+        type=int,
+        default=DEFAULT_CONTEXT,
+        metavar="TOKENS",
+        help="the context to leave memory for (default: %(default)s)",
+    )
+    add("--recipe", help=f"a TOML file, or one of {', '.join(BUILT_IN)}")
+    add("-q", "--quantize", action="store_true", help="one format for every matrix")
+    add("--q-bits", type=int, help="with -q: bits per weight (default: 4)")
+    add("--q-group-size", type=int, help="with -q: weights per scale (default: 64)")
+    add("--q-mode", choices=["affine", *FLOAT_MODES], help="with -q (default: affine)")
+    add("-d", "--dequantize", action="store_true", help="store every matrix unquantized")
+    add("--dtype", choices=FLOATS, help="of unquantized tensors, and so of the activations")
+
+    add = parser.add_argument_group("the hub").add_argument
+    add("--revision", help="a branch, tag or commit of the source")
+    add("--keep-source", action="store_true", help="download the source into the hub's cache")
+    add("--upload-repo", help="upload the result to this repository")
+
+    # Known only so that the refusal can name what replaces them.
+    parser.add_argument("--quant-predicate", help=argparse.SUPPRESS)
+    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> None:
+    convert(**{key: value for key, value in vars(args).items() if key != "run"})
+    if not args.dry_run:
+        print(f'Done. Try: mlx_lm.generate --model {shlex.quote(args.mlx_path)} --prompt "Hello"')

@@ -1,0 +1,46 @@
+"""The classes of tensor that recipes name and that the plan is shown by."""
+
+import re
+
+from mlx_hyds.checkpoint.weights import Weight
+
+FIXED = "fixed"  # norms, routers, sinks, position biases, hyper-connections and hash tables
+
+# The first pattern that occurs in a matrix's name decides.
+_PATTERNS = {
+    "drafter_experts": r"^(model\.)?mtp.*\.switch_mlp\.",
+    "drafter": r"^(model\.)?mtp",
+    "expert_down": r"\.switch_mlp\.down_proj",
+    "expert_gate_up": r"\.switch_mlp\.",
+    "mlp": r"\.(ffn|mlp)\.",
+    "indexer": r"\.indexer\.",
+    "compressor": r"\.compressor\.",
+    "attention": r"\.(self_)?attn\.",
+    "embedding": r"embed_tokens",
+    "head": r"lm_head",
+}
+_ROUTED = ("expert_gate_up", "expert_down")
+
+# What a rule may name: one class, or a group of them.
+CLASSES: dict[str, tuple[str, ...]] = {
+    "all": tuple(_PATTERNS),
+    "experts": _ROUTED,
+    "others": tuple(name for name in _PATTERNS if name not in (*_ROUTED, "drafter_experts")),
+    **{name: (name,) for name in _PATTERNS},
+}
+
+
+def class_of(weight: Weight) -> str:
+    if not weight.quantizable:
+        return FIXED
+    return next(name for name, pattern in _PATTERNS.items() if re.search(pattern, weight.name))
+
+
+def layer_of(weight: Weight) -> int | None:
+    """None for the embedding, the head and the drafter."""
+    match = re.match(r"model\.layers\.(\d+)\.", weight.name)
+    return int(match[1]) if match else None
+
+
+def in_drafter(weight: Weight) -> bool:
+    return re.search(_PATTERNS["drafter"], weight.name) is not None

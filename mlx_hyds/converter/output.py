@@ -1,0 +1,169 @@
+"""The output folder: laid out in advance, filled in place, and resumable from a journal.
+
+config.json comes last, and nothing loads without it.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mlx_hyds.checkpoint.files import encode_json, parse_json
+from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
+from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.errors import InputError
+
+JOURNAL = "unfinished-conversion.json"
+JOURNAL_VERSION = 1
+SHARD_BYTES = 5 * 2**30  # as in mlx-lm; a larger weight gets a shard to itself
+_STAGING = ".staging"
+NOT_THE_MODEL = (JOURNAL, _STAGING, ".DS_Store")  # Finder adds the last to any folder it shows
+
+
+class Output:
+    """`settings` are whatever decides the bytes. Only a run with the same ones may continue."""
+
+    def __init__(
+        self, folder: Path, plan: Plan, small_files: Mapping[str, bytes], settings: dict[str, str]
+    ) -> None:
+        self.folder, self.plan, self.settings = folder, plan, settings
+        self.headers, self.tensors = _lay_out(plan)
+        self.sizes = {file: len(header) for file, header in self.headers.items()}
+        for tensor in self.tensors.values():
+            self.sizes[tensor.file] += tensor.nbytes
+        self.small_files = {INDEX: encode_json(make_index(self.tensors)), **small_files}
+        self.done = 0  # slices that are safely on the disk
+        self._descriptors: dict[str, int] = {}
+
+    def check(self) -> None:
+        """Refuse a folder that is not empty or ours to continue. This changes nothing."""
+        held = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
+        if JOURNAL in held:
+            journal = parse_json((self.folder / JOURNAL).read_bytes(), str(self.folder / JOURNAL))
+            expected = {"version": JOURNAL_VERSION, **self.settings}
+            if other := [key for key, value in expected.items() if journal.get(key) != value]:
+                raise InputError(
+                    f"{self.folder} holds an unfinished conversion with another {other[0]}: "
+                    "repeat the command that began it, or choose another --mlx-path"
+                )
+            if type(journal.get("done")) is not int or journal["done"] < 0:
+                raise InputError(f"{self.folder / JOURNAL} is damaged")
+            self.done = journal["done"]
+            held -= {*self.sizes, *self.small_files}
+        if foreign := sorted(held.difference(NOT_THE_MODEL)):
+            raise InputError(
+                f"{self.folder} already holds {foreign[0]!r}: choose another --mlx-path"
+            )
+
+    def bytes_to_write(self) -> int:
+        """The disk that is still needed: shards are sparse until they are filled."""
+        begun = [path for file in self.sizes if (path := self.folder / file).exists()]
+        total = sum(self.sizes.values()) + sum(map(len, self.small_files.values()))
+        return max(0, total - sum(path.stat().st_blocks * 512 for path in begun))
+
+    def lost_shards(self) -> set[str]:
+        """Those that are absent or cut short, whatever the journal says."""
+        paths = {file: self.folder / file for file in self.sizes}
+        return {f for f, p in paths.items() if not p.exists() or p.stat().st_size != self.sizes[f]}
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Own the folder. The lock dies with the process, however that ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            self._directory = os.open(self.folder, os.O_RDONLY)
+            stack.callback(os.close, self._directory)
+            try:
+                fcntl.flock(self._directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another conversion is writing to {self.folder}") from None
+            self.check()  # again, now that nobody else can change it
+            try:
+                yield
+            finally:
+                while self._descriptors:
+                    os.close(self._descriptors.popitem()[1])
+
+    def begin(self, done: int) -> None:
+        """Continue after `done` slices."""
+        self.record(done)
+        (self.folder / "config.json").unlink(missing_ok=True)
+        for file, header in self.headers.items():
+            descriptor = os.open(self.folder / file, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._descriptors[file] = descriptor
+            _write_all(descriptor, memoryview(header), 0)
+            os.ftruncate(descriptor, self.sizes[file])
+
+    def write(self, weight: Weight, start: int, rows: Packed) -> None:
+        """Put evaluated rows in their place."""
+        names = rows.format.arrays(weight.name, weight.shape)
+        for name, array in zip(names, rows.arrays, strict=True):
+            tensor = self.tensors[name]
+            offset = tensor.offset + start * tensor.row_bytes
+            _write_all(self._descriptors[tensor.file], raw_bytes(array).data, offset)
+
+    def record(self, done: int) -> None:
+        """Note that `done` slices are written, once a power cut can no longer undo them."""
+        for descriptor in self._descriptors.values():
+            os.fsync(descriptor)
+        self._put(JOURNAL, encode_json({"version": JOURNAL_VERSION, **self.settings, "done": done}))
+        self.done = done
+
+    def finish(self) -> None:
+        for file in sorted(self.small_files, key=lambda file: file == "config.json"):
+            self._put(file, self.small_files[file])
+
+    def forget(self) -> None:
+        (self.folder / JOURNAL).unlink()
+
+    def _put(self, file: str, data: bytes) -> None:
+        with open(self.folder / _STAGING, "wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(self.folder / _STAGING, self.folder / file)
+        os.fsync(self._directory)
+
+
+def require_disk(needs: list[tuple[Path, int]]) -> None:
+    """Each folder, which need not exist yet, must have room. Some may share a disk."""
+    totals: dict[int, int] = {}
+    for folder, size in needs:
+        existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())
+        disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
+        totals[disk] = totals.get(disk, 0) + size
+        if totals[disk] > free:
+            raise InputError(
+                f"the disk of {folder} has {free / 1e9:.1f} GB free, "
+                f"and this needs {totals[disk] / 1e9:.1f} GB"
+            )
+
+
+def _lay_out(plan: Plan) -> tuple[dict[str, bytes], dict[str, Tensor]]:
+    """Each shard's header, and each tensor's place."""
+    shards: list[dict[str, tuple[str, Shape]]] = []
+    used = 0
+    for name, weight in plan.source.weights.items():
+        if not shards or used + plan.nbytes(weight) > SHARD_BYTES:
+            shards.append({})
+            used = 0
+        arrays = plan.formats[name].arrays(name, weight.shape)
+        shards[-1] |= {part: (LABELS[dtype], shape) for part, (dtype, shape) in arrays.items()}
+        used += plan.nbytes(weight)
+    headers: dict[str, bytes] = {}
+    tensors: dict[str, Tensor] = {}
+    for number, contents in enumerate(shards):
+        file = shard_name(number, len(shards))
+        headers[file], placed = lay_out_shard(file, contents)
+        tensors |= placed
+    return headers, tensors
+
+
+def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while len(data):
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count

@@ -1,0 +1,12 @@
+"""Choose codes and scales for one slice of a matrix."""
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.formats import Format, Packed
+
+
+def quantize(values: mx.array, target: Format, importance: mx.array | None = None) -> Packed:
+    """`values` is [rows, inputs], and `importance` each input's mean square in calibration."""
+    if target.mode == "affine":
+        values = values.astype(target.dtype)  # the scales take the dtype of the values
+    return Packed(target, tuple(mx.quantize(values, **target.options)))

@@ -1,0 +1,143 @@
+"""Recipes: which format each class of tensor should take. They are TOML files, ours included."""
+
+import json
+import tomllib
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Format
+from mlx_hyds.converter.classes import CLASSES
+from mlx_hyds.errors import InputError
+
+VERSION = 1
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+LARGEST_RECIPE = 2**20
+MODES = ("affine", *FLOAT_MODES, "keep", "plain")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`keep` is the source's format and `plain` is unquantized. Sizes default as in mlx-lm."""
+
+    tensors: tuple[str, ...]
+    mode: str = "affine"
+    bits: int | None = None
+    group_size: int | None = None
+    layers: tuple[int, ...] | None = None
+    last_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tensors, tuple) or not self.tensors:
+            raise InputError('tensors must be a list such as ["experts"]')
+        for name in self.tensors:
+            _choose("each of tensors", name, CLASSES)
+        _choose("mode", self.mode, MODES)
+        bits: tuple[int, ...] = AFFINE_BITS
+        groups: tuple[int, ...] = AFFINE_GROUPS
+        if self.mode in FLOAT_MODES:
+            bits, groups = FLOAT_MODES[self.mode][:1], FLOAT_MODES[self.mode][1:]
+        elif self.mode != "affine" and (self.bits, self.group_size) != (None, None):
+            raise InputError(f"mode {self.mode} takes neither bits nor group_size")
+        for key, value, allowed in (
+            ("bits", self.bits, bits),
+            ("group_size", self.group_size, groups),
+        ):
+            if value is not None:
+                _choose(f"{key} of mode {self.mode}", value, allowed)
+        if not isinstance(self.layers, tuple | None):
+            raise InputError("layers must be a list of layer numbers")
+        for number in (*(self.layers or ()), 0 if self.last_layers is None else self.last_layers):
+            if type(number) is not int or number < 0:
+                raise InputError(f"layers are counted in whole numbers from 0, not {number!r}")
+
+    def covers(self, tensor_class: str, layer: int | None, layer_count: int) -> bool:
+        if self.layers is not None and layer not in self.layers:
+            return False
+        if self.last_layers is not None and (
+            layer is None or layer < layer_count - self.last_layers
+        ):
+            return False
+        return any(tensor_class in CLASSES[name] for name in self.tensors)
+
+    def format(self, dtype: mx.Dtype) -> Format | None:
+        """None means to keep what the source has."""
+        if self.mode == "affine":
+            return Format("affine", dtype, self.bits or 4, self.group_size or 64)
+        if self.mode in FLOAT_MODES:
+            return Format.float_mode(self.mode)
+        return Format.plain(dtype) if self.mode == "plain" else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The last rule that covers a tensor decides. A tensor that none covers is kept."""
+
+    name: str
+    description: str
+    rules: tuple[Rule, ...]
+
+    def rule_for(self, tensor_class: str, layer: int | None, layer_count: int) -> Rule | None:
+        covering = (r for r in reversed(self.rules) if r.covers(tensor_class, layer, layer_count))
+        return next(covering, None)
+
+    def with_last_layers(self, count: int, better: "Recipe") -> "Recipe":
+        """This recipe, but the last `count` layers follow another."""
+        if count == 0:
+            return self
+        rules = [Rule(("all",), "keep", last_layers=count)]
+        for rule in better.rules:
+            last = count if rule.last_layers is None else min(count, rule.last_layers)
+            if rule.tensors != ("drafter_experts",):  # the drafter is in no layer
+                rules.append(replace(rule, last_layers=last))
+        description = f"{self.description}; the last {count} layers as in {better.name}"
+        return Recipe(f"{self.name}+", description, (*self.rules, *rules))
+
+    def as_toml(self) -> str:
+        tables = [{"version": VERSION, "description": self.description}, *map(asdict, self.rules)]
+        lines = (
+            (f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in t.items() if v is not None)
+            for t in tables
+        )
+        return "\n[[rule]]\n".join("".join(table) for table in lines)
+
+
+def load_recipe(name_or_file: str | Path) -> Recipe:
+    path = BUILT_IN.get(str(name_or_file), Path(name_or_file).expanduser())
+    if not path.is_file():
+        raise InputError(f"recipe {str(path)!r} is neither a file nor one of {', '.join(BUILT_IN)}")
+    try:
+        if path.stat().st_size > LARGEST_RECIPE:
+            raise InputError("it is too large to be a recipe")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        _refuse_unknown(table, ("version", "description", "rule"))
+        _choose("version", table.get("version"), (VERSION,))
+        description, rules = table.get("description", path.name), table.get("rule", [])
+        if not isinstance(description, str) or not description.isprintable():
+            raise InputError("description must be one line of text")
+        if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
+            raise InputError("each rule must start with [[rule]]")
+        return Recipe(path.stem, description, tuple(map(_read_rule, rules)))
+    except ValueError as error:  # ours, TOML's and Unicode's
+        raise InputError(f"recipe {path}: {error}") from None
+
+
+def _read_rule(table: dict) -> Rule:
+    _refuse_unknown(table, [field.name for field in fields(Rule)])
+    if "bits" not in table and table.get("mode", "affine") == "affine":
+        raise InputError("a rule needs bits or a mode")
+    given: dict = {key: tuple(v) if isinstance(v, list) else v for key, v in table.items()}
+    return Rule(given.pop("tensors", ()), **given)
+
+
+def _refuse_unknown(table: dict, known: Collection[str]) -> None:
+    for key in table:
+        _choose("a key", key, known)
+
+
+def _choose(what: str, value: object, allowed: Collection) -> None:
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        choices = " or ".join(", ".join(map(str, allowed)).rsplit(", ", 1))
+        raise InputError(f"{what} must be {choices}, not {value!r}")

@@ -1,0 +1,142 @@
+"""Move the weights, one bounded slice at a time, with reading, computing and writing overlapped."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.formats import Packed
+from mlx_hyds.checkpoint.reader import Checkpoint, Pending
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.output import Output
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.errors import InputError
+
+SLICE_WEIGHTS = 2**24  # 64 MB in float32
+READ_AHEAD_BYTES = 256 * 2**20
+WRITES_BEHIND = 4
+RECORD_BYTES = 256 * 2**20  # of source or output: about the most that a crash can cost
+
+# For a weight and a matrix in it (an expert, a head, or 0), each input channel's importance.
+Importance = Callable[[Weight, int], mx.array | None]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Rows [start, stop) of a weight. They all belong to its matrix number `matrix`."""
+
+    weight: Weight
+    matrix: int
+    start: int
+    stop: int
+
+
+def cut(weight: Weight) -> Iterator[Slice]:
+    *_, rows, width = (1, *weight.shape)
+    parts = math.ceil(rows / max(1, SLICE_WEIGHTS // width))
+    for matrix in range(weight.rows // rows):
+        for part in range(parts):
+            start, stop = (matrix * rows + rows * edge // parts for edge in (part, part + 1))
+            yield Slice(weight, matrix, start, stop)
+
+
+def write_weights(
+    plan: Plan, output: Output, importance: Importance | None, progress: Callable[[int], None]
+) -> None:
+    """Write every slice that the journal does not vouch for. `progress` gets the bytes so far."""
+    slices = [each for weight in plan.source.weights.values() for each in cut(weight)]
+    lost = output.lost_shards()
+    damaged = (i for i, each in enumerate(slices) if output.tensors[each.weight.name].file in lost)
+    done = min(output.done, next(damaged, len(slices)))
+    output.begin(done)
+
+    def size(each: Slice) -> int:
+        return plan.formats[each.weight.name].nbytes(
+            (each.stop - each.start, each.weight.shape[-1])
+        )
+
+    written = sum(map(size, slices[:done]))
+    progress(written)
+    with _Writer(output, done) as writer:
+        for each, pending in _read_ahead(plan.source.checkpoint, slices[done:]):
+            rows = _convert(plan, each, pending.result(), importance)
+            writer.write(each, rows, max(size(each), pending.nbytes))
+            written += size(each)
+            progress(written)
+
+
+def _read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[Slice, Pending]]:
+    begun: deque[tuple[Slice, Pending]] = deque()
+    ahead = 0
+    for each in slices:
+        begun.append((each, checkpoint.start(each.weight, each.start, each.stop)))
+        ahead += begun[-1][1].nbytes
+        while ahead > READ_AHEAD_BYTES:
+            ahead -= begun[0][1].nbytes
+            yield begun.popleft()
+    while begun:
+        yield begun.popleft()
+
+
+def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:
+    weight, target = each.weight, plan.formats[each.weight.name]
+    name = weight.stored_name(each.start)
+    mx.eval(stored.arrays)
+    if not stored.is_finite():
+        inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
+        raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
+    if target.dtype == mx.int32:  # a hash table: kernels index the experts with it, unchecked
+        experts, ids = plan.source.config.n_routed_experts, stored.values()
+        if ids.min() < 0 or ids.max() >= experts:
+            raise InputError(f"tensor {name!r} names an expert outside 0 to {experts - 1}")
+
+    if plan.quantizes(weight):
+        rows = quantize(stored.values(), target, importance and importance(weight, each.matrix))
+    elif (rows := stored.cast(target)) is stored:
+        return stored
+    mx.eval(rows.arrays)
+    if not rows.is_finite():
+        raise InputError(f"tensor {name!r} overflows {target}: leave --dtype out")
+    return rows
+
+
+class _Writer(contextlib.AbstractContextManager):
+    """Writes on one thread, and keeps the journal on another since that waits for the disk."""
+
+    def __init__(self, output: Output, done: int) -> None:
+        self.output, self.done = output, done
+        self.writing, self.recording = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self.writes: deque[Future] = deque()
+        self.last_record = self.recording.submit(lambda: None)
+        self.unrecorded = 0
+
+    def write(self, each: Slice, rows: Packed, cost: int) -> None:
+        self.writes.append(self.writing.submit(self.output.write, each.weight, each.start, rows))
+        self._settle(WRITES_BEHIND)
+        self.unrecorded += cost
+        if self.unrecorded >= RECORD_BYTES and self.last_record.done():
+            self.last_record.result()
+            self.last_record = self.recording.submit(self.output.record, self.done)
+            self.unrecorded = 0
+
+    def _settle(self, leaving: int) -> None:
+        while len(self.writes) > leaving:
+            self.writes[0].result()  # a write that failed stays first, so `done` never passes it
+            self.writes.popleft()
+            self.done += 1
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.writing.shutdown()
+        self.recording.shutdown()
+        # After a failure, save what can be saved, and let the first error be the one reported.
+        with contextlib.suppress(*([OSError] if failure else [])):
+            self.last_record.result()  # after a failed fsync, a second one proves nothing
+            try:
+                self._settle(0)
+            finally:
+                self.output.record(self.done)

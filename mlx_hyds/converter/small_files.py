@@ -1,0 +1,100 @@
+"""Everything in the output but the weights: config, tokenizer, licence and model card."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from mlx_hyds.chat import tokenizer_additions
+from mlx_hyds.checkpoint.files import Files, encode_json
+from mlx_hyds.checkpoint.formats import dtype_name
+from mlx_hyds.checkpoint.hub import HubFiles
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.report import caveats, format_table
+
+COPIED = re.compile(
+    r"tokenizer\.(json|model)|(vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
+    r"|chat_template\.jinja|(?i:licen[sc]e|notice)[\w.-]*"
+)
+# These name code in the source's folder, which is neither copied nor run.
+_CODE_KEYS = ("auto_map", "model_file")
+
+
+def small_files(plan: Plan) -> dict[str, bytes]:
+    files = plan.source.checkpoint.files
+    copied = filter(COPIED.fullmatch, files.listing())
+    contents = {file: files.read_small(file) or b"" for file in copied}
+    if (generation := files.read_json("generation_config.json")) is not None:
+        contents["generation_config.json"] = encode_json(generation)
+    tokenizer = _without(files.read_json("tokenizer_config.json") or {}, *_CODE_KEYS)
+    if tokenizer := tokenizer | tokenizer_additions(
+        plan.source.config.model_type, files.read_small
+    ):
+        contents["tokenizer_config.json"] = encode_json(tokenizer)
+    return contents | {"config.json": encode_json(_config(plan)), "README.md": _card(plan).encode()}
+
+
+def _without(table: dict, *keys: str) -> dict:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def _config(plan: Plan) -> dict:
+    config = _without(plan.source.raw_config, "quantization", "quantization_config", *_CODE_KEYS)
+    config |= {key: dtype_name(plan.dtype) for key in ("dtype", "torch_dtype") if key in config}
+    modules = {n.removesuffix(".weight"): f for n, f in plan.formats.items() if f.quantized}
+    if modules:
+        usual = Counter(modules.values()).most_common(1)[0][0]
+        settings = usual.options | {path: f.options for path, f in modules.items() if f != usual}
+        config |= {"quantization": settings, "quantization_config": settings}  # the hub reads this
+    return config
+
+
+def _card(plan: Plan) -> str:
+    files = plan.source.checkpoint.files
+    metadata = ModelCardData(
+        library_name="mlx", pipeline_tag="text-generation", tags=["mlx"], license=_licence(files)
+    )
+    if isinstance(files, HubFiles):
+        metadata.base_model = name = files.name
+        origin = f"[{name}](https://huggingface.co/{name}), revision `{files.commit}`"
+    else:
+        # Only the folder's own name: the path says who you are, and the card may be uploaded.
+        name = re.sub(r"[^\w.+-]", "_", Path(files.name).resolve().name)
+        origin = f"a local folder, `{name}`, whose revision is not known"
+    table = format_table(plan)
+    table.insert(1, ["---"] * len(table[0]))
+    rows = "\n".join(f"| {' | '.join(row)} |" for row in table)
+    notes = "".join(f"\n{note}\n" for note in caveats(plan))
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# {name} for MLX
+
+Converted by mlx_hyds from {origin}.
+
+## Run it
+
+Install mlx_hyds (`pip install .` in its repository), which adds this architecture to mlx-lm. Then:
+
+```sh
+mlx_lm.generate --model FOLDER_OR_REPOSITORY --prompt "Hello"
+```
+
+## Formats
+
+{rows}
+{notes}
+## Recipe
+
+To repeat the conversion, save this as a file and pass it to `mlx_hyds convert --recipe`.
+
+```toml
+{plan.recipe.as_toml()}```
+"""
+
+
+def _licence(files: Files) -> str | None:
+    match = re.search(rb"(?m)^license: *([\w.-]+)\s*$", files.read_small("README.md") or b"")
+    return match[1].decode() if match else None

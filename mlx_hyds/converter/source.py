@@ -1,0 +1,45 @@
+"""A checkpoint matched against the model of its config, from headers alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.hub import open_files
+from mlx_hyds.checkpoint.reader import Checkpoint
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config, build, read_config
+from mlx_hyds.models.weights import drafter_kind, find_weights
+
+
+@dataclass(frozen=True)
+class Source:
+    """`checkpoint.read(weights[name], start, stop)` gives any rows of any parameter."""
+
+    checkpoint: Checkpoint
+    raw_config: dict
+    config: Config
+    drafter: str | None
+    weights: dict[str, Weight]
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.weights["model.norm.weight"].lossless.dtype
+
+
+def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source:
+    """Every name, shape and dtype is checked here, before any weight is read."""
+    files = open_files(path_or_repo, revision)
+    if (raw_config := files.read_json("config.json")) is None:
+        raise InputError(f"{files.describe('config.json')} is missing")
+    config = read_config(raw_config)
+    checkpoint = Checkpoint(files)
+    if config.num_hidden_layers > len(checkpoint.tensors):  # building them all would take long
+        raise InputError(
+            f"config.json has {config.num_hidden_layers} layers, "
+            f"but the checkpoint only {len(checkpoint.tensors)} tensors"
+        )
+    drafter = drafter_kind(checkpoint.tensors)
+    weights = find_weights(build(config, drafter), config, checkpoint.tensors)
+    return Source(checkpoint, raw_config, config, drafter, weights)

@@ -1,0 +1,43 @@
+"""The one memory budget: `--fit` makes models that meet it, and the loader holds them to it."""
+
+import math
+
+from mlx_hyds.models import Config
+from mlx_hyds.settings import GIB
+
+DEFAULT_CONTEXT = 32_768
+MAC_SIZES = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)  # GiB
+
+_PREFILL_CHUNK = 2048  # mlx-lm's
+# An allowance, per token and hidden channel, for the temporaries of one layer: the float32
+# streams, every head's query and output, and the rows sorted by expert.
+_SCRATCH_BYTES = 256
+
+
+def scratch_bytes(config: Config) -> int:
+    return _PREFILL_CHUNK * config.hidden_size * _SCRATCH_BYTES
+
+
+def needed_bytes(config: Config, weight_bytes: int, context: int = DEFAULT_CONTEXT) -> int:
+    """What running takes: the weights (the drafter's included), the cache and scratch."""
+    return weight_bytes + config.cache_bytes(context) + scratch_bytes(config)
+
+
+def default_working_set(ram: int) -> int:
+    """What Metal lets a process wire out of the box. Newer versions of macOS allow more."""
+    return ram * 2 // 3 if ram <= 36 * GIB else ram * 3 // 4
+
+
+def largest_working_set(ram: int) -> int:
+    """The most that `iogpu.wired_limit_mb` should be raised to: macOS needs the rest."""
+    return max(default_working_set(ram), ram - max(12 * GIB, ram // 12))
+
+
+def smallest_mac(needed: int) -> int | None:
+    """The GiB of the smallest Mac that can wire this much, or None if there is none."""
+    return next((gib for gib in MAC_SIZES if needed <= largest_working_set(gib * GIB)), None)
+
+
+def wired_limit_command(needed: int) -> str:
+    """Raises Metal's working set to the next whole GiB, until the Mac restarts."""
+    return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(needed / GIB) * 1024}"

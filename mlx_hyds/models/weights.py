@@ -1,0 +1,167 @@
+"""Find each of a model's parameters among a checkpoint's tensors, in any layout that exists.
+
+The converter and the loader both start here, so they accept and refuse the same checkpoints.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_hyds.checkpoint.formats import FLOATS, Format, Shape
+from mlx_hyds.checkpoint.names import NameTable
+from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config, HyV4Config, keeps_float32
+from mlx_hyds.models.deepseek_v4.names import NAMES as DEEPSEEK_V4
+from mlx_hyds.models.hy_v4.names import NAMES as HY_V4
+
+NAME_TABLES: dict[str, NameTable] = {"deepseek_v4": DEEPSEEK_V4, "hy_v4": HY_V4}
+EMBEDDING = "model.embed_tokens.weight"
+SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
+
+Pieces = tuple[tuple[Stored, int], ...]
+
+
+class _Missing(InputError):
+    pass
+
+
+def drafter_kind(names: Iterable[str]) -> str | None:
+    """`mtp`, `dspark` or None, from a checkpoint's tensor names in any spelling."""
+    names = list(names)
+    return next(filter(None, (table.drafter_kind(names) for table in NAME_TABLES.values())), None)
+
+
+def is_router(name: str) -> bool:
+    """A router's matrix is never quantized or narrowed: rounding it changes who is chosen."""
+    return name.endswith(".gate.weight")
+
+
+def find_weights(
+    model: nn.Module,
+    config: Config,
+    tensors: Mapping[str, Described],
+    *,
+    partial: bool = False,
+) -> dict[str, Weight]:
+    """Where each parameter of the unquantized `model` is stored. Nothing is read.
+
+    A tensor that is unknown or misshapen is an error, and so is a missing one unless `partial`.
+    """
+    finder = _Finder(config, tensors)
+    parameters = dict(tree_flatten(model.parameters()))
+    found = {}
+    for name, parameter in parameters.items():
+        try:
+            found[name] = finder.find(name, parameter.shape)
+        except _Missing:
+            if not partial:
+                raise
+    if not partial:
+        finder.refuse_leftovers(parameters)
+
+    matrices = {f"{path}.weight" for path, m in model.named_modules() if hasattr(m, "to_quantized")}
+    dtype = _model_dtype(found)
+    weights = {}
+    for name, (pieces, transposed) in found.items():
+        stored, parameter = pieces[0][0], parameters[name]
+        integer = mx.issubdtype(parameter.dtype, mx.integer)
+        if integer != (stored.format.dtype in (mx.int32, mx.int64)):
+            kind = "integers" if integer else "floats"
+            raise InputError(f"tensor {stored.names[0]!r} should hold {kind}")
+        quantizable = name in matrices and not is_router(name)
+        if integer:
+            lossless = Format.plain(parameter.dtype)
+        elif is_router(name):
+            lossless = Format.plain(mx.float32) if stored.format.quantized else stored.format
+        elif quantizable and stored.format.quantized and not transposed:
+            lossless = stored.format.with_dtype(dtype)
+        else:
+            lossless = Format.plain(mx.float32 if keeps_float32(name) else dtype)
+        weights[name] = Weight(name, parameter.shape, pieces, transposed, quantizable, lossless)
+    return weights
+
+
+def _model_dtype(found: Mapping[str, tuple[Pieces, bool]]) -> mx.Dtype:
+    """The dtype of the activations. Norms come second: transformers may save them wider."""
+    candidates = (found[name] for name in (EMBEDDING, "model.norm.weight") if name in found)
+    dtypes = (pieces[0][0].format.dtype for pieces, _ in candidates)
+    return next((dtype for dtype in dtypes if dtype in FLOATS.values()), mx.bfloat16)
+
+
+class _Finder:
+    """Looks tensors up by our spelling of their names, and remembers which ones were used."""
+
+    def __init__(self, config: Config, tensors: Mapping[str, Described]) -> None:
+        self.config, self.tensors = config, tensors
+        self.table = NAME_TABLES[config.model_type]
+        self.spelled: dict[str, str] = {}
+        self.used: set[str] = set()
+        for name in tensors:
+            if (other := self.spelled.setdefault(self.table.ours(name), name)) != name:
+                raise InputError(f"tensors {other!r} and {name!r} are the same parameter")
+
+    def find(self, name: str, shape: Shape) -> tuple[Pieces, bool]:
+        """The pieces of a parameter, and whether they are transposed."""
+        if name in self.spelled:
+            flat = [(shape[0] * shape[1], shape[2])] if ".wo_a." in name else []
+            return ((self._stored(name, shape, *flat), 0),), False
+        if len(shape) != 3:
+            raise self._missing(name)
+        parent, module, _ = name.rsplit(".", 2)
+        count, rows, width = shape
+
+        if isinstance(self.config, HyV4Config) and module in ("embed_q", "unembed_out"):
+            # Each head of kv_b_proj holds its rows for the key, and then those for the value.
+            keys, values = self.config.qk_nope_head_dim, self.config.v_head_dim
+            both = (count * (keys + values), self.config.kv_lora_rank)
+            stored = self._stored(f"{parent}.kv_b_proj.weight", both)
+            first = 0 if module == "embed_q" else keys
+            heads = tuple((stored, head * (keys + values) + first) for head in range(count))
+            return heads, module == "embed_q"
+
+        if module != "down_proj" and (fused := f"{parent}.gate_up_proj.weight") in self.spelled:
+            stored = self._stored(fused, (count, 2 * rows, width))
+            first = 0 if module == "gate_proj" else rows
+            return tuple((stored, 2 * rows * expert + first) for expert in range(count)), False
+
+        pattern = f"{parent}.wo_a.{{}}" if module == "wo_a" else f"{parent}.{{}}.{module}"
+        names = [f"{pattern.format(index)}.weight" for index in range(count)]
+        if not any(each in self.spelled for each in names):
+            raise self._missing(name)
+        matrices = [self._stored(each, (rows, width)) for each in names]
+        for stored in matrices:
+            if stored.format != matrices[0].format:
+                raise InputError(
+                    f"tensor {stored.names[0]!r} is {stored.format}, "
+                    f"but {matrices[0].names[0]!r} is {matrices[0].format}"
+                )
+        return tuple((stored, 0) for stored in matrices), False
+
+    def _stored(self, name: str, *shapes: Shape) -> Stored:
+        if name not in self.spelled:
+            raise self._missing(name)
+        parts = [name]
+        if name.endswith(".weight"):
+            module = name.removesuffix(".weight")
+            parts += [module + end for end in SCALE_SUFFIXES if module + end in self.spelled][:1]
+            parts += [f"{module}.biases"] if f"{module}.biases" in self.spelled else []
+        self.used.update(parts)
+        return recognize(tuple(self.spelled[part] for part in parts), self.tensors, *shapes)
+
+    def _missing(self, name: str) -> _Missing:
+        released = self.table.as_released(name)
+        also = f" (released as {released!r})" if released != name else ""
+        return _Missing(f"the checkpoint lacks tensor {name!r}{also}, which config.json implies")
+
+    def refuse_leftovers(self, parameters: Mapping[str, mx.array]) -> None:
+        for name in sorted(self.spelled.keys() - self.used):
+            tied_head = name.startswith("lm_head.") and "lm_head.weight" not in parameters
+            for_images = name.replace("e_score_correction_bias", "bias_vl") in self.spelled
+            for_images &= name.endswith(".e_score_correction_bias")
+            if not (self.table.is_spare(name) or tied_head or for_images):
+                raise InputError(
+                    f"tensor {self.spelled[name]!r} is no part of the model in config.json"
+                )

@@ -1,0 +1,59 @@
+"""Let mlx-lm's `load_model` read a release, or anybody's conversion, as it is."""
+
+import math
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.weights import Weight, scale_bytes
+from mlx_hyds.errors import InputError
+from mlx_hyds.models.weights import find_weights
+
+
+def prepare_config(config: dict) -> None:
+    """Make `load_model` quantize each module that has scales, in the format that its shapes show.
+
+    It does so once `quantization` is set, to whatever. It would ignore DeepSeek's
+    `quantization_config` and refuse Hy4's.
+    """
+    released = config.pop("quantization_config", None)
+    if config.get("quantization") is None and released:
+        config["quantization"] = Format.float_mode("mxfp8").options
+    if settings := config.get("quantization"):
+        # A router that a conversion quantized is dequantized by `sanitize`.
+        config["quantization"] = {k: v for k, v in settings.items() if not k.endswith(".gate")}
+
+
+def sanitize(
+    model: nn.Module, weights: dict[str, mx.array], *, partial: bool = False
+) -> dict[str, mx.array]:
+    """The checkpoint's arrays as the model's parameters, still unread.
+
+    `partial` leaves out the parameters whose shards are absent, as a pipeline stage needs.
+    """
+
+    def fetch(name: str, start: int, stop: int) -> mx.array:
+        *rows, width = weights[name].shape
+        return weights[name].reshape(math.prod(rows), width)[start:stop]
+
+    # `sharded_load` first builds the model from a folder that has no shard yet.
+    found = find_weights(model, model.config, weights, partial=partial or not weights)
+    parameters: dict[str, mx.array] = {}
+    # On the GPU, a command buffer that waits for a slow disk is killed for taking too long.
+    with mx.stream(mx.cpu):
+        for weight in found.values():
+            _check_block_scales(weight, weights)
+            parameters |= weight.parameters(weight.read(fetch).cast(weight.lossless))
+    return parameters
+
+
+def _check_block_scales(weight: Weight, arrays: dict[str, mx.array]) -> None:
+    """Base keeps its scales as floats. They are a few kilobytes, so they are read at once."""
+    blocks = dict.fromkeys(stored.names[1] for stored, _ in weight.pieces if stored.block_scaled)
+    if names := [name for name in blocks if arrays[name].dtype != mx.uint8]:
+        exponents = scale_bytes(mx.stack([arrays[name] for name in names]))
+        inexact = (exponents == 255).reshape(len(names), -1).any(axis=1)
+        if inexact.any():
+            name = names[int(inexact.argmax())]
+            raise InputError(f"tensor {name!r} holds a scale that is not a power of two")
