@@ -62,7 +62,10 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
         return None
     suffix = max(suffixes)  # a bare <think> beside a suffixed one is not the template's
     return Markup(
-        *_tags("think", suffix), *_tags("tool_calls", suffix), partial(_parse_calls, suffix)
+        *_tags("think", suffix),
+        *_tags("tool_calls", suffix),
+        parse_calls=partial(_parse_calls, suffix),
+        begin_call=lambda name: f"<tool_call{suffix}>{name}",
     )
 
 

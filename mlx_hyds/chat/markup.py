@@ -16,9 +16,9 @@ class Markup:
     calls_end: str
     # Reads the text between the last two. Raises ValueError if it holds no whole call.
     parse_calls: Callable[[str, Tools], list[Call]]
-    # The white space that the format writes around `calls_start`.
-    before_calls: str = ""
-    after_calls_start: str = ""
+    # What follows `calls_start` in a call to the named function, or with "" to any.
+    begin_call: Callable[[str], str]
+    before_calls: str = ""  # white space that belongs to the markup
 
 
 def enclosed(text: str, start: str, end: str) -> Iterator[str]:

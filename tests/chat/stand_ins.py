@@ -2,9 +2,12 @@
 
 import json
 
+import mlx.core as mx
+from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mlx_hyds.chat.sentences import ENCODER_FILE
+from tests.tiny import CONFIGS, tiny_model
 
 ENCODER = """
 raise SystemExit("an encoder must never be run")
@@ -98,3 +101,14 @@ def write_chat_files(folder, model_type):
     else:
         (folder / ENCODER_FILE).parent.mkdir(exist_ok=True)
         (folder / ENCODER_FILE).write_text(ENCODER)
+
+
+def write_babbler(folder, model_type, seed=0, **changes):
+    """A folder that mlx-lm loads, with random float32 weights."""
+    folder.mkdir(exist_ok=True)
+    config = CONFIGS[model_type] | {"torch_dtype": "float32"} | changes
+    weights = tree_flatten(tiny_model(model_type, seed=seed, **changes).parameters())
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
+    (folder / "config.json").write_text(json.dumps(config))
+    write_chat_files(folder, model_type)
+    return folder

@@ -1,0 +1,34 @@
+"""The arguments that `chat` and `serve` share."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from mlx_hyds.chat.messages import EFFORTS
+from mlx_hyds.tools.sampling import Sampling
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a folder, or an id on the hub")
+    parser.add_argument("--adapter-path", help="LoRA adapters to apply")
+    parser.add_argument("--effort", choices=EFFORTS, help="how hard to think; none turns it off")
+    parser.add_argument(
+        "--max-tokens", type=positive, help="the longest reply (default: the rest of the context)"
+    )
+    parser.add_argument("--kv-bits", type=int, choices=(4, 8), help="quantize the cache")
+    parser.add_argument(
+        "--pipeline", action="store_true", help="under mlx.launch, split by layer, not by tensor"
+    )
+    sampling = parser.add_argument_group("sampling (default: the checkpoint's)")
+    for field in fields(Sampling):
+        sampling.add_argument(f"--{field.name.replace('_', '-')}", type=type(field.default))
+
+
+def sampling_changes(args: argparse.Namespace) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in fields(Sampling)}

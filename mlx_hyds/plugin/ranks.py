@@ -1,0 +1,47 @@
+"""Decisions that every rank must take alike. With one process they cost nothing."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_hyds.errors import InputError
+
+
+def several() -> bool:
+    return mx.distributed.init().size() > 1
+
+
+def first() -> bool:
+    return mx.distributed.init().rank() == 0
+
+
+def least(number: int) -> int:
+    if not several():
+        return number
+    return int(mx.distributed.all_min(mx.array(number, mx.int64), stream=mx.cpu))
+
+
+def anywhere(condition: bool) -> bool:
+    return least(0 if condition else 1) == 0
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """Acts on the rank that has the user's keyboard and files. All get its result or its error."""
+    if not several():
+        return action()
+    outcome: dict[str, Any] = {}
+    if first():
+        try:
+            outcome["result"] = action()
+        except (InputError, OSError) as error:
+            outcome["error"] = str(error)
+    data = json.dumps(outcome).encode()
+    size = -least(-len(data))
+    mine = mx.array(np.frombuffer(data, np.uint8)) if first() else mx.zeros(size, mx.uint8)
+    outcome = json.loads(np.array(mx.distributed.all_sum(mine, stream=mx.cpu)).tobytes())
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]

@@ -1,0 +1,102 @@
+"""Shows replies: formatted on a terminal, and as plain text on a pipe."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+import mlx.core as mx
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.styled import Styled
+from rich.text import Text
+
+from mlx_hyds.settings import GIB
+from mlx_hyds.tools.conversation import Piece, Statistics
+from mlx_hyds.tools.repl.markdown import Blocks, render, visible
+
+_ENDINGS = {"interrupted": "stopped", "length": "cut off at the token limit"}
+
+
+class Display:
+    """Answers go to standard output and all else to standard error, so a pipe gets only them."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.answers = Console(quiet=quiet, highlight=False)
+        self.notes = Console(quiet=quiet, highlight=False, stderr=True)
+        self._prefill: Progress | None = None
+
+    def note(self, text: str, style: str = "dim") -> None:
+        self.notes.print(Text(visible(text), style), soft_wrap=True)
+
+    def error(self, error: Exception) -> None:
+        self.note(str(error), "red")
+
+    def prefilled(self, done: int, total: int) -> None:
+        if self._prefill is not None:
+            self._prefill.update(self._prefill.task_ids[0], completed=done, total=total)
+
+    def reply(self, pieces: Iterable[Piece]) -> None:
+        with self._progress_bar() as bar:
+            for kind, run in groupby(pieces, lambda piece: piece.kind):
+                bar.stop()
+                texts = (visible(piece.text) for piece in run)
+                if self.answers.is_terminal:
+                    self._formatted(texts, reasoning=kind == "reasoning")
+                elif not self.answers.quiet:
+                    _plain(texts, reasoning=kind == "reasoning")
+
+    def statistics(self, turn: Statistics, context: int) -> None:
+        parts = [_ENDINGS[turn.finish_reason]] if turn.finish_reason in _ENDINGS else []
+        if turn.reply_tokens:
+            new = turn.prompt_tokens - turn.reused_tokens
+            parts += [
+                f"reply {turn.reply_tokens:,} at {turn.decode_speed:,.1f}/s",
+                f"prefill {new:,} at {turn.prefill_speed:,.0f}/s",
+                f"context {turn.prompt_tokens + turn.reply_tokens:,}/{context:,}",
+                f"{mx.get_active_memory() / GIB:.1f} GiB",
+            ]
+        self.note(" · ".join(parts))
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[Progress]:
+        columns = "[dim]Reading", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        hidden = not self.notes.is_terminal
+        self._prefill = Progress(
+            *columns, console=self.notes, transient=True, disable=hidden, redirect_stdout=False
+        )
+        self._prefill.add_task("", total=None)
+        with self._prefill:
+            yield self._prefill
+
+    def _formatted(self, texts: Iterable[str], reasoning: bool) -> None:
+        def styled(part: RenderableType) -> RenderableType:
+            return (
+                Padding(Styled(part, "dim italic"), (0, 0, 0, 2), expand=False)
+                if reasoning
+                else part
+            )
+
+        def commit(finished: list[str]) -> None:
+            for block in filter(str.strip, finished):
+                self.answers.print(styled(render(block)))
+                self.answers.print()
+
+        if reasoning:
+            self.answers.print("Thinking", style="dim bold")
+        blocks = Blocks()
+        try:
+            with Live(styled(blocks), console=self.answers, transient=True, refresh_per_second=10):
+                for text in texts:
+                    commit(blocks.feed(text))
+        finally:
+            commit(blocks.close())
+
+
+def _plain(texts: Iterable[str], reasoning: bool) -> None:
+    stream = sys.stderr if reasoning else sys.stdout
+    for text in texts:
+        print(text, end="", file=stream, flush=True)
+    print(file=stream, flush=True)

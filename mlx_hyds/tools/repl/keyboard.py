@@ -1,0 +1,88 @@
+"""Reads what the user types, pastes or pipes in."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+
+class Pipe:
+    """Each line is a message or a command."""
+
+    interactive = False
+
+    def read(self, draft: str = "") -> str | None:
+        line = sys.stdin.buffer.readline()
+        return line.decode("utf-8-sig", "replace").rstrip("\r\n") if line else None
+
+
+class Keyboard:
+    interactive = True
+
+    def __init__(self, usages: Mapping[str, str], history: Path | None) -> None:
+        self._session: PromptSession[str] = PromptSession(
+            [("bold ansicyan", "> ")],
+            prompt_continuation="  ",
+            multiline=True,
+            key_bindings=_key_bindings(),
+            history=_history(history),
+            completer=_Commands(usages),
+            complete_while_typing=False,
+            reserve_space_for_menu=0,
+            output=create_output(always_prefer_tty=True),
+        )
+
+    def read(self, draft: str = "") -> str | None:
+        """None at the end of input. Ctrl-C only abandons the line."""
+        try:
+            return self._session.prompt(default=draft)
+        except KeyboardInterrupt:
+            return ""
+        except EOFError:
+            return None
+
+
+def _history(path: Path | None) -> History:
+    if path is None:
+        return InMemoryHistory()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    return FileHistory(path)
+
+
+def _key_bindings() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.document.char_before_cursor == "\\" and buffer.document.is_cursor_at_the_end:
+            buffer.delete_before_cursor()
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+class _Commands(Completer):
+    def __init__(self, usages: Mapping[str, str]) -> None:
+        self._usages = usages
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        word, space, argument = document.text_before_cursor.partition(" ")
+        if not space and word.startswith("/"):
+            names = (name for name in self._usages if name.startswith(word))
+            yield from (Completion(name, -len(word)) for name in names)
+        elif "PATH" in self._usages.get(word, ""):
+            yield from PathCompleter(expanduser=True).get_completions(Document(argument), event)

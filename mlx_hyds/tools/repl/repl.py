@@ -1,0 +1,224 @@
+"""The loop of the REPL, and its commands."""
+
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_hyds.chat.messages import effort_level, to_json
+from mlx_hyds.errors import InputError
+from mlx_hyds.plugin import ranks
+from mlx_hyds.tools.conversation import Conversation, Piece
+from mlx_hyds.tools.repl.display import Display
+from mlx_hyds.tools.repl.keyboard import Keyboard, Pipe
+
+KEYS = "Alt-Enter or a final \\ adds a line · Ctrl-C stops a reply · Ctrl-D leaves"
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+_BYTES_PER_TOKEN = 8  # more than any ordinary text has, so a larger file cannot fit
+
+
+class Command(NamedTuple):
+    usage: str
+    summary: str
+    run: Callable[..., None]
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(name: str, usage: str, summary: str) -> Callable[[Callable[..., None]], Any]:
+    def add(run: Callable[..., None]) -> Any:
+        COMMANDS[name] = Command(usage, summary, run)
+        return run
+
+    return add
+
+
+class Repl:
+    def __init__(self, conversation: Conversation, history: Path | None = None) -> None:
+        self.conversation = conversation
+        self.display = Display(quiet=not ranks.first())
+        usages = {name: entry.usage for name, entry in COMMANDS.items()}
+        self.input = Keyboard(usages, history) if ranks.first() and sys.stdin.isatty() else Pipe()
+        self._files: list[str] = []  # they go with the next message
+        self._draft = ""
+        self._effort_before_off: str | None = None
+        self._running = True
+
+    def run(self) -> int:
+        """Returns the exit status: in a script, 1 if any line failed."""
+        failed = False
+        if self.input.interactive:
+            self.display.note(f"{self.conversation.engine.folder.resolve().name}", "bold")
+            self.display.note(f"/help lists the commands\n{KEYS}")
+        while self._running:
+            line = ranks.on_first(lambda: self.input.read(self._draft))
+            if line is None:
+                break
+            self._draft = ""
+            try:
+                self._handle(line)
+            except BrokenPipeError:
+                raise
+            except (InputError, OSError) as error:
+                self.display.error(error)
+                failed = True
+        return int(failed and not self.input.interactive)
+
+    def _handle(self, line: str) -> None:
+        if match := _COMMAND.fullmatch(line.rstrip()):
+            name, argument = match.groups("")
+            if name not in COMMANDS:
+                raise InputError(f"there is no {name}: see /help, or begin with a space to send it")
+            usage, _, run = COMMANDS[name]
+            if (argument and not usage) or (not argument and usage[:1].isalpha()):
+                raise InputError(f"usage: {name} {usage}")
+            run(self, *[argument] * bool(usage))
+        elif line.strip():
+            files, self._files = self._files, []
+            self._answer("".join([*files, line]))
+
+    def _answer(self, text: str | None) -> None:
+        pieces = self.conversation.stream(text, self.display.prefilled)
+        with self._ctrl_c_stops(), closing(pieces):
+            self.display.reply(pieces)
+        reply = self.conversation.last_reply
+        for call in reply.tool_calls:
+            self.display.note(f"calls {call['name']} with {to_json(call['arguments'])}")
+        self.display.statistics(reply.statistics, self.conversation.engine.room.context)
+
+    @contextmanager
+    def _ctrl_c_stops(self) -> Iterator[None]:
+        """An exception in mid-step would cost the cache, so the first Ctrl-C only asks."""
+
+        def ask(*_: Any) -> None:
+            self.conversation.stop()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        previous = signal.signal(signal.SIGINT, ask)
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.input.interactive or ranks.several():
+                raise
+        finally:
+            asked = signal.signal(signal.SIGINT, previous) is not ask
+        if asked and not self.input.interactive:
+            raise KeyboardInterrupt
+
+    @command("/system", "[TEXT|off]", "show or set the system text")
+    def system(self, text: str) -> None:
+        if text:
+            self.conversation.system = "" if text == "off" else text
+        self.display.note(f"system: {self.conversation.system or 'none'}")
+
+    @command("/think", "on|off", "reason before answering, or not")
+    def think(self, switch: str) -> None:
+        if switch not in ("on", "off"):
+            raise InputError("usage: /think on|off")
+        thinking = effort_level(None, self.conversation.effort) != "none"
+        if switch == "off" and thinking:
+            self._effort_before_off, self.conversation.effort = self.conversation.effort, "none"
+        elif switch == "on" and not thinking:
+            self.conversation.effort = self._effort_before_off
+        self.display.note(f"thinking: {switch}")
+
+    @command("/effort", "[none|low|high|max]", "show or set how hard to think")
+    def effort(self, name: str) -> None:
+        if name:
+            self.conversation.effort = effort_level(None, name)
+        self.display.note(f"effort: {self.conversation.effort or 'default'}")
+
+    @command("/set", "[NAME VALUE]", "show or set temp, top_p, top_k, min_p or max_tokens")
+    def set_option(self, setting: str) -> None:
+        chat = self.conversation
+        if setting:
+            name, value = _read_setting(setting)
+            if name in asdict(chat.sampling):
+                chat.sampling = chat.sampling.changed(**{name: value})
+            elif name == "max_tokens" and isinstance(value, int) and value >= 0:
+                chat.max_tokens = value or None
+            else:
+                raise InputError(f"cannot set {name} to {value}: see /help")
+        values = {**asdict(chat.sampling), "max_tokens": chat.max_tokens or "unlimited"}
+        self.display.note(" · ".join(f"{name} {value}" for name, value in values.items()))
+
+    @command("/retry", "", "replace the last reply")
+    def retry(self) -> None:
+        self.conversation.retract_reply()
+        self._answer(None)
+
+    @command("/undo", "", "take back the last message and its reply")
+    def undo(self) -> None:
+        text = self.conversation.undo()
+        self._draft = text if len(text) < 2000 else ""  # to be edited, unless it held a file
+        self.display.note(f"undone; {len(self.conversation.messages)} messages remain")
+
+    @command("/clear", "", "start again with the same settings")
+    def clear(self) -> None:
+        self.conversation.messages, self._files = [], []
+        self.display.note("cleared")
+
+    @command("/file", "PATH", "send a text file with the next message")
+    def add_file(self, name: str) -> None:
+        path, engine = _path(name), self.conversation.engine
+        text = ranks.on_first(lambda: _read_text(path, engine.room.context * _BYTES_PER_TOKEN))
+        tokens = len(engine.tokenizer.encode_text(text))
+        engine.room.for_reply(tokens + 1)
+        self._files.append(f"<file name={to_json(path.name)}>\n{text.rstrip()}\n</file>\n\n")
+        self.display.note(f"{path.name} ({tokens:,} tokens) goes with the next message")
+
+    @command("/save", "PATH", "save the conversation and its cache")
+    def save(self, name: str) -> None:
+        self.conversation.save(_path(name))
+        self.display.note(f"saved {len(self.conversation.messages)} messages to {_path(name)}")
+
+    @command("/resume", "PATH", "take up a saved conversation")
+    def resume(self, name: str) -> None:
+        obstacle = self.conversation.resume(_path(name))
+        messages = self.conversation.messages
+        cache = f"; {obstacle}, so they will be read again" if obstacle else " with their cache"
+        self.display.note(f"resumed {len(messages)} messages{cache}")
+        if messages and self.input.interactive:
+            self.display.reply([Piece("content", messages[-1]["content"][-2000:])])
+
+    @command("/help", "", "list the commands")
+    def show_help(self) -> None:
+        for name, entry in COMMANDS.items():
+            self.display.note(f"{name + ' ' + entry.usage:29}{entry.summary}", "none")
+        self.display.note(KEYS)
+
+    @command("/quit", "", "leave")
+    def leave(self) -> None:
+        self._running = False
+
+
+def _read_setting(setting: str) -> tuple[str, float]:
+    try:
+        name, text = setting.replace("=", " ").split()
+        value = float(text)
+    except ValueError:
+        raise InputError("usage: /set NAME NUMBER") from None
+    name = {"temperature": "temp"}.get(name, name).replace("-", "_")
+    return name, int(value) if value.is_integer() else value
+
+
+def _path(name: str) -> Path:
+    """A file that is dragged into a terminal arrives quoted, or with backslashes."""
+    quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "'\""
+    return Path(name[1:-1] if quoted else re.sub(r"\\(.)", r"\1", name)).expanduser()
+
+
+def _read_text(path: Path, most_bytes: int) -> str:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    if path.stat().st_size > most_bytes:
+        raise InputError(f"{path} has {path.stat().st_size:,} bytes, more than the context holds")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
