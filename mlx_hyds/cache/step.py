@@ -16,6 +16,7 @@ from mlx_hyds.ops.matrix import Matrix
 T = TypeVar("T")
 Rope = Callable[[np.ndarray], mx.array]
 SNAPSHOTS = ".snapshots"
+DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
 
 
 def indices(values: np.ndarray) -> mx.array:

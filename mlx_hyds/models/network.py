@@ -6,9 +6,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache import Cache, Step
+from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, DeepseekV4Config
 from mlx_hyds.models.deepseek_v4 import block as deepseek_v4
+from mlx_hyds.models.deepseek_v4.drafter import DeepseekV4Mtp, DSpark
+from mlx_hyds.models.drafter import Drafter
 from mlx_hyds.models.hy_v4 import block as hy_v4
+from mlx_hyds.models.hy_v4.drafter import HyV4Mtp
 from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.project import Float32, project
@@ -58,7 +62,20 @@ class Network(nn.Module):
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     def add_drafter(self, kind: str) -> None:
-        raise NotImplementedError(kind)
+        """`kind` is "mtp" or "dspark". The layers go where the release has them."""
+        if isinstance(self.config, DeepseekV4Config) and kind in ("mtp", "dspark"):
+            self.mtp = (DeepseekV4Mtp if kind == "mtp" else DSpark).build(self.config)
+        elif not isinstance(self.config, DeepseekV4Config) and kind == "mtp":
+            self.model.mtp_layers = HyV4Mtp.build(self.config)
+        else:
+            raise InputError(f"{self.config.model_type} has no drafter of the kind {kind!r}")
+
+    @property
+    def drafter(self) -> Drafter | None:
+        # Made on each use: a cycle of references would keep the weights of a dropped model alive.
+        if "mtp" in self:
+            return (DSpark if "main_proj" in self.mtp[0] else DeepseekV4Mtp)(self, self.mtp)
+        return HyV4Mtp(self, self.model.mtp_layers) if "mtp_layers" in self.model else None
 
     def new_cache(self) -> Cache:
         return Cache(self.config.snapshot_interval)

@@ -7,7 +7,7 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_hyds.cache import Step
 from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.hy_v4.config import HyV4Config
-from mlx_hyds.ops.attend import Heads, attend
+from mlx_hyds.ops.attend import Entries, Heads, attend
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.project_groups import project_groups
@@ -23,10 +23,12 @@ class Indexer(nn.Module):
         self.k_norm = nn.LayerNorm(dims, config.index_norm_eps)
         self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
 
+    def index(self, k: mx.array, step: Step) -> Entries:
+        k = norm_rope(k, step.rotation(self.rope), self.k_norm)
+        return step.tape(self.name, k, packable=False)
+
     def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
-        rotation = step.rotation(self.rope)
-        keys = step.tape(self.name, norm_rope(k, rotation, self.k_norm), packable=False)
-        return choose_keys(q, weights, rotation, keys, self.top_k)
+        return choose_keys(q, weights, step.rotation(self.rope), self.index(k, step), self.top_k)
 
 
 class SharedAttention(nn.Module):
@@ -54,12 +56,15 @@ class SharedAttention(nn.Module):
         self.linear_gate = nn.Linear(hidden, values, bias=False)
         self.o_proj = nn.Linear(values, hidden, bias=False)
 
+    def entries(self, kv: mx.array, step: Step) -> Entries:
+        kv = norm_rope(kv, step.rotation(self.rope), self.kv_a_layernorm)  # [B, L, latent + rope]
+        return step.tape(f"{self.name}.entries", kv, packable=True)
+
     def read(
         self, q: mx.array, kv: mx.array, gate: mx.array, chosen: mx.array | None, step: Step
     ) -> mx.array:
         rotation = step.rotation(self.rope)
-        kv = norm_rope(kv, rotation, self.kv_a_layernorm)  # [B, L, latent + rope]
-        entries = step.tape(f"{self.name}.entries", kv, packable=True)._replace(chosen=chosen)
+        entries = self.entries(kv, step)._replace(chosen=chosen)
         q = q.reshape(step.batch, step.length, -1, self.query_dims)  # [B, L, H, nope + rope]
         q = project_groups(q, self.embed_q, bypass=self.rope.dims)  # [B, L, H, latent + rope]
         out = attend(q, rotation, self.learnable_sink_param, self.heads, None, entries)

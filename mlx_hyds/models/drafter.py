@@ -1,0 +1,130 @@
+"""What every drafter offers, and what the two models' MTP layers have in common.
+
+A drafter reads the trunk's `features` up to position p - 1 and the token at p, and guesses the
+tokens after it. What it keeps at position p depends on tokens up to p alone, so its buffers live
+in the trunk's cache and follow every trim, merge and save.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_hyds.cache.step import DRAFTER, Step, Store, indices
+from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.hyper_connection import Streams
+
+if TYPE_CHECKING:
+    from mlx_hyds.models.network import Network
+
+
+class Drafter(ABC):
+    """Holds no parameters: they are in the network, under the checkpoint's names."""
+
+    def __init__(self, network: "Network", layers: list[nn.Module]) -> None:
+        self.network, self.trunk, self.layers = network, network.model, layers
+
+    @abstractmethod
+    def features(self, outputs: list[Streams], hidden: mx.array) -> mx.array:
+        """What it reads [B, L, F], from each trunk block's output and the final hidden state."""
+
+    @abstractmethod
+    def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
+        """Adds the positions that the trunk has just run to the drafter's buffers."""
+
+    @abstractmethod
+    def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
+        """Greedy drafts, each [1, 1], to follow `token`, which the trunk has not run yet."""
+
+    @abstractmethod
+    def _teach(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]: ...
+
+    def deepest(self, wanted: int) -> int:
+        return wanted
+
+    def read(self, tokens: mx.array) -> mx.array:
+        """The features of whole sequences [B, L], without a cache."""
+        step = Step([0] * len(tokens), tokens.shape[1], tokens)
+        with plain(self.network.training):
+            outputs = list(self.trunk.walk(self.trunk.embed(tokens), step))
+            return self.features(outputs, self.trunk.collapse(outputs[-1]))
+
+    def __call__(self, features: mx.array, tokens: mx.array, depth: int = 1) -> list[mx.array]:
+        """Logits [B, L, vocabulary] for each of `depth` drafts, without a cache: for training.
+
+        Like the trunk's, those at position p are for token p + 1. Those of draft j (from 0) know
+        the features up to p - 1 - j only, so they mean nothing before position j + 1.
+        """
+        with plain(self.network.training):
+            return self._teach(features, tokens, depth)
+
+    def greedy(self, logits: mx.array) -> mx.array:
+        return mx.argmax(logits, axis=-1)
+
+    def settled(self, streams: Streams) -> mx.array:
+        """`streams.settled()`, which a hyper-connection's kernel does in fewer launches."""
+        return self.trunk.hc_head(streams, None)[1].values
+
+
+class Lagging(Step):
+    """A step of an MTP layer. Position 0 has no features before it, so its row is never seen."""
+
+    @cached_property
+    def positions(self) -> mx.array:
+        return indices(self.on_host - 1)
+
+    def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
+        return mx.roll(super().ring(name, new, history, snapshot=snapshot), -1, axis=1)
+
+    def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
+        matrix, _, length, _ = super().tape(name, new, ratio, packable=packable)
+        parts = matrix._asdict().items()
+        rest = {key: part[:, 1:] for key, part in parts if isinstance(part, mx.array)}
+        return Entries(matrix._replace(**rest), indices(self.on_host), length - 1)
+
+
+class Mtp(Drafter):
+    """One more layer, which makes position p from token p and the features of p - 1.
+
+    The references number that row p - 1. RoPE is relative, so the result is the same.
+    """
+
+    FEATURES = f"{DRAFTER}features"
+
+    @abstractmethod
+    def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
+        """Writes the layer's keys. They need neither its attention nor its experts."""
+
+    @abstractmethod
+    def advance(
+        self, earlier: mx.array, embeddings: mx.array, step: Step
+    ) -> tuple[mx.array, mx.array]:
+        """The features for the next draft, and the hidden state for the head."""
+
+    def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
+        ring = step.ring(self.FEATURES, features, 1, snapshot=1)
+        rows = indices(np.arange(step.batch)[:, None])
+        self.remember(ring[rows, indices((step.on_host - 1) % ring.shape[1])], embeddings, step)
+
+    def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
+        (ring,) = store.buffers[self.FEATURES].parts
+        features, drafts = ring[:, (position - 1) % ring.shape[1], None], []
+        for offset in range(position, position + depth):
+            step = Lagging([offset], 1, token, store)
+            features, hidden = self.advance(features, self.trunk.embed(token), step)
+            token = self.greedy(self.network.logits(hidden))
+            drafts.append(token)
+        return drafts
+
+    def _teach(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+        """Past the first, a draft attends to rows of its own depth, as MTP layers are trained."""
+        embeddings, logits = self.trunk.embed(tokens), []
+        for _ in range(depth):
+            step = Lagging([0] * len(tokens), tokens.shape[1], tokens)
+            features, hidden = self.advance(mx.roll(features, 1, axis=1), embeddings, step)
+            logits.append(self.network.logits(hidden))
+        return logits
