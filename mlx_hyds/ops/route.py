@@ -1,12 +1,17 @@
 """From router logits to each token's experts and their weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import LANES, Kernel
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.samples import Draw, Sample
 
+# In the order of metal/route.metal's constants.
 SCORES: dict[str, Callable[[mx.array], mx.array]] = {
     "sqrtsoftplus": lambda logits: mx.sqrt(mx.logaddexp(logits, 0)),
     "softmax": lambda logits: mx.softmax(logits, axis=-1),
@@ -41,3 +46,59 @@ def route(
     if rule.normalize:
         weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
     return experts, weights * rule.scale
+
+
+@route.launcher
+class Route(Launcher):
+    @staticmethod
+    def key(
+        logits: mx.array,
+        rule: Routing,
+        *,
+        bias: mx.array | None = None,
+        fixed: mx.array | None = None,
+    ) -> tuple | None:
+        return (logits.shape[2], rule, fixed is not None) if rule.top_k <= LANES else None
+
+    def __init__(self, count: int, rule: Routing, hashed: bool) -> None:
+        self.count, self.rule, self.hashed = count, rule, hashed
+        self.kernel = Kernel(
+            "route",
+            ["logits", "choice"],
+            ["experts", "weights"],
+            EXPERTS=count,
+            TOP_K=rule.top_k,
+            SCORING=list(SCORES).index(rule.scoring),
+            NORMALIZE=rule.normalize,
+            SCALE=float(rule.scale),
+            HASHED=hashed,
+        )
+
+    def __call__(
+        self,
+        logits: mx.array,
+        rule: Routing,
+        *,
+        bias: mx.array | None = None,
+        fixed: mx.array | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        batch, length, _ = logits.shape
+        choice: Any = bias if fixed is None else fixed
+        shapes = [(batch, length, rule.top_k)] * 2
+        experts, weights = self.kernel(
+            [logits, choice], shapes, [mx.int32, mx.float32], (batch * length, 1, 1), LANES
+        )
+        return experts, weights
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        for rows in (1, 4, 37):
+            # Few distinct values, so that ranks either tie or differ by more than any rounding.
+            logits = draw.integers([1, rows, self.count], -4, 5) * 0.7
+            if self.hashed:
+                fixed = draw.integers([1, rows, self.rule.top_k], 0, self.count)
+                fixed[0, 0, 0] = self.count - 1
+                yield Sample(logits, self.rule, fixed=fixed)
+            else:
+                bias = draw.integers([self.count], 0, 3) * 0.31
+                bias[-1] = 4.0
+                yield Sample(logits, self.rule, bias=bias)
