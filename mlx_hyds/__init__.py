@@ -1,6 +1,7 @@
 """DeepSeek-V4 and Hy4-Preview on Apple Silicon."""
 
 import contextlib
+import importlib
 from typing import Any
 
 # Python skips the start-up hook in some installs. A checkout that was never installed has none.
@@ -9,11 +10,11 @@ with contextlib.suppress(ModuleNotFoundError):
 
     mlx_hyds_boot.watch()
 
+_PUBLIC = {"convert": "converter.convert", "Conversation": "tools.conversation"}
+
 
 def __getattr__(name: str) -> Any:
-    """`mlx_hyds.convert`, imported on first use since every mlx-lm program imports this file."""
-    if name != "convert":
+    """The public names, imported on first use since every mlx-lm program imports this file."""
+    if name not in _PUBLIC:
         raise AttributeError(f"module 'mlx_hyds' has no attribute {name!r}")
-    from mlx_hyds.converter.convert import convert
-
-    return convert
+    return getattr(importlib.import_module(f"mlx_hyds.{_PUBLIC[name]}"), name)
