@@ -60,6 +60,7 @@ class Launch:
     bytes_written: dict[str, int] = field(default_factory=dict)
 
 
+_evaluate = mx.eval  # the graph counter replaces it
 _lock = threading.Lock()  # there is one arena and one scheduler
 _programs: dict[tuple, tuple[Program, ctypes.CDLL]] = {}
 
@@ -72,7 +73,7 @@ def execute(
         raise KernelFault(
             f"{kernel.name}: a threadgroup of {call.threadgroup} is over 1024 threads"
         )
-    inputs = _input_bytes(kernel, call)
+    inputs = _input_arrays(kernel, call)
     with _lock:
         program, library = _program(kernel, call, checked)
         state = _Launch(
@@ -120,35 +121,40 @@ def _program(kernel: Kernel, call: Call, checked: bool) -> tuple[Program, ctypes
     return _programs[key]
 
 
-def _input_bytes(kernel: Kernel, call: Call) -> dict[str, np.ndarray]:
+def _input_arrays(kernel: Kernel, call: Call) -> dict[str, mx.array | np.ndarray]:
     """Every buffer that the kernel may have been given, by name."""
-    flat = [_as_bytes(x) for x in call.inputs]
-    mx.eval(flat)
+    _evaluate(call.inputs)
     buffers = {}
-    for name, x, data in zip(kernel.input_names, call.inputs, flat, strict=True):
+    for name, x in zip(kernel.input_names, call.inputs, strict=True):
         strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-        buffers[name] = np.asarray(data)
-        buffers[f"{name}_shape"] = np.array(x.shape, np.int32).view(np.uint8)
-        buffers[f"{name}_strides"] = np.array(strides, np.int64).view(np.uint8)
-        buffers[f"{name}_ndim"] = np.array([x.ndim], np.int32).view(np.uint8)
+        buffers[name] = x
+        buffers[f"{name}_shape"] = np.array(x.shape, np.int32)
+        buffers[f"{name}_strides"] = np.array(strides, np.int64)
+        buffers[f"{name}_ndim"] = np.array(x.ndim, np.int32)
     return buffers
 
 
-def _as_bytes(x: mx.array) -> mx.array:
-    return mx.contiguous(x).reshape(-1).view(mx.uint8)
+def _as_bytes(x: mx.array | np.ndarray) -> np.ndarray:
+    """Contiguous. NumPy has no bfloat16, so that crosses as unsigned integers."""
+    if isinstance(x, mx.array) and x.dtype == mx.bfloat16:
+        x = x.view(mx.uint16)
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
-def _bind_input(state: _Launch, slot: int, data: np.ndarray) -> np.ndarray:
-    _data(slot, data.size)[:] = data
-    touched = np.zeros(data.size * state.checked, np.uint8)
-    state.buffers[slot] = _Buffer(size=data.size, touched=touched.ctypes.data)
+def _bind_input(state: _Launch, slot: int, x: mx.array | np.ndarray) -> np.ndarray:
+    if x.nbytes > _KEPT_BYTES and not any(memoryview(x).strides) and not x[(0,) * x.ndim]:
+        _release(slot, x.nbytes)  # one zero, broadcast: real-size blank weights take no memory
+    else:
+        _data(slot, x.nbytes)[:] = _as_bytes(x)
+    touched = np.zeros(x.nbytes * state.checked, np.uint8)
+    state.buffers[slot] = _Buffer(size=x.nbytes, touched=touched.ctypes.data)
     return touched
 
 
 def _bind_output(
     state: _Launch, slot: int, count: int, dtype: mx.Dtype, fill: float | None
 ) -> np.ndarray:
-    item = 0xFF if fill is None else np.asarray(_as_bytes(mx.array(float(fill)).astype(dtype)))
+    item = 0xFF if fill is None else _as_bytes(mx.array(float(fill)).astype(dtype))
     _data(slot, count * dtype.size).reshape(count, dtype.size)[:] = item
     history = np.zeros((count * state.checked, 2), np.uint64)  # last write, last read
     state.buffers[slot] = _Buffer(
@@ -190,7 +196,12 @@ def _describe_fault(state: _Launch, program: Program) -> str:
 def _release_large_buffers(state: _Launch) -> None:
     for slot in range(_FIRST_VARIABLE):
         if (size := state.buffers[slot].size) > _KEPT_BYTES:
-            _arena()[0].madvise(mmap.MADV_DONTNEED, slot * _STRETCH + _STRETCH // 2, size)
+            _release(slot, size)
+
+
+def _release(slot: int, size: int) -> None:
+    """The pages read as zeros afterwards."""
+    _arena()[0].madvise(mmap.MADV_DONTNEED, slot * _STRETCH + _STRETCH // 2, size)
 
 
 def _data(slot: int, size: int) -> np.ndarray:
