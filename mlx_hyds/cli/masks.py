@@ -1,0 +1,30 @@
+import argparse
+from pathlib import Path
+
+import mlx.core as mx
+from mlx_lm import load
+from mlx_lm.generate import wired_limit
+
+from mlx_hyds.errors import InputError
+from mlx_hyds.tools import masks
+from mlx_hyds.tools.folder import find_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a folder or a hub id (default: scaled-down architectures)")
+    parser.add_argument("--prompt", help="the text that --model reads, without a chat template")
+    parser.add_argument("--svg", type=Path, metavar="FILE", help="also write the pictures here")
+
+
+def run(args: argparse.Namespace) -> None:
+    if (args.model is None) != (args.prompt is None):
+        raise InputError("--model and --prompt go together")
+    if args.model is None:
+        pictures = masks.scaled_down(40)
+    else:
+        model, tokenizer = load(str(find_model(args.model)[0]))
+        with wired_limit(model):
+            pictures = list(masks.pictures(model, mx.array([tokenizer.encode(args.prompt)])))
+    print(masks.as_text(pictures))
+    if args.svg is not None:
+        args.svg.write_text(masks.as_svg(pictures), encoding="utf-8")
