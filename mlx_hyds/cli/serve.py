@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 from mlx_hyds.cli import generating
 from mlx_hyds.plugin.register import register
-from mlx_hyds.plugin.room import Room
-from mlx_hyds.plugin.server import serve
+from mlx_hyds.plugin.server import Server, serve
 from mlx_hyds.settings import GIB
 from mlx_hyds.tools.folder import find_model
 from mlx_hyds.tools.sampling import Sampling
@@ -39,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
     serve([*words, *["--pipeline"] * args.pipeline, *args.stock], _announce)
 
 
-def _announce(address: str, room: Room) -> None:
+def _announce(server: Server) -> None:
+    room = server.generator.room
     limits = f"context {room.context:,} tokens, {room.cache_budget / GIB:.2f} GiB for caches"
-    print(f"Serving at {address} ({limits})", flush=True)
+    print(f"Serving at {server.url} ({limits})", flush=True)

@@ -104,11 +104,12 @@ def write_chat_files(folder, model_type):
 
 
 def write_babbler(folder, model_type, seed=0, **changes):
-    """A folder that mlx-lm loads, with random float32 weights."""
+    """A folder that mlx-lm loads, with random float32 weights. Greedy replies never end."""
     folder.mkdir(exist_ok=True)
     config = CONFIGS[model_type] | {"torch_dtype": "float32"} | changes
-    weights = tree_flatten(tiny_model(model_type, seed=seed, **changes).parameters())
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
+    weights = dict(tree_flatten(tiny_model(model_type, seed=seed, **changes).parameters()))
+    weights["lm_head.weight"][1] = 0
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
     (folder / "config.json").write_text(json.dumps(config))
     write_chat_files(folder, model_type)
     return folder

@@ -1,26 +1,39 @@
 """mlx-lm's own server, with some of its parts replaced by subclasses that suit these models."""
 
-import argparse
 import socket
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from http.server import ThreadingHTTPServer
+from typing import Any
 from unittest import mock
 
 from mlx_lm import server as stock
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin import ranks
-from mlx_hyds.plugin.room import Room
 from mlx_hyds.plugin.server.generator import Generator
 from mlx_hyds.plugin.server.handler import Handler
 
-OnReady = Callable[[str, Room], None]
+
+class Server(ThreadingHTTPServer):
+    generator: Generator
+    request_queue_size = 128  # agents open many connections at once
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), self._handle)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"cannot listen on {host} port {port}: {error}") from None
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}/v1"
+
+    def _handle(self, *connection: Any) -> Handler:
+        return Handler(self.generator, *connection)
 
 
-def serve(stock_arguments: Sequence[str], on_ready: OnReady) -> None:
-    """Runs until interrupted. `on_ready` gets the server's address once the model is loaded."""
+def serve(stock_arguments: Sequence[str], on_ready: Callable[[Server], None]) -> None:
+    """Runs until it is interrupted or shut down. Calls `on_ready` once the model is loaded."""
     # mlx-lm parses its arguments, wires memory and starts the server in one function.
     with (
         mock.patch.object(sys, "argv", ["mlx_lm.server", *stock_arguments]),
@@ -29,27 +42,14 @@ def serve(stock_arguments: Sequence[str], on_ready: OnReady) -> None:
         stock.main()
 
 
-def _run(on_ready: OnReady, host: str, port: int, provider: stock.ModelProvider) -> None:
+def _run(on_ready: Callable[[Server], None], host: str, port: int, provider: Any) -> None:
     if not ranks.first():
         Generator(provider).join()
         return
-    with _listen(provider.cli_args) as http:  # first: a busy port should not cost a load
-        generator = Generator(provider)
+    with Server(host, port) as server:  # first: a busy port should not cost a load
+        server.generator = Generator(provider)
         try:
-            http.RequestHandlerClass = partial(Handler, generator)
-            name = f"[{host}]" if ":" in host else host
-            on_ready(f"http://{name}:{http.server_port}/v1", generator.room)
-            http.serve_forever()
+            on_ready(server)
+            server.serve_forever()
         finally:
-            generator.stop_and_join()
-
-
-def _listen(args: argparse.Namespace) -> ThreadingHTTPServer:
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
-        request_queue_size = 128  # agents open many connections at once
-
-    try:
-        return Server((args.host, args.port), Handler)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"cannot listen on {args.host} port {args.port}: {error}") from None
+            server.generator.stop_and_join()

@@ -28,23 +28,29 @@ def tidy(body: Body) -> Body:
     return body
 
 
-def check(body: Body, vocabulary: int) -> None:
-    """Call it after mlx-lm's own validation, which has checked the types of the numbers."""
+def check_types(body: Body) -> None:
     _typed(body, "stream_options", dict)
     _typed(body, "prompt", str)
-    if body.get("n", 1) != 1:
-        raise InputError("n must be 1: send one request for each completion")
     if not all(isinstance(word, str) for word in _typed(body, "stop", str, list) or ()):
         raise InputError("stop must be a string or a list of strings")
+    biases = _typed(body, "logit_bias", dict) or {}
+    if not all(isinstance(bias, int | float) for bias in biases.values()):
+        raise InputError("logit_bias must map token ids to numbers")
+    for name in ("adapters", "functions"):
+        if name in body:
+            raise InputError(f"the field {name} is not supported")
+
+
+def check_ranges(body: Body, vocabulary: int) -> None:
+    """Call it after mlx-lm's own validation, which checks the types of the numbers."""
+    if body.get("n", 1) != 1:
+        raise InputError("n must be 1: send one request for each completion")
     if body.get("top_k", 0) >= vocabulary:
         raise InputError(f"top_k must be less than the vocabulary, {vocabulary:,}")
     if body.get("xtc_threshold", 0) > 0.5:
         raise InputError("xtc_threshold must be at most 0.5")
     if not all(0 <= int(token) < vocabulary for token in body.get("logit_bias", ())):
         raise InputError(f"logit_bias has a token id outside the vocabulary of {vocabulary:,}")
-    for name in ("adapters", "functions"):
-        if name in body:
-            raise InputError(f"the field {name} is not supported")
 
 
 def read_chat(body: Body) -> Chat:

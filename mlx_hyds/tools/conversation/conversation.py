@@ -1,3 +1,5 @@
+"""The public face of a chat."""
+
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
@@ -54,7 +56,7 @@ class Conversation:
         if not (text.strip() if text is not None else self._awaits_reply()):
             raise InputError("there is nothing to reply to")
         prompt = self.prompt(*asked)
-        self.engine.room.for_reply(len(prompt))  # a message that cannot fit is not kept
+        self.engine.check(prompt, self.sampling)  # so that a refused message is not kept
         self.messages += asked
         reply = self.last_reply = Reply()
         reader = ReplyReader(self.engine.tokenizer, prompt, self.tools)

@@ -66,6 +66,11 @@ class Engine:
         self.cache: list[Any] = make_prompt_cache(self.model)
         self.tokens: list[int] = []  # those in the cache
 
+    def check(self, prompt: list[int], sampling: Sampling) -> None:
+        self.room.for_reply(len(prompt))
+        if sampling.top_k >= self.room.config.vocab_size:
+            raise InputError("top_k must be less than the size of the vocabulary")
+
     def generate(
         self,
         prompt: list[int],
@@ -83,8 +88,6 @@ class Engine:
                 raise _Stopped
 
         max_tokens = self.room.for_reply(len(prompt), max_tokens)
-        if sampling.top_k >= self.room.config.vocab_size:
-            raise InputError("top_k must be less than the size of the vocabulary")
         self.stopping = False
         reused = self._rewind_to(prompt[:-1])  # the last token is needed for its logits
         statistics.prompt_tokens, statistics.reused_tokens = len(prompt), reused

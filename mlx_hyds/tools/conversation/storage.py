@@ -121,6 +121,8 @@ def _checked(saved: Any) -> Saved:
     effort_level(None, saved.effort)
     for tool in saved.tools or ():
         function_of(tool)
+    if not isinstance(saved.sampling, dict):
+        raise InputError("sampling must be an object")
     saved.sampling = Sampling(**saved.sampling)
     saved.messages = normalized(saved.messages) if saved.messages else []
     return saved

@@ -1,22 +1,23 @@
 """Shows replies: formatted on a terminal, and as plain text on a pipe."""
 
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
 import mlx.core as mx
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.live import Live
-from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.styled import Styled
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from mlx_hyds.settings import GIB
 from mlx_hyds.tools.conversation import Piece, Statistics
 from mlx_hyds.tools.repl.markdown import Blocks, render, visible
 
+_REDRAW_SECONDS = 0.1
 _ENDINGS = {"interrupted": "stopped", "length": "cut off at the token limit"}
 
 
@@ -53,9 +54,9 @@ class Display:
         if turn.reply_tokens:
             new = turn.prompt_tokens - turn.reused_tokens
             parts += [
-                f"reply {turn.reply_tokens:,} at {turn.decode_speed:,.1f}/s",
-                f"prefill {new:,} at {turn.prefill_speed:,.0f}/s",
-                f"context {turn.prompt_tokens + turn.reply_tokens:,}/{context:,}",
+                f"{turn.reply_tokens:,} tokens at {turn.decode_speed:,.1f}/s",
+                f"read {new:,} at {turn.prefill_speed:,.0f}/s",
+                f"context {turn.prompt_tokens + turn.reply_tokens:,} of {context:,}",
                 f"{mx.get_active_memory() / GIB:.1f} GiB",
             ]
         self.note(" · ".join(parts))
@@ -72,25 +73,26 @@ class Display:
             yield self._prefill
 
     def _formatted(self, texts: Iterable[str], reasoning: bool) -> None:
-        def styled(part: RenderableType) -> RenderableType:
-            return (
-                Padding(Styled(part, "dim italic"), (0, 0, 0, 2), expand=False)
-                if reasoning
-                else part
-            )
+        console, blocks, drawn = self.answers, Blocks(), 0.0
 
         def commit(finished: list[str]) -> None:
             for block in filter(str.strip, finished):
-                self.answers.print(styled(render(block)))
-                self.answers.print()
+                console.print(SegmentLines([*render(block, console, reasoning), []], True))
 
         if reasoning:
-            self.answers.print("Thinking", style="dim bold")
-        blocks = Blocks()
+            console.print("Thinking", style="dim bold")
         try:
-            with Live(styled(blocks), console=self.answers, transient=True, refresh_per_second=10):
+            # rich's own refresh thread races with `print`, and lines get lost or doubled.
+            with Live(console=console, transient=True, auto_refresh=False) as live:
                 for text in texts:
-                    commit(blocks.feed(text))
+                    finished = blocks.feed(text)
+                    if finished or time.monotonic() - drawn > _REDRAW_SECONDS:
+                        height = max(console.height - 2, 1)
+                        rows = render(blocks.tail(height, console.width), console, reasoning)
+                        live.update(SegmentLines(rows[-height:], new_lines=True))
+                        commit(finished)
+                        live.refresh()
+                        drawn = time.monotonic()
         finally:
             commit(blocks.close())
 

@@ -1,7 +1,9 @@
 """Reads what the user types, pastes or pipes in."""
 
 import sys
-from collections.abc import Iterable, Mapping
+import termios
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -10,6 +12,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 
 
 class Pipe:
@@ -20,6 +23,9 @@ class Pipe:
     def read(self, draft: str = "") -> str | None:
         line = sys.stdin.buffer.readline()
         return line.decode("utf-8-sig", "replace").rstrip("\r\n") if line else None
+
+    def muted(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Keyboard:
@@ -34,7 +40,7 @@ class Keyboard:
             history=_history(history),
             completer=_Commands(usages),
             complete_while_typing=False,
-            reserve_space_for_menu=0,
+            complete_style=CompleteStyle.READLINE_LIKE,
             output=create_output(always_prefer_tty=True),
         )
 
@@ -46,6 +52,17 @@ class Keyboard:
             return ""
         except EOFError:
             return None
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """An echoed key, even the ^C, would move the cursor under a reply that is being redrawn."""
+        before = termios.tcgetattr(sys.stdin)
+        silent = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+        try:
+            yield
+        finally:
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def _history(path: Path | None) -> History:

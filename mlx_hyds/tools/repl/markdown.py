@@ -3,9 +3,10 @@
 import re
 
 from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console
 from rich.markdown import Markdown
 from rich.segment import Segment
+from rich.style import Style
 
 # With HTML on, rich would drop the <int> of vector<int>.
 _PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
@@ -18,10 +19,21 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def render(text: str) -> Markdown:
+def render(text: str, console: Console, aside: bool) -> list[list[Segment]]:
+    """The rows of the screen for some Markdown. An aside is dim and indented."""
     markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
     markdown.parsed = _PARSER.parse(text)
-    return markdown
+    for token in (child for parent in markdown.parsed for child in parent.children or ()):
+        token.content = visible(token.content)  # a link's %1B has just been decoded
+        if token.type == "softbreak":  # in a chat, a new line is meant
+            token.type = "hardbreak"
+    indent, style = ("  ", Style(dim=True, italic=True)) if aside else ("", Style.null())
+    options = console.options.update(width=max(console.width - len(indent), 1))
+    rows = console.render_lines(markdown, options, pad=False)
+    # rich puts blank rows around lists, tables and code, and blocks are spaced already.
+    filled = [i for i, row in enumerate(rows) if any(part.text.strip() for part in row)]
+    rows = rows[filled[0] : filled[-1] + 1] if filled else []
+    return [[Segment(indent), *Segment.apply_style(row, style)] for row in rows]
 
 
 class Blocks:
@@ -57,14 +69,9 @@ class Blocks:
         elif fence and fence[1].startswith(self._fence[1]) and not fence[2].strip():
             self._fence = None
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """Only as much of the open block as fits the screen, so a redraw never gets slower."""
-        height = max(console.height - 2, 1)
-        lines = [*self._lines[-height:], self._partial[-height * console.width :]]
+    def tail(self, height: int, width: int) -> str:
+        """No more of the open block than a screen holds, so that redrawing it never slows."""
+        lines = [*self._lines[-height:], self._partial[-height * width :]]
         if self._fence and len(self._lines) > height:
             lines.insert(0, self._fence[0])
-        rows = console.render_lines(render("\n".join(lines)), options, pad=False, new_lines=True)
-        for row in rows[-height:]:
-            yield from row
-        if not rows:
-            yield Segment("")
+        return "\n".join(lines)

@@ -84,7 +84,7 @@ class Repl:
 
     def _answer(self, text: str | None) -> None:
         pieces = self.conversation.stream(text, self.display.prefilled)
-        with self._ctrl_c_stops(), closing(pieces):
+        with self._ctrl_c_stops(), self.input.muted(), closing(pieces):
             self.display.reply(pieces)
         reply = self.conversation.last_reply
         for call in reply.tool_calls:

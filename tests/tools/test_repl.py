@@ -1,0 +1,136 @@
+import io
+import json
+import os
+import sys
+
+import pexpect
+import pytest
+
+from mlx_hyds import cli
+from mlx_hyds.tools.conversation import Engine
+from tests.chat.stand_ins import write_babbler
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_babbler(tmp_path_factory.mktemp("model"), "hy_v4", max_position_embeddings=8192)
+
+
+@pytest.fixture
+def piped(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(lines, *options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+        quick = ["--max-tokens=2", "--effort=none", "--temp=0"]
+        status = cli.main(["chat", "--model", str(folder), *quick, *options])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def saved(path):
+    return json.loads(path.read_text())
+
+
+def asked(path):
+    return [message["content"] for message in saved(path)["messages"] if message["role"] == "user"]
+
+
+def test_in_a_terminal(folder, tmp_path):
+    environment = os.environ | {
+        "HOME": str(tmp_path),
+        "TERM": "xterm",
+        "PROMPT_TOOLKIT_NO_CPR": "1",
+    }
+    words = ["-m", "mlx_hyds", "chat", "--model", str(folder), "--temp=0"]
+    repl = pexpect.spawn(sys.executable, words, env=environment, cwd=tmp_path, timeout=300)
+
+    def type_(keys, *expected):
+        repl.expect_exact("\x1b[?2004h")  # the prompt turns bracketed paste on
+        repl.send(keys)
+        for text in expected:
+            repl.expect_exact(text)
+
+    try:
+        type_("One\r", "Reading", "Thinking")
+        repl.sendintr()
+        repl.expect_exact("stopped")
+        type_("/set max_tokens 2\r", "max_tokens 2")
+        type_("abandoned\x03")
+        type_("\x1b[200~Two\rlines\x1b[201~\x1b\rand\\\rmore\r", "2 tokens at", "context", "GiB")
+        type_("\x1b[A again\r", "2 tokens at")
+        type_("/undo\r", "undone")
+        type_("!\r", "2 tokens at")
+        type_("/save chat.json\r", "saved 6 messages")
+        type_("\x04")
+        repl.expect(pexpect.EOF)
+    finally:
+        repl.close()
+    assert repl.exitstatus == 0
+    lines = "Two\nlines\nand\nmore"
+    assert asked(tmp_path / "chat.json") == ["One", lines, f"{lines} again!"]
+    history = tmp_path / ".cache/mlx_hyds/chat_history"
+    assert "+One" in history.read_text() and history.stat().st_mode & 0o077 == 0
+
+
+def test_commands_on_a_pipe(piped, tmp_path):
+    (tmp_path / "my notes.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    script = [
+        *("\ufeff/system Be brief", "/effort xhigh", "/think off", "/think on", "/set top-p 0.5"),
+        *("gone", "/clear", "/file my\\ notes.txt", "Sum up", "", "/usr/bin is?", "/retry"),
+        *("/save chat.json", "/quit", "never sent"),
+    ]
+    status, _, notes = piped("\r\n".join(script))
+    assert status == 0
+    stored = saved(tmp_path / "chat.json")
+    assert (stored["system"], stored["effort"], stored["sampling"]["top_p"]) == (
+        "Be brief",
+        "max",
+        0.5,
+    )
+    file = '<file name="my notes.txt">\na\nb\n</file>\n\n'
+    assert asked(tmp_path / "chat.json") == [file + "Sum up", "/usr/bin is?"]
+    assert (len(stored["messages"]), notes.count("read 1 at")) == (4, 1)
+
+    _, _, notes = piped("/system\n/set\n", "--resume", "chat.json", "--top-k", "3")
+    assert "4 messages with their cache" in notes and "Be brief" in notes
+    assert "top_p 0.5 · top_k 3" in notes
+
+
+def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
+    (tmp_path / "binary").write_bytes(b"\xff\x00")
+    (tmp_path / "long").write_text("x" * 70_000)
+    slips = {
+        "/nope": "no /nope",
+        "/retry": "nothing to reply to",
+        "/undo": "nothing to undo",
+        "/undo 2": "usage",
+        "/think maybe": "usage",
+        "/effort huge": "must be one of",
+        "/set temp nan": "temp must be",
+        "/set colour 1": "cannot set",
+        "/set temp": "usage",
+        "/file": "usage",
+        "/file .": "no file",
+        "/file binary": "not UTF-8",
+        "/file long": "more than the context",
+        "/save no/such": "no folder",
+        "/resume long": "not valid JSON",
+        "/resume missing": "No such file",
+        "x" * 9000: "context length",
+    }
+    status, answers, notes = piped("\n".join([*slips, "Hi"]))
+    *errors, statistics = notes.splitlines()
+    assert all(cause in line for cause, line in zip(slips.values(), errors, strict=True))
+    assert status == 1 and answers.strip() and "2 tokens at" in statistics
+
+
+def test_control_characters_from_the_model_are_shown(piped, monkeypatch):
+    monkeypatch.setattr(Engine, "generate", lambda *_: (text for text in ["a\x1b", "[2J\x07\rb"]))
+    assert piped("Hi")[1] == "a\\x1b[2J\\x07\\rb\n"
+
+
+def test_a_seed_repeats_the_replies(piped):
+    first, second, other = (piped("Hi", "--temp=1", f"--seed={seed}")[1] for seed in (1, 1, 2))
+    assert first == second != other
