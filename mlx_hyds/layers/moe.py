@@ -7,9 +7,10 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlx_hyds.cache import Step
-from mlx_hyds.ops.experts import mix_experts, swiglu
+from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.route import Routing, route
+from mlx_hyds.ops.swiglu import swiglu
 
 
 class MLP(nn.Module):
@@ -26,6 +27,8 @@ class MLP(nn.Module):
 
 
 class ExpertLinear(SwitchLinear):
+    is_product = True
+
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         if mx.default_device() == mx.gpu:
             return super().__call__(x, indices, sorted_indices)
@@ -57,6 +60,8 @@ class Experts(nn.Module):
 
 class Router(nn.Module):
     """Not an `nn.Linear`, so that no tool quantizes it or wraps it in an adapter."""
+
+    is_product = True
 
     def __init__(self, count: int, dims: int, rule: Routing, hashed_vocabulary: int = 0) -> None:
         super().__init__()

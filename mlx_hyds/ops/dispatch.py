@@ -78,7 +78,7 @@ class Op(Generic[P, R]):
 
     def launcher_for(self, *args: P.args, **kwargs: P.kwargs) -> Launcher | None:
         """The launcher that serves this call, whether or not it has been checked."""
-        key = self._kind and self._kind.key(*args, **kwargs)
+        key = self._kind.key(*args, **kwargs) if self._kind else None
         return None if key is None else self._plan(key)
 
     def check(self, launcher: Launcher) -> str:

@@ -1,12 +1,19 @@
 """Hyper-connections: several residual streams, read and written with learned weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.samples import Draw, Sample
+
+MOST_STREAMS = 4  # Sinkhorn runs on 4 x 4 lanes
+TILE = 8  # tokens that share one reading of `fn`
 
 
 class Streams(NamedTuple):
@@ -85,3 +92,116 @@ def hyper_connect(
         comb = sinkhorn(square, rule.sinkhorn_rounds, rule.eps)
     x = (pre[..., None] * wide).sum(axis=2)
     return (x if norm is None else norm(x)).astype(values.dtype), Streams(values, post, comb)
+
+
+@hyper_connect.launcher
+class HyperConnect(Launcher):
+    """Two launches for any number of tokens, each of which gets the bits that it would alone."""
+
+    @staticmethod
+    def key(
+        streams: Streams,
+        fn: mx.array,
+        base: mx.array,
+        scale: mx.array,
+        rule: Mixing,
+        norm: nn.RMSNorm | None,
+    ) -> tuple | None:
+        values, _, comb, branch = streams
+        _, _, count, dims = values.shape
+        if count > MOST_STREAMS or dims % LANES:
+            return None
+        pending = 0 if branch is None else 1 if comb is None else 2
+        return count, dims, values.dtype, pending, scale.size, rule, norm and norm.eps
+
+    def __init__(
+        self,
+        count: int,
+        dims: int,
+        dtype: mx.Dtype,
+        pending: int,
+        parts: int,
+        rule: Mixing,
+        norm_eps: float | None,
+    ) -> None:
+        """`pending` counts which of `post` and `comb` wait with a branch."""
+        self.count, self.dims, self.dtype, self.rule = count, dims, dtype, rule
+        self.pending, self.parts, self.norm_eps = pending, parts, norm_eps
+        self.mixes = sum([count, count, count * count][:parts])
+        width = 2 * LANES if dims % (2 * LANES) == 0 else LANES
+        self.slices = dims // width
+        mixing, collapsing = min(self.mixes + 1, 9), min(ceil_div(dims, 4 * LANES), 16)
+        self.mix_threads, self.collapse_threads = mixing * LANES, collapsing * LANES
+        self.mix_dtypes = [mx.float32, dtype][: 2 if pending else 1]
+        self.collapse_dtypes = [dtype, mx.float32, mx.float32][:parts]
+        common: dict[str, Any] = {"T": dtype, "STREAMS": count, "DIMS": dims, "MIXES": self.mixes}
+        self.mix = Kernel(
+            "hyper_mix",
+            ["values", "fn", "tokens", *["branch", "post", "comb"][: pending and pending + 1]],
+            ["partials", "settled"][: len(self.mix_dtypes)],
+            {"PENDING": int(pending > 0), "COMBINED": int(pending > 1)},
+            **common,
+            SLICE=width,
+            TILE=TILE,
+            SIMDGROUPS=mixing,
+        )
+        self.collapse = Kernel(
+            "hyper_collapse",
+            ["values", "partials", "base", "scale", *([] if norm_eps is None else ["gains"])],
+            ["x", "post", "comb"][:parts],
+            {"PARTS": parts, "NORMED": int(norm_eps is not None)},
+            **common,
+            SLICES=self.slices,
+            SIMDGROUPS=collapsing,
+            MIX_EPS=float(rule.norm_eps),
+            EPS=float(rule.eps),
+            POST_GAIN=float(rule.post_gain),
+            POST_EPS=float(rule.post_eps),
+            ROUNDS=rule.sinkhorn_rounds,
+            NORM_EPS=float(norm_eps or 0),
+        )
+
+    def __call__(
+        self,
+        streams: Streams,
+        fn: mx.array,
+        base: mx.array,
+        scale: mx.array,
+        rule: Mixing,
+        norm: nn.RMSNorm | None,
+    ) -> tuple[mx.array, Streams]:
+        values, post, comb, branch = streams
+        shape = batch, length, count, dims = values.shape
+        tokens = batch * length
+        inputs: list[Any] = [values, fn, scalar(tokens)]
+        shapes = [(tokens, self.mixes + 1, self.slices)]
+        if branch is not None:
+            inputs += (branch, post) if comb is None else (branch, post, comb)
+            shapes.append(shape)
+        groups = self.slices, ceil_div(tokens, TILE), 1
+        mixed = self.mix(inputs, shapes, self.mix_dtypes, groups, self.mix_threads)
+        if branch is not None:
+            values = mixed[1]
+
+        inputs = [values, mixed[0], base, scale]
+        if norm is not None:
+            inputs.append(norm["weight"])
+        shapes = [(batch, length, dims), (batch, length, count), (batch, length, count, count)]
+        groups = tokens, min(self.parts, 2), 1
+        x, *writing = self.collapse(
+            inputs, shapes[: self.parts], self.collapse_dtypes, groups, self.collapse_threads
+        )
+        return x, Streams(values, *writing)
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        count, dims, dtype = self.count, self.dims, self.dtype
+        fn = draw.normal([self.mixes, count * dims], scale=(count * dims) ** -0.5)
+        base, scale = draw.normal([self.mixes]), 1 + draw.normal([self.parts], scale=0.2)
+        norm = None if self.norm_eps is None else draw.norm(dims, dtype, self.norm_eps)
+        for rows in (1, 4, 2 * TILE + 3):
+            streams = Streams(draw.normal([1, rows, count, dims], dtype))
+            if self.pending:
+                comb = draw.normal([1, rows, count, count]) if self.pending > 1 else None
+                post, branch = draw.normal([1, rows, count]), draw.normal([1, rows, dims], dtype)
+                streams = Streams(streams.values, post, comb, branch)
+            yield Sample(streams, fn, base, scale, self.rule, norm)

@@ -45,11 +45,10 @@ class Kernel:
         name: str,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        macros: Mapping[str, str] | None = None,
+        macros: Mapping[str, str | int] | None = None,
         **constants: Constant,
     ) -> None:
         self.name, self.inputs, self.outputs = name, inputs, outputs
-        self.constants = constants
         headers, helpers, self._body = _read(SOURCES / f"{name}.metal")
         lines = [_declare(*constant) for constant in constants.items()]
         lines += [f"#define {macro} {text}" for macro, text in (macros or {}).items()]

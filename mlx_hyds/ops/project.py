@@ -1,9 +1,28 @@
 """Several linear layers on one input."""
 
+from collections.abc import Iterator
+from itertools import accumulate
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import Kernel, Shape, ceil_div
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.linears import (
+    MOST_ROWS,
+    SIMDGROUPS,
+    THREADS,
+    Layout,
+    layout_of,
+    sample_rows,
+    tiling,
+)
+from mlx_hyds.ops.samples import Draw, Sample
+
+# With fewer outputs than this, as in a router, a simdgroup takes just one: that fills the GPU.
+FEW_OUTPUTS = 1024
+MOST_LAYERS = 7  # any more could pass Metal's limit of 31 buffers
 
 
 class Float32:
@@ -26,3 +45,94 @@ def project(
         else linear(x).astype(x.dtype)
         for linear in linears
     ]
+
+
+@project.launcher
+class Project(Launcher):
+    @staticmethod
+    def key(
+        x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
+    ) -> tuple | None:
+        shape = x.shape
+        if not 0 < shape[0] * shape[1] <= MOST_ROWS:
+            return None
+        results: list = []  # a layout for each plain linear, and a tuple of them for each Float32
+        count = 0
+        for linear in linears:
+            if type(linear) is Float32:
+                layouts = (*map(layout_of, linear.linears),)
+                results.append(None if None in layouts else layouts)
+                count += len(layouts)
+            else:
+                results.append(layout_of(linear))
+                count += 1
+        if None in results or count > MOST_LAYERS:
+            return None
+        return shape, x.dtype, norm and (norm.eps, norm["weight"].dtype), *results
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: mx.Dtype,
+        norm: tuple[float, mx.Dtype] | None,
+        *results: Layout | tuple[Layout, ...],
+    ) -> None:
+        batch, length, self.width = shape
+        self.dtype, self.norm, self.results = dtype, norm, results
+        joined = [result if isinstance(result, tuple) else (result,) for result in results]
+        self.layouts = [layout for layouts in joined for layout in layouts]
+        self.shapes = [(batch, length, sum(part.outputs for part in parts)) for parts in joined]
+        self.dtypes = [mx.float32 if isinstance(result, tuple) else dtype for result in results]
+
+        inputs = ["x", "sizes", *(["gains"] if norm else [])]
+        sizes, layers = [batch * length], []
+        for result, layouts in enumerate(joined):
+            columns = [0, *accumulate(layout.outputs for layout in layouts)]
+            for layout, column in zip(layouts, columns, strict=False):
+                name = f"w{len(layers)}"
+                inputs += layout.format.inputs(name)
+                sizes += [layout.outputs, column, columns[-1]]
+                layers.append(f"LAYER({len(layers)}, {layout.format.reader(name)}, out{result})")
+        self.sizes = mx.array(sizes)
+
+        self.tile, outs = tiling(batch * length)
+        if sum(layout.outputs for layout in self.layouts) < FEW_OUTPUTS:
+            outs = 1
+        simdgroups = sum(ceil_div(layout.outputs, outs) for layout in self.layouts)
+        self.groups = ceil_div(simdgroups, SIMDGROUPS), 1, 1
+        eps, gain = norm or (0.0, dtype)
+        self.kernel = Kernel(
+            "project",
+            inputs,
+            [f"out{result}" for result in range(len(results))],
+            {"LAYERS": " ".join(layers), "NORMED": int(norm is not None)},
+            T=dtype,
+            Gain=gain,
+            WIDTH=self.width,
+            EPS=float(eps),
+            TILE=self.tile,
+            OUTS=outs,
+            SIMDGROUPS=SIMDGROUPS,
+        )
+
+    def __call__(
+        self, x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
+    ) -> list[mx.array]:
+        inputs = [x, self.sizes] if norm is None else [x, self.sizes, norm["weight"]]
+        layouts = iter(self.layouts)
+        for linear in linears:
+            for part in linear.linears if type(linear) is Float32 else (linear,):
+                inputs += next(layouts).arrays(part)
+        return self.kernel(inputs, self.shapes, self.dtypes, self.groups, THREADS)
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        def like(layout: Layout) -> nn.Module:
+            return layout.sample(draw, min(layout.outputs, FEW_OUTPUTS + 3))
+
+        linears = [
+            Float32(*map(like, result)) if isinstance(result, tuple) else like(result)
+            for result in self.results
+        ]
+        norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
+        for rows in sample_rows(self.tile):
+            yield Sample(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

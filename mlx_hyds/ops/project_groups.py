@@ -1,9 +1,23 @@
 """A linear layer with a separate matrix for each head, or each group of heads."""
 
+from collections.abc import Iterator
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import Kernel, Shape, ceil_div
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.linears import (
+    MOST_ROWS,
+    SIMDGROUPS,
+    THREADS,
+    Layout,
+    layout_of,
+    sample_rows,
+    tiling,
+)
+from mlx_hyds.ops.samples import Draw, Sample
 
 
 @Op
@@ -23,3 +37,53 @@ def project_groups(
     if gate is not None:
         y = (y * mx.sigmoid(gate.astype(mx.float32))).astype(x.dtype)
     return y
+
+
+@project_groups.launcher
+class ProjectGroups(Launcher):
+    @staticmethod
+    def key(
+        x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
+    ) -> tuple | None:
+        shape = x.shape
+        if not 0 < shape[0] * shape[1] <= MOST_ROWS or (layout := layout_of(linear)) is None:
+            return None
+        return shape, x.dtype, layout, bypass, gate is not None
+
+    def __init__(
+        self, shape: Shape, dtype: mx.Dtype, layout: Layout, bypass: int, gated: bool
+    ) -> None:
+        batch, length, groups, _ = shape
+        self.dtype, self.layout, self.bypass, self.gated = dtype, layout, bypass, gated
+        self.tile, outs = tiling(batch * length)
+        self.sizes = mx.array([batch * length, groups, layout.outputs])
+        self.shapes = [(batch, length, groups, layout.outputs + bypass)]
+        self.groups = ceil_div(layout.outputs, outs * SIMDGROUPS), groups, 1
+        self.kernel = Kernel(
+            "project_groups",
+            ["x", "sizes", *layout.format.inputs("w"), *(["gate"] if gated else [])],
+            ["out"],
+            {"MATRICES": layout.format.reader("w"), "GATED": int(gated)},
+            T=dtype,
+            WIDTH=layout.width,
+            BYPASS=bypass,
+            TILE=self.tile,
+            OUTS=outs,
+            SIMDGROUPS=SIMDGROUPS,
+        )
+
+    def __call__(
+        self, x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
+    ) -> mx.array:
+        inputs = [x, self.sizes, *self.layout.arrays(linear)]
+        if gate is not None:
+            inputs.append(gate)
+        return self.kernel(inputs, self.shapes, [self.dtype], self.groups, THREADS)[0]
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        groups, outputs, bypass = 3, 67, self.bypass
+        linear = self.layout.sample(draw, groups, outputs)
+        for rows in sample_rows(self.tile):
+            x = draw.normal([1, rows, groups, self.layout.width + bypass], self.dtype)
+            gate = draw.normal([1, rows, groups, outputs + bypass], self.dtype)
+            yield Sample(x, linear, bypass=bypass, gate=gate if self.gated else None)

@@ -1,5 +1,6 @@
 """Random arguments for checking a kernel against its definition."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_hyds.ops.matrix import Format, Matrix
+
+TYPICAL_CODE = {"mxfp4": 4, "mxfp8": 128}
 
 
 class Sample:
@@ -38,8 +41,20 @@ class Draw:
         return norm
 
     def matrix(self, shape: Sequence[int], form: Format, scale: float = 1.0) -> Matrix:
-        values = self.normal(shape, form.dtype or mx.float32, scale)
+        """Values of about `scale`. Packed ones are random bits, so every code occurs."""
         if form.mode == "dense":
-            return Matrix(values)
-        data, scales, *biases = mx.quantize(values, form.group_size, form.bits, form.mode)
-        return Matrix(data, scales, *biases or [None], form.mode, form.bits, form.group_size)
+            return Matrix(self.normal(shape, form.dtype or mx.float32, scale))
+        *rows, width = shape
+        words = self.host.integers(0, 2**32, (*rows, width * form.bits // 32), np.uint32)
+        groups, biases = (*rows, width // form.group_size), None
+        if form.dtype is not None:
+            step = 3.5 * scale / 2**form.bits * (1 + self.normal(groups, scale=0.2))
+            middle = (1 - 2**form.bits) / 2 + self.normal(groups, scale=0.3)
+            scales, biases = step.astype(form.dtype), (step * middle).astype(form.dtype)
+        else:
+            if form.mode == "mxfp8":
+                codes = words.view(np.uint8)
+                codes -= codes & 0x7F == 0x7F  # that one is not a number
+            exponent = 127 + round(math.log2(scale / TYPICAL_CODE[form.mode]))
+            scales = self.integers(groups, exponent - 1, exponent + 2).astype(mx.uint8)
+        return Matrix(mx.array(words), scales, biases, form.mode, form.bits, form.group_size)

@@ -1,0 +1,42 @@
+"""The clamped activation of every feed-forward layer."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import Kernel, ceil_div, scalar
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.samples import Draw, Sample
+
+THREADS, PER_THREAD = 256, 4
+
+
+@Op
+def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
+    """The gate is clamped from above only. A limit of infinity is no clamp."""
+    clamped = mx.minimum(gate.astype(mx.float32), limit)
+    product = clamped * mx.sigmoid(clamped) * mx.clip(up.astype(mx.float32), -limit, limit)
+    return product.astype(gate.dtype)
+
+
+@swiglu.launcher
+class Swiglu(Launcher):
+    @staticmethod
+    def key(gate: mx.array, up: mx.array, limit: float) -> tuple | None:
+        return (gate.dtype, limit) if gate.size % PER_THREAD == 0 and gate.size < 2**31 else None
+
+    def __init__(self, dtype: mx.Dtype, limit: float) -> None:
+        self.dtype, self.limit = dtype, limit
+        self.kernel = Kernel(
+            "swiglu", ["gate", "up", "count"], ["out"], T=dtype, LIMIT=float(limit)
+        )
+
+    def __call__(self, gate: mx.array, up: mx.array, limit: float) -> mx.array:
+        groups = ceil_div(gate.size, THREADS * PER_THREAD), 1, 1
+        inputs = [gate, up, scalar(gate.size)]
+        return self.kernel(inputs, [gate.shape], [self.dtype], groups, THREADS)[0]
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        gate, up = (draw.normal([37, 96], self.dtype, min(self.limit, 10)) for _ in range(2))
+        yield Sample(gate, up, self.limit)

@@ -1,0 +1,97 @@
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx.nn.layers.distributed import ShardedToAllLinear
+from mlx_lm.tuner.dora import DoRALinear
+from mlx_lm.tuner.lora import LoRALinear
+
+from mlx_hyds.ops.linears import SampleLinear
+from mlx_hyds.ops.matrix import Format
+from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.samples import Draw
+from tests.ops.compare import assert_matches_definition, formats
+from tests.ops.layers import DTYPES, MXFP8, REAL, assert_rows_stand_alone
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, mx.float16], ids=str)
+@pytest.mark.parametrize("part", [slice(0, 5), slice(5, None)], ids=["first", "rest"])
+def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
+    draw, width = Draw(), 640  # the lanes' last step is not full
+    linears = [SampleLinear(draw, (261 + n, width), f) for n, f in enumerate(formats(dtype)[part])]
+    arguments = [linears[0], Float32(*linears[1:3]), *linears[3:]]
+    x = draw.normal([2, 3, width], dtype)
+    assert_matches_definition(project, x, *arguments)
+    (launch,) = metal.log
+    if launch.bytes_read:
+        for n, linear in enumerate(linears):
+            # Each row once, except that the last may stand in for one past the end.
+            row_bytes = linear.weight[0].nbytes
+            assert launch.bytes_read[f"w{n}"] - linear.weight.nbytes in (0, row_bytes)
+    assert_rows_stand_alone(lambda x: project(x, *arguments), x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("model", REAL)
+def test_real_widths(metal, model, dtype):
+    draw, (dims, latent, *_) = Draw(), REAL[model]
+    down = SampleLinear(draw, (latent, dims), MXFP8)
+    router = Float32(SampleLinear(draw, (64, dims), Format("dense", mx.bfloat16)))
+    x, _ = assert_matches_definition(project, draw.normal([1, 1, dims], dtype), down, router)
+    up = SampleLinear(draw, (1024, latent), MXFP8)
+    assert_matches_definition(project, x, up, norm=draw.norm(latent, dtype, 1e-6))
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
+    draw = Draw()
+    linear = SampleLinear(draw, (37, 96), Format("affine", mx.float32, 3, 32))
+    norm = draw.norm(96, mx.float32, 0.5)
+    x = draw.normal([1, rows, 96]) * mx.arange(1, rows + 1)[:, None]
+    assert_matches_definition(project, x, linear, norm=norm)
+    assert metal.log[0].bytes_read.get("w0", linear.weight.nbytes) == linear.weight.nbytes
+    assert_rows_stand_alone(lambda x: project(x, linear, norm=norm), x)
+
+
+def test_mlx_own_layers(metal):
+    dense = nn.Linear(128, 40, bias=False)
+    kinds = [(64, 5, "affine"), (32, 4, "mxfp4"), (32, 8, "mxfp8")]
+    linears = [dense, *(dense.to_quantized(*kind) for kind in kinds)]
+    assert_matches_definition(project, Draw().normal([1, 1, 128]), *linears)
+
+
+def test_a_router_spreads_over_the_gpu(metal):
+    draw = Draw()
+    router = SampleLinear(draw, (256, 64), Format("dense", mx.float32))
+    project(draw.normal([1, 1, 64]), Float32(router))
+    assert metal.log[0].threadgroups == 128
+
+
+class Doubled(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda base: LoRALinear.from_base(base),
+        lambda base: DoRALinear.from_base(base),
+        lambda base: base.to_quantized(16, 4, "nvfp4"),
+        lambda base: nn.Linear(64, 32, bias=True),
+        lambda base: ShardedToAllLinear(64, 32, bias=False),
+        lambda base: Doubled(64, 32, bias=False),
+        lambda base: nn.Linear(64, 4, bias=False).to_quantized(64, 4),
+    ],
+    ids=["lora", "dora", "nvfp4", "bias", "sharded", "subclass", "four scales"],
+)
+def test_anything_but_a_plain_product_is_left_to_mlx(metal, make):
+    base, x = nn.Linear(64, 32, bias=False), Draw().normal([1, 1, 64])
+    linear = make(base)
+    assert mx.array_equal(project(x, base, linear)[1], linear(x))
+    assert mx.array_equal(project(x, Float32(linear))[0], linear(x))
+    assert not metal.launches
+
+
+def test_prefill_is_left_to_mlx(metal):
+    project(Draw().normal([1, 9, 64]), nn.Linear(64, 32, bias=False))
+    assert not metal.launches

@@ -1,0 +1,41 @@
+import mlx.core as mx
+import pytest
+from mlx_lm.models.mla import MultiLinear
+
+from mlx_hyds.ops.linears import SampleLinear
+from mlx_hyds.ops.matrix import Format
+from mlx_hyds.ops.project_groups import project_groups
+from mlx_hyds.ops.samples import Draw
+from tests.ops.compare import assert_matches_definition
+from tests.ops.layers import DTYPES, MXFP8, assert_rows_stand_alone
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "form", "bypass", "gated"),
+    [
+        ((2, 1024, 4096), MXFP8, 0, False),
+        ((4, 512, 192), Format("dense", mx.bfloat16), 64, False),
+        ((4, 256, 512), MXFP8, 0, True),
+    ],
+    ids=["wo_a", "embed_q", "unembed_out"],
+)
+def test_real_sizes(metal, shape, form, bypass, gated, dtype):
+    draw, (groups, outputs, width) = Draw(), shape
+    x = draw.normal([1, 1, groups, width + bypass], dtype)
+    gate = draw.normal([1, 1, groups, outputs], dtype) if gated else None
+    linear = SampleLinear(draw, shape, form)
+    assert_matches_definition(project_groups, x, linear, bypass=bypass, gate=gate)
+
+
+@pytest.mark.parametrize("rows", [3, 8])
+@pytest.mark.parametrize("bits", [None, 6])
+def test_ragged_rows_with_bypass_and_gate(metal, rows, bits):
+    draw, linear = Draw(), MultiLinear(96, 21, 3)
+    linear = linear.to_quantized(32, bits) if bits else linear
+    x, gate = draw.normal([rows, 1, 3, 96 + 38]), draw.normal([rows, 1, 3, 21 + 38])
+    assert_matches_definition(project_groups, x, linear, bypass=38, gate=gate)
+    assert metal.log[0].bytes_read.get("w", 0) <= linear.weight.nbytes * 22 / 21
+    assert_rows_stand_alone(
+        lambda x, gate: project_groups(x, linear, bypass=38, gate=gate), x, gate
+    )
