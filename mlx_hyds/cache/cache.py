@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import mlx.core as mx
 
 from mlx_hyds.cache.buffers import SLACK, Packing, Ring, Tape, cropped, mapped, stacked
-from mlx_hyds.cache.step import SNAPSHOTS, Step, Store
+from mlx_hyds.cache.step import DRAFTER, SNAPSHOTS, Step, Store
 from mlx_hyds.errors import InputError
 
 T = TypeVar("T")
@@ -34,6 +34,8 @@ class Cache:
         self.rows = [Row()]
         self.owner: str | None = None  # tells the model that filled it from any other
         self.unpadded: list[int] | None = None  # tokens still to come in a right-padded batch
+        # Where the draft engine keeps what it has run ahead. Any change to the cache clears it.
+        self.memo: object = None
 
     def arrays(self) -> list[mx.array]:
         return [part for buffer in self.store.buffers.values() for part in buffer.parts]
@@ -58,6 +60,7 @@ class Cache:
         replayable: bool = True,
     ) -> T:
         """Runs `forward` on the next positions, which are [B, L] in `shape`. Nothing is owed."""
+        self.memo = None
         batch, length = shape[:2]
         if batch != len(self.rows):
             if self.store.buffers:
@@ -83,16 +86,17 @@ class Cache:
         return result
 
     def is_trimmable(self) -> bool:
-        return all(row.replayable for row in self.rows) or not self._rings()
+        return all(row.replayable for row in self.rows) or not self._rewinds()
 
     def trim(self, n: int) -> int:
         """Forgets the last `n` positions of every row, exactly, for any `n`."""
         if n < 0:
             raise InputError(f"cannot trim {n} tokens")
+        self.memo = None
         longest = max(row.length for row in self.rows)
         for index, row in enumerate(self.rows):
             target = max(row.length - n, 0)
-            if target < row.floor and self._rings():
+            if target < row.floor and self._rewinds():
                 self._rewind(index, target)
             row.computed = min(row.computed, target)
             row.owed = target - row.computed
@@ -101,6 +105,10 @@ class Cache:
 
     def _rings(self) -> dict[str, Ring]:
         return {name: ring for name, ring in self.store.buffers.items() if isinstance(ring, Ring)}
+
+    def _rewinds(self) -> bool:
+        """A drafter's rings alone are not worth a replay: a stale row only makes a poorer draft."""
+        return any(not name.startswith(DRAFTER) for name in self._rings())
 
     def _rewind(self, index: int, target: int) -> None:
         """Puts a row's rings back as they were at the last snapshot up to `target`."""
@@ -111,6 +119,7 @@ class Cache:
         for name, ring in self._rings().items():
             snapshots = self.store.buffers.get(name + SNAPSHOTS)
             if position and isinstance(snapshots, Tape):
+                snapshots.reserve(position)  # a drafter's stop while drafting is off
                 end, count = snapshots.rows_for(position), snapshots.rows
                 slots = mx.arange(position - count, position) % ring.size
                 ring.parts[0][index, slots] = snapshots.parts[0][index, end - count : end]
@@ -135,7 +144,7 @@ class Cache:
             for buffer in self.store.buffers.values():
                 if isinstance(buffer, Tape):
                     buffer.pack(packing)
-            self.store.packing = packing
+            self.store.packing, self.memo = packing, None
 
     def select(self, rows: Sequence[int]) -> Self:
         """A separate cache of these rows, no longer than they need."""
@@ -175,3 +184,4 @@ class Cache:
 
     def become(self, other: Self) -> None:
         self.store, self.rows, self.owner = other.store, other.rows, other.owner
+        self.memo = None

@@ -47,6 +47,6 @@ def restore(cache: Cache, state: list[Any]) -> None:
             per, rows, packable = layout
             parts = [mx.array(next(arrays)) for _ in range(3 if packable and packing else 1)]
             store.buffers[name] = Tape(parts, per, rows, packable, packing if packable else None)
-    cache.store, cache.owner = store, header["owner"]
+    cache.store, cache.owner, cache.memo = store, header["owner"], None
     cache.rows = [Row(**row) for row in header["rows"]]
     mx.eval(cache.arrays())  # the file may be replaced, and the next call be on another thread

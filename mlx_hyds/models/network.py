@@ -1,10 +1,11 @@
 """What the two networks have in common: embedding, a stack of blocks on M streams, and head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds import settings
 from mlx_hyds.cache import Cache, Step
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, DeepseekV4Config
@@ -86,13 +87,28 @@ class Network(nn.Module):
             return self.model.embed_tokens.as_linear(hidden.astype(mx.float32))
         return project(hidden, Float32(self.lm_head))[0]
 
-    def forward(self, step: Step, embeddings: mx.array | None = None) -> mx.array:
+    def in_vocabulary(self, ids: mx.array) -> mx.array:
+        """Keeps table lookups in bounds, for ids that the host has not checked yet."""
+        return mx.minimum(ids.astype(mx.uint32), self.config.vocab_size - 1)
+
+    def forward(
+        self,
+        step: Step,
+        embeddings: mx.array | None = None,
+        watch: Callable[[int, Streams], None] = lambda block, streams: None,
+    ) -> mx.array:
         """One pass for prefill, decode, verify and batches alike."""
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         with plain(self.training):
-            *_, streams = self.model.walk(embeddings, step)
-            return self.logits(self.model.collapse(streams))
+            outputs = []
+            for block, streams in enumerate(self.model.walk(embeddings, step)):
+                watch(block, streams)
+                outputs.append(streams)
+            hidden = self.model.collapse(streams)
+            if step.store is not None and settings.draft_depth() != 0 and (drafter := self.drafter):
+                drafter.observe(drafter.features(outputs, hidden), embeddings, step)
+            return step.after_writes(self.logits(hidden))
 
     def __call__(
         self,

@@ -8,6 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds import settings
+from mlx_hyds.draft import Engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.network import Network
@@ -28,6 +30,7 @@ class Model(Network):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
+        self.drafting = Engine()
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -71,8 +74,11 @@ class Model(Network):
             raise InputError(f"expected integer token ids [batch, length], got {inputs.shape}")
         state = None if cache is None else self._own(cache)
         self._check_context(given.shape[1], state)
-        if inputs is not None:
-            inputs = self._checked_ids(inputs, state)
+        if inputs is not None and not self.training:  # a compiled training step has no values
+            self._check_ids(inputs, state)
+            if state is not None and input_embeddings is None and _may_draft(inputs, state):
+                return self.drafting(self, state, inputs)
+            inputs = self.in_vocabulary(inputs)
         return super().__call__(inputs, state, input_embeddings)
 
     def _own(self, cache: list[HydsCache]) -> HydsCache:
@@ -93,14 +99,12 @@ class Model(Network):
         if length > (limit := self.config.max_position_embeddings):
             raise InputError(f"{length:,} tokens do not fit the model's context of {limit:,}")
 
-    def _checked_ids(self, ids: mx.array, cache: HydsCache | None) -> mx.array:
+    def _check_ids(self, ids: mx.array, cache: HydsCache | None) -> None:
         """Ids are checked on the host, but decoding must not wait for the token being sampled.
 
         So a run of one-token calls checks each id one call late, which is still before mlx-lm
         yields anything made from it. Until then, clamping keeps table lookups in bounds.
         """
-        if self.training:  # mlx-lm compiles the training step, and a traced array has no values
-            return ids
         decoding = ids.shape[1] == 1
         earlier = None if cache is None else cache.unchecked
         if cache is not None:
@@ -110,8 +114,9 @@ class Model(Network):
         if earlier is None or not decoding:
             self._check_vocabulary(ids)
         if cache is not None and decoding:
+            # Evaluated along with the step, they would count as unfinished until the step is.
+            mx.async_eval(ids)
             cache.unchecked = ids
-        return mx.minimum(ids.astype(mx.uint32), self.config.vocab_size - 1)
 
     def _check_vocabulary(self, ids: mx.array) -> None:
         values: Any = ids.tolist()  # a read of the finished array: nothing joins the GPU's queue
@@ -120,3 +125,8 @@ class Model(Network):
                 raise InputError(
                     f"token id {token} is outside the vocabulary of {self.config.vocab_size:,}"
                 )
+
+
+def _may_draft(ids: mx.array, cache: HydsCache) -> bool:
+    alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None
+    return settings.draft_depth() != 0 and alone
