@@ -85,7 +85,8 @@ def _message(message: Any) -> Message:
 def _text(content: Any) -> str:
     match content:
         case str(text) | {"type": "text", "text": str(text)}:
-            return text
+            # A client that cuts an emoji in half sends a lone surrogate, which no tokenizer takes.
+            return text.encode(errors="replace").decode()
         case list(parts):
             return "".join(map(_text, parts))
     raise InputError(f"these models read only text, not {content!r:.80}")

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from mlx_hyds import settings
+from mlx_hyds.errors import InputError
 
 MODEL_TYPES = ("deepseek_v4", "hy_v4")
 # Sent to us only to be refused by name, and only while mlx-lm has nothing better.
@@ -44,9 +45,15 @@ def register() -> None:
 
     if not settings.enabled() or hasattr(cache, "HydsCache"):
         return
-    # Wrap first: if a later mlx-lm lacks these names, it is left as it was.
-    wrapped = _remembering_folder(utils.load_model), _adapting_tokenizer(utils._load_tokenizer)
-    utils.load_model, utils._load_tokenizer = wrapped
+    # Look everything up first: if a later mlx-lm lacks one of these names, it is left as it was.
+    generate = sys.modules["mlx_lm.generate"]  # the attribute of that name is a function
+    load_model = _remembering_folder(utils.load_model)
+    load_tokenizer = _adapting_tokenizer(utils._load_tokenizer)
+    make_cache = _refusing_a_size(cache.make_prompt_cache)
+
+    utils.load_model, utils._load_tokenizer = load_model, load_tokenizer
+    for module in (cache, generate):
+        vars(module)["make_prompt_cache"] = make_cache
     cache.HydsCache = _SavedCache
     sys.meta_path.append(_Aliases())
     types = {name: name for name in MODEL_TYPES}
@@ -80,6 +87,21 @@ def _adapting_tokenizer(load_tokenizer: Callable[..., Any]) -> Callable[..., Any
         return load_tokenizer(*args, defaults=defaults, **options)
 
     return load
+
+
+def _refusing_a_size(make_cache: Callable[..., Any]) -> Callable[..., Any]:
+    """mlx-lm drops `max_kv_size` without a word when a model makes its own cache."""
+
+    @functools.wraps(make_cache)
+    def make(model: Any, max_kv_size: int | None = None) -> Any:
+        if max_kv_size is not None and type(model).__module__.startswith("mlx_hyds."):
+            raise InputError(
+                "--max-kv-size does not apply: this model picks its keys from the whole context. "
+                "--kv-bits shrinks its cache"
+            )
+        return make_cache(model, max_kv_size)
+
+    return make
 
 
 class _SavedCache:

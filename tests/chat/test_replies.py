@@ -147,6 +147,11 @@ def test_template_syntax_and_control_tokens_in_a_message_stay_text(tokenizer):
         assert prompt(odd).count(control) == prompt("Hi").count(control)
 
 
+def test_half_an_emoji_is_tolerated(tokenizer):
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "a\ud83d"}])
+    assert "a?" in tokenizer.decode(prompt)
+
+
 def test_a_tokenizer_saved_by_stock_tools_keeps_its_format(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     model_type = "hy_v4" if tokenizer.chat_template else "deepseek_v4"

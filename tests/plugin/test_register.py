@@ -4,14 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlx.nn as nn
 import mlx_lm
 import pytest
 from mlx_lm import utils
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.register import hook_active, loading_from, register
 from tests.chat.stand_ins import write_babbler
-from tests.tiny import CONFIGS
+from tests.tiny import CONFIGS, random_tokens, tiny_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,11 +24,12 @@ def python(tmp_path):
     """Runs code against a sketch of mlx-lm: importing the real one takes seconds."""
     models = tmp_path / "mlx_lm/models"
     models.mkdir(parents=True)
-    (tmp_path / "mlx_lm/__init__.py").write_text("from . import utils")
+    (tmp_path / "mlx_lm/__init__.py").write_text("from . import generate, utils")
     (tmp_path / "mlx_lm/utils.py").write_text(
         "MODEL_REMAPPING = {}\nload_model = _load_tokenizer = print"
     )
-    (models / "cache.py").touch()
+    (tmp_path / "mlx_lm/generate.py").touch()
+    (models / "cache.py").write_text("make_prompt_cache = print")
 
     def run(code, *flags, **environment):
         command = [sys.executable, *flags, "-c", code]
@@ -97,3 +101,12 @@ def test_a_neighbouring_type_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match="vision"):
         utils.load_model(tmp_path, strict=False)
     assert "deepseek_v41" not in utils.MODEL_REMAPPING
+
+
+def test_max_kv_size_is_refused_for_our_models_only():
+    model, other = tiny_model("hy_v4"), nn.Sequential(nn.Identity())
+    with pytest.raises(InputError, match="--kv-bits"):
+        next(generate_step(random_tokens(3)[0], model, max_kv_size=8))
+    with pytest.raises(InputError, match="--kv-bits"):
+        cache.make_prompt_cache(model, 8)  # as chat and cache_prompt call it
+    assert cache.make_prompt_cache(other, 8)[0].max_size == 8

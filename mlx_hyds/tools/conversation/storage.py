@@ -83,7 +83,7 @@ def _write_text(path: Path, saved: Saved) -> None:
         except InputError:
             raise InputError(f"{path} exists and is no conversation: choose another name") from None
     text = json.dumps({VERSION_KEY: VERSION, **asdict(saved)}, ensure_ascii=False, indent=1)
-    _replace(path, lambda new: new.write_text(text + "\n", encoding="utf-8"))
+    _replace(path, lambda new: new.write_text(text + "\n", "utf-8", errors="replace"))
 
 
 def _replace(path: Path, write: Callable[[Path], Any]) -> None:
