@@ -1,5 +1,6 @@
 import pytest
 
+from mlx_hyds.ops.dispatch import forget_verdicts
 from tests.metalsim import simulate
 
 
@@ -9,3 +10,14 @@ def metal(monkeypatch):
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
     with simulate() as record:
         yield record
+
+
+@pytest.fixture
+def unchecked_mac(monkeypatch, tmp_path):
+    """Like `metal`, but in the default mode, on a machine that has no verdicts on kernels yet."""
+    monkeypatch.delenv("MLX_HYDS_KERNELS", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    forget_verdicts()
+    with simulate(checked=False) as record:
+        yield record
+    forget_verdicts()

@@ -40,7 +40,9 @@ _preferred: ContextVar[frozenset[str] | None] = ContextVar("preferred", default=
 
 
 def kernel_mode() -> str:
-    """MLX_HYDS_KERNELS, or `off` without Metal or where the user has moved MLX to the CPU."""
+    """MLX_HYDS_KERNELS, or `off` inside `plain`, without Metal, or with MLX moved to the CPU."""
+    if fixed := _mode.get():
+        return fixed
     mode = settings.kernel_mode()
     moved = mx.is_available(mx.gpu) and mx.default_device() != mx.gpu
     return mode if mx.metal.is_available() and not moved else "off"
@@ -109,6 +111,7 @@ class Op(Generic[P, R]):
     def forget(self) -> None:
         """Makes the next calls consult the stored verdicts again."""
         self._trusted.clear()
+        self._warned = False
 
     def _plan(self, key: Key) -> Launcher:
         if key not in self._launchers:
@@ -145,7 +148,7 @@ class plain:
         self._wanted = wanted
 
     def __enter__(self) -> None:
-        self._token = _mode.set("off" if self._wanted else _mode.get() or kernel_mode())
+        self._token = _mode.set("off" if self._wanted else kernel_mode())
 
     def __exit__(self, *error: object) -> None:
         _mode.reset(self._token)

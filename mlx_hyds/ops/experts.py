@@ -106,7 +106,9 @@ class MixExperts(Launcher):
         constants: dict[str, Any] = {"T": dtype, "DIMS": dims, "TOP_K": top_k}
         constants |= {"TILE": self.tile, "OUTS": outs, "SIMDGROUPS": SIMDGROUPS}
         macros: dict[str, str | int] = {"SHARED": extra}
-        ups, downs, between = [], [], []
+        ups: list[str] = []
+        downs: list[str] = []
+        between = []
         for prefix, mlp in (("", routed), ("shared_", shared))[: 1 + extra]:
             assert mlp is not None
             for name, layout in zip(("gate", "up", "down"), mlp[:3], strict=True):

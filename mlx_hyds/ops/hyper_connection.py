@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.launcher import Launcher
 from mlx_hyds.ops.samples import Draw, Sample
 
@@ -174,7 +174,7 @@ class HyperConnect(Launcher):
         shape = batch, length, count, dims = values.shape
         tokens = batch * length
         inputs: list[Any] = [values, fn, scalar(tokens)]
-        shapes = [(tokens, self.mixes + 1, self.slices)]
+        shapes: list[Shape] = [(tokens, self.mixes + 1, self.slices)]
         if branch is not None:
             inputs += (branch, post) if comb is None else (branch, post, comb)
             shapes.append(shape)

@@ -43,10 +43,11 @@ def layout_of(linear: nn.Module) -> Layout | None:
     """None if kernels must leave this layer to MLX."""
     if "bias" in linear or (weight := linear.get("weight")) is None:
         return None
+    kind: type = type(linear)
     if "scales" not in linear:
-        return _layout(type(linear), weight.shape, "dense", weight.dtype, 0, 0)
+        return _layout(kind, weight.shape, "dense", weight.dtype, 0, 0)
     dtype = linear["scales"].dtype if "biases" in linear else None
-    return _layout(type(linear), weight.shape, linear.mode, dtype, linear.bits, linear.group_size)
+    return _layout(kind, weight.shape, linear.mode, dtype, linear.bits, linear.group_size)
 
 
 @cache

@@ -85,7 +85,8 @@ class Project(Launcher):
         self.dtypes = [mx.float32 if isinstance(result, tuple) else dtype for result in results]
 
         inputs = ["x", "sizes", *(["gains"] if norm else [])]
-        sizes, layers = [batch * length], []
+        sizes = [batch * length]
+        layers: list[str] = []
         for result, layouts in enumerate(joined):
             columns = [0, *accumulate(layout.outputs for layout in layouts)]
             for layout, column in zip(layouts, columns, strict=False):

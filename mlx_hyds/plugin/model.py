@@ -13,8 +13,10 @@ from mlx_hyds.draft import Engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind
 from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.register import loading_from
 from mlx_hyds.plugin.weights import prepare_config, sanitize
 
 
@@ -44,6 +46,12 @@ class Model(Network):
         if (drafter := drafter_kind(weights)) is not None:
             self.add_drafter(drafter)
         return sanitize(self, weights)
+
+    def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
+        super().load_weights(file_or_weights, strict)
+        if strict and loading_from() is not None:  # a whole checkpoint, in its final formats
+            check_kernels(self)
+        return self
 
     def make_cache(self) -> list[HydsCache]:
         """The first holds everything. The rest are there because mlx-lm counts one per layer."""

@@ -1,0 +1,22 @@
+import argparse
+import textwrap
+
+from mlx_hyds.tools.doctor import examine
+from mlx_hyds.tools.folder import find_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", help="check this model's kernels; default: those of Flash, Pro and Hy4"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    healthy = True
+    for finding in examine(None if args.model is None else find_model(args.model)[0]):
+        mark = "ok" if finding.healthy else "FAIL"
+        print(f"{mark:<5}{finding.subject}: {finding.summary}", flush=True)
+        if finding.advice:
+            print(textwrap.indent(finding.advice, " " * 5))
+        healthy &= finding.healthy
+    return 0 if healthy else 1

@@ -1,0 +1,151 @@
+import math
+
+import mlx.core as mx
+import pytest
+
+from mlx_hyds.ops import verdicts
+from mlx_hyds.ops.agreement import disagreement
+from mlx_hyds.ops.dispatch import (
+    KernelWarning,
+    forget_verdicts,
+    plain,
+    prefer_definitions,
+    preferring_definitions,
+    recording,
+)
+from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, hyper_connect
+from mlx_hyds.ops.route import Route, Routing, route
+from mlx_hyds.ops.samples import Draw
+from tests.metalsim import CompileError
+from tests.ops.layers import MXFP4, feed_forward
+from tests.ops.planting import plant
+
+RULE = Routing(2, "sigmoid", True, 1.5)
+WRONG = "route.metal", "my_score * SCALE", "my_score"
+UNCOMPILABLE = "route.metal", "my_score * SCALE", "no_such_name"
+
+
+def choose(count=8):
+    return route(Draw().normal([1, 3, count]), RULE, bias=mx.zeros(count))
+
+
+def launches(record, run=choose):
+    before = len(record.log)
+    run()
+    return len(record.log) - before
+
+
+def test_an_instance_is_checked_once_per_machine(unchecked_mac, monkeypatch):
+    assert launches(unchecked_mac) > 1
+    assert launches(unchecked_mac) == 1
+    forget_verdicts()  # as in a new process
+    assert launches(unchecked_mac) == 1
+    assert launches(unchecked_mac, lambda: choose(40)) > 1
+    forget_verdicts()
+    monkeypatch.setattr(mx, "__version__", "99.0")
+    assert launches(unchecked_mac) > 1
+
+
+@pytest.mark.parametrize("fault", [WRONG, UNCOMPILABLE], ids=["wrong", "uncompilable"])
+def test_a_bad_kernel_gives_way_with_one_warning(unchecked_mac, monkeypatch, tmp_path, fault):
+    choose()  # the verdict on the sound source must not cover the bad one
+    plant(monkeypatch, tmp_path, *fault)
+    with pytest.warns(KernelWarning, match="route .*mlx_hyds doctor") as warned:
+        results = [choose(), choose(), choose(40)]
+    assert len(warned) == 1
+    with plain():
+        assert mx.array_equal(results[0][1], choose()[1])
+    forget_verdicts()
+    with pytest.warns(KernelWarning):
+        assert launches(unchecked_mac) == 0
+
+
+def test_on_neither_checks_nor_falls_back(metal, monkeypatch, tmp_path):
+    assert launches(metal) == 1
+    plant(monkeypatch, tmp_path, *UNCOMPILABLE)
+    with pytest.raises((CompileError, RuntimeError), match="no_such_name"):
+        mx.eval(choose())
+
+
+def test_off_and_plain_launch_nothing(metal, monkeypatch):
+    with plain(), plain(False):
+        assert launches(metal) == 0
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
+    assert launches(metal) == 0
+
+
+def test_a_check_leaves_no_trace_in_recordings_or_random_numbers(unchecked_mac):
+    draw = Draw()
+    routed = feed_forward(draw, 64, 32, [MXFP4] * 3, 0.8, 4)
+    mx.random.seed(1)
+    with recording() as calls:
+        mix_experts(draw.normal([1, 1, 64]), mx.array([[[3, 0]]]), mx.ones((1, 1, 2)), routed, None)
+    after = mx.random.uniform().item()
+    mx.random.seed(1)
+    assert after == mx.random.uniform().item()
+    assert [call.op for call in calls] == [mix_experts]
+    assert unchecked_mac.launches["experts_down"] > 1
+
+
+def test_a_definition_can_be_preferred_for_a_while_or_for_good(unchecked_mac):
+    choose()
+    with preferring_definitions(["route"]):
+        assert launches(unchecked_mac) == 0
+    assert launches(unchecked_mac) == 1
+    prefer_definitions(["route"])
+    assert verdicts.slower_ops() == {"route"}
+    assert launches(unchecked_mac) == 0
+    with preferring_definitions([]):
+        assert launches(unchecked_mac) == 1
+
+
+def test_kernels_run_without_a_writable_home(unchecked_mac, tmp_path):
+    (tmp_path / "home").write_text("a file")
+    choose()
+    assert launches(unchecked_mac) == 1
+
+
+def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypatch):
+    other = Route(40, RULE, False)
+    monkeypatch.setattr(Route, "samples", lambda self, draw, real=Route.samples: real(other, draw))
+    assert route.check(Route(8, RULE, False)) != verdicts.PASSED
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("experts_down.metal", "size_t(expert) * DIMS", "size_t(expert % 2) * DIMS"),
+        ("swiglu.h", "gate > limit ? limit : gate", "gate"),
+        ("experts.h", "repeats-- == 0", "true"),
+    ],
+    ids=["last expert", "clamp", "repeated expert"],
+)
+def test_the_samples_of_experts_are_hard_enough(unchecked_mac, monkeypatch, tmp_path, fault):
+    draw = Draw()
+    routed = feed_forward(draw, 64, 32, [MXFP4] * 3, 10.0, 16)
+    arguments = draw.normal([1, 4, 64], mx.bfloat16), mx.zeros((1, 4, 6), mx.int32), None
+    assert mix_experts.check(mix_experts.launcher_for(*arguments, routed, None)) == verdicts.PASSED
+    plant(monkeypatch, tmp_path, *fault)
+    assert "wrong" in mix_experts.check(mix_experts.launcher_for(*arguments, routed, None))
+
+
+def test_the_samples_notice_a_missing_sinkhorn_round(unchecked_mac, monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "hyper_collapse.metal", "done < ROUNDS", "done < 2")
+    launcher = HyperConnect(4, 64, mx.bfloat16, 2, 3, Mixing(1e-6, 1e-6, sinkhorn_rounds=20), 1e-6)
+    assert "wrong" in hyper_connect.check(launcher)
+
+
+@pytest.mark.parametrize(
+    ("actual", "agrees"),
+    [
+        ([100.1, 0.1, -math.inf], True),
+        ([101.0, 0.0, -math.inf], False),
+        ([100.0, math.nan, -math.inf], False),
+        ([100.0, 0.0, -1e30], False),
+        ([100.0, 0.0], False),
+    ],
+)
+def test_agreement(actual, agrees):
+    expected = mx.array([100.0, 0.0, -math.inf])
+    assert (disagreement(mx.array(actual), expected) is None) == agrees

@@ -1,0 +1,57 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_hyds.ops.route import SCORES, Routing, route
+from mlx_hyds.ops.samples import Draw
+from tests.ops.compare import assert_matches_definition
+from tests.releases import published
+
+FLASH = Routing(6, "sqrtsoftplus", True, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("count", "rule"),
+    [
+        (256, FLASH),
+        (384, Routing(6, "sqrtsoftplus", True, 2.5)),
+        (256, Routing(8, "sigmoid", True, 2.827)),
+        *((37, Routing(5, scoring, False, 0.7)) for scoring in SCORES),
+        (3, Routing(3, "softmax", True, 1.0)),
+    ],
+)
+def test_scores_and_hash_tables(metal, count, rule):
+    draw = Draw()
+    logits = draw.normal([2, 21, count], scale=3.0)
+    assert_matches_definition(route, logits, rule, bias=draw.normal([count], scale=0.2))
+    fixed = draw.integers([1, 1, rule.top_k], 0, count)
+    assert_matches_definition(route, logits[:1, :1], rule, fixed=fixed)
+    assert metal.launches == {"route": 2}
+
+
+@pytest.mark.parametrize("real", [True, False], ids=["real", "made up"])
+def test_a_large_bias_with_small_differences(metal, real):
+    draw = Draw()
+    if real:
+        path = published("deepseek-v4/weight-samples/gate.bias.bin")
+        bias = mx.array(np.fromfile(path, np.float32))
+    else:
+        bias = 9 + draw.normal([256], scale=0.05)
+    logits = draw.normal([1, 200, 256])
+    experts, _ = assert_matches_definition(route, logits, FLASH, bias=bias)
+    narrowed, _ = route(logits, FLASH, bias=bias.astype(mx.bfloat16).astype(mx.float32))
+    assert not mx.array_equal(experts, narrowed)  # so this bias does tell precisions apart
+
+
+def test_ties_go_to_the_lowest_expert(metal):
+    logits = mx.zeros((1, 1, 256))
+    logits[0, 0, 200] = 1
+    experts, _ = route(logits, FLASH, bias=mx.zeros(256))
+    assert experts.tolist() == [[[200, 0, 1, 2, 3, 4]]]
+
+
+def test_extreme_logits_still_name_real_experts(metal):
+    draw = Draw()
+    assert_matches_definition(route, draw.normal([1, 9, 256], scale=200), FLASH, bias=mx.zeros(256))
+    experts, _ = route(mx.full((1, 1, 256), mx.nan), FLASH, bias=mx.zeros(256))
+    assert experts.tolist() == [[[0, 1, 2, 3, 4, 5]]]

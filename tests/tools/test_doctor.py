@@ -1,0 +1,99 @@
+import mlx.core as mx
+import pytest
+
+import mlx_hyds
+from mlx_hyds.cli import main
+from mlx_hyds.models.self_check import launchers_of
+from mlx_hyds.ops import verdicts
+from mlx_hyds.ops.dispatch import OPS, KernelWarning, forget_verdicts, plain
+from mlx_hyds.tools import doctor
+from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
+from tests.graphcount.ours import hollow_conversion
+from tests.ops.planting import plant
+from tests.releases import load, small_release, sparse_release
+from tests.tiny import random_tokens
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("doctor")
+    layers = {"num_hidden_layers": 1, "compress_ratios": [4], "num_hash_layers": 0}
+    mlx_hyds.convert(small_release(root / "release", "fp4", **layers), root / "small", quiet=True)
+    return root / "small"
+
+
+def digests(model):
+    return {launcher.digest for _, launcher in launchers_of(model)}
+
+
+def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    model = load(folder)
+    stored = {path.name: path.read_text() for path in verdicts.folder().iterdir()}
+    assert set(stored.values()) == {verdicts.PASSED}
+    assert {name.partition("-")[0] for name in stored} == set(OPS)
+
+    cache = model.make_cache()
+    for length in (40, 1, 3, 7):
+        mx.eval(model(random_tokens(length), cache))
+    assert {path.name for path in verdicts.folder().iterdir()} == set(stored)
+
+    forget_verdicts()
+    before = len(unchecked_mac.log)
+    load(folder)
+    assert len(unchecked_mac.log) == before
+
+
+def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
+    unchecked_mac, folder, monkeypatch, tmp_path, capsys
+):
+    plant(monkeypatch, tmp_path, "route.metal", "my_score * SCALE", "my_score")
+    assert main(["doctor", "--model", str(folder)]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    (failed,) = [n for n, line in enumerate(lines) if line.startswith("FAIL")]
+    assert "small route: 1 of 1 failed" in lines[failed]
+    assert "plain MLX runs instead" in lines[failed + 1]
+    assert sum(line.endswith(" passed") for line in lines) == len(OPS) - 1
+
+    with pytest.warns(KernelWarning, match="route"):
+        model = load(folder)
+    unchecked_mac.launches.clear()
+    mx.eval(model(random_tokens(3)))
+    assert unchecked_mac.launches["project"] and not unchecked_mac.launches["route"]
+
+
+@pytest.mark.parametrize(("name", "release"), [("flash",) * 2, ("pro",) * 2, ("hy4", "hy4-fp8")])
+def test_synthetic_models_have_the_kernels_of_the_releases(name, release, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "4096")
+    source = sparse_release(tmp_path / "release", release, num_hidden_layers=5)
+    hollow_conversion(source, "lossless", tmp_path / "mlx")
+    with plain():
+        real = load(tmp_path / "mlx", lazy=True)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    assert digests(synthetic_model(name)) == digests(real)
+    assert mx.get_peak_memory() - before < 2**24  # no weight was read or made
+
+
+def test_without_a_model_all_three_releases_are_checked(unchecked_mac, monkeypatch, capsys):
+    monkeypatch.setattr(
+        doctor,
+        "launchers_of",
+        lambda model: [pair for pair in launchers_of(model) if pair[0].name == "route"],
+    )
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "hook: active" in output
+    assert all(f"ok   {name} route: " in output for name in CONFIGS)
+
+
+def test_advice_on_the_hook(monkeypatch, capsys):
+    monkeypatch.setattr(mx.metal, "is_available", lambda: False)
+    monkeypatch.setattr(doctor, "hook_active", lambda: False)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "chflags nohidden" in output and "every op runs in plain MLX" in output
+    monkeypatch.setenv("MLX_HYDS", "off")
+    assert main(["doctor"]) == 1
+    assert "turned off by MLX_HYDS=off" in capsys.readouterr().out
