@@ -31,7 +31,7 @@ class Launches:
 def count_launches(outputs: list[mx.array], earlier: mx.array) -> Launches:
     """What evaluating `outputs` takes, once all that `earlier` depends on is there."""
     text = io.StringIO()
-    named = {f"#{label}": tag for label, tag in tags.items()}
+    named = {f"#{label}": tag for label, tag in tags.items() if not label.isdecimal()}
     mx.export_to_dot(text, *outputs, earlier=earlier, **named)
     nodes = list(_nodes(text.getvalue()))
 

@@ -14,6 +14,8 @@ from tests.releases import load
 
 from .session import Session
 
+LONGEST = 2**20 - 8192  # the whole context, less room for the steps that are counted
+
 # A Mac that holds any of the models, without the self-check, which would have to compute.
 ENVIRONMENT = {"MLX_HYDS_KERNELS": "on", "MLX_HYDS_MEMORY_GB": "4096", "MLX_HYDS_DRAFT": "0"}
 
@@ -37,15 +39,15 @@ class Ours:
             self.model = load(folder, lazy=True)
 
     def at(self, context: int, batch: int = 1) -> Session:
-        """With `context` tokens in each row, of which the last four were decoded."""
+        """With a prompt of `context` tokens in each row, and four tokens decoded after it."""
         cache = self.model.make_cache()
         session = Session(lambda ids: self.model(ids, cache), self.model, cache)
         # A cache's state is buffers and offsets, so it can skip ahead. It then passes a snapshot,
         # for the buffers of those to grow as well.
-        start = max(context - 4 - self.model.config.snapshot_interval, 0)
+        start = max(context - self.model.config.snapshot_interval, 0)
         session.advance(batch, 1)
         for row in cache[0].rows:
             row.computed = start
-        for length in (context - 4 - start, 1, 1, 1, 1):
+        for length in (context - start, 1, 1, 1, 1):
             session.advance(batch, length)
         return session

@@ -45,7 +45,7 @@ def _like(label: str, x: mx.array, *inputs: Any) -> mx.array:
 
 @contextmanager
 def observing(observer: Callable[[Kernel, Call], str]) -> Iterator[None]:
-    """Show each custom-kernel call to `observer`, which returns the label to give it."""
+    """Show each custom-kernel call to `observer`, which returns a number to label it with."""
     _observers.append(observer)
     try:
         yield
@@ -104,6 +104,23 @@ def _sort(real: Callable, axis_position: int) -> Callable:
         return real(x, *rest, **named)
 
     return sort
+
+
+def at_true_cost(work: Callable[[], float]) -> float:
+    """Run `work` without the placeholders, which take the host longer than what they stand for.
+
+    Custom kernels are MLX's own, which it builds even here while it exports. A fused operation is
+    any one operation.
+    """
+    results = []
+
+    def trace(x: mx.array) -> mx.array:
+        with intercept(None), patch(f"{__name__}._like", lambda _, x, *inputs: mx.negative(x)):
+            results.append(work())
+        return x
+
+    mx.export_function(lambda _: None, trace, mx.array(0))
+    return results[0]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from .launches import Launches, count_launches
-from .placeholders import blank
+from .placeholders import at_true_cost, blank
 from .tape import Node, record
 
 # Compressed entries close every fourth token, so means are over four.
@@ -51,7 +51,8 @@ class Session:
             self._finish([logits, *arrays_in(self.cache)])
             return seconds
 
-        return min(sum(token() for _ in range(TOKENS)) for _ in range(5)) / TOKENS
+        runs = (sum(token() for _ in range(TOKENS)) / TOKENS for _ in range(5))
+        return at_true_cost(lambda: min(runs))
 
     def tape(self, batch: int, length: int = 1) -> list[Node]:
         weights, cache = arrays_in(self.model), arrays_in(self.cache)
@@ -85,10 +86,8 @@ def arrays_in(root: Any) -> list[mx.array]:
         if id(item) in seen or isinstance(item, type):
             return
         seen.add(id(item))
-        if isinstance(item, mx.array):
-            # A few integers are ids or offsets, which a model may want to read on the host.
-            if item.size > (64 if mx.issubdtype(item.dtype, mx.integer) else 0):
-                yield item
+        if isinstance(item, mx.array) and not _is_bookkeeping(item):
+            yield item
         if isinstance(item, dict | list | tuple):
             for child in item.values() if isinstance(item, dict) else item:
                 yield from walk(child)
@@ -96,6 +95,11 @@ def arrays_in(root: Any) -> list[mx.array]:
             yield from walk(child)
 
     return list(walk(root))
+
+
+def _is_bookkeeping(array: mx.array) -> bool:
+    """A few integers are ids or offsets, which a model may want to read on the host."""
+    return array.size <= (64 if mx.issubdtype(array.dtype, mx.integer) else 0)
 
 
 def _ids(batch: int, length: int) -> mx.array:

@@ -19,7 +19,7 @@ SMALLEST_COPY = 2**16  # bytes: norm weights and the like may be cast
 @dataclass
 class Sizes:
     largest_array: int = 0  # elements of any array that the step makes
-    peak_scratch: int = 0  # bytes beyond weights and cache
+    peak_scratch: int = 0  # bytes beyond the weights, and the cache and results that remain
     copies: Counter[str] = field(default_factory=Counter)  # bytes of weights and cache, by cause
     relaid: Counter[str] = field(default_factory=Counter)  # kernel inputs that are not contiguous
 
@@ -31,23 +31,23 @@ def measure_sizes(tape: list[Node]) -> Sizes:
     for array, n in last_use.items():
         dying[n].append(array)
 
-    sizes, live, held = Sizes(), {}, 0
+    live = {array: array.nbytes for array in last_use if array.kind == "cache"}
+    sizes, held = Sizes(), sum(live.values())
+    peak = cache_before = held
     for n, node in enumerate(tape):
         if node.name not in VIEWS:
-            _note_copies(
-                sizes, node, last_use.get(node.inputs[0].owner) == n if node.inputs else True
-            )
+            _note_copies(sizes, node, dying[n])
             for output in node.outputs:
                 sizes.largest_array = max(sizes.largest_array, output.size)
-                donor = _donor(node, output, dying[n])
-                if donor is not None and donor.kind == "cache":
-                    output.kind = "cache"
-                    continue
+                if donor := _donor(node, output, dying[n]):
+                    output.kind = donor.kind
                 held += output.nbytes - live.pop(donor, 0)
                 live[output] = output.nbytes
-            sizes.peak_scratch = max(sizes.peak_scratch, held)
-        unread = [array for array in node.outputs if array not in last_use]
-        held -= sum(live.pop(array, 0) for array in dying[n] + unread)
+            peak = max(peak, held)
+        if node is not tape[-1]:
+            unread = [array for array in node.outputs if array not in last_use]
+            held -= sum(live.pop(array, 0) for array in dying[n] + unread)
+    sizes.peak_scratch = peak - max(cache_before, held)
     return sizes
 
 
@@ -61,14 +61,16 @@ def _donor(node: Node, output: Array, dying: list[Array]) -> Array | None:
     return None
 
 
-def _note_copies(sizes: Sizes, node: Node, last_reader: bool) -> None:
+def _note_copies(sizes: Sizes, node: Node, dying: list[Array]) -> None:
     for position, array in enumerate(node.inputs):
         relaid = node.custom is not None and not array.contiguous
         sizes.relaid.update([node.name] * relaid)
         if array.owner.kind not in STATE or array.nbytes < SMALLEST_COPY:
             continue
         if node.name in UPDATES:
-            copied = position == 0 and not (last_reader and array.nbytes == array.owner.nbytes)
+            copied = position == 0 and not (
+                array.owner in dying and array.nbytes == array.owner.nbytes
+            )
         else:
             copied = relaid or (node.name in COPIES and node.outputs[0].size >= array.size)
         if copied:

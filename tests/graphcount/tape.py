@@ -59,7 +59,7 @@ def record(
     results: list[str] = []
 
     def observe(kernel: Kernel, call: Call) -> str:
-        calls[label := f"call {len(calls)}"] = kernel, call
+        calls[label := str(len(calls))] = kernel, call
         return label
 
     def collect(entry: dict) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of weights and cache that a step reads. A byte counts once in each launch that reads it.
+"""The bytes of weights and cache that a step reads, each once for every launch that reads it.
 
 What MLX's primitives read follows from their shapes. A custom kernel is run in the simulator, at
 its real size, on blank weights.

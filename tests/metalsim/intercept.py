@@ -67,19 +67,19 @@ class Kernel:
         return _metal_kernel(*names, *self._rest, **self._options)
 
     def __call__(self, **arguments: Any) -> list[mx.array]:
-        if _listeners:
-            return _listeners[-1](self, Call(**arguments))
+        if listener := _listeners[-1]:
+            return listener(self, Call(**arguments))
         return self.real(**arguments)
 
 
 Listener = Callable[[Kernel, Call], list[mx.array]]
-_listeners: list[Listener] = []
+_listeners: list[Listener | None] = [None]
 mx.fast.metal_kernel = Kernel  # type: ignore[assignment]
 
 
 @contextmanager
-def intercept(listener: Listener) -> Iterator[None]:
-    """Report Metal as available, and hand every kernel call to `listener`."""
+def intercept(listener: Listener | None) -> Iterator[None]:
+    """Report Metal as available, and hand every kernel call to `listener`, or else to MLX."""
     _listeners.append(listener)
     try:
         with patch.object(mx.metal, "is_available", lambda: True):
