@@ -127,3 +127,16 @@ def read_checkpoint(folder):
 def load(folder, lazy=False):
     """The model as stock mlx-lm loads it."""
     return load_model(Path(folder), lazy=lazy)[0]
+
+
+def contents(folder):
+    """Every file's bytes, to compare two folders or one before and after."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def assert_same_arrays(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        assert actual[name].dtype == array.dtype, name
+        assert mx.array_equal(actual[name], array), name

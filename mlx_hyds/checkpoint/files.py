@@ -32,6 +32,9 @@ class Files(ABC):
     def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, or raise."""
 
+    def close(self) -> None:  # noqa: B027 (a folder's reads end soon enough by themselves)
+        """Make the reads under way give up."""
+
     def describe(self, file: str) -> str:
         return f"{self.name}/{file}"
 

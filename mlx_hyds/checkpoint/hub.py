@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import time
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +36,7 @@ class HubFiles(Files):
         self.name, self._revision = repo, revision
         self.small_files_read: list[str] = []
         self._locations: dict[str, str] = {}
+        self._closed = threading.Event()
         self._remote_size = functools.cache(self._ask_size)
         with explained(repo):
             self.commit, self._files = self._look_up()
@@ -82,8 +83,24 @@ class HubFiles(Files):
         return path.stat().st_size if (path := self.cached(file)) else self._remote_size(file)
 
     def _ask_size(self, file: str) -> int:
+        failures = 0
         with explained(self.describe(file)):
-            return hub.get_hf_file_metadata(self._url(file), retry_on_errors=True).size or 0
+            while True:
+                try:
+                    return hub.get_hf_file_metadata(self._url(file)).size or 0
+                except httpx.HTTPError as error:
+                    failures = self._pause_or_raise(error, failures)
+
+    def _pause_or_raise(self, error: httpx.HTTPError, failures: int) -> int:
+        """Wait before another attempt, if one could help, and count the failure."""
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        passing = status is None or status in (408, 429) or status >= 500
+        if not passing or failures == RETRIES or self._closed.wait(FIRST_PAUSE * 2**failures):
+            raise error
+        return failures + 1
+
+    def close(self) -> None:
+        self._closed.set()
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.name, file, revision=self.commit)
@@ -97,13 +114,12 @@ class HubFiles(Files):
             while done < len(buffer):
                 try:
                     for chunk in self._stream(file, offset + done, len(buffer) - done):
+                        if self._closed.is_set():
+                            raise httpx.ReadError("nobody waits for these bytes any more")
                         buffer[done : done + len(chunk)] = chunk
                         done, failures = done + len(chunk), 0
-                except httpx.TransportError:
-                    if failures == RETRIES:
-                        raise
-                    time.sleep(FIRST_PAUSE * 2**failures)
-                    failures += 1
+                except httpx.HTTPError as error:
+                    failures = self._pause_or_raise(error, failures)
 
     def _stream(self, file: str, offset: int, length: int) -> Iterator[bytes]:
         # The hub limits how often it redirects to its storage, and a release is 100,000 ranges.
@@ -118,6 +134,7 @@ class HubFiles(Files):
             headers=headers,
             timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             retry_on_exceptions=(),
+            retry_on_status_codes=429,  # the library knows how long a rate limit lasts
         ) as response:
             if location and response.is_client_error:
                 self._locations.pop(file, None)

@@ -41,7 +41,12 @@ class Checkpoint:
             if not files.exists(shard):
                 raise InputError(f"{files.describe(shard)} is missing")
         self.tensors: dict[str, Tensor] = {}
-        for header in self._pool.map(lambda shard: read_header(files, shard), self.shards):
+        try:
+            headers = list(self._pool.map(lambda shard: read_header(files, shard), self.shards))
+        except BaseException:
+            self.close()
+            raise
+        for header in headers:
             for name, tensor in header.items():
                 if (first := self.tensors.setdefault(name, tensor)) is not tensor:
                     raise InputError(f"tensor {name!r} is in both {first.file} and {tensor.file}")
@@ -77,8 +82,9 @@ class Checkpoint:
         return self.start(weight, start, stop).result()
 
     def close(self) -> None:
-        """Drop the reads that have not begun."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        """Abandon all reads."""
+        self.files.close()
+        self._pool.shutdown(cancel_futures=True)
 
 
 def _read_index(files: Files) -> dict[str, str] | None:

@@ -17,7 +17,7 @@ from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.register import loading_from
-from mlx_hyds.plugin.weights import prepare_config, sanitize
+from mlx_hyds.plugin.weights import prepare_config, quantize_like, sanitize
 
 
 class ModelArgs:
@@ -48,6 +48,8 @@ class Model(Network):
         return sanitize(self, weights)
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
+        if loading_from() is not None:
+            quantize_like(self, dict(file_or_weights))
         super().load_weights(file_or_weights, strict)
         if strict and loading_from() is not None:  # a whole checkpoint, in its final formats
             check_kernels(self)

@@ -4,6 +4,7 @@ import math
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.utils import infer_quant_config
 
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.checkpoint.weights import Weight, scale_bytes
@@ -46,6 +47,19 @@ def sanitize(
             _check_block_scales(weight, weights)
             parameters |= weight.parameters(weight.read(fetch).cast(weight.lossless))
     return parameters
+
+
+def quantize_like(model: nn.Module, weights: dict[str, mx.array]) -> None:
+    """Quantize the modules that have scales although the config does not say so.
+
+    `mlx_lm.fuse --dequantize` leaves per-head matrices quantized, and drops `quantization`.
+    """
+
+    def options(path: str, module: nn.Module) -> dict | bool:
+        packed = hasattr(module, "to_quantized") and f"{path}.scales" in weights
+        return packed and infer_quant_config(path, module, weights)
+
+    nn.quantize(model, class_predicate=options)
 
 
 def _check_block_scales(weight: Weight, arrays: dict[str, mx.array]) -> None:

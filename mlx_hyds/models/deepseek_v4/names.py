@@ -8,8 +8,8 @@ NAMES = NameTable(
         ("^head.", "^lm_head."),
         ("^norm.", "^model.norm."),
         ("^layers.", "^model.layers."),
-        ("^hc_head_", "^model.hc_head."),
         (".hc_head_", ".hc_head."),
+        ("^hc_head_", "^model.hc_head."),
         (".hc_attn_", ".attn_hc."),
         (".hc_ffn_", ".ffn_hc."),
         (".gate.bias$", ".gate.e_score_correction_bias$"),
@@ -23,6 +23,7 @@ NAMES = NameTable(
         ("^model.embed.", "^embed."),
         ("^model.head.", "^head."),
         ("^model.mtp.", "^mtp."),
+        ("^hc_head.", "^model.hc_head."),
         (".hc_attn.", ".attn_hc."),
         (".hc_ffn.", ".ffn_hc."),
         # transformers: its modules' names, and the mixture that `save_pretrained` writes

@@ -1,0 +1,158 @@
+import threading
+
+import huggingface_hub
+import mlx.core as mx
+import pytest
+from huggingface_hub import constants
+
+import mlx_hyds
+from mlx_hyds.checkpoint.files import LocalFiles
+from mlx_hyds.checkpoint.formats import raw_bytes
+from mlx_hyds.checkpoint.hub import HubFiles
+from mlx_hyds.checkpoint.reader import Checkpoint
+from mlx_hyds.converter import slices
+from mlx_hyds.errors import InputError
+from tests.chat.stand_ins import write_chat_files
+from tests.checkpoint.hub_server import COMMIT, REPO, serve
+from tests.releases import contents, small_release
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    small_release(folder, "mxfp8", num_hidden_layers=2, n_routed_experts=4)
+    write_chat_files(folder, "hy_v4")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(repository, tmp_path_factory):
+    return convert(repository, tmp_path_factory.mktemp("expected"))
+
+
+@pytest.fixture
+def hub(repository, tmp_path, monkeypatch):
+    with serve(repository, tmp_path / "cache", monkeypatch) as state:
+        yield state
+
+
+def convert(source, folder, **options):
+    """All of the output but the card, which names the source."""
+    mlx_hyds.convert(source, folder, quiet=True, **options)
+    return {name: data for name, data in contents(folder).items() if name != "README.md"}
+
+
+def size_of_shards(folder):
+    return sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+
+
+def test_streaming_reads_each_byte_once_and_stores_only_the_output(hub, expected, tmp_path):
+    assert convert(REPO, tmp_path / "out", revision="v2") == expected
+    shards = len(list(hub.folder.glob("*.safetensors")))
+    assert hub.shard_bytes <= size_of_shards(hub.folder) + 64 * shards
+    assert sum(map(bool, hub.address_uses)) == shards  # the hub limits the rate of redirects
+    assert not (tmp_path / "cache").exists()
+    card = huggingface_hub.ModelCard.load(tmp_path / "out/README.md")
+    assert card.data.base_model == REPO
+    assert COMMIT in card.text
+
+
+def test_several_ranges_are_in_flight(hub, tmp_path):
+    plan = mlx_hyds.convert(REPO, tmp_path / "out", dry_run=True, quiet=True)
+    experts = plan.source.weights["model.layers.1.mlp.switch_mlp.up_proj.weight"]
+    checkpoint = Checkpoint(HubFiles(REPO))
+    hub.before_range = threading.Barrier(8, timeout=60).wait  # codes and scales of four experts
+    local = Checkpoint(LocalFiles(hub.folder)).read(experts)
+    assert mx.array_equal(checkpoint.read(experts).values(), local.values())
+
+
+def test_dropped_connections_and_expired_addresses_are_survived(hub, expected, tmp_path):
+    hub.drop_every, hub.uses_per_address = 5, 8
+    hub.statuses = iter([503, None, None, 502, *[None] * 10, 504, None, 500])
+    assert convert(REPO, tmp_path / "out") == expected
+    assert hub.dropped > 20
+    assert max(hub.address_uses) > 8
+    assert hub.shard_bytes < 1.01 * size_of_shards(hub.folder)  # each went on where it broke
+
+
+def test_after_a_lost_connection_only_the_rest_is_read(hub, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(slices, "READ_AHEAD_BYTES", 0)
+    hub.bytes_left = 0.7 * size_of_shards(hub.folder)
+    with pytest.raises(InputError, match=r"safetensors: the hub does not answer .* will continue"):
+        convert(REPO, tmp_path / "out")
+    assert not (tmp_path / "out/config.json").exists()
+
+    hub.bytes_left, hub.shard_bytes = float("inf"), 0
+    assert convert(REPO, tmp_path / "out") == expected
+    assert hub.shard_bytes < 0.5 * size_of_shards(hub.folder)
+
+
+def test_a_dry_run_reads_only_headers_and_writes_nothing(hub, tmp_path, capsys):
+    mlx_hyds.convert(REPO, tmp_path / "out", dry_run=True, keep_source=True)
+    tensors = Checkpoint(LocalFiles(hub.folder)).tensors.values()
+    for file, _, stop in hub.ranges:
+        assert stop <= min(tensor.offset for tensor in tensors if tensor.file == file)
+    assert list(tmp_path.iterdir()) == []
+    assert "to download" in capsys.readouterr().out
+
+
+def test_cached_files_are_used_and_left_alone(hub, expected, tmp_path):
+    shard = min(hub.folder.glob("*.safetensors")).name
+    huggingface_hub.hf_hub_download(REPO, shard)
+    cache = contents(tmp_path / "cache")
+    assert convert(REPO, tmp_path / "out") == expected
+    assert shard not in {file for file, *_ in hub.ranges}
+    assert contents(tmp_path / "cache") == cache
+
+
+def test_keep_source_lets_the_next_run_work_offline(hub, expected, tmp_path, monkeypatch):
+    assert convert(REPO, tmp_path / "first", keep_source=True) == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    convert(REPO, tmp_path / "second")
+    assert contents(tmp_path / "second") == contents(tmp_path / "first")
+    with pytest.raises(InputError, match=r"cannot read maker/other: .*offline"):
+        convert("maker/other", tmp_path / "third")
+
+
+def test_a_gated_repository_needs_the_token_which_storage_never_sees(hub, tmp_path, monkeypatch):
+    hub.token = "made-up"
+    with pytest.raises(InputError, match=f"cannot read {REPO}/config.json: it is gated"):
+        convert(REPO, tmp_path / "out")
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    convert(REPO, tmp_path / "out", dry_run=True)
+    assert set(hub.storage_tokens) == {None}
+
+
+@pytest.mark.parametrize(
+    ("repo", "revision", "cause"),
+    [
+        ("maker/absent", None, "no such folder, nor a hub repository"),
+        ("./some/absent/folder", None, "no such folder, nor a hub repository"),
+        (REPO, "v9", "no such revision"),
+    ],
+)
+def test_what_is_not_there(hub, tmp_path, repo, revision, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        convert(repo, tmp_path / "out", revision=revision)
+    assert "\n" not in str(error.value)
+
+
+def test_a_server_that_ignores_ranges_is_not_believed(hub, tmp_path):
+    hub.ignore_ranges = True
+    with pytest.raises(InputError, match="did not send bytes 0-63"):
+        convert(REPO, tmp_path / "out")
+
+
+def test_ranges_of_a_real_repository(tmp_path, monkeypatch):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    try:
+        files = HubFiles(repo)
+    except InputError as error:
+        pytest.skip(str(error))
+    tensor = Checkpoint(files).tensors[name := "encoder.layer.3.output.dense.weight"]
+    streamed = files.read(tensor.file, tensor.offset, tensor.nbytes)
+    assert list(tmp_path.iterdir()) == []
+
+    files.download(tensor.file)
+    assert streamed == raw_bytes(mx.load(str(files.cached(tensor.file)))[name]).tobytes()

@@ -1,0 +1,176 @@
+"""Every release at its real size, as sparse files."""
+
+import csv
+import functools
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+
+import mlx_hyds
+from mlx_hyds.checkpoint.header import DTYPES
+from mlx_hyds.converter import report, slices
+from mlx_hyds.converter.plan import Plan, plan_to_fit
+from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.source import open_source
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import budget, read_config
+from mlx_hyds.settings import GIB
+from tests.releases import RELEASES, load, published, sparse_community_hy4, sparse_release
+
+# The numbers of tensors and their bytes that the makers' own indexes give.
+TOTALS = {
+    "flash": (69_187, 159_609_485_896),
+    "flash-0731": (72_317, 166_878_536_440),
+    "pro": (145_116, 864_704_792_696),
+    "pro-0813": (149_782, 892_727_580_904),
+}
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    return functools.cache(
+        lambda name: open_source(sparse_release(tmp_path_factory.mktemp(name), name))
+    )
+
+
+def plan(source, recipe):
+    return Plan(source, load_recipe(recipe), mx.bfloat16)
+
+
+def listed_deepseek(name):
+    listing = json.loads(published(f"deepseek-v4/tensors/{name}.json").read_text())
+    for tensor in listing["tensors"]:
+        experts = range(listing["n_routed_experts"] if "{E}" in tensor["name"] else 1)
+        for layer in tensor.get("N", [0]):
+            for expert in experts:
+                yield tensor["name"].format(N=layer, E=expert), tensor["dtype"], tensor["shape"]
+
+
+def listed_hy4(name):
+    lines = published("hy4/tensors.reconstructed.tsv").read_text().splitlines()
+    for row in csv.DictReader(lines, delimiter="\t"):
+        layers = row["layers"].split(",")
+        if span := re.fullmatch(r"(\d+)-(\d+)", row["layers"]):
+            layers = range(int(span[1]), int(span[2]) + 1)
+        dtype = row["dtype_bf16_release" if name == "hy4" else "dtype_fp8_release"]
+        for layer in layers:
+            yield row["name"].format(i=layer), dtype, row["shape"].split("x")
+            if dtype == "F8_E4M3":
+                yield row["fp8_scale_name"].format(i=layer), "U8", row["fp8_scale_shape"].split("x")
+
+
+@pytest.mark.parametrize("name", [*TOTALS, "hy4", "hy4-fp8"])
+def test_the_fixtures_have_the_published_tensors_and_config(opened, name):
+    listed = listed_deepseek(name) if name in TOTALS else listed_hy4(name)
+    expected = {key: (DTYPES[label], tuple(map(int, shape))) for key, label, shape in listed}
+    assert {k: (t.dtype, t.shape) for k, t in opened(name).checkpoint.tensors.items()} == expected
+    file = f"deepseek-v4/{name}/config.json" if name in TOTALS else "hy4/config.reconstructed.json"
+    assert read_config(json.loads(published(file).read_text())) == opened(name).config
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASES if name != "pro-base"])
+def test_each_row_of_each_tensor_is_planned_exactly_once(opened, name):
+    source = opened(name)
+    tensors, rows = source.checkpoint.tensors, Counter()
+    for weight in source.weights.values():
+        each = weight.shape[-1] if weight.transposed else weight.rows // len(weight.pieces)
+        for stored, _ in weight.pieces:
+            rows[stored.names] += each
+    assert sorted(name for names in rows for name in names) == sorted(tensors)
+    assert all(count == math.prod(tensors[names[0]].shape[:-1]) for names, count in rows.items())
+    assert source.drafter == RELEASES[name][2]
+    if name in TOTALS:
+        assert (len(tensors), sum(tensor.nbytes for tensor in tensors.values())) == TOTALS[name]
+    lossless = plan(source, "lossless")
+    assert all(map(lossless.is_exact, source.weights.values()))
+
+
+def test_sizes_agree_with_independent_arithmetic(opened):
+    hy4, flash = opened("hy4"), opened("flash")
+    assert sum(math.prod(weight.shape) for weight in hy4.weights.values()) == 779_960_992_733
+
+    def without_drafter(plan, size):
+        return sum(size(w) for name, w in plan.source.weights.items() if "mtp" not in name) / 1e9
+
+    lossless, four_bits = plan(flash, "lossless"), plan(hy4, "4bit")
+    assert round(without_drafter(lossless, lossless.nbytes), 1) == 156.2
+    assert round(without_drafter(four_bits, four_bits.nbytes)) == 446
+    assert without_drafter(four_bits, four_bits.bytes_per_token) == pytest.approx(39.9, abs=0.3)
+
+
+def test_no_slice_of_the_largest_tensors_is_large(opened):
+    for name in ("lm_head.weight", "model.layers.1.mlp.switch_mlp.up_proj.weight"):
+        weight = opened("hy4").weights[name]
+        parts = list(slices.cut(weight))
+        assert [part.start for part in parts] + [weight.rows] == [0] + [part.stop for part in parts]
+        assert max(part.stop - part.start for part in parts) * weight.shape[-1] <= 2**24
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "expert_bits"),
+    [
+        ("flash", 128, {2, 3, 4}),
+        ("flash-0731", 128, {2, 3, 4}),
+        ("flash-0731", 192, {4}),
+        ("hy4", 256, {2}),
+        ("hy4-fp8", 512, {4, 5}),
+        ("pro-0813", 512, {2}),
+    ],
+)
+def test_fit_fills_the_mac_and_no_more(opened, name, gib, expert_bits):
+    fitted = plan_to_fit(opened(name), gib, mx.bfloat16, budget.DEFAULT_CONTEXT)
+    room = budget.largest_working_set(gib * GIB)
+    assert fitted.needed_bytes <= room
+    assert fitted.needed_bytes > 0.98 * room or fitted.recipe.name == "lossless"
+    experts = [f for k, f in fitted.formats.items() if re.match(r"model\.layers.*switch_mlp", k)]
+    assert {target.bits for target in experts} == expert_bits
+
+    text = report.describe(fitted, 0, gib, None)
+    assert ("nobody has measured" in text) == (2 in expert_bits)
+    limit = int(re.search(r"iogpu\.wired_limit_mb=(\d+)", text)[1]) * 2**20
+    assert fitted.needed_bytes <= limit < fitted.needed_bytes + GIB
+
+
+def test_a_longer_context_leaves_less_for_weights(opened):
+    short, long = (plan_to_fit(opened("hy4"), 512, mx.bfloat16, n) for n in (2**15, 2**19))
+    assert short.total_bytes - long.total_bytes > 40 * GIB
+    with pytest.raises(InputError, match=r"nothing fits 192 GB.* a 256 GB Mac"):
+        plan_to_fit(opened("hy4"), 192, mx.bfloat16, 2**15)
+
+
+def test_fast_leaves_the_experts_alone_and_reads_less(opened):
+    fast = plan(opened("flash"), "fast")
+    lossless, weights = replace(fast, recipe=load_recipe("lossless")), fast.source.weights.values()
+    assert all(fast.is_exact(weight) for weight in weights if "switch_mlp" in weight.name)
+    fewer = sum(map(fast.bytes_per_token, weights)) / sum(map(lossless.bytes_per_token, weights))
+    assert fewer < 0.75
+
+
+def test_the_plan_suggests_fit_when_the_result_is_too_large(opened, tmp_path, capsys, monkeypatch):
+    folder = opened("hy4").checkpoint.files.folder
+    for memory, suggested in (("96", True), ("480", False)):
+        monkeypatch.setenv("MLX_HYDS_MEMORY_GB", memory)
+        mlx_hyds.convert(folder, tmp_path / "out", quantize=True, dry_run=True)
+        text = capsys.readouterr().out
+        assert "512 GB or more" in text
+        assert ("--fit" in text) == suggested
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["flash", "flash-0731", "pro", "pro-0813", "hy4-fp8", "community"])
+def test_stock_mlx_lm_loads_it_without_reading_it(opened, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "2048")
+    source = open_source(sparse_community_hy4(tmp_path)) if name == "community" else opened(name)
+    before = mx.get_active_memory()
+    model = load(source.checkpoint.files.folder, lazy=True)
+    assert mx.get_active_memory() - before < 64 * 2**20
+    size = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+    assert size == plan(source, "lossless").total_bytes
+    if name == "community":
+        assert round(size / 1e9, 1) in (433.3, 433.4)  # mlx-community's is 433.36 GB

@@ -1,0 +1,79 @@
+import pytest
+
+import mlx_hyds
+from mlx_hyds.converter.recipe import BUILT_IN, load_recipe
+from mlx_hyds.errors import InputError
+
+RECIPE = """version = 1
+description = "größer am Ende"
+
+[[rule]]
+tensors = ["all"]
+bits = 4
+group_size = 32
+
+[[rule]]
+tensors = ["expert_down"]
+last_layers = 1
+mode = "mxfp8"
+
+[[rule]]
+tensors = ["attention", "head"]
+layers = [0]
+mode = "keep"
+"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_the_last_rule_that_covers_a_tensor_decides(release, tmp_path, encoding, newline):
+    (tmp_path / "mine.toml").write_text(RECIPE, encoding=encoding, newline=newline)
+    plan = mlx_hyds.convert(
+        release("bf16", "mtp"), tmp_path / "out", recipe=tmp_path / "mine.toml", dry_run=True
+    )
+    expected = {
+        "model.layers.2.mlp.switch_mlp.down_proj": "mxfp8",
+        "model.layers.2.mlp.switch_mlp.up_proj": "4-bit/32",
+        "model.layers.1.mlp.switch_mlp.down_proj": "4-bit/32",
+        "model.mtp_layers.0.mlp.switch_mlp.down_proj": "4-bit/32",
+        "model.layers.0.self_attn.linear_gate": "bfloat16",
+        "model.layers.0.self_attn.indexer.wk": "4-bit/32",
+        "model.layers.1.self_attn.linear_gate": "4-bit/32",
+        "model.layers.1.mlp.gate": "bfloat16",
+        "lm_head": "4-bit/32",
+    }
+    assert {module: str(plan.formats[f"{module}.weight"]) for module in expected} == expected
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_recipe_survives_being_written_out(name, tmp_path):
+    recipe = load_recipe(name).with_last_layers(2, load_recipe("2.5bit"))
+    (tmp_path / "copy.toml").write_text(recipe.as_toml())
+    assert load_recipe(tmp_path / "copy.toml").rules == recipe.rules
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("version = 1", "version = 2", "version must be 1, not 2"),
+        ("version = 1", "", "version must be 1, not None"),
+        ("bits = 4", "bit = 4", "not 'bit'"),
+        ("bits = 4", "", "needs bits or a mode"),
+        ("bits = 4", 'bits = "4"', "not '4'"),
+        ("bits = 4", "bits = 4.0", "not 4.0"),
+        ("bits = 4", "bits: 4", "line 6"),
+        ("group_size = 32", "group_size = 48", "must be 32, 64 or 128, not 48"),
+        ('["all"]', '"all"', "tensors must be a list"),
+        ('["all"]', '["router"]', "not 'router'"),
+        ('["all"]', '[["all"]]', r"not \['all'\]"),
+        ('"keep"', '"keep"\nbits = 8', "takes neither"),
+        ("[0]", "[-1]", "not -1"),
+        ("[0]", "3", "layers must be a list"),
+        ("[0]", "[3]", "names layer 3, but the last one is 2"),
+        ("[[rule]]", "[[rules]]", "not 'rules'"),
+        ("größer", r"\u001b[2J", "one line of text"),
+    ],
+)
+def test_a_bad_recipe_is_refused_by_its_cause(release, tmp_path, old, new, cause):
+    (tmp_path / "bad.toml").write_text(RECIPE.replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        mlx_hyds.convert(release("bf16"), tmp_path / "out", recipe=tmp_path / "bad.toml")
