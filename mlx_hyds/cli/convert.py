@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--q-bits", type=int, help="with -q: bits per weight (default: 4)")
     add("--q-group-size", type=int, help="with -q: weights per scale (default: 64)")
     add("--q-mode", choices=["affine", *FLOAT_MODES], help="with -q (default: affine)")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="text to calibrate on, or an earlier conversion to take the statistics of "
+        "(default: a built-in mix at 3 bits or fewer, and otherwise none)",
+    )
     add("-d", "--dequantize", action="store_true", help="store every matrix unquantized")
     add("--dtype", choices=FLOATS, help="of unquantized tensors, and so of the activations")
 

@@ -14,10 +14,12 @@ from rich.console import Console
 from mlx_hyds.checkpoint.formats import FLOATS
 from mlx_hyds.checkpoint.hub import HubFiles, explained
 from mlx_hyds.converter import report, slices
-from mlx_hyds.converter.output import NOT_THE_MODEL, Output, require_disk
+from mlx_hyds.converter.calibration.calibrate import Calibration, calibration_for
+from mlx_hyds.converter.layerwise import layer_bar
+from mlx_hyds.converter.output import NOT_THE_MODEL, STATISTICS, Output, require_disk
 from mlx_hyds.converter.plan import Plan, plan_to_fit
 from mlx_hyds.converter.recipe import BUILT_IN, Recipe, Rule, load_recipe
-from mlx_hyds.converter.small_files import small_files
+from mlx_hyds.converter.small_files import card_section, small_files
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.budget import DEFAULT_CONTEXT
@@ -40,6 +42,7 @@ def convert(
     recipe: str | Path | None = None,
     fit: float | None = None,
     context: int = DEFAULT_CONTEXT,
+    calibration: str | Path | None = None,
     dry_run: bool = False,
     keep_source: bool = False,
     quiet: bool = False,
@@ -78,13 +81,15 @@ def convert(
             plan = Plan(source, chosen, floats, context)
         else:
             plan = plan_to_fit(source, fit, floats, context)
-        output = Output(Path(mlx_path).expanduser(), plan, small_files(plan), _settings(plan))
+        calibrating = calibration_for(plan, calibration)
+        settings = _settings(plan, None if dry_run else calibrating)
+        output = Output(Path(mlx_path).expanduser(), plan, small_files(plan), settings)
         downloads = _downloads(plan) if keep_source else {}
         if not quiet:
             disk = output.bytes_to_write() + sum(downloads.values())
-            print(report.describe(plan, disk, fit), flush=True)
+            print(report.describe(plan, disk, fit, calibrating), flush=True)
         if not dry_run:
-            _carry_out(plan, output, downloads, upload_repo, quiet)
+            _carry_out(plan, output, calibrating, downloads, upload_repo, quiet)
     return plan
 
 
@@ -98,7 +103,7 @@ def _uniform(name: str, rule: Rule) -> Recipe:
     )
 
 
-def _settings(plan: Plan) -> dict[str, str]:
+def _settings(plan: Plan, calibration: Calibration | None) -> dict[str, str]:
     """Digests of all that decides the output's bytes, named as a refusal will name them."""
     checkpoint = plan.source.checkpoint
     versions = {shard: checkpoint.files.version(shard) for shard in checkpoint.shards}
@@ -106,6 +111,7 @@ def _settings(plan: Plan) -> dict[str, str]:
     decisive = {
         "source": [plan.source.raw_config, versions],
         "recipe or dtype": [formats, slices.SLICE_WEIGHTS],
+        "calibration": calibration and calibration.digest(),
     }
     return {k: hashlib.sha256(json.dumps(v).encode()).hexdigest() for k, v in decisive.items()}
 
@@ -120,7 +126,12 @@ def _downloads(plan: Plan) -> dict[str, int]:
 
 
 def _carry_out(
-    plan: Plan, output: Output, downloads: dict[str, int], upload_repo: str | None, quiet: bool
+    plan: Plan,
+    output: Output,
+    calibration: Calibration | None,
+    downloads: dict[str, int],
+    upload_repo: str | None,
+    quiet: bool,
 ) -> None:
     output.check()
     cache = Path(hub.constants.HF_HUB_CACHE)
@@ -134,15 +145,16 @@ def _carry_out(
             for file in downloads:
                 assert isinstance(files, HubFiles)
                 files.download(file)
+            importance = _calibrate(calibration, output, quiet) if calibration else None
             with _progress_bar(plan.total_bytes, quiet) as show:
-                slices.write_weights(plan, output, None, show)
+                slices.write_weights(plan, output, importance, show)
             output.finish()
             if upload_repo:
                 with explained(upload_repo, verb="upload to"):
                     hub.upload_folder(
                         repo_id=upload_repo,
                         folder_path=output.folder,
-                        ignore_patterns=list(NOT_THE_MODEL),
+                        ignore_patterns=[*NOT_THE_MODEL, STATISTICS],
                     )
             output.forget()
     except OSError as error:
@@ -152,6 +164,18 @@ def _carry_out(
             f"cannot write to {output.folder}: {error.strerror}; "
             "make room, and the same command will continue"
         ) from None
+
+
+def _calibrate(calibration: Calibration, output: Output, quiet: bool) -> slices.Importance:
+    output.record(output.done)  # without a journal, the next run would refuse what this leaves
+    with layer_bar("Calibrating", calibration.source, quiet) as show:
+        statistics = calibration.run(output.folder, show)
+    if not quiet:
+        print(statistics.coverage(), flush=True)
+    output.small_files["README.md"] += card_section(
+        "Calibration", f"Scales were chosen with {calibration}. {statistics.coverage()}"
+    )
+    return statistics.importance
 
 
 @contextlib.contextmanager

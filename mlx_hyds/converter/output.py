@@ -19,9 +19,11 @@ from mlx_hyds.errors import InputError
 
 JOURNAL = "unfinished-conversion.json"
 JOURNAL_VERSION = 1
+STATISTICS = "calibration.npz"
+UNFINISHED_STATISTICS = "unfinished-calibration.npz"
 SHARD_BYTES = 5 * 2**30  # as in mlx-lm; a larger weight gets a shard to itself
-_STAGING = ".staging"
-NOT_THE_MODEL = (JOURNAL, _STAGING, ".DS_Store")  # Finder adds the last to any folder it shows
+STAGING = ".staging"
+NOT_THE_MODEL = (JOURNAL, STAGING, ".DS_Store")  # Finder adds the last to any folder it shows
 
 
 class Output:
@@ -53,7 +55,7 @@ class Output:
             if type(journal.get("done")) is not int or journal["done"] < 0:
                 raise InputError(f"{self.folder / JOURNAL} is damaged")
             self.done = journal["done"]
-            held -= {*self.sizes, *self.small_files}
+            held -= {*self.sizes, *self.small_files, STATISTICS, UNFINISHED_STATISTICS}
         if foreign := sorted(held.difference(NOT_THE_MODEL)):
             raise InputError(
                 f"{self.folder} already holds {foreign[0]!r}: choose another --mlx-path"
@@ -121,11 +123,11 @@ class Output:
         (self.folder / JOURNAL).unlink()
 
     def _put(self, file: str, data: bytes) -> None:
-        with open(self.folder / _STAGING, "wb") as stream:
+        with open(self.folder / STAGING, "wb") as stream:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
-        os.replace(self.folder / _STAGING, self.folder / file)
+        os.replace(self.folder / STAGING, self.folder / file)
         os.fsync(self._directory)
 
 

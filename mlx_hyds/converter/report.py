@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.classes import class_of
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.models import budget
@@ -50,7 +51,9 @@ def caveats(plan: Plan) -> list[str]:
     return notes
 
 
-def describe(plan: Plan, disk_bytes: int, fit: float | None) -> str:
+def describe(
+    plan: Plan, disk_bytes: int, fit: float | None, calibration: Calibration | None
+) -> str:
     source, table = plan.source, format_table(plan)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
@@ -58,12 +61,14 @@ def describe(plan: Plan, disk_bytes: int, fit: float | None) -> str:
         f"{source.config.num_hidden_layers} layers, drafter {source.drafter or 'absent'}, "
         f"{len(source.checkpoint.tensors):,} tensors, {decimal(_source_bytes(plan))}",
         f"Recipe  {plan.recipe.name}: {plan.recipe.description}",
+        *([f"Scales  calibrated with {calibration}"] if calibration else []),
         "",
     ]
     for row in table:
         cells = (f"{cell:{'<<<<>>'[i]}{widths[i]}}" for i, cell in enumerate(row))
         lines.append("  ".join(cells))
-    lines += ["", f"Disk    {decimal(disk_bytes)}", f"Time    {_time(plan)}", *_memory(plan, fit)]
+    time = _time(plan, passes=2 if calibration and not calibration.saved else 1)
+    lines += ["", f"Disk    {decimal(disk_bytes)}", f"Time    {time}", *_memory(plan, fit)]
     return "\n".join([*lines, *(f"Note    {note}" for note in caveats(plan))])
 
 
@@ -71,7 +76,7 @@ def _source_bytes(plan: Plan) -> int:
     return sum(tensor.nbytes for tensor in plan.source.checkpoint.tensors.values())
 
 
-def _time(plan: Plan) -> str:
+def _time(plan: Plan, passes: int) -> str:
     checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
     seconds = (_source_bytes(plan) + plan.total_bytes) / DISK_BYTES
     assumed = f"a disk of {decimal(int(DISK_BYTES))}/s"
@@ -81,7 +86,9 @@ def _time(plan: Plan) -> str:
         assumed += f" and {decimal(remote)} to download at {decimal(int(NETWORK_BYTES))}/s"
     quantized = filter(plan.quantizes, plan.source.weights.values())
     seconds = max(seconds, sum(math.prod(w.shape) for w in quantized) / QUANTIZED_WEIGHTS)
-    minutes = math.ceil(seconds / 60)
+    minutes = math.ceil(passes * seconds / 60)
+    if passes > 1:
+        assumed += "; calibration reads the source too"
     return f"about {f'{minutes} min' if minutes < 120 else f'{minutes / 60:.1f} h'}, with {assumed}"
 
 

@@ -16,6 +16,7 @@ from mlx_hyds.converter.output import Output
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.quantize import quantize
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config
 
 SLICE_WEIGHTS = 2**24  # 64 MB in float32
 READ_AHEAD_BYTES = 256 * 2**20
@@ -63,14 +64,14 @@ def write_weights(
     written = sum(map(size, slices[:done]))
     progress(written)
     with _Writer(output, done) as writer:
-        for each, pending in _read_ahead(plan.source.checkpoint, slices[done:]):
+        for each, pending in read_ahead(plan.source.checkpoint, slices[done:]):
             rows = _convert(plan, each, pending.result(), importance)
             writer.write(each, rows, max(size(each), pending.nbytes))
             written += size(each)
             progress(written)
 
 
-def _read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[Slice, Pending]]:
+def read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[Slice, Pending]]:
     begun: deque[tuple[Slice, Pending]] = deque()
     ahead = 0
     for each in slices:
@@ -83,25 +84,33 @@ def _read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[S
         yield begun.popleft()
 
 
-def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:
-    weight, target = each.weight, plan.formats[each.weight.name]
-    name = weight.stored_name(each.start)
+def require_sound(config: Config, each: Slice, stored: Packed) -> None:
+    """Refuse rows that no model could run with."""
+    weight, name = each.weight, each.weight.stored_name(each.start)
     mx.eval(stored.arrays)
     if not stored.is_finite():
         inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
         raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
-    if target.dtype == mx.int32:  # a hash table: kernels index the experts with it, unchecked
-        experts, ids = plan.source.config.n_routed_experts, stored.values()
+    if (
+        weight.lossless.dtype == mx.int32
+    ):  # a hash table: kernels index the experts with it, unchecked
+        experts, ids = config.n_routed_experts, stored.values()
         if ids.min() < 0 or ids.max() >= experts:
             raise InputError(f"tensor {name!r} names an expert outside 0 to {experts - 1}")
 
+
+def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:
+    weight, target = each.weight, plan.formats[each.weight.name]
+    require_sound(plan.source.config, each, stored)
     if plan.quantizes(weight):
         rows = quantize(stored.values(), target, importance and importance(weight, each.matrix))
     elif (rows := stored.cast(target)) is stored:
         return stored
     mx.eval(rows.arrays)
     if not rows.is_finite():
-        raise InputError(f"tensor {name!r} overflows {target}: leave --dtype out")
+        raise InputError(
+            f"tensor {weight.stored_name(each.start)!r} overflows {target}: leave --dtype out"
+        )
     return rows
 
 

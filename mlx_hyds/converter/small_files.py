@@ -95,6 +95,11 @@ To repeat the conversion, save this as a file and pass it to `mlx_hyds convert -
 """
 
 
+def card_section(title: str, text: str) -> bytes:
+    """To append to the card, for what is known only after the work."""
+    return f"\n## {title}\n\n{text}\n".encode()
+
+
 def _licence(files: Files) -> str | None:
     match = re.search(rb"(?m)^license: *([\w.-]+)\s*$", files.read_small("README.md") or b"")
     return match[1].decode() if match else None

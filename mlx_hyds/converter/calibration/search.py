@@ -1,0 +1,85 @@
+"""Affine quantization that minimises the error of each group, weighted by its inputs' importance.
+
+Every group is searched alone, so the result does not depend on how a matrix is sliced.
+"""
+
+import functools
+import itertools
+import operator
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.formats import Format, Packed
+
+# The grids tried start with each end this many steps inside the group's range.
+INSETS = (0.0, 0.35, 0.7)
+REFITS = 2
+# An input that calibration never excited still counts this much, relative to its group's mean.
+IMPORTANCE_FLOOR = 1e-3
+LARGEST_GAIN = 1.5
+_RIDGE = 1e-6  # where the codes are all equal, their line keeps the slope that it had
+_TINY = 1e-30
+
+
+def quantize_weighted(values: mx.array, importance: mx.array, target: Format) -> Packed:
+    """`values` [rows, inputs] as `mx.quantize` would lay them out. `importance` is [inputs]."""
+    groups = mx.unflatten(values, -1, (-1, target.group_size))
+    shares = importance.reshape(groups.shape[1:])
+    # On the CPU, fusing would run a C++ compiler, which takes longer than it saves.
+    search = _fused_search if mx.default_device() == mx.gpu else _search
+    codes, scales, biases = search(groups, shares, 2**target.bits - 1, target.dtype)
+    return Packed(target, (_pack(codes, target.bits), scales.squeeze(-1), biases.squeeze(-1)))
+
+
+def _search(
+    groups: mx.array, importance: mx.array, top: int, dtype: mx.Dtype
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Codes from 0 to `top` [rows, groups, size], and scales and biases [rows, groups, 1]."""
+    shares = importance / (importance.mean(axis=-1, keepdims=True) + _TINY) + IMPORTANCE_FLOOR
+    shares = shares / shares.sum(axis=-1, keepdims=True)
+
+    def mean(x: mx.array) -> mx.array:
+        return (shares * x).sum(axis=-1, keepdims=True)
+
+    def nearest(x: mx.array, scale: mx.array, bias: mx.array) -> mx.array:
+        return mx.clip(mx.round((x - bias) / mx.maximum(scale, _TINY)), 0, top)
+
+    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+    centre = mx.clip(mean(groups), low, high)  # exact for a constant group
+    x, low, high = groups - centre, low - centre, high - centre
+    step = (high - low) / top
+
+    scale, bias, least = step, low, mx.array(mx.inf)
+    for below, above in itertools.product(INSETS, repeat=2):
+        tried_scale, tried_bias = step * (1 - (below + above) / top), low + below * step
+        codes = nearest(x, tried_scale, tried_bias)
+        error = mean(mx.square(codes * tried_scale + tried_bias - x))
+        better, least = error < least, mx.minimum(error, least)
+        scale, bias = mx.where(better, tried_scale, scale), mx.where(better, tried_bias, bias)
+
+    for _ in range(REFITS):  # the least-squares line through the codes
+        codes = nearest(x, scale, bias)
+        middle = mean(codes)
+        covariance = mean((codes - middle) * x)
+        scale = (covariance + _RIDGE * scale) / (mean(mx.square(codes - middle)) + _RIDGE)
+        bias = -scale * middle
+
+    # Least squares shrinks every group toward its centre. Rounding errors cancel along a row, but
+    # a shrinkage adds up, so stretch the grid until the group has its variance back.
+    gain = mx.sqrt(mx.clip(mean(x * x) / (covariance * scale + _TINY), 1, LARGEST_GAIN**2))
+    scale = (scale * gain).astype(dtype)
+    bias = (centre - scale * middle).astype(dtype)
+    # The codes are chosen last, for the scale and bias as they are stored.
+    codes = nearest(centre + gain * x, scale.astype(mx.float32), bias.astype(mx.float32))
+    return codes.astype(mx.uint8), scale, bias
+
+
+_fused_search = mx.compile(_search)
+
+
+def _pack(codes: mx.array, bits: int) -> mx.array:
+    """Each row as one stream of bits, lowest first. Eight codes fill `bits` whole bytes."""
+    eights = codes.reshape(len(codes), -1, 8)
+    shifted = (eights[..., i : i + 1].astype(mx.uint64) << (i * bits) for i in range(8))
+    words = functools.reduce(operator.or_, shifted)
+    return mx.contiguous(words.view(mx.uint8)[..., :bits].flatten(1)).view(mx.uint32)

@@ -1,0 +1,116 @@
+"""What calibration found, and the file that keeps it."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.source import Source
+from mlx_hyds.errors import InputError
+
+VERSION = 1
+FEWEST_TOKENS = 32  # an expert that fewer chose takes its layer's importance
+
+Arrays = dict[str, np.ndarray]
+
+
+def input_of(name: str) -> str:
+    """The key of a matrix's inputs. An expert's gate and up read the same ones."""
+    return name.removesuffix(".weight").replace("switch_mlp.up_proj", "switch_mlp.gate_proj")
+
+
+def fingerprint(source: Source) -> str:
+    """Tells checkpoints apart, but not the formats of one: the last norm is the same in all."""
+    norm = source.checkpoint.read(source.weights["model.norm.weight"]).values()
+    digest = hashlib.sha256(np.array(norm.astype(mx.bfloat16).view(mx.uint16)).tobytes())
+    return f"{source.config.model_type} {digest.hexdigest()[:16]}"
+
+
+@dataclass
+class Statistics:
+    model: str  # its fingerprint
+    tokens: int
+    mean_squares: Arrays  # by `input_of`: float32 [experts, heads or 1, inputs]
+    choices: Arrays  # by layer of experts: how many tokens chose each
+
+    def importance(self, weight: Weight, matrix: int) -> mx.array | None:
+        """None for a table that is looked up, which has no inputs."""
+        found = self.mean_squares.get(input_of(weight.name))
+        return None if found is None else mx.array(found[matrix])
+
+    def coverage(self) -> str:
+        text = f"Calibrated on {self.tokens:,} tokens."
+        if not self.choices:
+            return text
+        counts = np.concatenate(list(self.choices.values()))
+        covered = np.count_nonzero(counts >= FEWEST_TOKENS)
+        text += (
+            f" {covered:,} of {counts.size:,} experts were chosen by at least {FEWEST_TOKENS} "
+            f"(the median by {np.median(counts):,.0f})."
+        )
+        if covered < counts.size:
+            text += f" The other {counts.size - covered:,} take their layer's importance."
+        return text
+
+    def check(self, source: Source, path: Path) -> None:
+        """Refuse statistics that were not gathered from this model."""
+        for name, weight in source.weights.items():
+            found = self.mean_squares.get(input_of(name))
+            shape = (weight.rows // (1, *weight.shape)[-2], weight.shape[-1])
+            if found is None and ".switch_mlp." in name:
+                raise InputError(f"{path} has no statistics for {name!r}")
+            if found is not None and found.shape != shape:
+                raise InputError(f"{path} is from another model: its {name!r} has another shape")
+        if self.model != fingerprint(source):
+            raise InputError(f"{path} is from another model than {source.checkpoint.files.name}")
+
+    def save(self, path: Path, staging: Path, state: Mapping[str, np.ndarray] = {}) -> None:
+        """Whole or not at all. `state` is whatever an unfinished calibration needs to go on."""
+        about = json.dumps({"version": VERSION, "model": self.model, "tokens": self.tokens})
+        sections = {"mean_squares": self.mean_squares, "choices": self.choices, "state": state}
+        arrays: dict[str, Any] = {
+            f"{section}/{key}": held[key]
+            for section, held in sections.items()
+            for key in sorted(held)
+        }
+        with open(staging, "wb") as stream:
+            np.savez(stream, about=about, **arrays)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(staging, path)
+
+    @staticmethod
+    def load(path: Path) -> tuple["Statistics", Arrays]:
+        """The statistics, and the state that was saved with them."""
+        sections: dict[str, Arrays] = {"mean_squares": {}, "choices": {}, "state": {}}
+        try:
+            with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+                about = json.loads(file["about"].item())
+                version, model, tokens = about["version"], about.get("model"), about.get("tokens")
+                for name in file if version == VERSION else ():
+                    section, _, key = name.partition("/")
+                    if key:
+                        sections[section][key] = file[name]
+        except (zipfile.BadZipFile, AttributeError, EOFError, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is damaged, or holds no calibration statistics") from None
+        if version != VERSION:
+            raise InputError(f"{path} has version {version!r}, and only {VERSION} can be read")
+        statistics = Statistics(model, tokens, sections["mean_squares"], sections["choices"])
+        if type(tokens) is not int or statistics.unsound():
+            raise InputError(f"{path} is damaged, or holds no calibration statistics")
+        return statistics, sections["state"]
+
+    def unsound(self) -> str | None:
+        """The first matrix, if any, whose mean squares are not finite and positive or zero."""
+        for key, values in self.mean_squares.items():
+            if values.dtype != np.float32 or not ((values >= 0) & (values < np.inf)).all():
+                return key
+        return None

@@ -1,0 +1,124 @@
+from collections import defaultdict
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from mlx_hyds.chat import dsml, hy_v4
+from mlx_hyds.chat.markup import enclosed
+from mlx_hyds.converter.calibration import calibrate, watch
+from mlx_hyds.converter.calibration.calibrate import Calibration
+from mlx_hyds.converter.calibration.default_text import TOOLS, default_passages
+from mlx_hyds.converter.calibration.statistics import FEWEST_TOKENS, input_of
+from mlx_hyds.converter.source import open_source
+from mlx_hyds.converter.text import Encoder
+from mlx_hyds.ops.dispatch import plain
+from tests.converter.calibration.texts import literate_release, whole_model
+
+
+class Spy(nn.Module):
+    """Keeps every input row under the number of the expert or head that it went to."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        object.__setattr__(self, "rows", defaultdict(list))
+
+    def __call__(self, x, *experts, **options):
+        rows = np.array(x)
+        if experts:
+            numbers = np.array(experts[0])
+            rows = np.broadcast_to(rows[..., 0, :], (*numbers.shape, rows.shape[-1]))
+            for number in np.unique(numbers):
+                self.rows[number].append(rows[numbers == number])
+        else:
+            for number, part in enumerate(rows if self.inner.weight.ndim == 3 else [rows]):
+                self.rows[number].append(part.reshape(-1, x.shape[-1]))
+        return self.inner(x, *experts, **options)
+
+
+def spy_on(model, wanted):
+    spies = {}
+    for path, parent in model.named_modules():
+        for key, child in parent.children().items():
+            name = f"{path}.{key}".lstrip(".")
+            if hasattr(child, "to_quantized") and not hasattr(child, "as_linear") and wanted(name):
+                parent[key] = spies[name] = Spy(child)
+    return spies
+
+
+@pytest.mark.parametrize(
+    ("layout", "drafter"), [("fp4", "mtp"), ("base", "dspark"), ("bf16", "mtp")]
+)
+def test_they_are_what_each_matrix_of_the_whole_model_sees(
+    layout, drafter, text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(calibrate, "PASSAGE_TOKENS", 132)
+    monkeypatch.setattr(calibrate, "DRAFTER_TOKENS", 40)
+    monkeypatch.setattr(watch, "FEWEST_TOKENS", 1)
+    folder = literate_release(tmp_path / "source", layout, drafter=drafter)
+    calibration = Calibration(open_source(folder), text)
+    statistics = calibration.run(tmp_path, lambda layers: None)
+    passages = [mx.array([ids]) for ids in calibration.passages]
+    assert [tokens.size for tokens in passages] == [132, 71]
+
+    model = whole_model(folder, tmp_path / "whole")
+    features = [model.drafter.read(tokens)[:, :40] for tokens in passages]
+    spies = spy_on(model, lambda name: "mtp" in name)
+    with plain():
+        for each, tokens in zip(features, passages, strict=True):
+            model.drafter(each, tokens[:, :40])
+        spies |= spy_on(model, lambda name: "mtp" not in name)
+        for tokens in passages:
+            model(tokens)
+
+    used = {name: spy for name, spy in spies.items() if spy.rows}
+    assert all("confidence_head" in name for name in spies.keys() - used.keys())
+    assert statistics.mean_squares.keys() == set(map(input_of, used))
+    for name, spy in used.items():
+        for number, parts in spy.rows.items():
+            rows = np.concatenate(parts)
+            found = statistics.importance(calibration.source.weights[f"{name}.weight"], number)
+            np.testing.assert_allclose(found, np.square(rows).mean(axis=0), rtol=1e-3, atol=1e-6)
+            if ".switch_mlp." in name:
+                assert statistics.choices[name.rpartition(".")[0]][number] == len(rows)
+
+
+def test_a_rarely_chosen_expert_takes_its_layers_tokens(text, tmp_path):
+    folder = literate_release(tmp_path / "source", "bf16", n_routed_experts=16)
+    calibration = Calibration(open_source(folder), text)
+    statistics = calibration.run(tmp_path, lambda layers: None)
+    path = "model.layers.1.mlp"
+    counts = statistics.choices[f"{path}.switch_mlp"]
+    (layer,) = statistics.mean_squares[f"{path}.shared_experts.gate_proj"]
+    assert counts.min() < FEWEST_TOKENS < counts.max()
+    inputs = statistics.mean_squares[f"{path}.switch_mlp.gate_proj"]
+    for count, own in zip(counts, inputs, strict=True):
+        assert np.allclose(own, layer, rtol=1e-4) == (count < FEWEST_TOKENS)
+    assert (statistics.mean_squares[f"{path}.switch_mlp.down_proj"] > 0).all()
+
+    rare = sum(np.count_nonzero(each < FEWEST_TOKENS) for each in statistics.choices.values())
+    assert f"{32 - rare} of 32 experts" in statistics.coverage()
+    assert f"other {rare} take their layer's" in statistics.coverage()
+
+
+@pytest.mark.parametrize("layout", ["fp4", "bf16"])
+def test_the_default_text_has_every_kind_and_calls_that_the_model_would_write(layout, tmp_path):
+    source = open_source(literate_release(tmp_path, layout))
+    encode = Encoder.of(source)
+    passages = default_passages(encode, source.config.model_type, 24, 2048)
+    assert passages == default_passages(encode, source.config.model_type, 24, 2048)
+    assert {len(passage) for passage in passages} == {2048}
+    assert len(set(map(tuple, passages))) == 24
+
+    texts = [encode._tokenizer.decode(ids, skip_special_tokens=False) for ids in passages]
+    code, sessions, english, chinese = ("".join(texts[kind::4]) for kind in range(4))
+    assert "def " in code
+    assert english.count(" the ") > 50
+    assert sum("\u4e00" <= letter <= "\u9fff" for letter in chinese) > 0.6 * len(chinese)
+    markup = dsml.MARKUP if layout == "fp4" else hy_v4.markup(encode.added_tokens)
+    blocks = enclosed(sessions, markup.calls_start, markup.calls_end)
+    calls = [call for block in blocks for call in markup.parse_calls(block, None)]
+    assert {call["name"] for call in calls} == TOOLS.keys()
+    assert all(call["arguments"].keys() == TOOLS[call["name"]][1].keys() for call in calls)
