@@ -61,9 +61,9 @@ class HeavilyCompressedAttention(SlidingAttention):
         )
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
-        latent, kv, slots = project(x, self.wq_a, self.wkv, self.compressor.projection)
+        latent, kv, slots = project(x, self.wq_a, self.wkv, Float32(*self.compressor.projections))
         (q,) = project(latent, self.wq_b, norm=self.q_norm)
-        entries = self.compressor(slots, step, packable=True)
+        entries = self.compressor(self.compressor.remember(slots, step), step, packable=True)
         return self.read(q, self.window(kv, step), entries, step)
 
 
@@ -80,17 +80,17 @@ class CompressedSparseAttention(SlidingAttention):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         indexer = self.indexer
-        latent, kv, slots, index_slots, index_weights = project(
+        latent, kv, slots, index_weights = project(
             x,
             self.wq_a,
             self.wkv,
-            self.compressor.projection,
-            indexer.compressor.projection,
+            Float32(*self.compressor.projections, *indexer.compressor.projections),
             Float32(indexer.weights_proj),
         )
         q, index_q = project(latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
-        chosen = indexer(index_q, index_weights, index_slots, step)
-        entries = self.compressor(slots, step, packable=True)._replace(chosen=chosen)
+        ring = self.compressor.remember(slots, step)
+        chosen = indexer(index_q, index_weights, ring, step)
+        entries = self.compressor(ring, step, packable=True)._replace(chosen=chosen)
         return self.read(q, self.window(kv, step), entries, step)
 
 

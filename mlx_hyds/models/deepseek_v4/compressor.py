@@ -8,7 +8,6 @@ from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.close_groups import close_groups
-from mlx_hyds.ops.project import Float32
 
 
 class Compressor(nn.Module):
@@ -27,18 +26,21 @@ class Compressor(nn.Module):
         self.norm = nn.RMSNorm(dims, config.rms_norm_eps)
 
     @property
-    def projection(self) -> Float32:
-        return Float32(self.wkv, self.wgate)
+    def projections(self) -> tuple[nn.Module, nn.Module]:
+        return self.wkv, self.wgate
 
-    def __call__(self, slots: mx.array, step: Step, *, packable: bool) -> Entries:
-        """All entries so far, given the new tokens' `projection`."""
+    def remember(self, slots: mx.array, step: Step) -> mx.array:
+        """A ring of the `projections` of the new tokens and of those still to be pooled."""
         history = self.overlap + self.ratio - 1
-        slots = step.ring(f"{self.name}.slots", slots, history, snapshot=self.overlap)
+        return step.ring(f"{self.name}.slots", slots, history, snapshot=self.overlap)
+
+    def __call__(self, ring: mx.array, step: Step, *, first: int = 0, packable: bool) -> Entries:
+        """All entries so far. This compressor's channels of the ring begin at `first`."""
         closing = step.closing(self.ratio)
         dtype = self.norm.weight.dtype
         if closing.length:
             rotation = closing.rotation(self.rope)
-            new = close_groups(slots, closing.positions, self.ape, self.norm, rotation, dtype)
+            new = close_groups(ring, closing.positions, self.ape, self.norm, rotation, dtype, first)
         else:
             new = mx.zeros((step.batch, 0, self.norm.weight.size), dtype)
         return step.tape(self.name, new, self.ratio, packable=packable)
@@ -54,7 +56,9 @@ class Indexer(nn.Module):
         self.compressor = Compressor(config, name, dims, config.compress_rate_csa, overlap=True)
 
     def __call__(
-        self, q: mx.array, weights: mx.array, slots: mx.array, step: Step
+        self, q: mx.array, weights: mx.array, ring: mx.array, step: Step
     ) -> mx.array | None:
-        keys = self.compressor(slots, step, packable=False)
+        """The layer's two compressors share a `ring`, and so one write. This one's part is last."""
+        first = ring.shape[2] - 2 * self.compressor.ape.shape[1]
+        keys = self.compressor(ring, step, first=first, packable=False)
         return choose_keys(q, weights, step.rotation(self.compressor.rope), keys, self.top_k)
