@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
+from mlx_hyds.cache.buffers import capacity_for
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.index_scores import index_scores
-from mlx_hyds.ops.norm_rope import norm_rope
-from mlx_hyds.ops.tiles import in_tiles
+from mlx_hyds.ops.tiles import during, in_tiles
 from mlx_hyds.ops.top_k import top_k
 
 
@@ -18,9 +18,12 @@ def choose_keys(
     """
     if keys.length <= k:
         return None
+    buffer = keys.buffer.data
+    # Scores of a new size at every token would each be parked in MLX's pool.
+    length = min(capacity_for(keys.length - 1), buffer.shape[1])
 
     def choose(q: mx.array, span: slice) -> mx.array:
-        visible = keys.visible[:, span]
-        return top_k(index_scores(q, weights[:, span], keys.buffer.data, visible, keys.length), k)
+        turns, gains, visible = (during(span, x) for x in (rotation, weights, keys.visible))
+        return top_k(index_scores(q, turns, gains, buffer, visible, length), k)
 
-    return in_tiles(choose, norm_rope(q.reshape(*weights.shape, -1), rotation), keys.length)
+    return in_tiles(choose, q.reshape(*weights.shape, -1), length)

@@ -5,6 +5,12 @@ from collections.abc import Callable
 import mlx.core as mx
 
 TILE_ELEMENTS = 2**26
+EVERYTHING = slice(None)
+
+
+def during(span: slice, x: mx.array) -> mx.array:
+    """`x[:, span]`. A decode step is one tile, and is spared the host time of indexing."""
+    return x if span is EVERYTHING else x[:, span]
 
 
 def in_tiles(
@@ -14,7 +20,7 @@ def in_tiles(
     batch, count = queries.shape[:2]
     tile = max(1, TILE_ELEMENTS // (batch * scratch_per_query))
     if count <= tile:
-        return work(queries, slice(None))
+        return work(queries, EVERYTHING)
     results: list[mx.array] = []
     for start in range(0, count, tile):
         span = slice(start, start + tile)

@@ -1,8 +1,20 @@
 """Exact top-k."""
 
+import math
+from collections.abc import Iterator
+
 import mlx.core as mx
 
 from mlx_hyds.ops.dispatch import Op
+from mlx_hyds.ops.kernel import Kernel
+from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.samples import Draw, Sample
+
+THREADS = 512
+# One threadgroup gets through this many scores in about the time that a second launch would add.
+LONGEST_WHOLE_ROW = 16384
+# From this many rows on, a threadgroup for each keeps the GPU busy.
+ENOUGH_ROWS = 32
 
 
 @Op
@@ -18,3 +30,50 @@ def top_k(scores: mx.array, k: int) -> mx.array:
     best = mx.where(mx.take_along_axis(scores, best, axis=-1) > -mx.inf, best, count)
     best = mx.sort(best, axis=-1)
     return mx.where(best < count, best, -1)
+
+
+def _segments(scores: mx.array, k: int) -> int:
+    """Into how many a row is cut: so many that the second launch has as much to do as the first."""
+    batch, count, length = scores.shape
+    if length <= LONGEST_WHOLE_ROW or batch * count >= ENOUGH_ROWS:
+        return 1
+    return math.isqrt(length // k)
+
+
+@top_k.launcher
+class TopK(Launcher):
+    @staticmethod
+    def key(scores: mx.array, k: int) -> tuple:
+        return k, _segments(scores, k) > 1
+
+    def __init__(self, k: int, segmented: bool) -> None:
+        def kernel(labelled: bool) -> Kernel:
+            names = ["scores", "labels"], ["indices", "best"]
+            return Kernel("top_k", *names, K=k, THREADS=THREADS, LABELLED=labelled)
+
+        self.k = k
+        self.first = kernel(False)
+        self.second = kernel(True) if segmented else None
+
+    def __call__(self, scores: mx.array, k: int) -> mx.array:
+        segments = 1 if self.second is None else _segments(scores, k)
+        indices, best = self._select(self.first, scores, scores, segments)
+        return indices if self.second is None else self._select(self.second, best, indices, 1)[0]
+
+    def _select(
+        self, kernel: Kernel, scores: mx.array, labels: mx.array, segments: int
+    ) -> list[mx.array]:
+        batch, count, _ = scores.shape
+        shapes, groups = [(batch, count, segments * self.k)] * 2, (segments, batch * count, 1)
+        return kernel([scores, labels], shapes, [mx.int32, mx.float32], groups, THREADS)
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        k = self.k
+        lengths = (k + 1, k + 4099) if self.second is None else (4 * k + LONGEST_WHOLE_ROW + 1,)
+        for length in lengths:
+            distinct = draw.normal([length])
+            tied = draw.integers([length], -3, 2) * draw.integers([length], -1, 2).astype(
+                mx.float32
+            )
+            too_few = mx.where(mx.arange(length) < k // 2, distinct, -mx.inf)
+            yield Sample(mx.stack([distinct, tied, -mx.abs(tied), too_few])[None], k)

@@ -1,0 +1,79 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.index_scores import index_scores
+from mlx_hyds.ops.norm_rope import draw_rotation
+from mlx_hyds.ops.samples import Draw
+from tests.metalsim.intercept import HAS_GPU
+from tests.ops.compare import assert_close
+
+pytestmark = pytest.mark.usefixtures("metal")
+
+
+def arguments(heads, width, pairs, dtype, visible, length):
+    draw, visible = Draw(), mx.array(np.array(visible, np.int32))
+    batch, count = visible.shape
+    return (
+        draw.normal([batch, count, heads, width], dtype),
+        draw_rotation(draw, batch, count, pairs),
+        draw.normal([batch, count, heads]),
+        draw.normal([batch, length + 40, width], dtype),
+        visible,
+        length,
+    )
+
+
+def assert_same_scores(*args):
+    assert index_scores.launcher_for(*args) is not None
+    actual = index_scores(*args)
+    with plain():
+        expected = index_scores(*args)
+    hidden = mx.isneginf(expected)
+    assert mx.array_equal(mx.isneginf(actual), hidden)
+    assert_close(mx.where(hidden, 0, actual), mx.where(hidden, 0, expected))
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+@pytest.mark.parametrize(("heads", "seen"), [(64, 2049), (32, 4100)], ids=["deepseek", "hy4"])
+def test_real_decode_sizes(heads, seen, dtype, metal):
+    assert_same_scores(*arguments(heads, 128, 32, dtype, [[seen]], seen + 255))
+    assert metal.launches == {"index_scores": 1}
+    assert metal.log[0].threadgroups > 32
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "pairs", "dtype"),
+    [(3, 32, 5, mx.bfloat16), (9, 64, 8, mx.float16), (11, 160, 80, mx.float32)],
+    ids=str,
+)
+@pytest.mark.parametrize("count", [5, 19])
+def test_ragged_sizes(count, heads, width, pairs, dtype):
+    visible = np.array([[0], [77 - count]]) + np.arange(count)
+    assert_same_scores(*arguments(heads, width, pairs, dtype, visible, 77))
+
+
+def test_a_row_does_not_depend_on_its_company():
+    *queries, keys, visible, length = arguments(11, 160, 80, mx.float32, [np.arange(60, 70)], 77)
+    together = index_scores(*queries, keys, visible, length)
+    for n in (0, 9):
+        one = [x[:, n : n + 1] for x in queries]
+        alone = index_scores(*one, keys, visible[:, n : n + 1], 70)
+        assert mx.array_equal(alone[0, 0], together[0, n, :70])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
+@pytest.mark.parametrize(("count", "passes"), [(1, 1), (16, 2)])
+def test_visible_keys_are_read_once_and_heads_are_not_stored(count, passes, metal):
+    index_scores(*arguments(3, 32, 5, mx.bfloat16, [[160] * count], 256))
+    (launch,) = metal.log
+    assert launch.bytes_read["keys"] == passes * 160 * 32 * 2
+    assert launch.bytes_written == {"scores": count * 256 * 4}
+
+
+def test_the_self_check_passes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert index_scores.trusts(
+        index_scores.launcher_for(*arguments(3, 32, 5, mx.bfloat16, [[9]], 9))
+    )
