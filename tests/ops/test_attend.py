@@ -1,0 +1,203 @@
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_hyds.ops import tiles
+from mlx_hyds.ops.attend import SPAN, Entries, Heads, Window, attend
+from mlx_hyds.ops.matrix import Format, Matrix
+from mlx_hyds.ops.norm_rope import draw_rotation
+from mlx_hyds.ops.samples import Draw
+from tests.metalsim import simulate
+from tests.metalsim.intercept import HAS_GPU
+from tests.ops.compare import assert_matches_definition
+
+pytestmark = pytest.mark.usefixtures("metal")
+both_types = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+decode_and_prefill = pytest.mark.parametrize("length", [2, 11], ids=["decode", "prefill"])
+counts_bytes = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """With a window it is DeepSeek's kind, and without one Hy4's."""
+
+    heads: int
+    width: int
+    values: int
+    pairs: int
+    window: int
+    entries: int
+    top_k: int = 0
+
+
+REAL = {
+    "flash": Layer(64, 512, 512, 32, window=128, entries=2048, top_k=512),
+    "pro": Layer(128, 512, 512, 32, window=128, entries=2048, top_k=1024),
+    "hy4": Layer(64, 576, 512, 32, window=0, entries=4096, top_k=2048),
+}
+RAGGED = {
+    "sparse": Layer(6, 96, 96, 5, window=13, entries=50, top_k=7),
+    "heavy": Layer(3, 32, 32, 16, window=40, entries=301),
+    "sliding": Layer(18, 64, 64, 8, window=5, entries=0),
+    "latent": Layer(5, 352, 288, 16, window=0, entries=90, top_k=37),
+}
+
+
+def arguments(layer, dtype, positions, form=None, seed=0):
+    """Position p sees p + 1 entries, or all that there are."""
+    draw, positions = Draw(seed), np.array(positions, np.int32)
+    batch, length = positions.shape
+    window = entries = None
+    if layer.window:
+        ring = draw.normal([batch, layer.window + 31, layer.width], dtype)
+        window = Window(ring, mx.array(positions), layer.window)
+    if layer.entries:
+        buffer = draw.matrix(
+            [batch, layer.entries + 9, layer.width], form or Format("dense", dtype)
+        )
+        visible = np.minimum(positions + 1, layer.entries)
+        entries = Entries(buffer, mx.array(visible), int(visible.max()))
+        if layer.top_k and entries.length > layer.top_k:
+            chosen = np.full((batch, length, layer.top_k), -1, np.int32)
+            for row, seen in np.ndenumerate(visible):
+                picks = draw.host.permutation(seen)[: layer.top_k]
+                chosen[row][: len(picks)] = np.sort(picks)
+            entries = entries._replace(chosen=mx.array(chosen))
+    deepseek = bool(layer.window)
+    return (
+        draw.normal([batch, length, layer.heads, layer.width], dtype, scale=2.0),
+        draw_rotation(draw, batch, length, layer.pairs),
+        draw.normal([layer.heads], scale=3.0),
+        Heads(2 * layer.width**-0.5, layer.values, 1e-6 if deepseek else None, deepseek),
+        window,
+        entries,
+    )
+
+
+def runs(starts, length):
+    return np.array(starts)[:, None] + np.arange(length)
+
+
+@both_types
+@pytest.mark.parametrize("model", REAL)
+def test_real_decode_sizes(model, dtype, metal):
+    with simulate(checked=False):
+        assert_matches_definition(attend, *arguments(REAL[model], dtype, [[9000]]))
+    assert [(launch.name, launch.threadgroups) for launch in metal.log] == [("attend_decode", 64)]
+
+
+@pytest.mark.parametrize("model", ["flash", "hy4"])
+def test_real_widths_in_prefill(model, metal):
+    layer = replace(REAL[model], heads=16, top_k=12)
+    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, runs([6], 9)))
+    assert metal.launches == {"attend_prefill": 1}
+
+
+@both_types
+@decode_and_prefill
+@pytest.mark.parametrize("kind", RAGGED)
+def test_ragged_sizes(kind, length, dtype):
+    assert_matches_definition(attend, *arguments(RAGGED[kind], dtype, runs([0, 400], length)))
+
+
+@decode_and_prefill
+def test_float16_in_reverse_order(length):
+    with simulate(reverse=True):
+        assert_matches_definition(
+            attend, *arguments(RAGGED["sparse"], mx.float16, runs([3], length))
+        )
+
+
+@decode_and_prefill
+@pytest.mark.parametrize(("bits", "group"), [(2, 32), (3, 32), (4, 64), (5, 64), (6, 32), (8, 64)])
+def test_packed_caches(bits, group, length):
+    layer = Layer(2, 192, 128, 32, window=4 * (bits % 3), entries=40, top_k=11)
+    layer = replace(layer, values=192) if layer.window else layer
+    form = Format("affine", mx.float32, bits, group)
+    assert_matches_definition(attend, *arguments(layer, mx.float32, runs([2, 30], length), form))
+
+
+def test_a_packed_cache_at_real_width():
+    layer, form = replace(REAL["hy4"], heads=2), Format("affine", mx.bfloat16, 4, 64)
+    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, [[9000]], form))
+
+
+def test_a_long_past_is_spread_over_threadgroups(metal):
+    layer = Layer(2, 512, 512, 32, window=128, entries=8192)
+    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, [[2**20]]))
+    assert metal.launches == {"attend_decode": 1, "attend_merge": 1}
+    assert metal.log[0].threadgroups == 8192 // SPAN
+
+
+@decode_and_prefill
+@pytest.mark.parametrize("sink", [0.0, -mx.inf, 80.0])
+def test_extreme_logits_and_rows_without_keys(sink, length):
+    q, rotation, sinks, heads, _, entries = arguments(
+        RAGGED["latent"], mx.float32, runs([80], length)
+    )
+    sinks = mx.full(sinks.shape, sink)
+    assert_matches_definition(attend, 8 * q, rotation, sinks, heads, None, entries)
+    nothing = entries._replace(chosen=mx.full(entries.chosen.shape, -1))
+    assert not attend(q, rotation, sinks, heads, None, nothing).any()
+
+
+def alone(args, b, n):
+    """The call that row b would make for its n-th query, were it decoding by itself."""
+    q, rotation, sinks, heads, window, entries = args
+    rows, query = slice(b, b + 1), (slice(b, b + 1), slice(n, n + 1))
+    if window is not None:
+        window = Window(window.ring[rows], window.last[query], window.size)
+    visible, chosen = entries.visible[query], entries.chosen
+    chosen = chosen[query] if chosen is not None and visible.item() > chosen.shape[2] else None
+    entries = Entries(Matrix(entries.buffer.data[rows]), visible, visible.item(), chosen)
+    return q[query], rotation[query], sinks, heads, window, entries
+
+
+@both_types
+@pytest.mark.parametrize(
+    ("layer", "starts"),
+    [
+        (replace(RAGGED["sparse"], heads=10, top_k=20), [0, 17]),
+        (replace(RAGGED["latent"], heads=10), [34, 70]),
+        (replace(RAGGED["heavy"], heads=2, entries=2 * SPAN + 9), [5, SPAN - 2, 2 * SPAN - 2]),
+    ],
+    ids=["past top-k", "latent", "past a span"],
+)
+def test_a_row_does_not_depend_on_its_company(layer, starts, dtype):
+    args = arguments(layer, dtype, runs(starts, 4))
+    with simulate(checked=False):
+        together = attend(*args)
+        for b, n in np.ndindex(len(starts), 4):
+            assert mx.array_equal(attend(*alone(args, b, n))[0, 0], together[b, n])
+
+
+@counts_bytes
+@decode_and_prefill
+def test_only_chosen_keys_are_read(length, metal):
+    layer = Layer(32, 64, 64, 8, window=0, entries=4000, top_k=16)
+    args = arguments(layer, mx.bfloat16, runs([3000], length))
+    attend(*args)
+    (launch,) = metal.log
+    row_bytes = 2 * layer.width
+    distinct = len(np.unique(np.array(args[-1].chosen)))
+    assert launch.bytes_touched["entries"] == distinct * row_bytes
+    assert launch.bytes_read["entries"] == launch.threadgroups * layer.top_k * row_bytes
+    assert launch.threadgroups == length * (2 if length > 8 else 32)
+
+
+def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
+    args = arguments(RAGGED["sparse"], mx.float32, runs([0, 40], 11))
+    whole = attend(*args)
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 170)
+    assert mx.array_equal(attend(*args), whole)
+    assert metal.launches == {"attend_prefill": 1 + 3}
+
+
+@pytest.mark.parametrize("positions", [[[5]], runs([5], 8), runs([5], 9), [[3000]]], ids=str)
+def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    layer = Layer(10, 32, 32, 4, window=6, entries=3000)
+    with simulate(checked=False):
+        assert attend.trusts(attend.launcher_for(*arguments(layer, mx.bfloat16, positions)))
