@@ -3,6 +3,7 @@
 import math
 
 from mlx_hyds.models import Config
+from mlx_hyds.models.deepseek_v4.config import HEAVY, SPARSE, DeepseekV4Config
 from mlx_hyds.settings import GIB
 
 DEFAULT_CONTEXT = 32_768
@@ -41,3 +42,19 @@ def smallest_mac(needed: int) -> int | None:
 def wired_limit_command(needed: int) -> str:
     """Raises Metal's working set to the next whole GiB, until the Mac restarts."""
     return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(needed / GIB) * 1024}"
+
+
+def cached_values_read(config: Config, context: int) -> int:
+    """By one decoding step: the keys that it attends to, and those that its indexers score."""
+    if isinstance(config, DeepseekV4Config):
+        indexers, candidates = config.layer_types.count(SPARSE), context // config.compress_rate_csa
+        rows = config.num_hidden_layers * min(context, config.sliding_window)
+        rows += indexers * min(candidates, config.index_topk)
+        rows += config.layer_types.count(HEAVY) * (context // config.compress_rate_hca)
+        width = config.head_dim
+    else:
+        indexers, candidates = config.indexer_types.count("full"), context
+        rows = config.num_hidden_layers * min(context, config.index_topk)
+        width = config.kv_lora_rank + config.qk_rope_head_dim
+    scored = indexers * candidates if candidates > config.index_topk else 0
+    return rows * width + scored * config.index_head_dim

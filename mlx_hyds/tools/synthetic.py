@@ -1,5 +1,6 @@
 """A few layers of each release at its real widths and number formats, with nothing to download."""
 
+import math
 import re
 from typing import Any
 
@@ -8,6 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from mlx_hyds.models import keeps_float32, read_config
+from mlx_hyds.ops.matrix import Format
+from mlx_hyds.ops.samples import Draw
 from mlx_hyds.plugin.model import Model
 
 # One layer of each kind, and otherwise what differs from transformers' defaults.
@@ -44,6 +47,7 @@ _HY4 = {
 }
 CONFIGS: dict[str, dict[str, Any]] = {"flash": _FLASH, "pro": _PRO, "hy4": _HY4}
 
+_DISTINCT_ROWS = 61
 _KEPT_IN_BFLOAT16 = re.compile(r"embed_q|embed_tokens|lm_head|compressor|weights_proj|linear_gate")
 
 
@@ -64,3 +68,28 @@ def synthetic_model(name: str, **changes: Any) -> Model:
     model.update(tree_map_with_path(narrowed, model.parameters()))
     nn.quantize(model, class_predicate=storage)
     return model.eval()
+
+
+def runnable_model(name: str) -> Model:
+    """Small enough for any Mac: fewer experts and tokens, which leaves a layer's work as it is.
+
+    Each matrix repeats a few random rows. That is as slow to read, and quick to make.
+    """
+    model, draw = synthetic_model(name, n_routed_experts=16, vocab_size=4096), Draw()
+    for path, module in model.named_modules():
+        if "weight" not in module or module.weight.ndim < 2:
+            continue
+        *shape, width = module.weight.shape
+        form = Format("dense", mx.bfloat16)
+        if "scales" in module:
+            form, width = Format(module.mode, None, module.bits, 32), width * 32 // module.bits
+        scale = 1.0 if path.endswith("embed_tokens") else width**-0.5
+        rows = draw.matrix([_DISTINCT_ROWS, width], form, scale).arrays
+        index = mx.arange(math.prod(shape)).reshape(shape) % _DISTINCT_ROWS
+        module.update({key: x[index] for key, x in zip(("weight", "scales"), rows, strict=False)})
+        if "tid2eid" in module:
+            tokens, chosen = module.tid2eid.shape
+            module.tid2eid = (mx.arange(tokens)[:, None] + mx.arange(chosen)) % shape[0]
+        mx.eval(module.parameters())
+    mx.eval(model.parameters())
+    return model
