@@ -7,8 +7,9 @@ text is what it would have been, and the cache never claims more than it was giv
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -26,6 +27,8 @@ UNSTEADY_STEPS = 2
 # A round begins with the GPU idle. It gets work every few blocks, while the rest is being built.
 BLOCKS_PER_SUBMISSION = 4
 
+Proposer = Callable[[Network, Cache, mx.array, Plan, Sequence[int]], mx.array]
+
 
 @dataclass
 class Round:
@@ -35,7 +38,8 @@ class Round:
     accepted: int = 0
 
     def expects(self, token: int) -> bool:
-        return self.accepted < self.plan.depth and token == np.array(self.ids)[0, self.accepted + 1]
+        ids: Any = self.ids.tolist()  # finished before the logits were, so this does not wait
+        return ids[0][self.accepted + 1 : self.accepted + 2] == [token]
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Run:
 class Engine:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock, self.pacer, self.stats = clock, Pacer(), Stats()
+        self.propose: Proposer = propose
 
     def take_stats(self) -> Stats:
         """Those since the last call of this."""
@@ -96,7 +101,9 @@ class Engine:
                 self.pacer.judged(hoped, accepted=0)
         if not plan.depth:
             return self._step(network, cache, token, run)
-        return self._round(network, cache, token, run, plan, found)
+        run.began, run.steps = self.clock(), 0
+        run.round = speculate(network, cache, token, plan, found, self.propose)
+        return run.round.logits[:, :1]
 
     def _account(self, run: Run, context: int) -> None:
         seconds = self.clock() - run.began
@@ -130,29 +137,35 @@ class Engine:
         self.stats.steps += 1
         return Network.__call__(network, network.in_vocabulary(token), cache)
 
-    def _round(
-        self,
-        network: Network,
-        cache: Cache,
-        token: mx.array,
-        run: Run,
-        plan: Plan,
-        found: list[int],
-    ) -> mx.array:
-        run.began, run.steps = self.clock(), 0
-        token = network.in_vocabulary(token)
-        if plan.source is Source.DRAFTER:
-            assert network.drafter is not None
-            drafts = network.drafter.propose(token, cache.rows[0].length, cache.store, plan.depth)
-        else:
-            drafts = [network.in_vocabulary(mx.array([found[: plan.depth]]))]
-        ids = mx.concatenate([token, *drafts], axis=1)
-        mx.async_eval(ids)
-        logits = cache.advance(lambda step: network.forward(step, watch=_submit), ids.shape, ids)
-        cache.trim(plan.depth)
-        mx.async_eval(logits)  # the next call may come from another thread
-        run.round = Round(plan, ids, logits)
-        return logits[:, :1]
+
+def propose(
+    network: Network, cache: Cache, token: mx.array, plan: Plan, found: Sequence[int]
+) -> mx.array:
+    """[1, 1 + depth]: `token`, and the drafts."""
+    token = network.in_vocabulary(token)
+    if plan.source is Source.DRAFTER:
+        assert network.drafter is not None
+        drafts = network.drafter.propose(token, cache.rows[0].length, cache.store, plan.depth)
+    else:
+        drafts = [network.in_vocabulary(mx.array([found[: plan.depth]]))]
+    return mx.concatenate([token, *drafts], axis=1)
+
+
+def speculate(
+    network: Network,
+    cache: Cache,
+    token: mx.array,
+    plan: Plan,
+    found: Sequence[int] = (),
+    proposer: Proposer = propose,
+) -> Round:
+    """Proposes, verifies and rewinds: `cache` gains `token` alone."""
+    ids = proposer(network, cache, token, plan, found)
+    mx.async_eval(ids)
+    logits = cache.advance(lambda step: network.forward(step, watch=_submit), ids.shape, ids)
+    cache.trim(plan.depth)
+    mx.async_eval(logits)  # the next call may come from another thread
+    return Round(plan, ids, logits)
 
 
 def _submit(block: int, streams: Streams) -> None:

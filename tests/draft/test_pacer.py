@@ -108,16 +108,19 @@ def test_a_copy_is_drafted_from_the_context():
     assert machine.speed(300) > 2.8
 
 
-@pytest.mark.parametrize("setting", ["0", "auto"])
-def test_a_step_does_not_wait_for_its_token(setting, monkeypatch):
+@pytest.mark.parametrize(("setting", "waits"), [("0", 0), ("auto", 0), ("3", 1)])
+def test_only_rounds_wait_for_the_gpu_and_once_a_token(setting, waits, monkeypatch):
+    """What was there before the call is finished, except for the token being sampled."""
     monkeypatch.setenv("MLX_HYDS_DRAFT", setting)
-    machine, read = Machine(0.3, 0.3, 0.0, has_drafter=False), []
+    machine, read = Machine(0.3, 0.3, 0.7, has_drafter=setting != "auto"), []
     machine.speed(1)
     for name in ("item", "tolist"):
         original = getattr(mx.array, name)
-        monkeypatch.setattr(mx.array, name, lambda x, f=original: read.append(x) or f(x))
-    for position in range(1, 12):
-        token = mx.array([[position]])
+        monkeypatch.setattr(mx.array, name, lambda x, f=original: read.append(id(x)) or f(x))
+    monkeypatch.setattr(mx, "eval", read.append)
+    for position in range(1, 20):
+        token, run = mx.array([[position]]), machine.memory.memo
+        finished = [machine.memory.unchecked, run and run.round and run.round.ids]
+        read.clear()
         machine(token, [machine.memory])
-        assert read
-        assert not any(each is token for each in read)
+        assert [each for each in read if each not in map(id, finished)] == [id(token)] * waits

@@ -7,7 +7,9 @@ import pexpect
 import pytest
 
 from mlx_hyds import cli
+from mlx_hyds.draft.lookup import History, Match
 from mlx_hyds.tools.conversation import Engine
+from mlx_hyds.tools.demo import SAMPLES
 from tests.chat.stand_ins import write_babbler
 
 
@@ -27,6 +29,13 @@ def piped(folder, tmp_path, monkeypatch, capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+def test_statistics_show_the_drafts(piped, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "1")
+    monkeypatch.setattr(History, "match", lambda *_: Match(4, [1]))  # a babbler never says 1
+    _, _, notes = piped("Hi\n", "--max-tokens=4")
+    assert "0% of drafts accepted, 1.00 tokens a pass" in notes
 
 
 def saved(path):
@@ -134,3 +143,11 @@ def test_control_characters_from_the_model_are_shown(piped, monkeypatch):
 def test_a_seed_repeats_the_replies(piped):
     first, second, other = (piped("Hi", "--temp=1", f"--seed={seed}")[1] for seed in (1, 1, 2))
     assert first == second != other
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
+def test_a_pipe_gets_only_a_samples_answers(piped, model_type):
+    options = ["--model", str(SAMPLES / model_type), "--max-tokens=100", "--effort=low"]
+    status, answers, notes = piped("My name is Eva.\nWhat is my name?\n", *options)
+    assert (status, answers) == (0, "Welcome, Eva!\nYour name is Eva.\n")
+    assert "I look back and find Eva." in notes

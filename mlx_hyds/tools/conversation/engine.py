@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
 
+from mlx_hyds.draft import Stats
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin import ranks
 from mlx_hyds.plugin.register import register
@@ -33,6 +34,7 @@ class Statistics:
     prefill_speed: float = 0.0  # tokens a second
     decode_speed: float = 0.0
     finish_reason: str = "interrupted"  # or `stop`, or `length`
+    drafts: Stats = field(default_factory=Stats)
 
 
 class _Stopped(Exception):
@@ -92,6 +94,8 @@ class Engine:
         reused = self._rewind_to(prompt[:-1])  # the last token is needed for its logits
         statistics.prompt_tokens, statistics.reused_tokens = len(prompt), reused
         self.tokens = list(prompt)
+        self.model.drafting.take_stats()
+        statistics.drafts = self.model.drafting.stats  # the engine fills them in from here on
         responses = stream_generate(
             self.model,
             self.tokenizer,

@@ -55,6 +55,7 @@ class Display:
             new = turn.prompt_tokens - turn.reused_tokens
             parts += [
                 f"{turn.reply_tokens:,} tokens at {turn.decode_speed:,.1f}/s",
+                *([str(turn.drafts)] if turn.drafts.rounds else []),
                 f"read {new:,} at {turn.prefill_speed:,.0f}/s",
                 f"context {turn.prompt_tokens + turn.reply_tokens:,} of {context:,}",
                 f"{mx.get_active_memory() / GIB:.1f} GiB",

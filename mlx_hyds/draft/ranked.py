@@ -1,0 +1,45 @@
+"""Drafting on several ranks, whose clocks differ and which must all run the same rounds."""
+
+from collections.abc import Mapping, Sequence
+
+import mlx.core as mx
+
+from mlx_hyds.cache import Cache
+from mlx_hyds.draft.engine import Engine, propose
+from mlx_hyds.draft.pacer import STEP, Pacer, Plan, Source
+from mlx_hyds.models.network import Network
+from mlx_hyds.parallel.pipeline import Group, from_first_rank
+
+# Asking rank 0 waits for the step in flight, so its "no drafts" stands for this many tokens.
+STEPS_UNASKED = 8
+
+
+class FirstRankPacer(Pacer):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group, self._ask_from = group, 0
+
+    def choose(self, offers: Mapping[Source, int], context: int, fixed: bool) -> Plan:
+        if self.tokens < self._ask_from:
+            return STEP
+        source, depth = super().choose(offers, context, fixed)
+        mine = mx.array([0 if source is None else source.value, depth])
+        number, depth = (int(value) for value in from_first_rank(mine, self.group))
+        if not depth:
+            self._ask_from = self.tokens + STEPS_UNASKED
+        return Plan(Source(number), depth) if depth else STEP
+
+
+def ranked_engine(group: Group, *, pipeline: bool) -> Engine:
+    def from_the_last_stage(
+        network: Network, cache: Cache, token: mx.array, plan: Plan, found: Sequence[int]
+    ) -> mx.array:
+        if group.rank():  # it has no drafter
+            return from_first_rank(mx.zeros((1, 1 + plan.depth), mx.uint32), group)
+        return from_first_rank(propose(network, cache, token, plan, found), group)
+
+    engine = Engine()
+    engine.pacer = FirstRankPacer(group)
+    if pipeline:
+        engine.propose = from_the_last_stage
+    return engine

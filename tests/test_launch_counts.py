@@ -1,0 +1,60 @@
+"""The bars on speed and memory that are counts, on the real-size graph that Metal would run."""
+
+from functools import cache
+
+import pytest
+
+from mlx_hyds.draft.pacer import Source
+from tests.graphcount import as_on_a_gpu
+from tests.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
+from tests.graphcount.rounds import drafting_at
+from tests.graphcount.session import TOKENS
+from tests.graphcount.sizes import measure_sizes
+from tests.releases import sparse_release
+
+MOST_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
+
+
+class Counted:
+    def __init__(self, name, folder):
+        hollow_conversion(sparse_release(folder / "release", name), "lossless", folder / "mlx")
+        self.name, self.at = name, Ours(folder / "mlx").at
+        self.launches = cache(lambda n, batch: self.at(n, batch).launches_per_token(batch).total)
+
+
+@pytest.fixture(scope="module", params=MOST_LAUNCHES)
+def model(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, as_on_a_gpu():
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        yield Counted(request.param, tmp_path_factory.mktemp(request.param))
+
+
+def test_launches_per_token(model):
+    assert model.launches(8192, 1) <= MOST_LAUNCHES[model.name]
+
+
+@pytest.mark.parametrize(("context", "batch"), [(8192, 8), (LONGEST, 1)])
+def test_launches_hardly_grow_with_batch_or_context(model, context, batch):
+    assert model.launches(context, batch) <= 1.15 * model.launches(8192, 1)
+
+
+def test_verifying_four_rows_takes_about_the_launches_of_one(model):
+    with drafting_at(model.at(8192), 3, Source.LONG_MATCH) as session:
+        verify = session.launches_per_token(1).total
+    assert verify <= 1.15 * model.launches(8192, 1)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_decoding_copies_no_weight_or_cache_buffer(model, batch):
+    session = model.at(8192, batch)
+    for _ in range(TOKENS):
+        sizes = measure_sizes(session.tape(batch))
+        assert not sizes.copies
+        assert not sizes.relaid
+
+
+def test_a_chunk_at_a_million_tokens_stays_small(model):
+    sizes = measure_sizes(model.at(LONGEST).tape(1, 2048))
+    assert sizes.largest_array < 2**31
+    assert sizes.peak_scratch < 4e9
