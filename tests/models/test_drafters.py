@@ -11,6 +11,7 @@ from mlx_hyds.plugin.cache import HydsCache
 from tests.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
 from tests.models.drafter_references import REFERENCES
 from tests.oracle import to_mlx
+from tests.releases import load, small_release
 from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 
 TEXT = random_tokens(100, seed=5)[0].tolist()
@@ -117,6 +118,26 @@ def test_a_cache_that_went_on_without_drafts_can_be_trimmed(monkeypatch, tmp_pat
     cache[0].trim(45)
     expected = model(mx.array([TEXT[:56]]))[:, -1:]
     assert relative_error(model(mx.array([TEXT[55:56]]), cache), expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "expected"),
+    [
+        ("fp4", "mtp", "DeepseekV4Mtp"),
+        ("fp4", "dspark", "DSpark"),
+        ("mxfp8", "mtp", "HyV4Mtp"),
+        ("fp4", None, "NoneType"),
+    ],
+)
+def test_a_release_drafts_with_what_it_holds_not_what_it_announces(
+    layout, kind, expected, tmp_path
+):
+    model = load(small_release(tmp_path, layout, drafter=kind, num_nextn_predict_layers=1))
+    assert type(model.drafter).__name__ == expected
+    cache = prefilled(model, TEXT[:4])
+    for token in TEXT[4:7]:
+        assert mx.isfinite(model(mx.array([[token]]), cache)).all()
+    assert model.drafting.stats.drafted == (3 if kind else 0)
 
 
 @every_drafter
