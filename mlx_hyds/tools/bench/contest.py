@@ -4,7 +4,7 @@ A kernel timed alone would run from warm caches, and without the launches that i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -59,7 +59,8 @@ def tune(
     ops, slower = _ops_with_kernels(watch, start, prompt), set[str]()
     contests = [hold(op, {op}) for op in sorted(ops)] + [hold(ALL, ops)]
     prefer_definitions(verdicts.slower_ops() - ops | slower)
-    return contests
+    # If the last contest is lost, so are those that a kernel won alone.
+    return [replace(entry, kept=False) if entry.op in slower else entry for entry in contests]
 
 
 def _copy(cache: list[Any]) -> list[Any]:
