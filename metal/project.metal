@@ -1,8 +1,8 @@
 // Several linear layers on the same few rows, with the RMS norm before them folded in.
 //
-// The layers' outputs are laid end to end, and a simdgroup owns OUTS of them for all rows. The
-// norm's weights multiply the inputs as they are read and its divisor multiplies the sums, so the
-// normed input is neither stored nor rounded.
+// The layers' outputs are laid end to end, and a simdgroup owns OUTS of them (x) for a tile of
+// rows (y). The norm's weights multiply the inputs as they are read and its divisor multiplies the
+// sums, so the normed input is neither stored nor rounded.
 //
 // `sizes` holds the number of rows, then three numbers for each layer: its outputs, and the first
 // column and the width of the result that they go to.
@@ -47,10 +47,11 @@ METAL_FUNC void apply(
 // KERNEL
 const uint lane = thread_index_in_simdgroup;
 int first = (threadgroup_position_in_grid.x * SIMDGROUPS + simdgroup_index_in_threadgroup) * OUTS;
+const int top = threadgroup_position_in_grid.y * TILE;
 int starts[TILE];
-consecutive<TILE>(sizes[0], WIDTH, starts);
+consecutive<TILE>(sizes[0] - top, WIDTH, starts);
 
-const Inputs<T> raw = {x};
+const Inputs<T> raw = {x + top * WIDTH};
 float factors[TILE];
 UNROLL for (int r = 0; r < TILE; r++) {
   factors[r] = NORMED && starts[r] != ABSENT ? inverse_rms(raw, starts[r], lane) : 1.0f;
@@ -61,14 +62,14 @@ const GainedInputs<Gain> inputs = {raw, gains};
 const Inputs<T> inputs = raw;
 #endif
 
-#define LAYER(index, matrix, out)                                                \
-  {                                                                              \
-    const int count = sizes[3 * index + 1], column = sizes[3 * index + 2];       \
-    const int stride = sizes[3 * index + 3];                                     \
-    if (first < count) {                                                         \
-      apply(matrix, first, count, inputs, starts, factors, lane, out + column, stride); \
-      return;                                                                    \
-    }                                                                            \
-    first -= (count + OUTS - 1) / OUTS * OUTS;                                   \
+#define LAYER(index, matrix, out)                                                       \
+  {                                                                                     \
+    const int count = sizes[3 * index + 1], stride = sizes[3 * index + 3];              \
+    if (first < count) {                                                                \
+      const int corner = top * stride + sizes[3 * index + 2];                           \
+      apply(matrix, first, count, inputs, starts, factors, lane, out + corner, stride); \
+      return;                                                                           \
+    }                                                                                   \
+    first -= (count + OUTS - 1) / OUTS * OUTS;                                          \
   }
 LAYERS

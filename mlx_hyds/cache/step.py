@@ -1,26 +1,20 @@
 """One call of a model: where its tokens lie, and its reads and writes of the cache."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_hyds.cache.buffers import SLACK, Buffer, Packing, Ring, Tape, capacity_for
+from mlx_hyds.cache.positions import Positions, Script, indices
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.matrix import Matrix
 
-T = TypeVar("T")
-Rope = Callable[[np.ndarray], mx.array]
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
-
-
-def indices(values: np.ndarray) -> mx.array:
-    return mx.array(values.astype(np.int32))
+MOST_REPLAYED_TOKENS = 8  # per row: decode and verify
 
 
 @dataclass
@@ -49,27 +43,6 @@ class Store:
         return tape
 
 
-class Positions:
-    """Positions [B, L], known on the host. What layers derive from them is worked out once."""
-
-    def __init__(self, on_host: np.ndarray) -> None:
-        self.on_host = on_host
-        self.batch, self.length = on_host.shape
-        self._derived: dict[Hashable, Any] = {}
-
-    def _once(self, key: Hashable, derive: Callable[[], T]) -> T:
-        if key not in self._derived:
-            self._derived[key] = derive()
-        return self._derived[key]
-
-    @cached_property
-    def positions(self) -> mx.array:
-        return indices(self.on_host)
-
-    def rotation(self, rope: Rope) -> mx.array:
-        return self._once(rope, lambda: rope(self.on_host))
-
-
 class Step(Positions):
     """Row b brings `length` tokens from `offsets[b]` on, of which the first `lengths[b]` count.
 
@@ -92,6 +65,34 @@ class Step(Positions):
         self._fits_slack = length <= SLACK and (lengths is None or min(lengths) == length)
         self._rows = indices(np.arange(self.batch)[:, None])
         self._written: list[mx.array] = []
+        self._rounded = False
+
+    @property
+    def replayable(self) -> bool:
+        """Whether its writes are the plain kind: short, without padding, and no snapshot."""
+        if self.store is None or self.length > MOST_REPLAYED_TOKENS or not self._fits_slack:
+            return False
+        return not self.closing(self.store.snapshot_interval).length
+
+    def prepare(self, script: Script) -> tuple[list[mx.array], tuple]:
+        """Does the host's part of the step ahead of a replay, and returns its arrays and facts."""
+        assert self.store is not None
+        self._rounded = True
+        for buffer in self.store.buffers.values():
+            if isinstance(buffer, Tape):
+                buffer.reserve(self._extent + buffer.per)
+        arrays: list[mx.array] = []
+        return arrays, self.follow(script, arrays)
+
+    @classmethod
+    def traced(
+        cls, script: Script, facts: tuple, arrays: list[mx.array], tokens: mx.array, store: Store
+    ) -> "Step":
+        """Stands for every step whose `prepare` gives these facts."""
+        step = cls([0] * len(tokens), tokens.shape[1], tokens, store)
+        del step.on_host, step.starts, step.ends
+        step._rounded, step._extent = True, 0
+        return step.restore(script, facts, iter(arrays))
 
     @property
     def token_ids(self) -> mx.array:
@@ -106,29 +107,33 @@ class Step(Positions):
         written again.
         """
 
-        def derive() -> Positions:
-            done = self.starts // ratio
-            return Positions((done + np.arange((self.ends // ratio - done).max())) * ratio)
+        def derive(at: Step) -> Positions:
+            done = at.starts // ratio
+            return Positions((done + np.arange((at.ends // ratio - done).max())) * ratio)
 
         return self._once(("closing", ratio), derive)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
         """Appends an entry for each of `closing(ratio)`, and returns all entries so far."""
 
-        def derive() -> tuple[mx.array, mx.array, int]:
-            visible = np.minimum(self.on_host + 1, self.ends) // ratio
-            slots = self.closing(ratio).on_host // ratio
-            return indices(slots), indices(visible), int(visible.max())
-
-        slots, visible, length = self._once(("tape", ratio), derive)
+        visible = self._once(
+            ("visible", ratio), lambda at: indices(np.minimum(at.on_host + 1, at.ends) // ratio)
+        )
         if self.store is None:
-            return Entries(Matrix(new), visible, length)
+            return Entries(Matrix(new), visible, self._entries(ratio))
         tape = self.store.tape(name, new, ratio, 1, packable)
         if new.shape[1]:
             tape.reserve(self._extent + ratio)
+            slots = self.closing(ratio)._once("slots", lambda at: indices(at.on_host // ratio))
             tape.write((self._rows, slots), new)
         self._written += tape.parts
-        return Entries(tape.matrix, visible, length)
+        if not self._rounded:
+            return Entries(tape.matrix, visible, self._entries(ratio))
+        rounded = self._once(("entries", ratio), lambda at: capacity_for(at._entries(ratio) - 1))
+        return Entries(tape.matrix, visible, min(rounded, tape.parts[0].shape[1]))
+
+    def _entries(self, ratio: int) -> int:
+        return int(self.ends.max()) // ratio
 
     def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
         """A ring that holds the `new` rows and the `history` positions before them.
@@ -140,7 +145,7 @@ class Step(Positions):
         ring = self.store.ring(name, new, history + SLACK)
         size = ring.size
         if self._fits_slack:
-            slots = self._once(("slots", size), lambda: indices(self.on_host % size))
+            slots = self._once(("slots", size), lambda at: indices(at.on_host % size))
             ring.parts[0][self._rows, slots] = new
             readable = ring.parts[0]
         else:
@@ -152,6 +157,12 @@ class Step(Positions):
         if snapshot:
             self._take_snapshots(self.store, name, readable, snapshot)
         return readable
+
+    def previous(self, ring: mx.array) -> mx.array:
+        """The row of `ring` one position before each token."""
+        size = ring.shape[1]
+        slots = self._once(("previous", size), lambda at: indices((at.on_host - 1) % size))
+        return ring[self._rows, slots]
 
     def _sources(self, size: int, ends: np.ndarray, count: int) -> mx.array:
         """Where, in an old ring followed by the new rows, the latest `count` positions are."""

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
-from mlx_hyds.cache.step import DRAFTER, Step, Store, indices
+from mlx_hyds.cache.positions import indices
+from mlx_hyds.cache.step import DRAFTER, Step, Store
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
@@ -107,8 +107,7 @@ class Mtp(Drafter):
 
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
         ring = step.ring(self.FEATURES, features, 1, snapshot=1)
-        rows = indices(np.arange(step.batch)[:, None])
-        self.remember(ring[rows, indices((step.on_host - 1) % ring.shape[1])], embeddings, step)
+        self.remember(step.previous(ring), embeddings, step)
 
     def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
         (ring,) = store.buffers[self.FEATURES].parts

@@ -7,6 +7,7 @@ import mlx.nn as nn
 
 from mlx_hyds import settings
 from mlx_hyds.cache import Cache, Step
+from mlx_hyds.cache.replay import Replays
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, DeepseekV4Config
 from mlx_hyds.models.deepseek_v4 import block as deepseek_v4
@@ -14,7 +15,7 @@ from mlx_hyds.models.deepseek_v4.drafter import DeepseekV4Mtp, DSpark
 from mlx_hyds.models.drafter import Drafter
 from mlx_hyds.models.hy_v4 import block as hy_v4
 from mlx_hyds.models.hy_v4.drafter import HyV4Mtp
-from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.dispatch import kernel_choice, plain
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.project import Float32, project
 
@@ -38,7 +39,8 @@ class Trunk(nn.Module):
 
     def spread(self, embeddings: mx.array) -> Streams:
         """Every stream starts as a copy of the embedding."""
-        return Streams(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2))
+        # MLX repeats by strides, and each kernel that read those would make its own copy.
+        return Streams(mx.contiguous(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2)))
 
     def walk(self, embeddings: mx.array, step: Step) -> Iterator[Streams]:
         """The streams after each block."""
@@ -58,6 +60,7 @@ class Network(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
+        self.replays: Replays | None = Replays()  # None if a step has to talk to the host
         self.model = Trunk(config)
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -95,7 +98,19 @@ class Network(nn.Module):
         self,
         step: Step,
         embeddings: mx.array | None = None,
-        watch: Callable[[int, Streams], None] = lambda block, streams: None,
+        watch: Callable[[int, Streams], None] | None = None,
+    ) -> mx.array:
+        """Logits for a step. `watch` sees each block's output, unless the step is replayed."""
+        choice = None if self.training or embeddings is not None else kernel_choice()
+        if choice is not None and self.replays is not None and step.replayable:
+            return self.replays(self, Network._pass, step, (choice, settings.draft_depth() != 0))
+        return self._pass(step, embeddings, watch)
+
+    def _pass(
+        self,
+        step: Step,
+        embeddings: mx.array | None = None,
+        watch: Callable[[int, Streams], None] | None = None,
     ) -> mx.array:
         """One pass for prefill, decode, verify and batches alike."""
         if embeddings is None:
@@ -103,7 +118,8 @@ class Network(nn.Module):
         with plain(self.training):
             outputs = []
             for block, streams in enumerate(self.model.walk(embeddings, step)):
-                watch(block, streams)
+                if watch is not None:
+                    watch(block, streams)
                 outputs.append(streams)
             hidden = self.model.collapse(streams)
             if step.store is not None and settings.draft_depth() != 0 and (drafter := self.drafter):

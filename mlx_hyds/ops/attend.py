@@ -38,7 +38,7 @@ class Entries(NamedTuple):
 
     buffer: Matrix  # [B, N, D], N >= length
     visible: mx.array  # int32 [B, L]
-    length: int  # the largest of `visible`
+    length: int  # no less than any of `visible`
     chosen: mx.array | None = None  # int32 [B, L, k], -1 for none
 
 
@@ -151,6 +151,8 @@ class Attend(Launcher):
             return None
         ring = None if window is None else (window.size, window.ring.dtype)
         form = entries.buffer.format if entries is not None and entries.buffer.data.size else None
+        if entries is not None and form is not None and entries.buffer.few_scales:
+            return None
         split = length <= MOST_DECODE_QUERIES and _key_count(None, entries) > SPAN
         paired = count % 2 == 0 and (split or batch * length * count > ENOUGH_GROUPS)
         sharing = PREFILL_HEADS if length > MOST_DECODE_QUERIES else 1 + paired

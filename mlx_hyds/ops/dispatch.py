@@ -37,6 +37,7 @@ OPS: dict[str, "Op"] = {}  # those that have kernels
 _mode: ContextVar[str | None] = ContextVar("mode", default=None)
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 _preferred: ContextVar[frozenset[str] | None] = ContextVar("preferred", default=None)
+_epoch = 0
 
 
 def kernel_mode() -> str:
@@ -107,6 +108,11 @@ class Op(Generic[P, R]):
                 stacklevel=2,
             )
         return verdict == verdicts.PASSED
+
+    def withdraw(self) -> None:
+        """Runs the definition from now on in this process, whatever the verdicts say."""
+        self._kind = None
+        forget_verdicts()
 
     def forget(self) -> None:
         """Makes the next calls consult the stored verdicts again."""
@@ -183,6 +189,17 @@ def prefer_definitions(names: Iterable[str]) -> None:
     forget_verdicts()
 
 
+def kernel_choice() -> Hashable | None:
+    """Equal whenever ops choose alike, so that a traced graph can stand for their calls.
+
+    None if it must not: they run plainly, or someone is recording them.
+    """
+    mode = kernel_mode()
+    return None if mode == "off" or _calls.get() is not None else (mode, _epoch)
+
+
 def forget_verdicts() -> None:
+    global _epoch
+    _epoch += 1
     for op in OPS.values():
         op.forget()

@@ -40,7 +40,7 @@ def _routed(mlp: nn.Module, x: mx.array, experts: mx.array) -> tuple[mx.array, m
         order = mx.argsort(real.flatten())
         rows = x[order // experts.shape[1], None]
         outputs = _feed_forward(mlp, rows, real.flatten()[order], sorted_indices=True)
-        places = mx.argsort(order).astype(mx.int32)
+        places = mx.put_along_axis(order, order, mx.arange(order.size), axis=0).astype(mx.int32)
     places = mx.where(experts >= 0, places.reshape(experts.shape), -1)
     return outputs.reshape(experts.size, -1).astype(x.dtype), places
 

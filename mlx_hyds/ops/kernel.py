@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).parent.parent
 SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
 
 LANES = 32
+FEWEST_ON_DEVICE = 8  # MLX passes an input of fewer elements in the `constant` address space
 TYPE_NAMES = {
     mx.float32: "float",
     mx.float16: "float16_t",

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.kernel import LANES, TYPE_NAMES, Shape
+from mlx_hyds.ops.kernel import FEWEST_ON_DEVICE, LANES, TYPE_NAMES, Shape
 from mlx_hyds.ops.matrix import Format
 from mlx_hyds.ops.samples import Draw
 
@@ -58,8 +58,7 @@ def _layout(
         return None
     form = Format(mode, dtype, bits, group_size)
     width = stored[-1] * 32 // bits if bits else stored[-1]
-    # MLX passes fewer than 8 scales in another address space than the readers take.
-    few_scales = bits and math.prod(stored[:-1]) * width < 8 * group_size
+    few_scales = bits and math.prod(stored[:-1]) * width < FEWEST_ON_DEVICE * group_size
     if not form.readable or (dtype and dtype not in TYPE_NAMES) or width % 32 or few_scales:
         return None
     return Layout(form, (*stored[:-1], width))

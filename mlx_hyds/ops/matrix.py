@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_hyds.ops.kernel import TYPE_NAMES
+from mlx_hyds.ops.kernel import FEWEST_ON_DEVICE, TYPE_NAMES
 
 
 class Format(NamedTuple):
@@ -49,6 +49,11 @@ class Matrix(NamedTuple):
             return Format("dense", self.data.dtype)
         dtype = None if self.biases is None else self.biases.dtype
         return Format(self.mode, dtype, self.bits, self.group_size)
+
+    @property
+    def few_scales(self) -> bool:
+        """Whether the readers cannot take its scales, which MLX would pass as `constant`."""
+        return self.scales is not None and self.scales.size < FEWEST_ON_DEVICE
 
     @property
     def arrays(self) -> list[mx.array]:

@@ -22,6 +22,9 @@ from mlx_hyds.ops.samples import Draw, Sample
 
 # With fewer outputs than this, as in a router, a simdgroup takes just one: that fills the GPU.
 FEW_OUTPUTS = 1024
+# MLX has to copy narrow weights to multiply them in float32. Up to this many rows it is cheaper to
+# read them once for every tile.
+MOST_FLOAT32_ROWS = 32
 MOST_LAYERS = 7  # any more could pass Metal's limit of 31 buffers
 
 
@@ -54,7 +57,8 @@ class Project(Launcher):
         x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
     ) -> tuple | None:
         shape = x.shape
-        if not 0 < shape[0] * shape[1] <= MOST_ROWS:
+        rows = shape[0] * shape[1]
+        if rows > MOST_ROWS and (rows > MOST_FLOAT32_ROWS or Float32 not in map(type, linears)):
             return None
         results: list = []  # a layout for each plain linear, and a tuple of them for each Float32
         count = 0
@@ -100,7 +104,7 @@ class Project(Launcher):
         if sum(layout.outputs for layout in self.layouts) < FEW_OUTPUTS:
             outs = 1
         simdgroups = sum(ceil_div(layout.outputs, outs) for layout in self.layouts)
-        self.groups = ceil_div(simdgroups, SIMDGROUPS), 1, 1
+        self.groups = ceil_div(simdgroups, SIMDGROUPS), ceil_div(batch * length, self.tile), 1
         eps, gain = norm or (0.0, dtype)
         self.kernel = Kernel(
             "project",
@@ -135,5 +139,5 @@ class Project(Launcher):
             for result in self.results
         ]
         norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
-        for rows in sample_rows(self.tile):
+        for rows in (*sample_rows(self.tile), MOST_ROWS + 3):
             yield Sample(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 
@@ -41,7 +42,7 @@ class Session:
         return Launches(mean, sum(step.chain for step in steps) / TOKENS)
 
     def host_seconds(self, batch: int) -> float:
-        """CPU time to build one token's graph: the best of five runs of four tokens."""
+        """CPU time to build one token's graph: the best of ten runs of four tokens."""
 
         def token() -> float:
             ids = _ids(batch, 1)
@@ -51,8 +52,12 @@ class Session:
             self._finish([logits, *arrays_in(self.cache)])
             return seconds
 
-        runs = (sum(token() for _ in range(TOKENS)) / TOKENS for _ in range(5))
-        return at_true_cost(lambda: min(runs))
+        runs = (sum(token() for _ in range(TOKENS)) / TOKENS for _ in range(10))
+        replays = getattr(self.model, "replays", None)
+        if replays is None:
+            return at_true_cost(lambda: min(runs))
+        with patch.object(self.model, "replays", type(replays)()):  # its traces hold placeholders
+            return at_true_cost(lambda: min(runs))
 
     def tape(self, batch: int, length: int = 1) -> list[Node]:
         weights, cache = arrays_in(self.model), arrays_in(self.cache)

@@ -95,3 +95,11 @@ def test_anything_but_a_plain_product_is_left_to_mlx(metal, make):
 def test_prefill_is_left_to_mlx(metal):
     project(Draw().normal([1, 9, 64]), nn.Linear(64, 32, bias=False))
     assert not metal.launches
+
+
+def test_a_large_batch_still_casts_no_weight_to_float32(metal):
+    draw = Draw()
+    head = Float32(SampleLinear(draw, (37, 96), Format("dense", mx.bfloat16)))
+    x = draw.normal([19, 1, 96], mx.bfloat16)
+    assert_matches_definition(project, x, head)
+    assert_rows_stand_alone(lambda x: project(x, head), x)

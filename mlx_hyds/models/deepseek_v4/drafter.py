@@ -4,7 +4,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.cache.step import DRAFTER, Step, Store, indices
+from mlx_hyds.cache.positions import indices
+from mlx_hyds.cache.step import DRAFTER, Step, Store
 from mlx_hyds.models import options
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
