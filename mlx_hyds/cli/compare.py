@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _table(result: Comparison) -> str:
     def bar(estimate: Estimate, style: str) -> str:
-        return f"{estimate.value:{style}} ± {estimate.error:{style}}"
+        return f"{estimate.value:{style}} +/- {estimate.error:{style}}"
 
     rows: dict[str, Callable[[Scores], str]] = {
         "Predictions": lambda scores: f"{scores.predictions:,}",
@@ -56,9 +56,9 @@ def _table(result: Comparison) -> str:
     }
     table = [("", "All positions", "Past the top-k")]
     table += [(name, show(result.all), show(result.past_top_k)) for name, show in rows.items()]
-    lines = [f"{name:<23}{everywhere:>22}{past:>22}" for name, everywhere, past in table]
+    lines = [f"{name:<23}{everywhere:>24}{past:>24}" for name, everywhere, past in table]
     note = (
         f"Passages of {result.context:,} tokens; the indexer chooses from position "
-        f"{result.indexer_reach:,} on. ± is one standard error."
+        f"{result.indexer_reach:,} on. +/- is one standard error."
     )
     return "\n".join([*lines, "", note])

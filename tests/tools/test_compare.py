@@ -69,7 +69,7 @@ def test_a_lossless_conversion_is_at_no_distance(files, tmp_path, capsys):
         assert scores["kl"] == {"value": 0, "error": 0}
         assert scores["top1_agreement"] == scores["perplexity_ratio"] == {"value": 1, "error": 0}
     assert main([*command, "--tokens", "70"]) == 0
-    assert "100.0% ± 0.0%" in capsys.readouterr().out
+    assert "100.0% +/- 0.0%" in capsys.readouterr().out
 
 
 def test_a_tied_head_is_the_embedding(files, tmp_path):

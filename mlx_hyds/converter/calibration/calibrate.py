@@ -23,7 +23,7 @@ from mlx_hyds.errors import InputError
 
 CALIBRATED_BITS = 3  # and fewer
 TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
-MOST_TOKENS = 65_536  # of a file: Pro's activations take 170 kB for each
+MOST_TOKENS = 65_536  # of a file: Pro's activations take about 260 kB for each
 PASSAGE_TOKENS = 2048
 FEWEST_PASSAGES = 8
 DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token

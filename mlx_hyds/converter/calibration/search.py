@@ -6,6 +6,7 @@ Every group is searched alone, so the result does not depend on how a matrix is 
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -25,10 +26,18 @@ def quantize_weighted(values: mx.array, importance: mx.array, target: Format) ->
     """`values` [rows, inputs] as `mx.quantize` would lay them out. `importance` is [inputs]."""
     groups = mx.unflatten(values, -1, (-1, target.group_size))
     shares = importance.reshape(groups.shape[1:])
-    # On the CPU, fusing would run a C++ compiler, which takes longer than it saves.
-    search = _fused_search if mx.default_device() == mx.gpu else _search
-    codes, scales, biases = search(groups, shares, 2**target.bits - 1, target.dtype)
+    codes, scales, biases = searcher(target, mx.default_device() == mx.gpu)(groups, shares)
     return Packed(target, (_pack(codes, target.bits), scales.squeeze(-1), biases.squeeze(-1)))
+
+
+@functools.cache
+def searcher(target: Format, fused: bool) -> Callable[..., tuple[mx.array, ...]]:
+    """On the CPU, fusing would run a C++ compiler, which takes longer than it saves."""
+
+    def search(groups: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
+        return _search(groups, importance, 2**target.bits - 1, target.dtype)
+
+    return mx.compile(search) if fused else search
 
 
 def _search(
@@ -72,9 +81,6 @@ def _search(
     # The codes are chosen last, for the scale and bias as they are stored.
     codes = nearest(centre + gain * x, scale.astype(mx.float32), bias.astype(mx.float32))
     return codes.astype(mx.uint8), scale, bias
-
-
-_fused_search = mx.compile(_search)
 
 
 def _pack(codes: mx.array, bits: int) -> mx.array:

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOATS, Format
-from mlx_hyds.converter.calibration.search import quantize_weighted
+from mlx_hyds.converter.calibration.search import quantize_weighted, searcher
 from mlx_hyds.converter.quantize import quantize
 
 
@@ -64,6 +64,13 @@ def test_slicing_and_the_scale_of_the_importance_change_no_bit():
     parts = [quantize_weighted(rows, importance * 1024, target) for rows in values.split([5, 6])]
     for number, array in enumerate(whole.arrays):
         assert mx.array_equal(array, mx.concatenate([part.arrays[number] for part in parts]))
+
+
+def test_the_fused_search_of_the_gpu_can_be_traced():
+    """Nothing is evaluated: on a CPU that would compile C++. On a Mac every test here runs it."""
+    target = Format("affine", mx.bfloat16, 2, 64)
+    codes, scales, biases = searcher(target, True)(mx.ones((5, 3, 64)), mx.ones((3, 64)))
+    assert (codes.shape, scales.shape, biases.dtype) == ((5, 3, 64), (5, 3, 1), mx.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", FLOATS.values())
