@@ -69,7 +69,7 @@ class Session:
 
         kinds = ["weight"] * len(weights) + ["cache"] * len(cache)
         try:
-            return record(step, [blank(x.shape, x.dtype) for x in weights + cache], kinds)
+            return record(step, [mx.zeros(x.shape, x.dtype) for x in weights + cache], kinds)
         finally:
             _forget_history(arrays_in([self.model, self.cache]))
 
