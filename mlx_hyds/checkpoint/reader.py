@@ -68,7 +68,7 @@ class Checkpoint:
 
         def fetch(name: str, first: int, last: int) -> mx.array:
             tensor = self.tensors[name]
-            rows = mx.zeros((last - first, tensor.shape[-1]), tensor.dtype)
+            rows = mx.zeros((last - first, tensor.shape[-1]), tensor.dtype, stream=mx.cpu)
             offset, buffer = tensor.offset + first * tensor.row_bytes, raw_bytes(rows).data
             reads.append(self._pool.submit(self.files.read_into, tensor.file, offset, buffer))
             sizes.append(rows.nbytes)

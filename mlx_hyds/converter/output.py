@@ -44,6 +44,7 @@ class Output:
     def check(self) -> None:
         """Refuse a folder that is not empty or ours to continue. This changes nothing."""
         held = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
+        held = {name for name in held if not name.startswith("._")}  # macOS's attributes on exFAT
         if JOURNAL in held:
             journal = parse_json((self.folder / JOURNAL).read_bytes(), str(self.folder / JOURNAL))
             expected = {"version": JOURNAL_VERSION, **self.settings}

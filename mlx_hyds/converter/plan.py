@@ -120,6 +120,10 @@ def plan_to_fit(source: Source, gib: float, dtype: mx.Dtype, context: int) -> Pl
     )
 
 
+def smallest_plan(plan: Plan) -> Plan:
+    return replace(plan, recipe=load_recipe(LADDER[-1]))
+
+
 def _fill(plan: Plan, better: Recipe, room: int) -> Plan:
     def raised(layers: int) -> Plan:
         return replace(plan, recipe=plan.recipe.with_last_layers(layers, better))

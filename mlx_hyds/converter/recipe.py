@@ -1,6 +1,7 @@
 """Recipes: which format each class of tensor should take. They are TOML files, ours included."""
 
 import json
+import re
 import tomllib
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
@@ -115,7 +116,7 @@ def load_recipe(name_or_file: str | Path) -> Recipe:
         _refuse_unknown(table, ("version", "description", "rule"))
         _choose("version", table.get("version"), (VERSION,))
         description, rules = table.get("description", path.name), table.get("rule", [])
-        if not isinstance(description, str) or not description.isprintable():
+        if not isinstance(description, str) or re.search(r"[\x00-\x1f\x7f-\x9f]", description):
             raise InputError("description must be one line of text")
         if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
             raise InputError("each rule must start with [[rule]]")

@@ -10,7 +10,7 @@ from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.classes import class_of
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan import Plan, smallest_plan
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
 
@@ -88,7 +88,7 @@ def _time(plan: Plan, passes: int) -> str:
     seconds = max(seconds, sum(math.prod(w.shape) for w in quantized) / QUANTIZED_WEIGHTS)
     minutes = math.ceil(passes * seconds / 60)
     if passes > 1:
-        assumed += "; calibration reads the source too"
+        assumed += ", read twice; the arithmetic of calibration comes on top"
     return f"about {f'{minutes} min' if minutes < 120 else f'{minutes / 60:.1f} h'}, with {assumed}"
 
 
@@ -105,6 +105,15 @@ def _memory(plan: Plan, fit: float | None) -> list[str]:
     if fit is None and needed > (limit := settings.memory_limit()):
         lines.append(
             f"        This machine allows {limit / GIB:.1f} GiB, so it would read experts from the "
-            f"SSD. To avoid that, try --fit {settings.installed_memory() / GIB:.0f}."
+            f"SSD. {_suggest_fit(plan)}"
         )
     return lines
+
+
+def _suggest_fit(plan: Plan) -> str:
+    least, ram = smallest_plan(plan).needed_bytes, settings.installed_memory()
+    if least <= budget.largest_working_set(ram):
+        return f"To avoid that, use --fit {ram / GIB:.0f}."
+    if mac := budget.smallest_mac(least):
+        return f"No recipe fits it; the smallest Mac that one fits is --fit {mac}."
+    return "No recipe fits any single Mac."

@@ -63,12 +63,22 @@ def write_weights(
 
     written = sum(map(size, slices[:done]))
     progress(written)
-    with _Writer(output, done) as writer:
+    with _small_buffer_pool(), _Writer(output, done) as writer:
         for each, pending in read_ahead(plan.source.checkpoint, slices[done:]):
             rows = _convert(plan, each, pending.result(), importance)
             writer.write(each, rows, max(size(each), pending.nbytes))
             written += size(each)
             progress(written)
+
+
+@contextlib.contextmanager
+def _small_buffer_pool() -> Iterator[None]:
+    """With Metal, MLX would otherwise keep freed buffers of every size that it has seen."""
+    limit = mx.set_cache_limit(READ_AHEAD_BYTES)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(limit)
 
 
 def read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[Slice, Pending]]:

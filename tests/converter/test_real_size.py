@@ -13,6 +13,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_hyds
+from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
 from mlx_hyds.converter.plan import Plan, plan_to_fit
@@ -152,14 +153,19 @@ def test_fast_leaves_the_experts_alone_and_reads_less(opened):
     assert fewer < 0.75
 
 
-def test_the_plan_suggests_fit_when_the_result_is_too_large(opened, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("ram", "advice"), [(96, "one fits is --fit 256"), (384, "use --fit 384"), (640, None)]
+)
+def test_the_plan_suggests_fit_if_it_is_too_large(
+    opened, ram, advice, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(settings, "installed_memory", lambda: ram * GIB)
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", str(ram * 3 / 4))
     folder = opened("hy4").checkpoint.files.folder
-    for memory, suggested in (("96", True), ("480", False)):
-        monkeypatch.setenv("MLX_HYDS_MEMORY_GB", memory)
-        mlx_hyds.convert(folder, tmp_path / "out", quantize=True, dry_run=True)
-        text = capsys.readouterr().out
-        assert "512 GB or more" in text
-        assert ("--fit" in text) == suggested
+    mlx_hyds.convert(folder, tmp_path / "out", quantize=True, dry_run=True)
+    text = capsys.readouterr().out
+    assert "512 GB or more" in text
+    assert advice in text if advice else "--fit" not in text
     assert not (tmp_path / "out").exists()
 
 

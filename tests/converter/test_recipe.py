@@ -5,7 +5,7 @@ from mlx_hyds.converter.recipe import BUILT_IN, load_recipe
 from mlx_hyds.errors import InputError
 
 RECIPE = """version = 1
-description = "größer am Ende"
+description = "größer am\u00a0Ende"
 
 [[rule]]
 tensors = ["all"]

@@ -161,6 +161,7 @@ def test_other_settings_sources_and_files_are_refused_and_change_nothing(source,
 def test_a_finished_output_is_never_overwritten(source, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/.DS_Store").touch()
+    (tmp_path / "out/._.DS_Store").touch()
     before = convert(source, tmp_path / "out")
     with pytest.raises(InputError, match="already holds"):
         convert(source, tmp_path / "out")
