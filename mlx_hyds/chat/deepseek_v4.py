@@ -146,6 +146,8 @@ def _merge_into_user_turns(messages: list[Message]) -> list[Message]:
 
 
 def _user_turn(run: list[Message], calls: list[Message]) -> Message:
+    if len(run) == 1 and run[0]["role"] == "user":
+        return run[0]
     # The model sees no ids, so results must stand in the order of the calls.
     order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
     results = [message for message in run if message["role"] == "tool"]
@@ -158,6 +160,6 @@ def _user_turn(run: list[Message], calls: list[Message]) -> Message:
 
 def _forget_before_last_question(turns: list[Message]) -> tuple[list[Message], int]:
     """Drops earlier developer turns, and returns the place of the last question."""
-    last = max((i for i, turn in enumerate(turns) if turn["role"] in ASKING_ROLES), default=0)
+    last = next((i for i in reversed(range(len(turns))) if turns[i]["role"] in ASKING_ROLES), 0)
     earlier = [turn for turn in turns[:last] if turn["role"] != "developer"]
     return earlier + turns[last:], len(earlier)

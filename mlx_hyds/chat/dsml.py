@@ -59,6 +59,6 @@ MARKUP = Markup(
     calls_start=f"<{TOKEN}tool_calls>",
     calls_end=f"</{TOKEN}tool_calls>",
     parse_calls=parse_calls,
-    begin_call=lambda name: f'\n{INVOKE}{name}">\n' if name else "\n",
+    begin_call=lambda name: f"\n{INVOKE}{name}" if name else f"\n<{TOKEN}",
     before_calls="\n\n",
 )

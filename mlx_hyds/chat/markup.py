@@ -16,7 +16,8 @@ class Markup:
     calls_end: str
     # Reads the text between the last two. Raises ValueError if it holds no whole call.
     parse_calls: Callable[[str, Tools], list[Call]]
-    # What follows `calls_start` in a call to the named function, or with "" to any.
+    # What follows `calls_start` in a call to the named function, or with "" to any. It ends
+    # where a token must: punctuation merges with what comes next.
     begin_call: Callable[[str], str]
     before_calls: str = ""  # white space that belongs to the markup
 

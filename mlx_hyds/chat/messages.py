@@ -72,10 +72,12 @@ def from_json(text: str) -> Any:
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f"a message needs a role: {message!r:.80}")
-    copy = {key: value for key, value in message.items() if value is not None}
+    copy = message.copy()
+    if None in copy.values():  # as OpenAI's clients spell an absent field
+        copy = {key: value for key, value in copy.items() if value is not None}
     copy["content"] = _text(copy.get("content", ""))
-    reasoning = copy.pop("reasoning", "")
     if copy["role"] == "assistant":
+        reasoning = copy.pop("reasoning", "")
         copy["reasoning_content"] = _text(copy.get("reasoning_content") or reasoning)
     if "tool_calls" in copy:
         copy["tool_calls"] = [_call(call) for call in copy["tool_calls"]]
@@ -83,10 +85,12 @@ def _message(message: Any) -> Message:
 
 
 def _text(content: Any) -> str:
+    if isinstance(content, str):
+        # A client that cuts an emoji in half sends a lone surrogate, which no tokenizer takes.
+        return content if content.isascii() else content.encode(errors="replace").decode()
     match content:
-        case str(text) | {"type": "text", "text": str(text)}:
-            # A client that cuts an emoji in half sends a lone surrogate, which no tokenizer takes.
-            return text.encode(errors="replace").decode()
+        case {"type": "text", "text": str(text)}:
+            return _text(text)
         case list(parts):
             return "".join(map(_text, parts))
     raise InputError(f"these models read only text, not {content!r:.80}")

@@ -97,6 +97,8 @@ def _choose_tools(chat: Chat, choice: Any) -> None:
             chat.forced_call = ""
         case {"function": {"name": name}} if name in names:
             chat.forced_call, chat.single_call = name, True
+            # Or the model might go on from the name to a longer one.
+            chat.tools = [tool for tool in chat.tools or () if function_of(tool)["name"] == name]
         case _:
             raise InputError("tool_choice must be auto or none, or ask for a tool that tools lists")
     # The call is forced by beginning it in the prompt, which leaves no place to reason.
