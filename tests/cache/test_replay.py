@@ -2,6 +2,7 @@
 trace would be given. The tests with `traces` have MLX really trace, on the plain ops."""
 
 import copy
+import shutil
 import weakref
 
 import mlx.core as mx
@@ -33,6 +34,8 @@ def builds(monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch, builds):
+    if not mx.metal.is_available() and not shutil.which("g++"):
+        pytest.skip("on the CPU, MLX traces nothing without g++")
     monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
     monkeypatch.setattr(network, "kernel_choice", lambda: "as if on Metal")
     return builds
