@@ -137,6 +137,7 @@ class Cache:
                 row.owed = 0
                 single.advance(forward, ids.shape, ids)
         self.become(self.joined(singles))
+        mx.async_eval(self.arrays())  # on several ranks, its collectives must not mix with the next
 
     def pack(self, packing: Packing) -> None:
         """Quantizes the entries that attention reads, now and from now on."""

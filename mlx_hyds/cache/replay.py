@@ -25,7 +25,14 @@ BUILDS_BEFORE_TRACING = 3
 MOST_KINDS = 24  # each trace holds a few megabytes of kernel source
 
 # Layers from anywhere else may expect to be called at every step, or read values on the host.
-TRACEABLE = ("mlx.nn.", "mlx_lm.", "mlx_hyds.layers.", "mlx_hyds.models.", "mlx_hyds.plugin.")
+TRACEABLE = (
+    "mlx.nn.",
+    "mlx_lm.",
+    "mlx_hyds.layers.",
+    "mlx_hyds.models.",
+    "mlx_hyds.plugin.",
+    "mlx_hyds.parallel.tensor",
+)
 
 
 class _Untraceable(Exception):

@@ -13,6 +13,7 @@ _PREFILL_CHUNK = 2048  # mlx-lm's
 # An allowance, per token and hidden channel, for the temporaries of one layer: the float32
 # streams, every head's query and output, and the rows sorted by expert.
 _SCRATCH_BYTES = 256
+_INTERPRETER_BYTES = GIB  # Python, its libraries and the tokenizer
 
 
 def scratch_bytes(config: Config) -> int:
@@ -22,6 +23,16 @@ def scratch_bytes(config: Config) -> int:
 def needed_bytes(config: Config, weight_bytes: int, context: int = DEFAULT_CONTEXT) -> int:
     """What running takes: the weights (the drafter's included), the cache and scratch."""
     return weight_bytes + config.cache_bytes(context) + scratch_bytes(config)
+
+
+def least_bytes(config: Config, weight_bytes: int) -> int:
+    """What the loader insists on: no context, so that whatever `--fit` made passes."""
+    return weight_bytes + min(scratch_bytes(config), weight_bytes // 8)
+
+
+def streaming_reserve(config: Config, weight_bytes: int) -> int:
+    """What a cache of streamed experts leaves free. Both caps on size matter only to toy models."""
+    return min(needed_bytes(config, 0) + _INTERPRETER_BYTES, weight_bytes // 8)
 
 
 def default_working_set(ram: int) -> int:

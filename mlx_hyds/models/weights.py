@@ -24,10 +24,6 @@ SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
 Pieces = tuple[tuple[Stored, int], ...]
 
 
-class _Missing(InputError):
-    pass
-
-
 def drafter_kind(names: Iterable[str]) -> str | None:
     """`mtp`, `dspark` or None, from a checkpoint's tensor names in any spelling."""
     names = list(names)
@@ -48,7 +44,7 @@ def find_weights(
 ) -> dict[str, Weight]:
     """Where each parameter of the unquantized `model` is stored. Nothing is read.
 
-    A tensor that is unknown or misshapen is an error, and so is a missing one unless `partial`.
+    A tensor that is unknown, misshapen or missing is an error. `partial` leaves it out instead.
     """
     finder = _Finder(config, tensors)
     parameters = dict(tree_flatten(model.parameters()))
@@ -56,7 +52,7 @@ def find_weights(
     for name, parameter in parameters.items():
         try:
             found[name] = finder.find(name, parameter.shape)
-        except _Missing:
+        except InputError:  # with shards absent, codes may also be parted from their scales
             if not partial:
                 raise
     if not partial:
@@ -151,10 +147,10 @@ class _Finder:
         self.used.update(parts)
         return recognize(tuple(self.spelled[part] for part in parts), self.tensors, *shapes)
 
-    def _missing(self, name: str) -> _Missing:
+    def _missing(self, name: str) -> InputError:
         released = self.table.as_released(name)
         also = f" (released as {released!r})" if released != name else ""
-        return _Missing(f"the checkpoint lacks tensor {name!r}{also}, which config.json implies")
+        return InputError(f"the checkpoint lacks tensor {name!r}{also}, which config.json implies")
 
     def refuse_leftovers(self, parameters: Mapping[str, mx.array]) -> None:
         for name in sorted(self.spelled.keys() - self.used):

@@ -1,23 +1,31 @@
 """The model as stock mlx-lm sees it."""
 
 import hashlib
+import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from mlx_hyds import settings
+from mlx_hyds.cache import Step
 from mlx_hyds.draft import Engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
-from mlx_hyds.models.weights import drafter_kind
+from mlx_hyds.models.weights import drafter_kind, find_weights
+from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
+from mlx_hyds.parallel.pool import Pool
+from mlx_hyds.parallel.source import Source
+from mlx_hyds.parallel.streaming import is_routed
+from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.register import loading_from
-from mlx_hyds.plugin.weights import prepare_config, quantize_like, sanitize
+from mlx_hyds.plugin.register import loading
+from mlx_hyds.plugin.weights import as_parameters, prepare_config, quantize_like
 
 
 class ModelArgs:
@@ -33,6 +41,11 @@ class Model(Network):
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
         self.drafting = Engine()
+        self.source: Source | None = None  # until the weights are read
+        self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
+        self.pools: list[Pool] = []  # if the experts stream from the disk
+        self.stage: Stage | None = None  # in a pipeline
+        self.model.pipeline = partial(placement.split_by_layer, weakref.proxy(self))
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -45,15 +58,41 @@ class Model(Network):
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         if (drafter := drafter_kind(weights)) is not None:
             self.add_drafter(drafter)
-        return sanitize(self, weights)
+        call = loading()
+        found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
+        self.unloaded = [name for name, _ in tree_flatten(self.parameters()) if name not in found]
+        self.source = call and Source(call.folder, found)
+        return as_parameters(found, weights)
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
-        if loading_from() is not None:
-            quantize_like(self, dict(file_or_weights))
-        super().load_weights(file_or_weights, strict)
-        if strict and loading_from() is not None:  # a whole checkpoint, in its final formats
+        is_file = isinstance(file_or_weights, str)
+        weights = dict(mx.load(file_or_weights) if is_file else file_or_weights)
+        if self.pools and any(map(is_routed, weights)):
+            raise InputError("experts that stream from the disk cannot take an adapter")
+        if call := loading():
+            quantize_like(self, weights)
+        super().load_weights(list(weights.items()), strict)
+        if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
+        if call and self.source and not call.lazy:
+            placement.stream_if_too_large(self, self.source)
+            self.source = None
         return self
+
+    def require_loaded(self) -> None:
+        """mlx-lm's `sharded_load` is not strict, and would run on random weights."""
+        if self.unloaded and self.source:
+            raise InputError(
+                f"tensor {self.unloaded[0]!r} is missing or misshapen in {self.source.folder}"
+            )
+
+    def shard(self, group: Group | None = None, whole_experts: bool | None = None) -> None:
+        """Splits the tensors. Experts are split by width if that divides, unless told otherwise."""
+        placement.split_by_tensor(self, group or mx.distributed.init(), whole_experts)
+
+    def forward(self, step: Step, *args: Any, **options: Any) -> mx.array:
+        logits = super().forward(step, *args, **options)
+        return logits if self.stage is None else from_first_rank(logits, self.stage.group)
 
     def make_cache(self) -> list[HydsCache]:
         """The first holds everything. The rest are there because mlx-lm counts one per layer."""
@@ -65,7 +104,8 @@ class Model(Network):
         norm = self.model.norm.weight
         digest = hashlib.sha256(bytes(memoryview(norm.astype(mx.float32)))).hexdigest()[:12]
         dtype = str(norm.dtype).rpartition(".")[2]
-        return f"{self.model_type}, {self.config.num_hidden_layers} layers, {dtype}, {digest}"
+        layers = self.stage.layers if self.stage else range(self.config.num_hidden_layers)
+        return f"{self.model_type}, layers {layers[0]} to {layers[-1]}, {dtype}, {digest}"
 
     def __call__(  # type: ignore[override]
         self,

@@ -14,7 +14,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
@@ -25,12 +25,19 @@ NEIGHBOURS = {"hy_v4_vl": "hy_v4", "hy_v4_flash": "hy_v4"}
 # Private names, so that no module of mlx-lm's is ever shadowed.
 ALIAS = "hyds_{}"
 
-_folder: ContextVar[Path | None] = ContextVar("folder", default=None)
+
+class Loading(NamedTuple):
+    folder: Path
+    lazy: bool
+    strict: bool
 
 
-def loading_from() -> Path | None:
-    """The folder that mlx-lm's `load_model` is reading, which it does not tell the model."""
-    return _folder.get()
+_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
+
+
+def loading() -> Loading | None:
+    """The call of mlx-lm's `load_model` that is under way, of which it tells the model nothing."""
+    return _loading.get()
 
 
 def hook_active() -> bool:
@@ -47,11 +54,13 @@ def register() -> None:
         return
     # Look everything up first: if a later mlx-lm lacks one of these names, it is left as it was.
     generate = sys.modules["mlx_lm.generate"]  # the attribute of that name is a function
-    load_model = _remembering_folder(utils.load_model)
+    load_model = _remembering(utils.load_model)
     load_tokenizer = _adapting_tokenizer(utils._load_tokenizer)
     make_cache = _refusing_a_size(cache.make_prompt_cache)
+    sharded_load, save_model = _made_strict(utils.sharded_load), _refusing_parts(utils.save_model)
 
     utils.load_model, utils._load_tokenizer = load_model, load_tokenizer
+    utils.sharded_load, utils.save_model = sharded_load, save_model
     for module in (cache, generate):
         vars(module)["make_prompt_cache"] = make_cache
     cache.HydsCache = _SavedCache
@@ -65,16 +74,43 @@ def _upstream_has(model_type: str) -> bool:
     return importlib.util.find_spec(f"mlx_lm.models.{model_type}") is not None
 
 
-def _remembering_folder(load_model: Callable[..., Any]) -> Callable[..., Any]:
+def _remembering(load_model: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load_model)
-    def load(model_path: Path, *args: Any, **options: Any) -> Any:
-        previous = _folder.set(Path(model_path))
+    def load(
+        model_path: Path, lazy: bool = False, strict: bool = True, *args: Any, **options: Any
+    ) -> Any:
+        previous = _loading.set(Loading(Path(model_path), lazy, strict))
         try:
-            return load_model(model_path, *args, **options)
+            return load_model(model_path, lazy, strict, *args, **options)
         finally:
-            _folder.reset(previous)
+            _loading.reset(previous)
 
     return load
+
+
+def _is_ours(model: Any) -> bool:
+    return type(model).__module__.startswith("mlx_hyds.")
+
+
+def _made_strict(sharded_load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(sharded_load)
+    def load(*args: Any, **options: Any) -> Any:
+        loaded = sharded_load(*args, **options)
+        if _is_ours(loaded[0]):
+            loaded[0].require_loaded()
+        return loaded
+
+    return load
+
+
+def _refusing_parts(save_model: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save_model)
+    def save(save_path: Any, model: Any, **options: Any) -> Any:
+        if _is_ours(model) and model.pools:
+            raise InputError("cannot save a model whose experts stream from the disk")
+        return save_model(save_path, model, **options)
+
+    return save
 
 
 def _adapting_tokenizer(load_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,7 +130,7 @@ def _refusing_a_size(make_cache: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(make_cache)
     def make(model: Any, max_kv_size: int | None = None) -> Any:
-        if max_kv_size is not None and type(model).__module__.startswith("mlx_hyds."):
+        if max_kv_size is not None and _is_ours(model):
             raise InputError(
                 "--max-kv-size does not apply: this model picks its keys from the whole context. "
                 "--kv-bits shrinks its cache"

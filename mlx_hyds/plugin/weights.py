@@ -9,7 +9,6 @@ from mlx_lm.utils import infer_quant_config
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.checkpoint.weights import Weight, scale_bytes
 from mlx_hyds.errors import InputError
-from mlx_hyds.models.weights import find_weights
 
 
 def prepare_config(config: dict) -> None:
@@ -26,20 +25,13 @@ def prepare_config(config: dict) -> None:
         config["quantization"] = {k: v for k, v in settings.items() if not k.endswith(".gate")}
 
 
-def sanitize(
-    model: nn.Module, weights: dict[str, mx.array], *, partial: bool = False
-) -> dict[str, mx.array]:
-    """The checkpoint's arrays as the model's parameters, still unread.
-
-    `partial` leaves out the parameters whose shards are absent, as a pipeline stage needs.
-    """
+def as_parameters(found: dict[str, Weight], weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    """The checkpoint's arrays as the parameters `found` among them, still unread."""
 
     def fetch(name: str, start: int, stop: int) -> mx.array:
         *rows, width = weights[name].shape
         return weights[name].reshape(math.prod(rows), width)[start:stop]
 
-    # `sharded_load` first builds the model from a folder that has no shard yet.
-    found = find_weights(model, model.config, weights, partial=partial or not weights)
     parameters: dict[str, mx.array] = {}
     # On the GPU, a command buffer that waits for a slow disk is killed for taking too long.
     with mx.stream(mx.cpu):

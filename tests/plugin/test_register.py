@@ -12,7 +12,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models import cache
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin.register import hook_active, loading_from, register
+from mlx_hyds.plugin.register import hook_active, loading, register
 from tests.chat.stand_ins import write_babbler
 from tests.tiny import CONFIGS, random_tokens, tiny_model
 
@@ -89,11 +89,11 @@ def test_stock_load_builds_our_model_and_tells_it_the_folder(tmp_path, model_typ
     seen = []
 
     def classes(config):
-        seen.append(loading_from())
+        seen.append(loading().folder)
         return utils._get_classes(config)
 
     utils.load_model(tmp_path, get_model_classes=classes)
-    assert (seen, loading_from()) == ([tmp_path], None)
+    assert (seen, loading()) == ([tmp_path], None)
 
 
 def test_a_neighbouring_type_is_refused_by_name(tmp_path):

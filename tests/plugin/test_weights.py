@@ -6,11 +6,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
 
 import mlx_hyds
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.weights import drafter_kind
-from mlx_hyds.plugin.weights import sanitize
 from tests import oracle
 from tests.releases import assert_same_arrays, load, read_checkpoint, save_checkpoint, small_release
 from tests.tiny import CONFIGS, tiny_model
@@ -170,11 +170,12 @@ def test_loading_is_strict_and_names_the_tensor(base, name, value, cause, tmp_pa
     assert name.removesuffix(".scale") in str(error.value)
 
 
-def test_a_pipeline_stage_may_hold_only_its_own_layers():
+def test_a_pipeline_stage_may_hold_only_its_own_layers(tmp_path):
     model = tiny_model("hy_v4")
     own = {name: array for name, array in parameters(model).items() if ".layers.0." not in name}
-    assert_same_arrays(sanitize(model, own, partial=True), own)
-    assert sanitize(model, {}) == {}
+    stage, _ = load_model(save_checkpoint(tmp_path, CONFIGS["hy_v4"], own), strict=False)
+    assert set(stage.unloaded) == parameters(model).keys() - own.keys()
+    assert_same_arrays({name: parameters(stage)[name] for name in own}, own)
 
 
 @pytest.mark.parametrize(

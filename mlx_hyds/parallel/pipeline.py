@@ -1,0 +1,134 @@
+"""Each rank runs some of the layers. As in mlx-lm, rank 0 has the last ones.
+
+Rank 0 also has the head and the drafter, and gives every rank the logits.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_hyds.cache import Step
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config, DeepseekV4Config, HyV4Config
+from mlx_hyds.models.network import Network
+from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.linears import MOST_ROWS
+
+Group = mx.distributed.Group
+Passed = tuple[Streams, mx.array | None]
+
+
+def divide_layers(config: Config, memories: Sequence[int]) -> list[range]:
+    """Each rank's layers, in proportion to its memory.
+
+    This goes by the config alone, because mlx-lm asks before it has downloaded any weights.
+    """
+    layers, ranks = config.num_hidden_layers, len(memories)
+    targets = config.dspark_target_layer_ids if isinstance(config, DeepseekV4Config) else ()
+    # A drafter weighs as much as a layer per stage, and must be with the layers that it reads.
+    drafter, last = len(targets) or 1, max(layers - min(targets, default=layers), 1)
+    if (most := layers - last + 1) < ranks:
+        raise InputError(f"this model's layers fill a pipeline of 1 to {most} ranks, not {ranks}")
+    counts = np.array([last, *[1] * (ranks - 1)])
+    extra = np.array([drafter, *[0] * (ranks - 1)])
+    while counts.sum() < layers:
+        counts[np.argmin((counts + extra + 1) / np.array(memories))] += 1
+    ends = (layers - np.cumsum(counts) + counts).tolist()
+    return [range(end - count, end) for end, count in zip(ends, counts.tolist(), strict=True)]
+
+
+class Elsewhere(nn.Module):
+    """Stands for a block on another rank."""
+
+    def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
+        if streams.branch is None:  # blocks return one, though nothing will read this
+            streams = Streams(streams.values, mx.zeros(streams.values.shape[:3]))
+            streams = streams.add(streams.values[:, :, 0])
+        return streams, chosen
+
+
+class Unused(nn.Module):
+    """Stands for the embedding or the head, where only the shape of its output matters."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.zeros((*x.shape[:2], self.width))
+
+
+class Link(Elsewhere):
+    """Stands for the neighbouring block, on the rank before or after.
+
+    Messages are queued at once. Left lazy, two of them could be evaluated in either order, and
+    in prefill nothing would evaluate the send at all.
+    """
+
+    def __init__(self, config: Config, layer: int, group: Group) -> None:
+        super().__init__()
+        shared = isinstance(config, HyV4Config) and config.indexer_types[layer] == "shared"
+        self.group, self.top_k = group, config.index_topk if shared else 0
+
+    def choices(self, step: Step) -> int:
+        """How many chosen tokens per query must cross with the streams."""
+        return self.top_k if step.ends.max() > self.top_k else 0
+
+
+class Send(Link):
+    def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
+        message = streams.settled().flatten(2).view(mx.uint8)
+        if self.choices(step):
+            assert chosen is not None
+            message = mx.concatenate([message, chosen.view(mx.uint8)], axis=-1)
+        mx.async_eval(mx.distributed.send(message, self.group.rank() - 1, group=self.group))
+        return streams, chosen
+
+
+class Receive(Link):
+    def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
+        like = streams.values
+        width = math.prod(like.shape[2:]) * like.itemsize
+        shape = (step.batch, step.length, width + 4 * self.choices(step))
+        message = mx.distributed.recv(shape, mx.uint8, self.group.rank() + 1, group=self.group)
+        # A chunk takes seconds to arrive, and macOS kills a command buffer that waits so long.
+        (mx.async_eval if step.length <= MOST_ROWS else mx.eval)(message)
+        values = message[..., :width].view(like.dtype).reshape(like.shape)
+        chosen = message[..., width:].view(mx.int32) if self.choices(step) else None
+        return super().__call__(Streams(values), chosen, step)
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: range
+    group: Group
+
+    def drop_the_rest(self, network: Network) -> None:
+        """Lets go of what other ranks hold, before it has been read."""
+        config, trunk = network.config, network.model
+        for layer in set(range(config.num_hidden_layers)) - set(self.layers):
+            trunk.layers[layer] = Elsewhere()
+        if self.group.rank() == 0:
+            return
+        network.pop("mtp", None)
+        trunk.pop("mtp_layers", None)
+        if not config.tie_word_embeddings:
+            network.lm_head = Unused(config.vocab_size)
+            if self.layers.start > 0:
+                trunk.embed_tokens = Unused(config.hidden_size)
+
+    def connect(self, network: Network) -> None:
+        config, layers = network.config, network.model.layers
+        if (start := self.layers.start) > 0:
+            layers[start - 1] = Receive(config, start, self.group)
+        if (stop := self.layers.stop) < len(layers):
+            layers[stop] = Send(config, stop, self.group)
+
+
+def from_first_rank(array: mx.array, group: Group) -> mx.array:
+    """Rank 0's `array`. The others' is never evaluated."""
+    return mx.distributed.all_sum(mx.zeros_like(array) if group.rank() else array, group=group)

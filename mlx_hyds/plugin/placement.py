@@ -1,0 +1,130 @@
+"""Where a loaded model's weights go: all in memory, partly on the SSD, or on several ranks."""
+
+import atexit
+import sys
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.generate import generation_stream
+
+from mlx_hyds import settings
+from mlx_hyds.draft.ranked import ranked_engine
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import budget
+from mlx_hyds.models.self_check import launchers_of
+from mlx_hyds.ops.dispatch import OPS, kernel_mode
+from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers
+from mlx_hyds.parallel.source import Source
+from mlx_hyds.parallel.streaming import is_routed, kinds_of, stream_experts
+from mlx_hyds.parallel.tensor import Split, split_tensors
+from mlx_hyds.settings import GIB
+
+if TYPE_CHECKING:
+    from mlx_hyds.plugin.model import Model
+
+
+def stream_if_too_large(model: "Model", source: Source) -> None:
+    sizes = {name: weight.lossless.nbytes(weight.shape) for name, weight in source.weights.items()}
+    total, limit = sum(sizes.values()), settings.memory_limit()
+    if budget.least_bytes(model.config, total) <= limit:
+        return
+    resident = sum(size for name, size in sizes.items() if not is_routed(name))
+    reserved = budget.streaming_reserve(model.config, total)
+    least = resident + reserved + sum(kind.slot_bytes for kind in kinds_of(source.weights))
+    if least > limit:
+        raise InputError(
+            f"even with its experts on the SSD this model needs {_gib(least)}, and may use "
+            f"{_gib(limit)}{_advice(least)}"
+        )
+    room = limit - resident - reserved
+    model.pools, model.replays = stream_experts(model, source, room), None
+    mx.set_cache_limit(reserved // 8)  # by default MLX keeps freed buffers up to all of memory
+    print(
+        f"mlx_hyds: {_gib(total)} of weights do not fit {_gib(limit)}, so experts stream from the "
+        f"SSD through a cache of {_gib(min(room, total - resident))}"
+        + _advice(budget.needed_bytes(model.config, total)),
+        file=sys.stderr,
+    )
+
+
+def split_by_tensor(model: "Model", group: Group, whole_experts: bool | None) -> None:
+    if (source := model.source) is None:
+        raise InputError("only a model that mlx-lm has loaded with lazy=True can be split")
+    model.require_loaded()
+    split = Split(model.config, source.weights, group.rank(), group.size(), whole_experts)
+    _require_room(model, split.nbytes, group)
+    if group.size() > 1:
+        split_tensors(model, source, split, group)
+        _agree_on_kernels(model, group)
+        _join(model, group, pipeline=False)
+
+
+def split_by_layer(model: "Model", group: Group) -> None:
+    """mlx-lm calls this twice, the first time to learn which shards to download."""
+    memories = _from_all_ranks([settings.memory_limit() >> 10], group)
+    layers = divide_layers(model.config, [memory for (memory,) in memories])[group.rank()]
+    model.model.start_idx, model.model.end_idx = layers.start, layers.stop
+    model.stage, model.replays = Stage(layers, group), None
+    model.stage.drop_the_rest(model)
+    own = dict(tree_flatten(model.parameters()))
+    model.unloaded = [name for name in model.unloaded if name in own]
+    # mlx-lm evaluates them before `require_loaded` can object, and random ones are huge.
+    model.update(tree_unflatten([(name, mx.zeros(0)) for name in model.unloaded]))
+    if not model.unloaded:
+        _require_room(model, sum(array.nbytes for array in own.values()), group)
+    _agree_on_kernels(model, group)
+    model.stage.connect(model)
+    _join(model, group, pipeline=True)
+
+
+def _require_room(model: "Model", weight_bytes: int, group: Group) -> None:
+    needed, limit = budget.least_bytes(model.config, weight_bytes), settings.memory_limit()
+    if needed > limit:
+        raise InputError(
+            f"rank {group.rank()} of {group.size()} needs {_gib(needed)} for its share of this "
+            f"model, and has {_gib(limit)}{_advice(needed)}"
+        )
+
+
+def _agree_on_kernels(model: "Model", group: Group) -> None:
+    """What ranks compute alike must round alike, or they would choose different experts.
+
+    So an op leaves its kernel on every rank if it does on any.
+    """
+    mode = kernel_mode()
+    doubted = set(OPS) if mode == "off" else set()
+    if mode == "auto" and not model.unloaded:
+        doubted = {op.name for op, launcher in launchers_of(model) if not op.trusts(launcher)}
+    depth, names = settings.draft_depth(), sorted(OPS)
+    mine = [-1 if depth is None else depth, *(name in doubted for name in names)]
+    depths, *votes = zip(*_from_all_ranks(mine, group), strict=True)
+    if len(set(depths)) > 1:
+        raise InputError("MLX_HYDS_DRAFT must be the same on every rank")
+    for name, doubts in zip(names, votes, strict=True):
+        if any(doubts) and mode != "off":
+            OPS[name].withdraw()
+            model.replays = None  # tracing fuses a definition's steps, which changes their rounding
+
+
+def _join(model: "Model", group: Group, *, pipeline: bool) -> None:
+    model.drafting = ranked_engine(group, pipeline=pipeline)
+    # Generation runs a step ahead. A rank that left before finishing it would break the others'.
+    atexit.register(mx.synchronize, generation_stream)
+
+
+def _from_all_ranks(values: list[int], group: Group) -> list[list[int]]:
+    mine = mx.array([values], mx.int64)
+    return mx.distributed.all_gather(mine, group=group, stream=mx.cpu).tolist()  # type: ignore[return-value]
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.3g} GiB"
+
+
+def _advice(needed: int) -> str:
+    """The command that raises Metal's limit, if that is the limit and this Mac has the memory."""
+    is_metals = settings.memory_limit() == mx.device_info().get("max_recommended_working_set_size")
+    if is_metals and needed <= budget.largest_working_set(settings.installed_memory()):
+        return f"; it would fit after `{budget.wired_limit_command(needed)}`"
+    return ""

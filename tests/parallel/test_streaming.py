@@ -1,0 +1,149 @@
+"""Experts read from the disk give what resident ones give."""
+
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import save_model
+
+import mlx_hyds
+from mlx_hyds import settings
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import budget
+from mlx_hyds.parallel.residency import Residency
+from mlx_hyds.parallel.streaming import kinds_of, stream_experts
+from mlx_hyds.plugin import placement
+from mlx_hyds.settings import GIB
+from tests.releases import load, small_release, sparse_release
+from tests.tiny import random_tokens, relative_error
+
+MANY = {"n_routed_experts": 24, "moe_intermediate_size": 128}
+
+
+@pytest.fixture(params=["fp4", "bf16"])
+def folder(request, tmp_path):
+    release = small_release(tmp_path / "release", request.param, drafter="mtp", **MANY)
+    mlx_hyds.convert(release, tmp_path / "model", dtype="float32", quiet=True)
+    return tmp_path / "model"
+
+
+def streamed(folder, slots):
+    model = load(folder, lazy=True)
+    (kind,) = kinds_of(model.source.weights)
+    model.pools = stream_experts(model, model.source, slots * kind.slot_bytes + 8)
+    model.replays = None
+    assert len(model.pools[0].residency.expert_in) == slots
+    return model
+
+
+def logits(model):
+    tokens, cache = random_tokens(48), model.make_cache()
+    pieces = mx.split(tokens, [40, 41, 42, 43], axis=1)
+    return mx.concatenate([model(piece, cache) for piece in pieces], axis=1)
+
+
+def test_every_cache_size_gives_the_resident_logits(folder):
+    expected = logits(load(folder))
+    for slots in (1, 2, 3, 5, 17, 40, 72):
+        model = streamed(folder, slots)
+        assert relative_error(logits(model), expected) < 1e-5, slots
+        assert model.pools[0].residency.evictions or slots > 17
+
+
+def test_in_bfloat16_the_cache_size_changes_no_bit(tmp_path):
+    folder = small_release(tmp_path, "fp4", **MANY)
+    assert mx.array_equal(logits(streamed(folder, 1)), logits(streamed(folder, 60)))
+
+
+def test_on_the_expert_kernels(folder, metal):
+    actual = logits(streamed(folder, 5))
+    assert metal.launches["experts_up"] and metal.launches["experts_down"]
+    assert relative_error(actual, logits(load(folder))) < 1e-5
+
+
+def test_a_chunk_reads_each_expert_once_and_hash_layers_are_read_early(tmp_path):
+    model = streamed(small_release(tmp_path, "fp4", num_hash_layers=3, **MANY), 24)
+    (pool,), read = model.pools, []
+    ranges = pool.ranges
+    pool.ranges = lambda expert, slot: read.append(expert) or ranges(expert, slot)
+    mx.eval(model(random_tokens(1)))
+    assert (pool.residency.hits, pool.residency.misses) == (6, 2)
+    read.clear()
+    mx.eval(model(random_tokens(200)))
+    assert len(read) == len(set(read)) > 60
+
+
+def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, capsys):
+    def generate(model):
+        return [token for token, _ in generate_step(random_tokens(9)[0], model, max_tokens=12)]
+
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
+    expected = generate(load(folder))
+    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", str(0.9 * size / GIB))
+    model = load(folder)
+    assert re.fullmatch(r"mlx_hyds: .* experts stream from the SSD .*\n", capsys.readouterr().err)
+    assert generate(model) == expected and model.pools[0].residency.misses
+
+    with pytest.raises(InputError, match="cannot save"):
+        save_model(folder.parent / "saved", model)
+    with pytest.raises(InputError, match="adapter"):
+        model.load_weights([("model.layers.1.ffn.switch_mlp.up_proj.lora_a", mx.ones(1))], False)
+    with pytest.raises(InputError, match="cannot be trained"):
+        model.train()(random_tokens(2))
+
+
+@pytest.mark.parametrize("damage", ["vanishes", "shrinks"])
+def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage):
+    expected, model = logits(load(folder)), streamed(folder, 4)
+    mx.eval(model.parameters(), logits(model))
+    shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    data = shard.read_bytes()
+    shard.unlink() if damage == "vanishes" else shard.write_bytes(data[: len(data) // 3])
+    with pytest.raises(InputError, match=f"cannot read an expert.*{shard.name}"):
+        logits(model)
+    shard.write_bytes(data)
+    assert relative_error(logits(model), expected) < 1e-5
+
+
+def test_flash_says_what_it_needs_when_even_the_rest_does_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "8")
+    with pytest.raises(InputError, match=r"needs 1\d\.?\d? GiB, and may use 8 GiB"):
+        load(sparse_release(tmp_path, "flash", n_routed_experts=32))
+
+
+def test_a_base_release_must_be_converted_to_stream(tmp_path):
+    model = load(small_release(tmp_path, "base"), lazy=True)
+    with pytest.raises(InputError, match="mlx_hyds convert"):
+        stream_experts(model, model.source, 0)
+
+
+def test_what_fit_makes_never_streams(tmp_path):
+    plan = mlx_hyds.convert(
+        sparse_release(tmp_path / "r", "flash", num_hidden_layers=4),
+        tmp_path / "out",
+        fit=24,
+        context=1,
+        dry_run=True,
+        quiet=True,
+    )
+    least = budget.least_bytes(plan.source.config, plan.total_bytes)
+    assert 0.8 * budget.largest_working_set(24 * GIB) < least <= plan.needed_bytes
+
+
+def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 96 * GIB})
+    monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
+    assert "iogpu.wired_limit_mb=102400" in placement._advice(100 * GIB)
+    assert placement._advice(125 * GIB) == ""
+
+
+def test_often_used_experts_outlast_a_scan():
+    residency, none = Residency(experts=100, slots=4, layers=1), np.array([], int)
+    for expert in [7, 7, 7, 8, 8, *range(10, 100)]:
+        residency.use(used := np.array([expert]))
+        if residency.slot_of[expert] < 0:
+            residency.admit(used, none)
+    assert {7, 8} < set(residency.expert_in)
