@@ -84,6 +84,7 @@ def measure(command: list, source: Path, out: Path) -> tuple[float, float]:
         if status:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
+    out.mkdir(exist_ok=True)  # a dry run makes none
     flush(out)
     seconds = time.perf_counter() - start
     shutil.rmtree(out)
@@ -106,6 +107,7 @@ def compare_time(scratch: Path, layers: int, rounds: int, peer: str | None) -> N
     commands = {
         "cp": ["cp", "-R", *real_copy, source, out],
         "mlx_hyds": converter(sys.executable, "mlx_hyds", source, out),
+        "plan only": [*converter(sys.executable, "mlx_hyds", source, out), "--dry-run"],
         **({"mlx-vlm": converter(peer, "mlx_vlm", source, out)} if peer else {}),
     }
     results: dict[str, list] = {name: [] for name in commands}

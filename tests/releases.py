@@ -12,6 +12,7 @@ from mlx_lm.utils import load_model
 from mlx_hyds.checkpoint.header import LABELS
 from mlx_hyds.converter.release import write_release, write_shards
 from mlx_hyds.models import build, keeps_float32, read_config
+from mlx_hyds.tools import synthetic
 from tests.tiny import CONFIGS, random_weights
 
 LAYOUTS = {"fp4": "deepseek_v4", "base": "deepseek_v4", "bf16": "hy_v4", "mxfp8": "hy_v4"}
@@ -21,41 +22,22 @@ TINY_DSPARK = {
     "dspark_noise_token_id": 319,
 }
 
-# Only what differs from transformers' defaults, which for DeepSeek are mostly Flash's.
-FLASH = {
-    "model_type": "deepseek_v4",
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "num_hidden_layers": 43,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
-    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
-    "torch_dtype": "bfloat16",
-}
-PRO = FLASH | {
-    "hidden_size": 7168,
-    "num_hidden_layers": 61,
-    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
-    "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "o_groups": 16,
-    "n_routed_experts": 384,
-    "moe_intermediate_size": 3072,
-    "routed_scaling_factor": 2.5,
-    "index_topk": 1024,
-}
-HY4 = {
-    "model_type": "hy_v4",
-    "architectures": ["HYV4ForCausalLM"],
-    "hidden_size": 6144,
-    "num_hidden_layers": 78,
-    "max_position_embeddings": 1048576,
-    "num_attention_heads": 64,
-    "q_lora_rank": 2048,
-    "index_n_heads": 32,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 10000000},
-    "torch_dtype": "bfloat16",
-}
+
+def _at_full_depth(name, architecture, layers, **changes):
+    """The synthetic models have the real widths, and three layers."""
+    shallow = ("num_hash_layers", "indexer_types")  # the defaults are the releases'
+    config = {key: value for key, value in synthetic.CONFIGS[name].items() if key not in shallow}
+    config |= {"architectures": [architecture], "torch_dtype": "bfloat16"}
+    return config | {"num_hidden_layers": layers, **changes}
+
+
+FLASH = _at_full_depth(
+    "flash", "DeepseekV4ForCausalLM", 43, compress_ratios=[0, 0, *[4, 128] * 20, 4, 0]
+)
+PRO = _at_full_depth(
+    "pro", "DeepseekV4ForCausalLM", 61, compress_ratios=[128, 128, *[4, 128] * 29, 4, 0]
+)
+HY4 = _at_full_depth("hy4", "HYV4ForCausalLM", 78)
 FLASH_0731 = FLASH | {"dspark_target_layer_ids": [40, 41, 42]}
 PRO_0813 = PRO | {"dspark_target_layer_ids": [58, 59, 60], "dspark_markov_rank": 512}
 
