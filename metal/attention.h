@@ -34,13 +34,13 @@ struct Keys {
     return position < 0 ? -1 : position % ring_rows;
   }
 
-  // Row -1 reads as row 0, so that no branch stands before a load. Channels past the end are 0.
+  // A branch around a load would make the next one wait for it. So row -1 reads as row 0, and
+  // channels past the end as the last ones: they meet a query of zeros, and are never stored.
   template <int COUNT>
   METAL_FUNC void load(int part, int row, int at, thread float* values) const thread {
     const size_t first = size_t(metal::max(row, 0)) * WIDTH;
-    if (at >= WIDTH) {
-      UNROLL for (int i = 0; i < COUNT; i++) values[i] = 0.0f;
-    } else if (part == IN_WINDOW) {
+    at = metal::min(at, WIDTH - COUNT);
+    if (part == IN_WINDOW) {
       load_channels<COUNT>(ring.skip(first), at, values);
     } else {
       load_channels<COUNT>(entries.skip(first), at, values);

@@ -4,13 +4,31 @@
 #include "common.h"
 
 constant constexpr int THREADS = SIMDGROUPS * LANES, PER_THREAD = (DIMS + THREADS - 1) / THREADS;
+constant constexpr bool RAGGED = DIMS % THREADS != 0;
 
-// The sum of one row of a token's partials, in every lane.
-template <typename Partials>
-METAL_FUNC float total(Partials partials, int mix, int lane) {
-  float sum = 0.0f;
-  for (int slice = lane; slice < SLICES; slice += LANES) sum += partials[mix * SLICES + slice];
-  return simd_sum(sum);
+// COUNT of a token's normed mixes from FIRST on, in every lane. Everything else waits for these,
+// so all their loads are issued together, with no branch or sum across lanes between them.
+template <int FIRST, int COUNT, typename Partials>
+METAL_FUNC void load_mixes(Partials partials, int lane, thread float* mixes) {
+  float sums[COUNT + 1];
+  UNROLL for (int i = 0; i <= COUNT; i++) {
+    const auto row = partials + (i < COUNT ? FIRST + i : int(MIXES)) * SLICES;
+    sums[i] = 0.0f;
+    UNROLL for (int first = 0; first < SLICES; first += LANES) {
+      const float part = row[metal::min(first + lane, SLICES - 1)];
+      sums[i] += first + lane < SLICES ? part : 0.0f;
+    }
+  }
+  const float inverse = metal::precise::rsqrt(simd_sum(sums[COUNT]) / (STREAMS * DIMS) + MIX_EPS);
+  UNROLL for (int i = 0; i < COUNT; i++) mixes[i] = simd_sum(sums[i]) * inverse;
+}
+
+// values[index]. Indexing by a variable would move them from registers to memory.
+template <int COUNT>
+METAL_FUNC float picked(thread const float* values, int index) {
+  float value = 0.0f;
+  UNROLL for (int i = 0; i < COUNT; i++) value = i == index ? values[i] : value;
+  return value;
 }
 
 // Lanes 4j + k hold a 4 x 4 matrix, padded with zeros.
@@ -44,43 +62,43 @@ const bool writes_back = threadgroup_position_in_grid.y == 1;
 if (writes_back && simd > 0) return;
 
 const auto sums = partials + token * (MIXES + 1) * SLICES;
-const float inverse = metal::precise::rsqrt(total(sums, MIXES, lane) / (STREAMS * DIMS) + MIX_EPS);
-#define LOGIT(part, mix) \
-  (total(sums, mix, lane) * inverse * static_cast<float>(scale[part]) + static_cast<float>(base[mix]))
+#define LOGIT(part, index, mix) \
+  (mix * static_cast<float>(scale[part]) + static_cast<float>(base[part * STREAMS + index]))
 
-if (writes_back) {
 #if PARTS > 1
-  UNROLL for (int k = 0; k < STREAMS; k++) {
-    const float logit = LOGIT(1, STREAMS + k);
-    if (lane == 0) post[token * STREAMS + k] = POST_GAIN * sigmoid(logit) + POST_EPS;
-  }
-#endif
+if (writes_back) {
+  float mixes[MIXES - STREAMS];
+  load_mixes<STREAMS, MIXES - STREAMS>(sums, lane, mixes);
+  const int k = lane % STREAMS;
+  const float taken = POST_GAIN * sigmoid(LOGIT(1, k, picked<STREAMS>(mixes, k))) + POST_EPS;
 #if PARTS > 2
   const bool inside = lane / 4 < STREAMS && lane % 4 < STREAMS;
-  const int element = inside ? lane / 4 * STREAMS + lane % 4 : -1;
-  float mine = 0.0f;
-  UNROLL for (int i = 0; i < STREAMS * STREAMS; i++) {
-    const float logit = LOGIT(2, 2 * STREAMS + i);
-    if (i == element) mine = logit;
-  }
-  mine = sinkhorn(mine, inside);
-  if (inside) comb[token * STREAMS * STREAMS + element] = mine;
+  const int element = inside ? lane / 4 * STREAMS + lane % 4 : 0;
+  const float mix = picked<STREAMS * STREAMS>(mixes + STREAMS, element);
+  const float share = sinkhorn(LOGIT(2, element, mix), inside);
+  if (inside) comb[token * STREAMS * STREAMS + element] = share;
 #endif
+  if (lane < STREAMS) post[token * STREAMS + lane] = taken;
   return;
 }
+#endif
 
 float pre[STREAMS];
-UNROLL for (int j = 0; j < STREAMS; j++) pre[j] = sigmoid(LOGIT(0, j)) + EPS;
-float collapsed[PER_THREAD], square = 0.0f;
+load_mixes<0, STREAMS>(sums, lane, pre);
+UNROLL for (int j = 0; j < STREAMS; j++) pre[j] = sigmoid(LOGIT(0, j, pre[j])) + EPS;
+float collapsed[PER_THREAD], gain[PER_THREAD], square = 0.0f;
 UNROLL for (int n = 0; n < PER_THREAD; n++) {
   const int channel = n * THREADS + simd * LANES + lane;
-  collapsed[n] = 0.0f;
-  if (channel >= DIMS) continue;
+  collapsed[n] = gain[n] = 0.0f;
+  if (RAGGED && channel >= DIMS) continue;
   UNROLL for (int j = 0; j < STREAMS; j++) {
     const float value = static_cast<float>(values[(token * STREAMS + j) * DIMS + channel]);
     collapsed[n] = metal::fma(pre[j], value, collapsed[n]);
   }
   square = metal::fma(collapsed[n], collapsed[n], square);
+#if NORMED
+  gain[n] = static_cast<float>(gains[channel]);  // among the stores, each would wait its turn
+#endif
 }
 
 #if NORMED
@@ -89,12 +107,9 @@ if (lane == 0) squares[simd] = square;
 threadgroup_barrier(mem_flags::mem_threadgroup);
 square = simd_sum(lane < SIMDGROUPS ? squares[lane] : 0.0f);
 const float factor = metal::precise::rsqrt(square / DIMS + NORM_EPS);
+UNROLL for (int n = 0; n < PER_THREAD; n++) collapsed[n] = collapsed[n] * factor * gain[n];
 #endif
 UNROLL for (int n = 0; n < PER_THREAD; n++) {
   const int channel = n * THREADS + simd * LANES + lane;
-  if (channel >= DIMS) continue;
-#if NORMED
-  collapsed[n] = collapsed[n] * factor * static_cast<float>(gains[channel]);
-#endif
-  x[token * DIMS + channel] = static_cast<T>(collapsed[n]);
+  if (!RAGGED || channel < DIMS) x[token * DIMS + channel] = static_cast<T>(collapsed[n]);
 }

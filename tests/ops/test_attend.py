@@ -176,7 +176,7 @@ def test_a_row_does_not_depend_on_its_company(layer, starts, dtype):
 @counts_bytes
 @decode_and_prefill
 def test_only_chosen_keys_are_read(length, metal):
-    layer = Layer(32, 64, 64, 8, window=0, entries=4000, top_k=16)
+    layer = Layer(32, 256, 256, 8, window=0, entries=4000, top_k=16)  # no lane is past the end
     args = arguments(layer, mx.bfloat16, runs([3000], length))
     attend(*args)
     (launch,) = metal.log
