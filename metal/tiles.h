@@ -6,20 +6,17 @@
 
 #include "common.h"
 
-METAL_FUNC int tile_row(int lane) { return ((lane / 4) & 4) + (lane / 2) % 4; }
-METAL_FUNC int tile_column(int lane) { return ((lane / 4) & 2) * 2 + (lane % 2) * 2; }
+METAL_FUNC int tile_row(int lane) { return ((lane >> 2) & 4) | ((lane >> 1) & 3); }
+METAL_FUNC int tile_column(int lane) { return ((lane >> 1) & 4) | ((lane << 1) & 2); }
 
-// a x b + c
+// a x b + c. Metal types a lane's elements as the whole matrix, so they are cast, as MLX does.
 METAL_FUNC float2 multiply_add(float2 a, float2 b, float2 c) {
-  simdgroup_float8x8 left, right, sum;
-  left.thread_elements()[0] = a.x;
-  left.thread_elements()[1] = a.y;
-  right.thread_elements()[0] = b.x;
-  right.thread_elements()[1] = b.y;
-  sum.thread_elements()[0] = c.x;
-  sum.thread_elements()[1] = c.y;
-  simdgroup_multiply_accumulate(sum, left, right, sum);
-  return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
+  simdgroup_float8x8 left, right, addend, sum;
+  reinterpret_cast<thread float2&>(left.thread_elements()) = a;
+  reinterpret_cast<thread float2&>(right.thread_elements()) = b;
+  reinterpret_cast<thread float2&>(addend.thread_elements()) = c;
+  simdgroup_multiply_accumulate(sum, left, right, addend);
+  return reinterpret_cast<thread float2&>(sum.thread_elements());
 }
 
 METAL_FUNC float max_of_row(float2 pair) {

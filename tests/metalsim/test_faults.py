@@ -146,6 +146,7 @@ def test_uninitialised_local_shows_as_nan():
         ("conversion from .*float.* to .*bfloat", "bfloat b = x[i];", ""),
         ("conversion from .*half.* to .*bfloat", "half h = 1; bfloat b = h;", ""),
         ("conversion from", "half4 h = 1; float4 f = h;", ""),
+        ("error", "simdgroup_float8x8 m(1); float2 pair = m.thread_elements();", ""),
         ("double", "double d = x[i];", ""),
         ("long long", "long long n = i;", ""),
         ("ambiguous", "out[i] = min(i, 3);", ""),

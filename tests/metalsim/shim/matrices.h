@@ -6,19 +6,26 @@ namespace metal {
 template <class T, int Columns = 8, int Rows = 8>
 class simdgroup_matrix {
   static_assert(Columns == 8 && Rows == 8 && is_floating_point_v<T>);
-  vec<T, 2> elements;
 
  public:
+  // Metal's has the type of all 64 elements, so it is no pair: it can be indexed, or cast to one.
+  struct storage_type {
+    vec<T, 2> sim_pair;
+    T& operator[](int i) { return sim_pair[i]; }
+    T operator[](int i) const { return sim_pair[i]; }
+  } sim_storage;
+
   simdgroup_matrix() = default;
 
   // As in Metal, the value goes on the diagonal.
   explicit simdgroup_matrix(T diagonal) {
     uint lane = sim::sim_lane(), row = sim::matrix_row(lane), column = sim::matrix_column(lane);
-    elements = {select(T(0), diagonal, row == column), select(T(0), diagonal, row == column + 1)};
+    sim_storage.sim_pair = {select(T(0), diagonal, row == column),
+                            select(T(0), diagonal, row == column + 1)};
   }
 
-  thread vec<T, 2>& thread_elements() thread { return elements; }
-  const thread vec<T, 2>& thread_elements() const thread { return elements; }
+  thread storage_type& thread_elements() thread { return sim_storage; }
+  const thread storage_type& thread_elements() const thread { return sim_storage; }
 };
 
 typedef simdgroup_matrix<float> simdgroup_float8x8;
@@ -28,7 +35,7 @@ typedef simdgroup_matrix<bfloat> simdgroup_bfloat8x8;
 template <class T, int Columns = 8, int Rows = 8>
 simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(T value) {
   simdgroup_matrix<T, Columns, Rows> filled;
-  filled.thread_elements() = value;
+  filled.sim_storage.sim_pair = value;
   return filled;
 }
 
@@ -44,14 +51,14 @@ inline ulong2 lane_offsets(ulong stride, ulong2 origin, bool transpose) {
   void simdgroup_load(thread simdgroup_matrix<T>& matrix, const space T* from, ulong stride = 8, \
                       ulong2 origin = 0, bool transpose = false) {                             \
     ulong2 at = lane_offsets(stride, origin, transpose);                                       \
-    matrix.thread_elements() = {from[at.x], from[at.y]};                                       \
+    matrix.sim_storage.sim_pair = {from[at.x], from[at.y]};                                    \
   }                                                                                            \
   template <class T>                                                                           \
   void simdgroup_store(simdgroup_matrix<T> matrix, space T* to, ulong stride = 8,              \
                        ulong2 origin = 0, bool transpose = false) {                            \
     ulong2 at = lane_offsets(stride, origin, transpose);                                       \
-    to[at.x] = matrix.thread_elements().x;                                                     \
-    to[at.y] = matrix.thread_elements().y;                                                     \
+    to[at.x] = matrix.sim_storage.sim_pair.x;                                                  \
+    to[at.y] = matrix.sim_storage.sim_pair.y;                                                  \
   }
 TRANSFERS(device) TRANSFERS(threadgroup)
 #undef TRANSFERS
@@ -59,11 +66,11 @@ TRANSFERS(device) TRANSFERS(threadgroup)
 template <class D, class A, class B, class C>
 void simdgroup_multiply_accumulate(thread simdgroup_matrix<D>& d, simdgroup_matrix<A> a,
                                    simdgroup_matrix<B> b, simdgroup_matrix<C> c, SIM_CALL_SITE) {
-  vec<A, 2> x = a.thread_elements();
-  vec<B, 2> y = b.thread_elements();
-  vec<C, 2> z = c.thread_elements();
+  vec<A, 2> x = a.sim_storage.sim_pair;
+  vec<B, 2> y = b.sim_storage.sim_pair;
+  vec<C, 2> z = c.sim_storage.sim_pair;
   ulong pair = sim::sim_multiply_accumulate(x.x, x.y, y.x, y.y, z.x, z.y, line);
-  d.thread_elements() = {D(as_type<float>(uint(pair))), D(as_type<float>(uint(pair >> 32)))};
+  d.sim_storage.sim_pair = {D(as_type<float>(uint(pair))), D(as_type<float>(uint(pair >> 32)))};
 }
 
 template <class D, class A, class B>
