@@ -51,13 +51,20 @@ class Mixing:
 
 
 def sinkhorn(logits: mx.array, rounds: int, eps: float) -> mx.array:
-    """Trained weights have not converged after the last round, so count and order matter."""
+    """Divides columns and rows in turn by their sums plus `eps`, from a softmax of the rows.
+
+    Trained weights have not converged after the last round, so count and order matter. Only the
+    divisors are updated, since at this size time goes by the number of operations: a row that has
+    been divided by r sums to (comb @ (1 / columns)) / r, and r times (that + eps) is its next one.
+    """
     comb = mx.softmax(logits, axis=-1) + eps
-    comb = comb / (comb.sum(axis=-2, keepdims=True) + eps)
+    transposed = comb.swapaxes(-1, -2)
+    ones = rows = mx.ones_like(comb[..., :1])
+    columns = mx.addmm(ones, transposed, ones, beta=eps)
     for _ in range(rounds - 1):
-        comb = comb / (comb.sum(axis=-1, keepdims=True) + eps)
-        comb = comb / (comb.sum(axis=-2, keepdims=True) + eps)
-    return comb
+        rows = mx.addmm(rows, comb, ones / columns, beta=eps)
+        columns = mx.addmm(columns, transposed, ones / rows, beta=eps)
+    return comb / (rows * columns.swapaxes(-1, -2))
 
 
 @Op

@@ -1,7 +1,8 @@
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from mlx_hyds.ops.hyper_connection import Mixing, Streams, hyper_connect
+from mlx_hyds.ops.hyper_connection import Mixing, Streams, hyper_connect, sinkhorn
 from mlx_hyds.ops.samples import Draw
 from tests.ops.compare import assert_close, assert_matches_definition
 from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone
@@ -55,3 +56,13 @@ def test_the_first_has_no_branch_and_the_head_writes_nothing_back(metal):
     head = parameters(draw, 4, 64, 1)
     _, after = assert_matches_definition(hyper_connect, streams, *head, SINKHORN, None)
     assert after.values is streams.values and after.post is None
+
+
+@pytest.mark.parametrize(("rounds", "eps"), [(1, 1e-6), (3, 0.05), (20, 1e-6)])
+@pytest.mark.parametrize("spread", [1.0, 30.0])  # trained biases reach -30
+def test_sinkhorn_equals_dividing_the_matrix_itself(rounds, eps, spread):
+    logits = Draw().normal([2, 50, 4, 4], scale=spread)
+    comb = np.array(mx.softmax(logits, axis=-1), np.float64) + eps
+    for axis in [-2, *[-1, -2] * (rounds - 1)]:
+        comb /= comb.sum(axis, keepdims=True) + eps
+    np.testing.assert_allclose(sinkhorn(logits, rounds, eps), comb, rtol=1e-5)
