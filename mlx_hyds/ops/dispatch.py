@@ -58,6 +58,7 @@ class Op(Generic[P, R]):
         self._kind: type[Launcher] | None = None
         self._launchers: dict[Key, Launcher] = {}
         self._trusted: dict[Key, Launcher | None] = {}
+        self._checked: dict[str, str] = {}  # by digest, since not every verdict gets stored
         self._warned = False
 
     def launcher(self, kind: L) -> L:
@@ -85,12 +86,16 @@ class Op(Generic[P, R]):
         return None if key is None else self._plan(key)
 
     def check(self, launcher: Launcher) -> str:
-        """Compares a launcher with the definition, and stores and returns the verdict."""
+        """Compares a launcher with the definition, and returns the verdict.
+
+        It is stored unless it is an error, which may say no more than that memory was short.
+        """
         try:
-            verdict = self._first_fault(launcher) or verdicts.PASSED
+            verdict = lasting = self._first_fault(launcher) or verdicts.PASSED
         except Exception as error:  # whatever Apple's compiler or the GPU objects to
-            verdict = f"it does not run: {error}"
-        verdicts.write(f"{self.name}-{launcher.digest}", verdict)
+            verdict, lasting = f"it does not run: {error}", ""
+        verdicts.write(f"{self.name}-{launcher.digest}", lasting)
+        self._checked[launcher.digest] = verdict
         return verdict
 
     def trusts(self, launcher: Launcher) -> bool:
@@ -98,7 +103,8 @@ class Op(Generic[P, R]):
         preferred = _preferred.get()
         if self.name in (verdicts.slower_ops() if preferred is None else preferred):
             return False
-        verdict = verdicts.read(f"{self.name}-{launcher.digest}") or self.check(launcher)
+        known = self._checked.get(launcher.digest)
+        verdict = known or verdicts.read(f"{self.name}-{launcher.digest}") or self.check(launcher)
         if verdict != verdicts.PASSED and not self._warned:
             self._warned = True
             warnings.warn(
@@ -117,6 +123,7 @@ class Op(Generic[P, R]):
     def forget(self) -> None:
         """Makes the next calls consult the stored verdicts again."""
         self._trusted.clear()
+        self._checked.clear()
         self._warned = False
 
     def _plan(self, key: Key) -> Launcher:

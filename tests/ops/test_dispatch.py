@@ -106,6 +106,32 @@ def test_kernels_run_without_a_writable_home(unchecked_mac, tmp_path):
     assert launches(unchecked_mac) == 1
 
 
+def test_without_a_writable_home_a_new_length_is_not_checked_again(unchecked_mac, tmp_path):
+    (tmp_path / "home").write_text("a file")
+    draw = Draw()
+    routed = feed_forward(draw, 64, 32, [MXFP4] * 3, 0.8, 4)
+
+    def mix(rows):
+        chosen = mx.zeros((1, rows, 2), mx.int32)
+        mix_experts(draw.normal([1, rows, 64]), chosen, mx.ones(chosen.shape), routed, None)
+
+    assert launches(unchecked_mac, lambda: mix(5)) > 2
+    assert launches(unchecked_mac, lambda: mix(6)) == 2
+
+
+def test_running_out_of_memory_once_does_not_condemn_a_kernel(unchecked_mac, monkeypatch):
+    def no_memory(*_):
+        raise RuntimeError("[metal::malloc] Resource limit exceeded")
+
+    with monkeypatch.context() as patch, pytest.warns(KernelWarning, match="malloc"):
+        patch.setattr(Route, "samples", no_memory)
+        assert launches(unchecked_mac) == 0
+    assert launches(unchecked_mac) == 0
+    forget_verdicts()  # as in a new process
+    choose()
+    assert launches(unchecked_mac) == 1
+
+
 def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypatch):
     other = Route(40, RULE, False)
     monkeypatch.setattr(Route, "samples", lambda self, draw, real=Route.samples: real(other, draw))
