@@ -171,8 +171,8 @@ class Cache:
         owners = {cache.owner for cache in copies} - {None}
         if len(owners) > 1:
             raise InputError("these caches were made by different models")
-        for packing in {cache.store.packing for cache in copies}:
-            for cache in copies if packing else []:
+        for packing in filter(None, {cache.store.packing for cache in copies}):
+            for cache in copies:
                 cache.pack(packing)
         batches = [len(cache.rows) for cache in copies]
         first.store.buffers = {

@@ -82,9 +82,7 @@ class Lagging(Step):
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
         matrix, _, length, _ = super().tape(name, new, ratio, packable=packable)
-        parts = matrix._asdict().items()
-        rest = {key: part[:, 1:] for key, part in parts if isinstance(part, mx.array)}
-        return Entries(matrix._replace(**rest), indices(self.on_host), length - 1)
+        return Entries(matrix.mapped(lambda part: part[:, 1:]), indices(self.on_host), length - 1)
 
 
 class Mtp(Drafter):

@@ -1,5 +1,6 @@
 """Rows of numbers as they lie in memory: plain, or in one of MLX's quantized formats."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -59,11 +60,7 @@ class Matrix(NamedTuple):
     def arrays(self) -> list[mx.array]:
         return [array for array in (self.data, self.scales, self.biases) if array is not None]
 
-    def rows(self, index: tuple[mx.array | slice, ...]) -> mx.array:
-        """The values of the rows at `index`. Only those are unpacked."""
-        if self.scales is None:
-            return self.data[index]
-        biases = None if self.biases is None else self.biases[index]
-        return mx.dequantize(
-            self.data[index], self.scales[index], biases, self.group_size, self.bits, self.mode
-        )
+    def mapped(self, change: Callable[[mx.array], mx.array]) -> "Matrix":
+        """With `change` applied to each of its arrays."""
+        scales, biases = (None if x is None else change(x) for x in (self.scales, self.biases))
+        return self._replace(data=change(self.data), scales=scales, biases=biases)
