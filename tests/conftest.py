@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from mlx_hyds.ops.dispatch import forget_verdicts
 from tests.metalsim import simulate
+
+# On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 @pytest.fixture
