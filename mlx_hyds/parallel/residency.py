@@ -2,7 +2,7 @@
 
 import numpy as np
 
-HALF_LIFE = 1024  # in tokens, of what a use counts for
+HALF_LIFE = 64  # in tokens, of what a use counts for
 
 
 class Residency:

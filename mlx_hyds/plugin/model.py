@@ -4,7 +4,7 @@ import hashlib
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -45,7 +45,7 @@ class Model(Network):
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: list[Pool] = []  # if the experts stream from the disk
         self.stage: Stage | None = None  # in a pipeline
-        self.model.pipeline = partial(placement.split_by_layer, weakref.proxy(self))
+        self.model.pipeline = partial(placement.split_by_layer, cast(Model, weakref.proxy(self)))
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -60,13 +60,14 @@ class Model(Network):
             self.add_drafter(drafter)
         call = loading()
         found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
-        self.unloaded = [name for name, _ in tree_flatten(self.parameters()) if name not in found]
+        self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
         self.source = call and Source(call.folder, found)
         return as_parameters(found, weights)
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
-        is_file = isinstance(file_or_weights, str)
-        weights = dict(mx.load(file_or_weights) if is_file else file_or_weights)
+        if isinstance(file_or_weights, str):
+            file_or_weights = mx.load(file_or_weights)
+        weights = dict(file_or_weights)
         if self.pools and any(map(is_routed, weights)):
             raise InputError("experts that stream from the disk cannot take an adapter")
         if call := loading():

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.generate import generation_stream
 
 from mlx_hyds.errors import InputError
 
@@ -21,6 +22,8 @@ def first() -> bool:
 def least(number: int) -> int:
     if not several():
         return number
+    # Generation leaves a step running. Collectives on two streams would mix on the sockets.
+    mx.synchronize(generation_stream)
     return int(mx.distributed.all_min(mx.array(number, mx.int64), stream=mx.cpu))
 
 

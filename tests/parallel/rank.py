@@ -11,7 +11,7 @@ import time
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.generate import generate_step
+from mlx_lm.generate import generate_step, generation_stream
 from mlx_lm.utils import load, sharded_load
 
 from mlx_hyds.ops.dispatch import plain
@@ -41,7 +41,9 @@ def logits(model):
 
 
 def generate(model):
-    return [token for token, _ in generate_step(random_tokens(15)[0], model, max_tokens=24)]
+    tokens = [token for token, _ in generate_step(random_tokens(15)[0], model, max_tokens=16)]
+    mx.synchronize(generation_stream)  # or its last step's collectives race with the next ones
+    return tokens
 
 
 def nbytes(model):

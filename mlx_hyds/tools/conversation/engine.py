@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generation_stream, stream_generate
+from mlx_lm.generate import stream_generate
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
@@ -123,8 +123,6 @@ class Engine:
         del self.tokens[self.cache[0].offset :]
 
     def _agreed_to_stop(self) -> bool:
-        if ranks.several():
-            mx.synchronize(generation_stream)
         return ranks.anywhere(self.stopping)
 
     def _rewind_to(self, wanted: list[int]) -> int:

@@ -1,0 +1,22 @@
+"""Models larger than the machine.
+
+python -m benchmarks.large_models PART [SCRATCH]
+
+macs    what runs on which Mac, from the converter's plans
+hits    the expert cache's hit rate, beside LRU and the optimum
+reads   its reading speed, beside a plain parallel read (writes 7 GB)
+flash   the whole of Flash within MLX_HYDS_MEMORY_GB=16 (needs that memory)
+ranks   each rank's memory (needs 8 GB)
+"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("part", choices=["macs", "hits", "reads", "flash", "ranks"])
+parser.add_argument("scratch", nargs="?")
+args = parser.parse_args()
+with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+    importlib.import_module(f"{__package__}.{args.part}").run(Path(scratch))

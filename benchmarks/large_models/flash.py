@@ -1,0 +1,69 @@
+"""The whole of Flash through stock `mlx_lm.generate`, in a tenth of its size."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint.files import LocalFiles
+from mlx_hyds.checkpoint.formats import raw_bytes
+from mlx_hyds.checkpoint.reader import Checkpoint
+from mlx_hyds.settings import GIB
+from tests.chat.stand_ins import write_chat_files
+from tests.graphcount.ours import hollow_conversion
+from tests.releases import sparse_release
+
+GENERATE = """
+import runpy
+from mlx_hyds.parallel.residency import Residency
+made, init = [], Residency.__init__
+Residency.__init__ = lambda self, *args: made.append(self) or init(self, *args)
+runpy.run_module("mlx_lm", run_name="__main__")
+for one in made:
+    print(len(one.expert_in), "slots,", one.hits, "hits,", one.evictions, "evictions")
+"""
+
+
+def vary_the_routing(folder):
+    """Everything else stays a hole."""
+    for name, tensor in Checkpoint(LocalFiles(folder)).tensors.items():
+        if name.endswith("tid2eid"):
+            values = (mx.random.randint(0, 256, (tensor.shape[0], 1)) + 41 * mx.arange(6)) % 256
+        elif name.endswith(("embed_tokens.weight", "norm.weight", ".gate.weight")):
+            scale = 0.02 if ".gate." in name else 1
+            values = mx.random.normal(tensor.shape, tensor.dtype, scale=scale)
+        else:
+            continue
+        with open(folder / tensor.file, "r+b") as stream:
+            stream.seek(tensor.offset)
+            stream.write(raw_bytes(values).data)
+
+
+def write_tokenizer(folder, size):
+    write_chat_files(folder, "deepseek_v4")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{token}": token for token in range(len(vocabulary), size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def run(scratch):
+    folder = scratch / "model"
+    hollow_conversion(sparse_release(scratch / "release", "flash"), "lossless", folder)
+    vary_the_routing(folder)
+    write_tokenizer(folder, 129280)
+    mx.clear_cache()
+    options = ["--prompt", "Hi", "--ignore-chat-template", "--max-tokens", "16", "--temp", "1"]
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-c", GENERATE, "generate", "--model", folder, *options],
+        env=os.environ | {"MLX_HYDS_MEMORY_GB": "16", "MLX_HYDS_DRAFT": "0"},
+        check=True,
+    )
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    print(f"peak resident memory {peak / GIB:.2f} GiB, {time.perf_counter() - start:.0f} s")

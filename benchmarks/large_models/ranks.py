@@ -1,0 +1,50 @@
+"""Each rank's memory: measured on a few real-width layers, and counted on the whole models."""
+
+from benchmarks.conversion import hollow_release
+from mlx_hyds.parallel.tensor import Split
+from tests.graphcount.ours import hollow_conversion
+from tests.parallel.ranks import outputs, run_ranks
+from tests.releases import load, sparse_release
+
+LOAD = """
+import resource, sys
+import mlx.core as mx
+from mlx.utils import tree_flatten
+import mlx_hyds.plugin.model
+from mlx_lm.utils import load_tokenizer, sharded_load
+
+def peak():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+group = mx.distributed.init()
+load_tokenizer(sys.argv[1])
+before = peak()
+model, _ = sharded_load(sys.argv[1], **{f"{sys.argv[2]}_group": group})
+print(peak() - before, sum(array.nbytes for _, array in tree_flatten(model.parameters())))
+"""
+
+
+def run(scratch):
+    print(
+        "| Model | Ranks | Share, GB | Replicated, GB | A rank holds, GB |\n|---|---|---|---|---|"
+    )
+    for name in ("flash", "pro", "hy4-fp8"):
+        model = load(sparse_release(scratch / name, name), lazy=True)
+        weights = model.source.weights
+        for ranks in (2, 4):
+            split = Split(model.config, weights, 0, ranks)
+            sizes = {key: weight.lossless.nbytes(weight.shape) for key, weight in weights.items()}
+            kept = sum(size for key, size in sizes.items() if split.cut(key) is None)
+            figures = (sum(sizes.values()) - kept) / ranks, kept, split.nbytes
+            print(f"| {name} | {ranks} |", " | ".join(f"{size / 1e9:.1f}" for size in figures), "|")
+
+    print("\n| Split | Rank | Parameters, GB | Peak resident growth, GB |\n|---|---|---|---|")
+    folder = scratch / "model"
+    hollow_conversion(hollow_release(scratch / "release", "flash", 2), "lossless", folder)
+    for file in (scratch / "release").glob("tokenizer*"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    for mode in ("tensor", "pipeline"):
+        for rank, printed in enumerate(outputs(run_ranks(2, ["-c", LOAD, folder, mode], scratch))):
+            grown, held = (int(size) / 1e9 for size in printed.split())
+            print(f"| {mode} | {rank} | {held:.2f} | {grown:.2f} |")
