@@ -1,5 +1,6 @@
 import os
 
+import mlx.core as mx
 import pytest
 
 from mlx_hyds.ops.dispatch import forget_verdicts
@@ -7,6 +8,14 @@ from tests.metalsim import simulate
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plain_unless_asked():
+    """Outside `simulate`, a Mac too runs the plain path, or no test there would reach it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx.metal, "is_available", lambda: False)
+        yield
 
 
 @pytest.fixture

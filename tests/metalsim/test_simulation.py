@@ -23,7 +23,7 @@ def test_nested_records_and_what_is_restored():
         assert mx.metal.is_available()
         assert mx.compile(lambda x: run(DOUBLE, x=x))(x).tolist() == [2] * 64
     assert (outer.launches, inner.launches) == ({"snippet": 3}, {"snippet": 1})
-    assert mx.metal.is_available() == HAS_GPU
+    assert not mx.metal.is_available()  # as conftest.py has it, on a Mac too
 
 
 @simulated_only
