@@ -4,9 +4,11 @@ trace would be given. The tests with `traces` have MLX really trace, on the plai
 import copy
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx.utils import tree_map
 from mlx_lm.tuner.lora import LoRALinear
@@ -34,7 +36,7 @@ def builds(monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch, builds):
-    if not mx.metal.is_available() and not shutil.which("g++"):
+    if mx.default_device() == mx.cpu and not shutil.which("g++"):
         pytest.skip("on the CPU, MLX traces nothing without g++")
     monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
     monkeypatch.setattr(network, "kernel_choice", lambda: "as if on Metal")
@@ -114,6 +116,24 @@ def test_a_trace_follows_weights_adapters_and_packing(traces):
     dropped = weakref.ref(twins.models[0])
     del twins, model
     assert dropped() is None
+
+
+def test_a_trace_writes_in_place_and_serves_another_thread(traces):
+    model = tiny_model("hy_v4", num_hidden_layers=1)
+
+    def addresses():
+        cache, seen = model.new_cache(), set()
+        Network.__call__(model, random_tokens(20), cache)
+        for _ in range(8):
+            mx.eval(Network.__call__(model, random_tokens(1), cache))
+            mx.synchronize()
+            seen.add(tuple(np.asarray(array).ctypes.data for array in cache.arrays()))
+        return seen
+
+    assert len(addresses()) == 1 and sum(traces) == 1
+    with ThreadPoolExecutor(1) as thread:
+        assert len(thread.submit(addresses).result()) == 1
+    assert sum(traces) == 2  # MLX keeps traces by thread
 
 
 def test_an_interrupted_trace_leaves_the_model_whole(traces, monkeypatch):
