@@ -26,7 +26,7 @@ def python(tmp_path):
     models.mkdir(parents=True)
     (tmp_path / "mlx_lm/__init__.py").write_text("from . import generate, utils")
     (tmp_path / "mlx_lm/utils.py").write_text(
-        "MODEL_REMAPPING = {}\nload_model = _load_tokenizer = print"
+        "MODEL_REMAPPING = {}\nload_model = _load_tokenizer = sharded_load = save_model = print"
     )
     (tmp_path / "mlx_lm/generate.py").touch()
     (models / "cache.py").write_text("make_prompt_cache = print")
