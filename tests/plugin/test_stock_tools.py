@@ -10,7 +10,7 @@ import sys
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_unflatten
 from mlx_lm import generate, load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
@@ -149,14 +149,18 @@ def test_an_adapter_changes_generation_on_the_kernels_too(folder, adapter, reque
     assert metal.launches
 
 
-def test_fuse(folder, adapter, tmp_path):
-    fused = tmp_path / "fused"
-    stock(
-        "fuse", "--model", folder, "--adapter-path", adapter, "--save-path", fused, "--dequantize"
-    )
-    tokens = random_tokens(10)
-    expected = load(str(folder), adapter_path=adapter)[0](tokens)
-    assert relative_error(load(str(fused))[0](tokens), expected) < 1e-3
+@pytest.mark.parametrize("flags", [[], ["--dequantize"]])
+def test_fuse(folder, adapter, flags, tmp_path):
+    fused, tokens = tmp_path / "fused", random_tokens(10)
+    stock("fuse", "--model", folder, "--adapter-path", adapter, "--save-path", fused, *flags)
+    # mlx-lm rounds as it fuses, so the expected model is fused too, but never saved or loaded.
+    model = load(str(folder), adapter_path=adapter)[0]
+    layers = [
+        (name, m.fuse(bool(flags))) for name, m in model.named_modules() if hasattr(m, "fuse")
+    ]
+    model.update_modules(tree_unflatten(layers))
+    assert relative_error(load(str(fused))[0](tokens), model(tokens)) < 1e-4
+    assert loss(fused) < 0.95 * loss(folder)
 
 
 def test_convert(release, tmp_path):
