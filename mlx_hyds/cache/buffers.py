@@ -53,6 +53,11 @@ class Tape:
         if (needed := self.rows_for(positions)) > self.parts[0].shape[1]:
             self.parts = [resized(part, capacity_for(needed)) for part in self.parts]
 
+    def release(self, positions: int) -> None:
+        """Gives back the room past `positions`, if that is most of it."""
+        if 2 * (rows := capacity_for(self.rows_for(positions))) <= self.parts[0].shape[1]:
+            self.parts = [mx.contiguous(part[:, :rows]) for part in self.parts]
+
     def write(self, index: tuple[mx.array, mx.array], values: mx.array) -> None:
         pieces = [values] if self.packing is None else mx.quantize(values, *self.packing)
         for part, piece in zip(self.parts, pieces, strict=True):

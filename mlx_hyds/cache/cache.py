@@ -101,7 +101,17 @@ class Cache:
             row.computed = min(row.computed, target)
             row.owed = target - row.computed
             row.floor = min(row.floor, row.computed)
+        if n > SLACK:
+            self._release()
         return min(n, longest)
+
+    def _release(self) -> None:
+        """The server starts each new chat from a trimmed copy of another, however long that is."""
+        longest = max(row.length for row in self.rows)
+        for buffer in self.store.buffers.values():
+            if isinstance(buffer, Tape):
+                buffer.release(longest)
+        mx.eval(self.arrays())  # lets go of the long ones, on this thread
 
     def _rings(self) -> dict[str, Ring]:
         return {name: ring for name, ring in self.store.buffers.items() if isinstance(ring, Ring)}

@@ -157,6 +157,19 @@ def test_short_caches_are_saved_and_loaded(model_type, length, tmp_path):
     assert relative_error(logits, model(tokens)[:, length:]) < 1e-4
 
 
+@both_models
+def test_a_long_trim_gives_the_memory_back(model_type):
+    model, tokens = tiny_model(model_type, num_hidden_layers=2), random_tokens(1100)
+    long, short = [HydsCache(INTERVAL)], [HydsCache(INTERVAL)]
+    mx.eval(model(tokens, long), model(tokens[:, :110], short))
+    before = mx.get_active_memory() - long[0].nbytes
+    trim_prompt_cache(long, 990)
+    assert long[0].nbytes == short[0].nbytes
+    assert mx.get_active_memory() - long[0].nbytes < before + 2**16
+    trim_prompt_cache(long, 50)  # to a snapshot that has to have survived
+    assert relative_error(model(tokens[:, 60:70], long), model(tokens[:, :70])[:, 60:]) < 1e-4
+
+
 def test_trimmed_tokens_are_not_saved():
     model = tiny_model("hy_v4")
     cache = model.make_cache()

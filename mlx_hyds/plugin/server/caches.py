@@ -32,7 +32,8 @@ class KeptCaches(LRUPromptCache):
             trim_prompt_cache(cache, 1)
             rest = tokens[-1:]
         # If that evicts the original, the copy owns the buffers and writing to it copies nothing.
-        self.make_room(self.room.config.cache_bytes(len(tokens)))
+        held = sum(part.nbytes for part in cache)
+        self.make_room(max(held, self.room.config.cache_bytes(len(tokens))))
         self.on_fetch(tokens, cache)
         return cache, rest
 
