@@ -1,11 +1,12 @@
 """Gives mlx-lm's tokenizer each model's chat format, think tags and tool parser."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mlx_lm.generate import TextStateMachine
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_config
 
@@ -19,6 +20,8 @@ Template = Callable[..., str]
 _MODULE_KEYS = ("chat_template_type", "tool_parser_type")
 # A Unicode noncharacter, which marks where the tokenizer must not join two pieces of text.
 _BREAK = "\ufdd0"
+# The added tokens that shape a conversation: those between bars, think tags, and Hy4's tags.
+_CONTROL = re.compile(r".*｜.*|<\|.+\|>|</?(think|\w+:\w+)>")
 
 
 class ChatTokenizer(TokenizerWrapper):
@@ -40,12 +43,26 @@ class ChatTokenizer(TokenizerWrapper):
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))
-        controls = [re.escape(token) for token in self.get_added_vocab() if "｜" in token]
+        controls = [
+            re.escape(token) for token in self.get_added_vocab() if _CONTROL.fullmatch(token)
+        ]
         self._controls = re.compile("|".join(controls) or "(?!)")
 
     @property
     def markup(self) -> Markup:
         return self._markup
+
+    def reply_machine(self, stop_words: Sequence[str] = ()) -> TextStateMachine:
+        """mlx-lm's, except that only the prompt opens reasoning: an answer may name the tag."""
+        markup, to_tool = self._markup, self.response_transitions["normal"]
+        edges = {
+            "reasoning": [(markup.think_end, "normal"), *to_tool],
+            "normal": to_tool,
+            "tool": [(markup.calls_end, "normal")],
+        }
+        return TextStateMachine(
+            {state: [*out, *((word, state) for word in stop_words)] for state, out in edges.items()}
+        )
 
     def encode_text(self, text: str) -> list[int]:
         return self.encode(text, add_special_tokens=False)
@@ -80,6 +97,8 @@ def load(
     for key in _MODULE_KEYS:
         stock.init_kwargs.pop(key, None)
     jinja = None
+    if isinstance(stock.chat_template, str):  # or every prompt would begin with the mark
+        stock.chat_template = stock.chat_template.removeprefix("\ufeff")
     if stock.chat_template is not None:
         jinja = partial(stock._tokenizer.apply_chat_template, tokenize=False)
 

@@ -147,6 +147,30 @@ def test_template_syntax_and_control_tokens_in_a_message_stay_text(tokenizer):
         assert prompt(odd).count(control) == prompt("Hi").count(control)
 
 
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_no_tag_of_the_format_can_be_spelled_in_a_message(tokenizer, role):
+    def tags(text):
+        prompt = tokenizer.apply_chat_template([*HI, {"role": role, "content": text}])
+        assert text in tokenizer.decode(prompt)
+        return [token for token in prompt if token in added.values()]
+
+    added = tokenizer.get_added_vocab()
+    assert tags("".join(added)) == tags("Hi")
+
+
+def test_an_answer_may_name_the_think_tags(tokenizer):
+    prompt, _ = spoken(tokenizer, [])
+    answer = f"Strip {tokenizer.think_start}, then {tokenizer.think_end}."
+    assert read(tokenizer, prompt, f"Hm{tokenizer.think_end}{answer}") == ("Hm", answer, [])
+
+
+def test_a_template_saved_with_a_byte_order_mark(tmp_path):
+    template = make_folder(tmp_path, "hy_v4") / "chat_template.jinja"
+    expected = load_tokenizer(tmp_path).apply_chat_template(HI)
+    template.write_bytes(b"\xef\xbb\xbf" + template.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_tokenizer(tmp_path).apply_chat_template(HI) == expected
+
+
 def test_half_an_emoji_is_tolerated(tokenizer):
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "a\ud83d"}])
     assert "a?" in tokenizer.decode(prompt)

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -56,7 +57,7 @@ class TestOneServer:
 
     def test_a_reply_may_fill_the_context_and_no_more(self, ask):
         for max_tokens in (None, 10**6):
-            response = ask("a" * 245, max_tokens=max_tokens, logit_bias=NO_EOS, top_k=-1)
+            response = ask("a" * 245, max_tokens=max_tokens, logit_bias=NO_EOS, top_k=-1, seed=-1)
             assert (response.usage.total_tokens, response.choices[0].finish_reason) == (
                 256,
                 "length",
@@ -92,6 +93,7 @@ class TestOneServer:
             ),
             ({"n": 2}, "n must be 1"),
             ({"stop": [7]}, "stop must be"),
+            ({"seed": -2}, "seed must be"),
             ({"top_k": 320}, "top_k"),
             ({"logit_bias": {"320": 1}}, "outside the vocabulary"),
             ({"logit_bias": {"3": None}}, "logit_bias"),
@@ -102,6 +104,23 @@ class TestOneServer:
         with pytest.raises(openai.BadRequestError, match=cause):
             ask(**body)
         assert served[0].generator.is_healthy
+
+    def test_half_a_character_to_stop_at_is_refused(self, served):
+        body = json.dumps({"messages": user("Hi"), "stop": ["\ud83d"]}).encode()
+        with pytest.raises(openai.BadRequestError, match="whole characters"):
+            served[1].post("/chat/completions", content=body, cast_to=object)
+
+    @pytest.mark.parametrize(
+        ("stop", "content", "finish_reason"),
+        [(None, "<think>" * 3, "length"), ("nk", "<thi", "stop"), (["x", "><"], "<think", "stop")],
+    )
+    def test_an_answer_keeps_its_think_tags_and_stops_within_a_token(
+        self, served, ask, stop, content, finish_reason
+    ):
+        only_the_tag = {str(served[0].generator.model_provider.tokenizer.think_start_id): 1000}
+        options = {"reasoning_effort": "none", "logit_bias": only_the_tag, "max_tokens": 3}
+        (choice,) = ask(stop=stop, **options).choices
+        assert (choice.message.content, choice.finish_reason) == (content, finish_reason)
 
     def test_a_prompt_equal_to_a_kept_cache(self, served):
         def complete(prompt):
@@ -154,13 +173,14 @@ def test_twelve_questions_on_one_document_stay_within_memory(tmp_path, model_typ
     write_babbler(tmp_path, model_type)
     with serving(tmp_path) as (server, client):
         client.chat.completions.create(model="x", messages=user(document), max_tokens=2)
-        one_cache = server.generator.prompt_cache.nbytes
+        while not (one_cache := server.generator.prompt_cache.nbytes):
+            time.sleep(0.01)  # the cache is kept just after the reply is sent
     del server
     # Half of what is free goes to scratch, which leaves room for three caches.
-    limit = []
+    limit, weights = [], (tmp_path / "model.safetensors").stat().st_size
 
     def memory_limit():
-        limit[:] = limit or [mx.get_active_memory() + 7 * one_cache]
+        limit[:] = limit or [mx.get_active_memory() + weights + 7 * one_cache]
         return limit[0]
 
     monkeypatch.setattr(settings, "memory_limit", memory_limit)

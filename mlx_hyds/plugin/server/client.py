@@ -3,11 +3,13 @@
 import selectors
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from mlx_hyds.chat.markup import Call, Tools
 from mlx_hyds.plugin.server.fields import Chat
 from mlx_hyds.plugin.server.generator import PINNED, Generator
+from mlx_hyds.plugin.tokenizer import ChatTokenizer
 
 
 class Client:
@@ -27,7 +29,10 @@ class Client:
         args.model = PINNED
         context, responses = self._generator.generate(request, args, on_progress)
         context.tool_parser = self._parse_calls
-        return context, self._while_there(responses)
+        tokenizer = self._generator.model_provider.tokenizer
+        if isinstance(tokenizer, ChatTokenizer):
+            context.text_sm = tokenizer.reply_machine(args.stop_words)
+        return context, _until_stop(self._while_there(responses), args.stop_words)
 
     def raise_if_gone(self) -> None:
         with selectors.PollSelector() as selector:
@@ -46,3 +51,18 @@ class Client:
             text = markup.begin_call(chat.forced_call) + text
         calls = markup.parse_calls(text, tools)
         return calls[:1] if chat and chat.single_call else calls
+
+
+def _until_stop(responses: Iterator[Any], words: list[str]) -> Iterator[Any]:
+    """mlx-lm stops only at a word's own tokens. One that merged with its neighbours, as a line
+    break does with a full stop, it would cut out of the text and go on.
+    """
+    tail, longest = "", max(map(len, words), default=0)
+    for response in responses:
+        seen = tail + response.text
+        if ends := [seen.index(word) + len(word) for word in words if word and word in seen]:
+            # With a reason to finish, the handler would drop the text before the word too.
+            yield replace(response, text=seen[len(tail) : min(ends)], finish_reason=None)
+            return
+        tail = seen[max(len(seen) - longest, 0) :]
+        yield response

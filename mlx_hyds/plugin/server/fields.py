@@ -1,5 +1,6 @@
 """The fields of a request that mlx-lm's server would ignore, or die of."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +20,12 @@ class Chat:
 
 
 def tidy(body: Body) -> Body:
-    """Clients send null for "your default", and -1 for no top-k."""
+    """Clients send null for "your default", and -1 for no top-k or no seed."""
     body = {key: value for key, value in body.items() if value is not None}
     if body.get("top_k") == -1:
         body["top_k"] = 0
+    if body.get("seed") == -1:
+        del body["seed"]
     if isinstance(body.get("stream_options"), dict):
         body["stream_options"].setdefault("include_usage", False)
     return body
@@ -31,8 +34,9 @@ def tidy(body: Body) -> Body:
 def check_types(body: Body) -> None:
     _typed(body, "stream_options", dict)
     _typed(body, "prompt", str)
-    if not all(isinstance(word, str) for word in _typed(body, "stop", str, list) or ()):
-        raise InputError("stop must be a string or a list of strings")
+    for word in _typed(body, "stop", str, list) or ():
+        if not isinstance(word, str) or re.search("[\ud800-\udfff]", word):
+            raise InputError("stop must be a string or a list of strings, of whole characters")
     biases = _typed(body, "logit_bias", dict) or {}
     if not all(isinstance(bias, int | float) for bias in biases.values()):
         raise InputError("logit_bias must map token ids to numbers")
@@ -45,6 +49,8 @@ def check_ranges(body: Body, vocabulary: int) -> None:
     """Call it after mlx-lm's own validation, which checks the types of the numbers."""
     if body.get("n", 1) != 1:
         raise InputError("n must be 1: send one request for each completion")
+    if not 0 <= body.get("seed", 0) < 2**64:
+        raise InputError("seed must be from 0 to 2^64 - 1, or -1 for none")
     if body.get("top_k", 0) >= vocabulary:
         raise InputError(f"top_k must be less than the vocabulary, {vocabulary:,}")
     if body.get("xtc_threshold", 0) > 0.5:

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from mlx_lm.generate import TextStateMachine, make_text_state_machine
+from mlx_lm.generate import TextStateMachine
 
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message
@@ -40,7 +40,7 @@ class ReplyReader:
         self._tokenizer, self._tools = tokenizer, tools
         # Both formats open the reasoning in the prompt.
         thinking = tokenizer.rfind_think_start(prompt) > tokenizer.rfind_think_end(prompt)
-        machine = make_text_state_machine(tokenizer)
+        machine = tokenizer.reply_machine()
         self._state = machine.make_state("reasoning" if thinking else "normal")
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": [], "tool": []}
 
