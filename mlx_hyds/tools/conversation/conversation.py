@@ -106,6 +106,8 @@ class Conversation:
 
     def save(self, path: str | Path) -> None:
         """Writes the conversation as JSON, and its cache beside it."""
+        # What was taken back must not reach the disk.
+        self.engine.rewind_to(self.prompt() if self.messages else [])
         saved = storage.Saved(**{name: getattr(self, name) for name in storage.FIELDS})
         storage.save(Path(path).expanduser(), saved, self.engine)
 

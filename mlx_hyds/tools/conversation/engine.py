@@ -91,7 +91,7 @@ class Engine:
 
         max_tokens = self.room.for_reply(len(prompt), max_tokens)
         self.stopping = False
-        reused = self._rewind_to(prompt[:-1])  # the last token is needed for its logits
+        reused = self.rewind_to(prompt[:-1])  # the last token is needed for its logits
         statistics.prompt_tokens, statistics.reused_tokens = len(prompt), reused
         self.tokens = list(prompt)
         self.model.drafting.take_stats()
@@ -125,11 +125,13 @@ class Engine:
     def _agreed_to_stop(self) -> bool:
         return ranks.anywhere(self.stopping)
 
-    def _rewind_to(self, wanted: list[int]) -> int:
+    def rewind_to(self, wanted: list[int]) -> int:
+        """Keeps what the cache shares with the start of `wanted`, and returns its length."""
         pairs = enumerate(zip(self.tokens, wanted, strict=False))
         shared = next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(wanted)))
         if surplus := self.cache[0].offset - shared:
             trim_prompt_cache(self.cache, surplus)
+        del self.tokens[shared:]
         return shared
 
 

@@ -43,6 +43,8 @@ def save(path: Path, saved: Saved, engine: Engine) -> None:
     if engine.tokens and not ranks.several():
         about = {"model": engine.fingerprint, "tokens": json.dumps(engine.tokens)}
         _replace(_cache_path(path), lambda new: save_prompt_cache(str(new), engine.cache, about))
+    else:  # an earlier save's would still hold the earlier text
+        ranks.on_first(lambda: _cache_path(path).unlink(missing_ok=True))
 
 
 def read(path: Path) -> Saved:

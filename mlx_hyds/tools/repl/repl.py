@@ -64,7 +64,10 @@ class Repl:
                 self._handle(line)
             except BrokenPipeError:
                 raise
-            except (InputError, OSError) as error:
+            # MLX out of memory, or a path such as ~nobody, must not cost the conversation.
+            except (InputError, OSError, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and ranks.several():
+                    raise  # the other ranks have not seen it
                 self.display.error(error)
                 failed = True
         return int(failed and not self.input.interactive)
