@@ -1,17 +1,20 @@
 """Finds the folder that `--model` names."""
 
+import json
+from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
-from mlx_hyds.checkpoint.files import parse_json
+from mlx_hyds.checkpoint.files import LocalFiles, parse_json
+from mlx_hyds.checkpoint.header import read_header
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, read_config
 
 
-def find_model(path_or_repo: str | Path) -> tuple[Path, Config]:
+def find_model(path_or_repo: str | Path, *, for_text: bool = True) -> tuple[Path, Config]:
     """Downloads the model if need be, as mlx-lm would, and refuses one that is not ours."""
     folder = Path(path_or_repo).expanduser()
     if not folder.exists():
@@ -23,4 +26,20 @@ def find_model(path_or_repo: str | Path) -> tuple[Path, Config]:
     config = folder / "config.json"
     if not config.is_file():
         raise InputError(f"{folder} is not a model: it has no config.json")
-    return folder, read_config(parse_json(config.read_bytes(), str(config)))
+    checked = read_config(parse_json(config.read_bytes(), str(config)))
+    if for_text and not (folder / "tokenizer.json").is_file():
+        raise InputError(f"{folder / 'tokenizer.json'} is missing")
+    _require_readable(LocalFiles(folder))
+    return folder, checked
+
+
+def _require_readable(files: LocalFiles) -> None:
+    """mlx-lm would answer with a traceback, and for the tokenizer only after loading weights."""
+    for file in files.listing():
+        if fnmatch(file, "model*.safetensors"):
+            read_header(files, file)
+        elif file in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+            data = files.read_small(file) or b""
+            parse_json(data, files.describe(file))
+            if json.detect_encoding(data) != "utf-8":
+                raise InputError(f"save {files.describe(file)} as UTF-8 with no byte-order mark")

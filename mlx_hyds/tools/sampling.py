@@ -34,7 +34,7 @@ class Sampling:
         return cls().changed(
             temp=0.0 if stated.get("do_sample") is False else stated.get("temperature"),
             top_p=stated.get("top_p"),
-            top_k=max(stated.get("top_k") or 0, 0),  # Hy4 says -1
+            top_k=0 if stated.get("top_k") == -1 else stated.get("top_k"),  # as Hy4 has it
             min_p=stated.get("min_p"),
         )
 
