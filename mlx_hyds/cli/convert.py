@@ -6,6 +6,7 @@ import shlex
 from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
 from mlx_hyds.converter.convert import convert
 from mlx_hyds.converter.recipe import BUILT_IN
+from mlx_hyds.converter.small_files import try_it
 from mlx_hyds.models.budget import DEFAULT_CONTEXT
 
 
@@ -51,4 +52,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     convert(**{key: value for key, value in vars(args).items() if key != "run"})
     if not args.dry_run:
-        print(f'Done. Try: mlx_lm.generate --model {shlex.quote(args.mlx_path)} --prompt "Hello"')
+        print(f"Done. Try: {try_it(shlex.quote(args.mlx_path))}")

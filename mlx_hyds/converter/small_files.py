@@ -1,5 +1,6 @@
 """Everything in the output but the weights: config, tokenizer, licence and model card."""
 
+import codecs
 import re
 from collections import Counter
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from mlx_hyds.chat import tokenizer_additions
-from mlx_hyds.checkpoint.files import Files, encode_json
+from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.plan import Plan
@@ -24,7 +25,7 @@ _CODE_KEYS = ("auto_map", "model_file")
 def small_files(plan: Plan) -> dict[str, bytes]:
     files = plan.source.checkpoint.files
     copied = filter(COPIED.fullmatch, files.listing())
-    contents = {file: files.read_small(file) or b"" for file in copied}
+    contents = {file: _copy(files, file) for file in copied}
     if (generation := files.read_json("generation_config.json")) is not None:
         contents["generation_config.json"] = encode_json(generation)
     tokenizer = _without(files.read_json("tokenizer_config.json") or {}, *_CODE_KEYS)
@@ -33,6 +34,19 @@ def small_files(plan: Plan) -> dict[str, bytes]:
     ):
         contents["tokenizer_config.json"] = encode_json(tokenizer)
     return contents | {"config.json": encode_json(_config(plan)), "README.md": _card(plan).encode()}
+
+
+def _copy(files: Files, file: str) -> bytes:
+    """The tokenizer's libraries cannot read a byte-order mark."""
+    data = (files.read_small(file) or b"").removeprefix(codecs.BOM_UTF8)
+    if file.endswith(".json"):
+        parse_json(data, files.describe(file))
+    return data
+
+
+def try_it(model: str) -> str:
+    """mlx-lm's own defaults are greedy, and would cut the reply off in mid-reasoning."""
+    return f'mlx_lm.generate --model {model} --prompt "Hello" --max-tokens 8192 --temp 1.0'
 
 
 def _without(table: dict, *keys: str) -> dict:
@@ -79,7 +93,7 @@ Converted by mlx_hyds from {origin}.
 Install mlx_hyds (`pip install .` in its repository), which adds this architecture to mlx-lm. Then:
 
 ```sh
-mlx_lm.generate --model FOLDER_OR_REPOSITORY --prompt "Hello"
+{try_it("FOLDER_OR_REPOSITORY")}
 ```
 
 ## Formats

@@ -135,6 +135,11 @@ def test_a_small_file_that_is_an_lfs_pointer(source, refusal, file):
     assert f"{file} is a Git LFS pointer" in refusal(source)
 
 
+def test_a_tokenizer_that_is_cut_short(source, refusal):
+    (source / "tokenizer.json").write_text('{"version": ')
+    assert "tokenizer.json is not valid JSON" in refusal(source)
+
+
 def test_a_folder_without_a_model(source, refusal):
     for path in source.glob("model*"):
         path.unlink()

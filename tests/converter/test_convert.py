@@ -207,6 +207,8 @@ def test_the_output_has_all_a_user_needs_and_no_code(source, tmp_path):
     write_chat_files(source, "deepseek_v4")
     config = json.loads((source / "config.json").read_text()) | {"model_file": "evil.py"}
     (source / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    tokens = source / "tokenizer.json"
+    tokens.write_bytes(b"\xef\xbb\xbf" + tokens.read_bytes())
     (source / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (source / "LICENSE").write_text("the terms")
     (source / "README.md").write_text("---\nlicense: mit\n---\n")
@@ -228,6 +230,7 @@ def test_the_output_has_all_a_user_needs_and_no_code(source, tmp_path):
     card = huggingface_hub.ModelCard.load(converted / "README.md")
     assert (card.data.license, card.data.library_name) == ("mit", "mlx")
     assert str(tmp_path) not in card.text
+    assert "--max-tokens" in card.text and "--temp" in card.text
     (tmp_path / "again.toml").write_text(card.text.split("```toml\n")[1].split("```")[0])
     assert load_recipe(tmp_path / "again.toml").rules == load_recipe("fast").rules
 
