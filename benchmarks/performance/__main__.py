@@ -1,0 +1,89 @@
+"""Counts and times mlx_hyds beside its peers, and rewrites the tables of docs/performance.md."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+
+from tests.graphcount.ours import ENVIRONMENT
+
+from . import cases, checkpoints, report
+from .engines import ENGINES, OURS
+from .results import Results
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(python: str, *arguments: object) -> str:
+    """The last line that a Python prints. Engines need different versions of mlx-lm."""
+    environment = os.environ | ENVIRONMENT
+    command = [python, *map(str, arguments)]
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()[-1]
+
+
+def count(engine: str, python: str, scratch: Path) -> list[dict]:
+    counted = []
+    for model, recipe, steps in cases.jobs(engine):
+        print(f"counting {engine}: {model}, {recipe}, {steps}", flush=True)
+        folder = checkpoints.real_size(scratch, model, recipe)
+        least = checkpoints.least(folder)
+        printed = run(python, "-m", f"{__package__}.count", engine, folder, json.dumps(steps))
+        counted += [
+            {"model": model, "recipe": recipe, "least_bytes": least.bytes(step["context"]), **step}
+            for step in json.loads(printed)
+        ]
+    return counted
+
+
+def time_host(engine: str, python: str, scratch: Path) -> dict[str, float]:
+    folders = {
+        f"{model}, {recipe}": checkpoints.real_size(scratch, model, recipe)
+        for model, recipe, _ in cases.jobs(engine)
+    }
+    printed = run(python, "-m", f"{__package__}.host", engine, json.dumps(folders, default=str))
+    return json.loads(printed)
+
+
+def time(engine: str, python: str, scratch: Path) -> dict[str, float | None]:
+    print(f"timing {engine}", flush=True)
+    runs = [checkpoint for checkpoint, engines in cases.COMPARED.items() if engine in engines]
+    real = {model: checkpoints.real_size(scratch, model, recipe) for model, recipe in runs}
+    names = ["DeepSeek", *(["Hy4"] if "Hy4" in real else [])]
+    small = {name: checkpoints.small(scratch, name) for name in names}
+    folders = [json.dumps(given, default=str) for given in (real, small)]
+    return json.loads(run(python, "-m", f"{__package__}.timings", engine, *folders))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument(
+        "--peers", help="a Python that has the peers; without it, keep their results"
+    )
+    parser.add_argument("--only", choices=["counts", "timings", "tables"], help="keep the rest")
+    args = parser.parse_args()
+
+    results = Results.read()
+    pythons = {OURS: sys.executable} | {name: args.peers for name in ENGINES if name != OURS}
+    with tempfile.TemporaryDirectory() as scratch:
+        for engine, python in pythons.items():
+            if python is None or args.only == "tables":
+                continue
+            version = f"import importlib.metadata as m; print(m.version({engine!r}))"
+            results.versions[engine] = run(python, "-c", version)
+            results.machine = f"{mx.device_info()['device_name']}, MLX {mx.__version__}"
+            if args.only != "timings":
+                results.steps[engine] = count(engine, python, Path(scratch))
+            if args.only != "counts":
+                results.host_seconds[engine] = time_host(engine, python, Path(scratch))
+                results.timings[engine] = time(engine, python, Path(scratch))
+            results.write()
+    report.write(results, ROOT / "docs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The checkpoints that every engine is given, and the least that a token must read of them."""
+
+import contextlib
+from functools import cache
+from pathlib import Path
+
+import mlx_hyds
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.source import open_source
+from mlx_hyds.models.budget import cached_values_read
+from tests.graphcount.ours import hollow_conversion
+from tests.releases import small_release, sparse_community_hy4, sparse_release
+
+RELEASE_OF = {"Flash": "flash", "Pro": "pro", "Hy4": "hy4-fp8"}
+COMMUNITY = "community 4-bit"
+
+# Narrow enough for a CPU, with the real window and a top-k that long prompts pass.
+SMALL = {
+    "DeepSeek": ("fp4", {"sliding_window": 128, "index_topk": 64, "index_n_heads": 4}),
+    "Hy4": ("mxfp8", {"index_topk": 64, "index_n_heads": 4}),
+}
+
+
+def real_size(scratch: Path, model: str, recipe: str) -> Path:
+    """True headers over holes, so it takes no disk."""
+    folder, release = scratch / f"{model} {recipe}", scratch / model
+    if folder.exists():
+        return folder
+    if recipe == COMMUNITY:
+        sparse_community_hy4(folder)
+    else:
+        if not release.exists():
+            sparse_release(release, RELEASE_OF[model])
+        hollow_conversion(release, recipe, folder)
+    return folder
+
+
+def small(scratch: Path, model: str) -> Path:
+    """Random weights in float32, which is the type that MLX's CPU matmul is fast in."""
+    layout, changes = SMALL[model]
+    folder = scratch / f"small {model}"
+    if not folder.exists():
+        release = small_release(scratch / f"small {model} release", layout, **changes)
+        mlx_hyds.convert(release, folder, dequantize=True, dtype="float32", quiet=True)
+    return folder
+
+
+class Least:
+    """Each weight that a token uses, once; and each cached row that it sees, once, in 16 bits."""
+
+    def __init__(self, folder: Path) -> None:
+        source = open_source(folder, None)
+        with contextlib.closing(source.checkpoint):
+            plan = Plan(source, load_recipe("lossless"), source.dtype)
+            self.weights = sum(map(plan.bytes_per_token, source.weights.values()))
+        self.config = source.config
+
+    def bytes(self, context: int) -> int:
+        return self.weights + 2 * cached_values_read(self.config, context)
+
+
+least = cache(Least)
