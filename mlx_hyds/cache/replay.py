@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 
 from mlx_hyds.cache.cache import TOKENS
 from mlx_hyds.cache.positions import Script
@@ -105,7 +106,8 @@ def _trace(
         model: Any = owner()
         if not all(type(layer).__module__.startswith(TRACEABLE) for layer in model.modules()):
             raise _Untraceable
-        store, real = _refilled(empty, parts), model.parameters()
+        # Not `parameters()`, which leaves out the arrays whose names begin with an underscore.
+        store, real = _refilled(empty, parts), tree_map(lambda leaf: leaf, model)
         try:
             model.update(weights)
             logits = forward(model, Step.traced(script, facts, arrays, tokens, store))
