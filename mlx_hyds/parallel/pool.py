@@ -1,7 +1,7 @@
 """A bounded set of slots in MLX's memory, filled with experts straight from the shards."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import mlx.core as mx
@@ -80,8 +80,8 @@ class Pool:
         with_prefetched = np.union1d(keep, list(self._filling)).astype(int)
         if len(with_prefetched) + len(experts) <= len(self.residency.expert_in):
             keep = with_prefetched
-        slots = self.residency.admit(experts, keep)
         try:
+            slots = self.residency.admit(experts, keep)
             for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True):
                 wait(self._filling.get(slot, []))
                 reads = self._filling[slot] = []
@@ -89,8 +89,14 @@ class Pool:
                     read = self._checkpoint.files.read_into
                     reads.append(self._readers.submit(read, file, offset, memory))
         except BaseException:  # an interrupt must not leave slots that claim what they lack
-            self.residency.vacate(slots)
+            self._abandon_reads(self.residency.slot_of[experts])
             raise
+
+    def _abandon_reads(self, also: Iterable[int] = ()) -> None:
+        slots = [*self._filling, *(slot for slot in also if slot >= 0)]
+        self.residency.vacate(np.array(slots, int))
+        wait([read for reads in self._filling.values() for read in reads])
+        self._filling.clear()
 
     def ranges(self, expert: int, slot: int) -> Iterator[tuple[str, int, memoryview]]:
         """The file and offset of each of an expert's tensors, and its place in `slot`."""
@@ -110,6 +116,6 @@ class Pool:
         for slot in slots.tolist():
             for read in self._filling.get(slot, []):
                 if error := read.exception():
-                    self.residency.vacate(np.array(list(self._filling)))
+                    self._abandon_reads()
                     raise InputError(f"cannot read an expert from the disk: {error}")
             self._filling.pop(slot, None)

@@ -53,7 +53,9 @@ class StreamedMoE(nn.Module):
 
         tokens, outputs, places, done = x.flatten(0, 1), [], np.empty_like(chosen), 0
         for wave in pool.waves(chosen):
-            token, choice = np.nonzero(np.isin(chosen, wave))
+            pairs = np.argwhere(np.isin(chosen, wave))
+            # In order of expert: the kernels read one once only for the rows that lie together.
+            token, choice = pairs[np.argsort(chosen[*pairs.T], kind="stable")].T
             slots = indices(pool.residency.slot_of[chosen[token, choice]].reshape(1, -1, 1))
             y = pool.experts(tokens[indices(token)][None], slots, mx.ones(slots.shape), None)[0]
             pool.in_use.append(y)

@@ -1,6 +1,8 @@
 """Experts read from the disk give what resident ones give."""
 
+import itertools
 import re
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +14,7 @@ import mlx_hyds
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
+from mlx_hyds.ops.dispatch import recording
 from mlx_hyds.parallel.residency import Residency
 from mlx_hyds.parallel.streaming import kinds_of, stream_experts
 from mlx_hyds.plugin import placement
@@ -106,6 +109,35 @@ def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage):
         logits(model)
     shard.write_bytes(data)
     assert relative_error(logits(model), expected) < 1e-5
+
+
+@pytest.mark.parametrize("cut", ["admit", "ranges"])
+def test_an_interrupt_leaves_no_slot_wrong_or_lost(cut, tmp_path):
+    folder = small_release(tmp_path, "fp4", **MANY)
+    model = streamed(folder, 40)
+    (pool,), calls = model.pools, itertools.count()
+    owner = pool if cut == "ranges" else pool.residency
+    original = getattr(owner, cut)
+
+    def interrupted(*args):
+        result = original(*args)
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return result
+
+    with mock.patch.object(owner, cut, interrupted), pytest.raises(KeyboardInterrupt):
+        logits(model)
+    assert mx.array_equal(logits(model), logits(streamed(folder, 40)))
+    assert (pool.residency.expert_in >= 0).all()
+
+
+def test_the_kernels_read_an_expert_once_for_many_rows_of_a_chunk(tmp_path):
+    model = streamed(small_release(tmp_path, "fp4", **MANY), 96)
+    with recording() as calls:
+        model(random_tokens(100))
+    for call in (call for call in calls if call.op.name == "mix_experts"):
+        slots = np.array(call.args[1]).flatten()
+        assert np.count_nonzero(np.diff(slots)) == len(set(slots)) - 1
 
 
 def test_flash_says_what_it_needs_when_even_the_rest_does_not_fit(tmp_path, monkeypatch):
