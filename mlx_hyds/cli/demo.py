@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mlx_hyds.chat.messages import to_json
+from mlx_hyds.errors import InputError
 from mlx_hyds.tools.demo import TITLES, Turn, convert_sample, exchange
 
 NOTICE = (
@@ -28,16 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    kept = args.keep and args.keep.expanduser()
+    for model_type in TITLES:
+        if kept and (kept / model_type).exists():
+            raise InputError(f"{kept / model_type} exists: give --keep another folder")
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(NOTICE)
     with tempfile.TemporaryDirectory(prefix="mlx_hyds-demo-") as scratch:
-        folder = args.keep.expanduser() if args.keep else Path(scratch)
+        folder = kept or Path(scratch)
         models = {model_type: convert_sample(model_type, folder) for model_type in TITLES}
         for model_type, model in models.items():
             console.print(f"\nA sample of {TITLES[model_type]}", style="bold")
             for turn in exchange(model):
                 _show(console, turn)
-    if args.keep:
+    if kept:
         console.print("\nKept. Try:")
         for command, model in zip(("chat", "serve"), models.values(), strict=True):
             console.print(f"  mlx_hyds {command} --model {shlex.quote(str(model))}", soft_wrap=True)

@@ -41,10 +41,9 @@ def no_questions(monkeypatch):
 
 def test_the_suggested_commands_name_the_kept_models(no_questions, tmp_path, capsys):
     folder = tmp_path / "my :smile: samples"
-    for _ in range(2):
-        assert main(["demo", "--keep", str(folder)]) == 0
-        commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()[-2:]]
-        assert [command[-1] for command in commands] == [str(folder / name) for name in demo.TITLES]
+    assert main(["demo", "--keep", str(folder)]) == 0
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [command[-1] for command in commands] == [str(folder / name) for name in demo.TITLES]
     assert all((folder / name / "config.json").is_file() for name in demo.TITLES)
 
 
@@ -55,3 +54,4 @@ def test_keeping_overwrites_nothing(no_questions, tmp_path, capsys):
     assert main(["demo", "--keep", str(tmp_path)]) == 1
     assert str(mine.parent) in capsys.readouterr().err
     assert mine.read_text() == "mine"
+    assert not (tmp_path / "deepseek_v4").exists()
