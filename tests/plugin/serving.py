@@ -32,6 +32,19 @@ def serving(folder, *options):
         thread.join()
 
 
+def wait_until_idle(server):
+    """The client has its reply a moment before the server has put the cache away."""
+    idle, next_request = threading.Event(), server.generator._next_request
+
+    def asks(timeout=None):
+        if timeout is not None:  # it blocks only when it has nothing else to do
+            idle.set()
+        return next_request(timeout)
+
+    with mock.patch.object(server.generator, "_next_request", asks):
+        assert idle.wait(300)
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 

@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from mlx_hyds.plugin.server.caches import Admission
 from mlx_hyds.plugin.server.client import Client
 from mlx_hyds.plugin.server.generator import Generator
 from tests.chat.stand_ins import write_babbler
-from tests.plugin.serving import cached, serving, user
+from tests.plugin.serving import cached, serving, user, wait_until_idle
 from tests.tiny import HY4
 
 CHUNK = 16
@@ -149,7 +148,7 @@ class TestOneServer:
 
         def note_context(client, *args, generate=Client.generate, **kwargs):
             context, responses = generate(client, *args, **kwargs)
-            context.stop = lambda: (setattr(context, "_should_stop", True), gone.set())
+            context.stop = lambda stop=context.stop: (stop(), gone.set())
             contexts.append(context)
             return context, responses
 
@@ -173,8 +172,8 @@ def test_twelve_questions_on_one_document_stay_within_memory(tmp_path, model_typ
     write_babbler(tmp_path, model_type)
     with serving(tmp_path) as (server, client):
         client.chat.completions.create(model="x", messages=user(document), max_tokens=2)
-        while not (one_cache := server.generator.prompt_cache.nbytes):
-            time.sleep(0.01)  # the cache is kept just after the reply is sent
+        wait_until_idle(server)
+        one_cache = server.generator.prompt_cache.nbytes
     del server
     # Half of what is free goes to scratch, which leaves room for three caches.
     limit, weights = [], (tmp_path / "model.safetensors").stat().st_size
@@ -189,6 +188,7 @@ def test_twelve_questions_on_one_document_stay_within_memory(tmp_path, model_typ
             messages = user(f"{document}{chr(ord('A') + number)}?")
             response = client.chat.completions.create(model="x", messages=messages, max_tokens=2)
             assert number == 0 or cached(response) > len(document)
+            wait_until_idle(server)
             assert mx.get_active_memory() <= limit[0]
         assert 1 < len(server.generator.prompt_cache) <= 4
 

@@ -8,6 +8,7 @@ import pytest
 import mlx_hyds
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.conversation import Conversation, Engine
+from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from mlx_hyds.tools.sampling import Sampling
 from tests.chat.stand_ins import write_babbler
 from tests.tiny import CONFIGS
@@ -153,8 +154,34 @@ class TestSaved:
                 chat.resume(saved)
         assert chat.messages == before
 
+    def test_what_was_taken_back_is_not_saved(self, chat, saved):
+        cache = saved.with_name("chat.json.cache.safetensors")
+        chat.send("A secret")
+        chat.undo()
+        chat.save(saved)
+        assert chat.resume(saved) is None
+        for ids in (chat.engine.tokens, chat.engine.cache[0].tokens().tolist()):
+            text = chat.engine.tokenizer.decode(ids)
+            assert "Hi" in text and "secret" not in text
+        chat.messages = []
+        chat.save(saved)
+        assert not cache.exists()
+
     def test_no_other_file_is_overwritten(self, chat, tmp_path):
         (tmp_path / "notes").write_text("mine")
         with pytest.raises(InputError, match="another name"):
             chat.save(tmp_path / "notes")
         assert (tmp_path / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_a_sample_thinks_calls_a_tool_and_reads_only_the_result(model_type):
+    chat = Conversation(SAMPLES / model_type, tools=[WEATHER_TOOL], temp=0, max_tokens=100)
+    first = chat.send("What is the weather in Lima?")
+    (call,) = first.tool_calls
+    assert (call["name"], call["arguments"]) == ("get_weather", {"city": "Lima"})
+    chat.add_tool_result(call["id"], "windy")
+    second = chat.send()
+    assert (second.reasoning, second.content) == ("The tool says windy.", "It is windy in Lima.")
+    before = first.statistics
+    assert second.statistics.reused_tokens == before.prompt_tokens + before.reply_tokens
