@@ -60,7 +60,9 @@ _runs: dict[tuple, list[int]] = {}
 
 def _simulated(node: Node) -> list[int]:
     kernel, call = node.custom
-    inputs = [_sample(array, x) for array, x in zip(node.inputs, call.inputs, strict=False)]
+    cached = [x.shape[1] for x in node.inputs if x.owner.kind == "cache" and len(x.shape) == 3]
+    rows = max(cached, default=2**31 - 1)
+    inputs = [_sample(array, x, rows) for array, x in zip(node.inputs, call.inputs, strict=False)]
     integers = [x.tolist() for x in inputs if x.dtype == mx.int32 and x.size <= 8]
     key = (
         kernel,
@@ -78,10 +80,13 @@ def _run(kernel: Kernel, call: Call) -> list[int]:
     return [launch.bytes_touched[name] for name in kernel.input_names]
 
 
-def _sample(array: Array, given: mx.array) -> mx.array:
-    """Lengths and positions come from the host and are real. Indices are made up, all different."""
+def _sample(array: Array, given: mx.array, rows: int) -> mx.array:
+    """Lengths and positions come from the host and are real. Indices are made up.
+
+    They all differ, unless the tokens of a verify choose more keys than the cache has `rows`.
+    """
     if array.owner.kind == "constant":
         return given
     if array.owner.kind == "scratch" and array.dtype in (mx.int32, mx.uint32):
-        return mx.arange(array.size, dtype=array.dtype).reshape(array.shape)
+        return mx.arange(array.size, dtype=array.dtype).reshape(array.shape) % rows
     return blank(array.shape, array.dtype)

@@ -1,0 +1,31 @@
+"""The samples' trained drafters through stock `mlx_lm.generate`, on newly drawn dialogues."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx_lm
+
+from mlx_hyds.tools.demo import TITLES, convert_sample
+from tests.drafting import sample_replies
+
+DIALOGUES = 40
+
+
+def rows() -> Iterator[list[str]]:
+    yield ["Sample", "Drafts", "Rounds", "Accepted", "Tokens a round", "Same text"]
+    for model_type in TITLES:
+        with tempfile.TemporaryDirectory() as scratch:
+            model, tokenizer = mlx_lm.load(str(convert_sample(model_type, Path(scratch))))
+        os.environ["MLX_HYDS_DRAFT"] = "0"
+        plain = sample_replies(model, tokenizer, DIALOGUES)
+        for depth in ("1", "3", "5"):
+            os.environ["MLX_HYDS_DRAFT"] = depth
+            replies = sample_replies(model, tokenizer, DIALOGUES)
+            stats, same = model.drafting.take_stats(), sum(map(str.__eq__, replies, plain))
+            yield [
+                *(f"{model_type}, {type(model.drafter).__name__}", depth, str(stats.rounds)),
+                *(f"{stats.acceptance:.0%}", f"{1 + stats.accepted / stats.rounds:.2f}"),
+                f"{same} of {DIALOGUES}",
+            ]
