@@ -41,12 +41,13 @@ def count(engine: str, python: str, scratch: Path) -> list[dict]:
 
 
 def time_host(engine: str, python: str, scratch: Path) -> dict[str, float]:
-    folders = {
-        f"{model}, {recipe}": checkpoints.real_size(scratch, model, recipe)
-        for model, recipe, _ in cases.jobs(engine)
-    }
-    printed = run(python, "-m", f"{__package__}.host", engine, json.dumps(folders, default=str))
-    return json.loads(printed)
+    """Each in a new process: on a heap that earlier models have used, it takes longer."""
+    seconds = {}
+    for model, recipe in dict.fromkeys(job[:2] for job in cases.jobs(engine)):
+        folder = checkpoints.real_size(scratch, model, recipe)
+        printed = run(python, "-m", f"{__package__}.host", engine, folder)
+        seconds[f"{model}, {recipe}"] = float(printed)
+    return seconds
 
 
 def time(engine: str, python: str, scratch: Path) -> dict[str, float | None]:

@@ -1,6 +1,5 @@
-"""Times how long one engine takes to build a token's graph at 8K, and prints JSON."""
+"""Times how long one engine takes to build a token's graph at 8K, and prints the seconds."""
 
-import json
 import sys
 
 from tests.graphcount import as_on_a_gpu
@@ -8,13 +7,9 @@ from tests.graphcount import as_on_a_gpu
 from .count import open_engine
 
 
-def main(name: str, folders: str) -> None:
+def main(name: str, folder: str) -> None:
     with as_on_a_gpu():
-        seconds = {
-            label: open_engine(name, folder).at(8192, 1).host_seconds(1)
-            for label, folder in json.loads(folders).items()
-        }
-    print(json.dumps(seconds))
+        print(open_engine(name, folder).at(8192, 1).host_seconds(1))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ RATED_BANDWIDTH = 819e9
 PUBLISHED = [
     ("mlx-vlm", "Flash", "lossless", 512, 32.0),  # Blaizzy/mlx-vlm#2097
     ("mlx-vlm", "Flash", "lossless", 8192, 27.6),
-    ("mlx-vlm", "Hy4", COMMUNITY, 512, 13.8),  # the pull request that added Hy4
+    ("mlx-vlm", "Hy4", COMMUNITY, 512, 13.8),
     ("mlx-vlm", "Hy4", COMMUNITY, 8192, 12.8),
 ]
 # antirez/ds4 is no MLX program, so its launches too are as reported. Its 8-bit matrices and mxfp4
