@@ -10,6 +10,8 @@ from mlx_lm.generate import generation_stream
 
 from mlx_hyds.errors import InputError
 
+_POLL_INTERVAL = 16
+
 
 def several() -> bool:
     return mx.distributed.init().size() > 1
@@ -29,6 +31,11 @@ def least(number: int) -> int:
 
 def anywhere(condition: bool) -> bool:
     return least(0 if condition else 1) == 0
+
+
+def may_poll(tokens: int) -> bool:
+    """Whether to ask about stopping now. Ranks seldom do: to agree, they drain their work."""
+    return not several() or tokens % _POLL_INTERVAL == 0
 
 
 def on_first(action: Callable[[], Any]) -> Any:

@@ -12,13 +12,21 @@ from pathlib import Path
 CHECKOUT = Path(__file__).parents[2]
 
 
-def start_ranks(count, arguments, scratch, environments=None):
+def free_ports(count):
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        hosts = [[f"127.0.0.1:{one.getsockname()[1]}"] for one in sockets]
+        return [one.getsockname()[1] for one in sockets]
+
+
+def start_ranks(count, arguments, scratch, environments=None):
+    hosts = [[f"127.0.0.1:{port}"] for port in free_ports(count)]
     (scratch / "hosts.json").write_text(json.dumps(hosts))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    shared = os.environ | {"MLX_HOSTFILE": str(scratch / "hosts.json")}
+    # Users have no torch, and transformers would spend half of a rank's start on importing it.
+    (scratch / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    shared = os.environ | {"PYTHONPATH": str(scratch)}
+    if count > 1:  # a ring of one would wait for itself
+        shared["MLX_HOSTFILE"] = str(scratch / "hosts.json")
     return [
         subprocess.Popen(
             [sys.executable, *map(str, arguments)],

@@ -28,6 +28,9 @@ class Server(ThreadingHTTPServer):
             raise InputError(f"cannot listen on {host} port {port}: {error}") from None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}/v1"
 
+    def service_actions(self) -> None:
+        self.generator.raise_if_failed()
+
     def _handle(self, *connection: Any) -> Handler:
         return Handler(self.generator, *connection)
 
@@ -44,7 +47,9 @@ def serve(stock_arguments: Sequence[str], on_ready: Callable[[Server], None]) ->
 
 def _run(on_ready: Callable[[Server], None], host: str, port: int, provider: Any) -> None:
     if not ranks.first():
-        Generator(provider).join()
+        generator = Generator(provider)
+        generator.join()
+        generator.raise_if_failed()
         return
     with Server(host, port) as server:  # first: a busy port should not cost a load
         server.generator = Generator(provider)

@@ -12,11 +12,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import mlx.core as mx
 from mlx_lm import server as stock
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_config
 
+from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
 from mlx_hyds.plugin import ranks
 from mlx_hyds.plugin.room import Room
@@ -39,13 +41,14 @@ class Generator(stock.ResponseGenerator):
     def __init__(self, provider: stock.ModelProvider) -> None:
         """Returns once the model is loaded, or raises what loading raised."""
         self._loaded: Future[Room] = Future()
+        self._failure: Exception | None = None
         self._tokenizing = threading.Lock()
         self._batches: weakref.WeakSet[_Batches] = weakref.WeakSet()
         super().__init__(provider, prompt_cache=None)
         try:
             self.room = self._loaded.result()
         except BaseException:
-            self._stop = True
+            self.stop_and_join()
             raise
         self.admission = Admission(self.room)
 
@@ -68,6 +71,10 @@ class Generator(stock.ResponseGenerator):
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Prompt:
         return request.prepared
 
+    def _run_generate(self) -> None:
+        super()._run_generate()
+        mx.clear_streams()  # left to the thread's exit, this can race the program's and abort it
+
     def _generate(self) -> None:
         provider, args = self.model_provider, self.cli_args
         try:
@@ -79,8 +86,17 @@ class Generator(stock.ResponseGenerator):
             return
         self.prompt_cache = KeptCaches(args.prompt_cache_size, room, self._make_cache)
         self._loaded.set_result(room)
-        with mock.patch.object(stock, "BatchGenerator", partial(_Batches, self)):
-            super()._generate()
+        try:
+            with mock.patch.object(stock, "BatchGenerator", partial(_Batches, self)):
+                super()._generate()
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def raise_if_failed(self) -> None:
+        """mlx-lm would go on listening, although it can never answer again."""
+        if self._failure is not None:
+            raise InputError(f"generation has failed: {self._failure}")
 
     def _make_cache(self) -> list[Any]:
         models = self.model_provider.model, self.model_provider.draft_model
@@ -103,7 +119,10 @@ class Generator(stock.ResponseGenerator):
         """The path of seeded requests and of --kv-bits."""
         replies = _CancellingQueue(request[0])
         fetched: list[Any] = []
-        with mock.patch.object(self.prompt_cache, "on_fetch", lambda *pair: fetched.extend(pair)):
+        with (
+            mock.patch.object(self.prompt_cache, "on_fetch", lambda *pair: fetched.extend(pair)),
+            mock.patch.object(self, "_is_distributed", False),  # or it would refuse to stop early
+        ):
             super()._serve_single((replies, *request[1:]), stream)
         if replies.cancelled:
             tokens, cache = fetched
@@ -123,18 +142,24 @@ class _Batches(BatchGenerator):
 
 
 class _CancellingQueue:
-    """Passes replies on, and ends a prefill between two chunks if the client has gone."""
+    """Passes replies on. If the client has gone, all ranks stop at the same chunk or token."""
 
     def __init__(self, replies: Queue) -> None:
         self._replies = replies
         self._context: Any = None
+        self._gone, self._tokens = threading.Event(), 0
         self.cancelled = False
 
     def put(self, item: Any) -> None:
         match item:
             case stock.GenerationContext():
                 self._context = item
-            case (done, total) if done < total and ranks.anywhere(self._context._should_stop):
+                self._context.stop = self._gone.set
+            case stock.Response():
+                self._tokens += 1
+                if ranks.may_poll(self._tokens):
+                    self._context._should_stop = ranks.anywhere(self._gone.is_set())
+            case (done, total) if done < total and ranks.anywhere(self._gone.is_set()):
                 self.cancelled = True
                 raise ConnectionAbortedError
         self._replies.put(item)

@@ -1,0 +1,37 @@
+from unittest import mock
+
+import pytest
+
+import mlx_hyds
+from tests.chat.stand_ins import write_chat_files
+from tests.releases import LAYOUTS, small_release
+
+WIDE = {"moe_intermediate_size": 128, "n_routed_experts": 6}  # four ranks get 1, 2, 1 and 2
+DEEPSEEK = WIDE | {
+    "o_groups": 4,
+    "num_hash_layers": 2,
+    "dspark_target_layer_ids": [3],
+    "hc_sinkhorn_iters": 2,
+}
+HY4 = WIDE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2}
+SIX_BITS = {"quantize": True, "q_bits": 6, "q_group_size": 32}
+# name: (released layout, drafter, config, the converter's options)
+MODELS = {
+    "deepseek": ("fp4", "dspark", DEEPSEEK, {}),
+    "deepseek-float": ("fp4", "mtp", DEEPSEEK, {"dequantize": True}),
+    "narrow": ("fp4", "mtp", DEEPSEEK | {"moe_intermediate_size": 32}, {}),
+    "hy4": ("bf16", "mtp", HY4, SIX_BITS),
+    "hy4-float-tied": ("bf16", "mtp", HY4 | {"tie_word_embeddings": True}, {}),
+}
+
+
+@pytest.fixture(scope="package")
+def folders(tmp_path_factory):
+    """Holds `MODELS`, converted into several shards each."""
+    root = tmp_path_factory.mktemp("models")
+    for name, (layout, drafter, config, options) in MODELS.items():
+        release = small_release(root / f"{name}-release", layout, drafter=drafter, **config)
+        write_chat_files(release, LAYOUTS[layout])
+        with mock.patch("mlx_hyds.converter.output.SHARD_BYTES", 100_000):
+            mlx_hyds.convert(release, root / name, dtype="float32", quiet=True, **options)
+    return root
