@@ -109,6 +109,10 @@ def _agree_on_kernels(model: "Model", group: Group) -> None:
 
 def _join(model: "Model", group: Group, *, pipeline: bool) -> None:
     model.drafting = ranked_engine(group, pipeline=pipeline)
+    # All must sample alike. A common seed is not enough: building a layer draws from it, and
+    # which layers are built depends on the shards that a rank has downloaded.
+    (seed,), *_ = _from_all_ranks([int(mx.random.randint(0, 2**31 - 1))], group)
+    mx.random.seed(seed)
     # Generation runs a step ahead. A rank that left before finishing it would break the others'.
     atexit.register(mx.synchronize, generation_stream)
 

@@ -22,8 +22,6 @@ from mlx_hyds.tools.folder import find_model
 from mlx_hyds.tools.sampling import Sampling
 
 Progress = Callable[[int, int], None]
-# Ranks must drain their work to agree on stopping, so they do it only this often, in tokens.
-_POLL_INTERVAL = 16
 
 
 @dataclass
@@ -112,8 +110,7 @@ class Engine:
                     self.tokens.append(response.token)
                     _record(response, statistics)
                     yield response.text
-                    polling = not ranks.several() or len(self.tokens) % _POLL_INTERVAL == 0
-                    if polling and self._agreed_to_stop():
+                    if ranks.may_poll(len(self.tokens)) and self._agreed_to_stop():
                         break
         except (_Stopped, GeneratorExit):
             pass
@@ -149,9 +146,7 @@ def _load(folder: Path, adapter_path: str | None, pipeline: bool) -> tuple[Any, 
         raise InputError("adapters cannot be split over ranks: merge them with mlx_lm.fuse")
     group = mx.distributed.init()
     groups = (group, None) if pipeline else (None, group)
-    loaded = sharded_load(str(folder), *groups, tokenizer_config={"trust_remote_code": False})
-    mx.random.seed(ranks.least(int(mx.random.randint(0, 2**31 - 1))))  # all must sample alike
-    return loaded
+    return sharded_load(str(folder), *groups, tokenizer_config={"trust_remote_code": False})
 
 
 def _fingerprint(folders: list[Path | str | None], kv_bits: int | None) -> str:
