@@ -71,8 +71,15 @@ class Link(Elsewhere):
 
     def __init__(self, config: Config, layer: int, group: Group) -> None:
         super().__init__()
+        self.after_chunk = False
         shared = isinstance(config, HyV4Config) and config.indexer_types[layer] == "shared"
         self.group, self.top_k = group, config.index_topk if shared else 0
+
+    def let_prefill_end(self, step: Step) -> None:
+        """Later stages are seconds behind by then. Ranks wait for them here, and not on the GPU."""
+        if self.after_chunk and step.length <= MOST_ROWS:
+            mx.eval(mx.distributed.all_sum(mx.array(0), group=self.group, stream=mx.cpu))
+        self.after_chunk = step.length > MOST_ROWS
 
     def choices(self, step: Step) -> int:
         """How many chosen tokens per query must cross with the streams."""
@@ -81,6 +88,8 @@ class Link(Elsewhere):
 
 class Send(Link):
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
+        if self.group.rank() == self.group.size() - 1:  # it receives nothing
+            self.let_prefill_end(step)
         message = streams.settled().flatten(2).view(mx.uint8)
         if self.choices(step):
             assert chosen is not None
@@ -91,6 +100,7 @@ class Send(Link):
 
 class Receive(Link):
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
+        self.let_prefill_end(step)
         like = streams.values
         width = math.prod(like.shape[2:]) * like.itemsize
         shape = (step.batch, step.length, width + 4 * self.choices(step))
@@ -98,6 +108,8 @@ class Receive(Link):
         # A chunk takes seconds to arrive, and macOS kills a command buffer that waits so long.
         (mx.async_eval if step.length <= MOST_ROWS else mx.eval)(message)
         values = message[..., :width].view(like.dtype).reshape(like.shape)
+        if streams.branch is not None:  # the cache's write of the token ids hangs on it
+            values = mx.depends([values], [streams.branch])[0]
         chosen = message[..., width:].view(mx.int32) if self.choices(step) else None
         return super().__call__(Streams(values), chosen, step)
 

@@ -1,29 +1,44 @@
-"""What each rank of a test runs: `python -m tests.parallel.rank MODE:FOLDER...`.
+"""What each rank of a test runs: `python -m tests.parallel.rank SCRATCH MODE:FOLDER...`.
 
-It prints, for each, how the split model differs from the whole one.
+It prints what each split model did, for the test to compare with the whole one.
 """
 
 import itertools
 import json
 import random
+import shutil
 import sys
 import time
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step, generation_stream
+from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
 
-from mlx_hyds.ops.dispatch import plain
-from tests.tiny import random_tokens, relative_error
+from mlx_hyds.models.network import Network
+from tests.tiny import random_tokens
 
 
-def split(mode, folder, group):
-    if mode == "experts":
+def split(mode, folder, group, scratch=None):
+    if mode in ("experts", "traced"):
         model = load(folder, lazy=True)[0]
         model.shard(group, whole_experts=True)
         return model
-    return sharded_load(folder, *((group, None) if mode == "pipeline" else (None, group)))[0]
+    if mode != "hub":
+        return sharded_load(folder, *((group, None) if mode == "pipeline" else (None, group)))[0]
+
+    def download(repo, revision, allow_patterns):
+        for file in itertools.chain(*map(Path(folder).glob, allow_patterns)):
+            shutil.copy(file, local)
+        return local
+
+    (local := Path(scratch, f"hub-{Path(folder).name}-{group.rank()}")).mkdir()
+    with mock.patch("mlx_lm.utils.snapshot_download", download):
+        return sharded_load("made-up/repo", group)[0]
 
 
 def logits(model):
@@ -37,25 +52,37 @@ def logits(model):
     batch = cache[0].merge([cache[0], model.make_cache()[0]])
     batch.prepare(lengths=[3, 9])
     padded = model(random_tokens(9, batch=2, seed=1), [batch])
-    return mx.concatenate([*results, padded[:1, :3], padded[1:]], axis=1)
+    return mx.concatenate([*results, padded[:1, :3], padded[1:]], axis=1).tolist()
 
 
-def generate(model):
-    tokens = [token for token, _ in generate_step(random_tokens(15)[0], model, max_tokens=16)]
+def generate(model, cache=None):
+    """Samples, and quantizes the cache on the way."""
+    mx.random.seed(1)
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 22, "max_tokens": 12}
+    steps = generate_step(
+        random_tokens(15)[0], model, sampler=make_sampler(1.0), prompt_cache=cache, **options
+    )
+    tokens = [token for token, _ in steps]
     mx.synchronize(generation_stream)  # or its last step's collectives race with the next ones
     return tokens
 
 
 def nbytes(model):
-    return sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+    """By the whole model's names."""
+    return {name.replace(".part.", "."): x.nbytes for name, x in tree_flatten(model.parameters())}
 
 
 def collectives(model):
-    calls, all_sum = [], mx.distributed.all_sum
-    mx.distributed.all_sum = lambda *args, **kw: calls.append(1) or all_sum(*args, **kw)
-    mx.eval(model(random_tokens(1)))
-    mx.distributed.all_sum = all_sum
-    return len(calls)
+    """Of a step that follows a chunk, as `logits` ends with one."""
+    with mock.patch.object(mx.distributed, "all_sum", wraps=mx.distributed.all_sum) as all_sum:
+        mx.eval(model(random_tokens(1)))
+    return all_sum.call_count
+
+
+def unevaluated(cache, path):
+    """How many operations the cache's buffers still wait for."""
+    mx.export_to_dot(str(path), *cache[0].arrays())
+    return path.read_text().count("label")
 
 
 def slow_clock():
@@ -63,25 +90,36 @@ def slow_clock():
     return time.perf_counter() * random.uniform(1, 2)
 
 
-def main():
+def observe(mode, folder, group, scratch):
+    mx.random.seed(0)  # before loading, as mlx_lm.chat does
+    model = split(mode, folder, group, scratch)
+    draw, cache = mx.random.uniform().item(), model.make_cache()
+    # By rank 0's clock a round costs what a step does, so it drafts.
+    model.drafting.clock = slow_clock if group.rank() == 1 else itertools.count().__next__
+    with mock.patch.object(Network, "_pass", autospec=True, side_effect=Network._pass) as passes:
+        text = generate(model, cache)
+    return {
+        "draw": draw,
+        "text": text,
+        "rounds": model.drafting.stats.rounds,
+        "traces": sum(not hasattr(call.args[1], "on_host") for call in passes.call_args_list),
+        "unevaluated": unevaluated(cache, Path(scratch, f"{group.rank()}.dot")),
+        "logits": logits(model),
+        "bytes": nbytes(model),
+        "collectives": collectives(model),
+        "layers": model.stage and len(model.stage.layers),
+    }
+
+
+def main(scratch, *cases):
     group, report = mx.distributed.init(), {}
-    for case in sys.argv[1:]:
+    for case in cases:
         mode, folder = case.split(":")
-        whole, model = load(folder)[0], split(mode, folder, group)
-        # By rank 0's clock a round costs what a step does, so it drafts.
-        model.drafting.clock = slow_clock if group.rank() == 1 else itertools.count().__next__
-        with plain():
-            expected = logits(whole), generate(whole)
-        report[case] = {
-            "error": relative_error(logits(model), expected[0]),
-            "same text": generate(model) == expected[1],
-            "rounds": model.drafting.stats.rounds,
-            "share": nbytes(model) / nbytes(whole),
-            "collectives": collectives(model) / len(model.layers),
-            "layers": model.stage and len(model.stage.layers),
-        }
+        as_on_metal = mock.patch("mlx_hyds.models.network.kernel_choice", lambda: "any")
+        with as_on_metal if mode == "traced" else nullcontext():
+            report[case] = observe(mode, folder, group, scratch)
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,84 +1,113 @@
 """Real ranks on loopback give what one process gives."""
 
 import json
+import re
 import shutil
+from functools import cache
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 
-import mlx_hyds
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
 from mlx_hyds.parallel.pipeline import divide_layers
+from mlx_hyds.parallel.source import Cut
 from mlx_hyds.parallel.tensor import Split
-from tests.chat.stand_ins import write_chat_files
+from mlx_hyds.settings import GIB
+from tests.parallel.rank import generate, logits, nbytes
 from tests.parallel.ranks import outputs, run_ranks
-from tests.releases import FLASH, LAYOUTS, PRO_0813, load, small_release, sparse_release
+from tests.releases import FLASH, PRO_0813, load, sparse_release
+from tests.tiny import relative_error
 
+DEPTH = 4  # the layers of every model
+HELD_ONCE = re.compile(r"switch_mlp|lm_head|\.layers\..*attn\.(wq_b|wo_|q_b_proj|o_proj)")
 MODES = ("tensor", "experts", "pipeline")
-WIDE = {"moe_intermediate_size": 128, "n_routed_experts": 6}  # four ranks get 1, 2, 1 and 2
-SHAPES = {
-    "deepseek_v4": WIDE | {"o_groups": 4, "num_hash_layers": 2, "dspark_target_layer_ids": [3]},
-    "hy_v4": WIDE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
-}
-# name: (released layout, drafter, the converter's options)
-MODELS = {
-    "deepseek": ("fp4", "dspark", {}),
-    "deepseek-float": ("fp4", "mtp", {"dequantize": True}),
-    "hy4": ("bf16", "mtp", {}),
-    "hy4-6bit": ("bf16", "mtp", {"quantize": True, "q_bits": 6, "q_group_size": 32}),
-}
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    for name, (layout, drafter, options) in MODELS.items():
-        model_type = LAYOUTS[layout]
-        release = small_release(root / f"{name}-r", layout, drafter=drafter, **SHAPES[model_type])
-        write_chat_files(release, model_type)
-        mlx_hyds.convert(release, root / name, dtype="float32", quiet=True, **options)
-    return root
+@cache
+def whole(folder):
+    model = load(folder)
+    with mock.patch.dict("os.environ", MLX_HYDS_DRAFT="0"):
+        return mx.array(logits(model)), generate(model), nbytes(model)
 
 
-def reports(count, cases, scratch, environments=None, simulated=False):
+def reports(cases, folders, scratch, environments, simulated=False):
+    """Checks each (mode, model). Returns every rank's reports by case, and all that it printed."""
     simulator = ["-m", "tests.metalsim", "--unchecked"] if simulated else []
-    command = [*simulator, "-m", "tests.parallel.rank", *cases]
-    printed = outputs(run_ranks(count, command, scratch, environments))
+    words = [f"{mode}:{folders / name}" for mode, name in cases]
+    command = [*simulator, "-m", "tests.parallel.rank", scratch, *words]
+    printed = outputs(run_ranks(len(environments), command, scratch, environments))
     ranks = [json.loads(out.partition("\n")[0]) for out in printed]
-    for rank in ranks:
-        for case, report in rank.items():
-            assert report["error"] < 1e-4 and report["same text"], (case, report)
-            assert report["collectives"] <= 2
-            assert report["rounds"] == ranks[0][case]["rounds"] > 0
-    return ranks, printed
+    found = {case: [rank[word] for rank in ranks] for case, word in zip(cases, words, strict=True)}
+    for case, each in found.items():
+        expected, text, sizes = whole(folders / case[1])
+        for report in each:
+            assert relative_error(mx.array(report["logits"]), expected) < 1e-4, case
+            assert report["text"] == text, case
+            assert report["draw"] == each[0]["draw"], case
+            assert report["rounds"] == each[0]["rounds"] > 0, case
+            assert not report["unevaluated"], case
+            if report["layers"]:  # a pipeline waits for the chunk to end, and shares the logits
+                assert report["collectives"] == 2, case
+            else:
+                assert report["collectives"] <= 2 * DEPTH, case
+        for name in filter(HELD_ONCE.search, sizes):
+            held = [report["bytes"].get(name, 0) for report in each]
+            assert sum(held) == sizes[name] and (report["layers"] or min(held)), (case, name)
+    return found, printed
 
 
-@pytest.mark.parametrize(("count", "depth"), [(2, "auto"), (4, "2")])
-def test_every_mode_gives_one_process_s_logits(folders, count, depth, tmp_path):
+def test_two_ranks_give_one_process_s_logits(folders, tmp_path):
     """Rank 1 is slow and its clock is wild, so left alone it would draft differently."""
-    cases = [f"{mode}:{folders / name}" for mode in MODES for name in MODELS]
-    ranks, _ = reports(count, cases, tmp_path, [{"MLX_HYDS_DRAFT": depth}] * count)
-    for case in cases:
-        assert sum(rank[case]["share"] for rank in ranks) / count < 0.7
+    cases = [(mode, name) for mode in MODES for name in ("deepseek-float", "hy4-float-tied")]
+    cases.append(("tensor", "narrow"))  # its experts stay whole: their width does not divide
+    reports(cases, folders, tmp_path, [{"MLX_HYDS_DRAFT": "auto"}] * 2)
+
+
+def test_four_ranks_give_one_process_s_logits(folders, tmp_path):
+    """These models are quantized. A `hub` pipeline downloads only the shards of each stage."""
+    cases = [(mode, name) for mode in ("tensor", "experts", "hub") for name in ("deepseek", "hy4")]
+    reports(cases, folders, tmp_path, [{"MLX_HYDS_DRAFT": "2"}] * 4)
+    for local in tmp_path.glob("hub-hy4-*"):
+        assert len(list(local.iterdir())) < len(list((folders / "hy4").iterdir())) - 2
+
+
+@pytest.mark.skipif(
+    mx.default_device() == mx.cpu and not shutil.which("g++"), reason="MLX needs g++ to trace"
+)
+def test_a_split_step_is_replayed_from_a_trace(folders, tmp_path):
+    case = "traced", "hy4-float-tied"
+    found, _ = reports([case], folders, tmp_path, [{"MLX_HYDS_DRAFT": "1"}] * 2)
+    assert all(report["traces"] for report in found[case])
 
 
 def test_on_the_kernels(folders, tmp_path):
-    cases = [f"tensor:{folders}/deepseek", f"experts:{folders}/hy4", f"pipeline:{folders}/hy4"]
+    cases = [("tensor", "narrow"), ("pipeline", "hy4")]
     settings = {"MLX_HYDS_KERNELS": "on", "MLX_HYDS_DRAFT": "2"}
-    _, printed = reports(2, cases, tmp_path, [settings] * 2, simulated=True)
+    _, printed = reports(cases, folders, tmp_path, [settings] * 2, simulated=True)
     assert all("experts_up" in out and "attend_decode" in out for out in printed)
 
 
 def test_a_larger_mac_takes_more_layers_and_one_without_kernels_decides_for_all(folders, tmp_path):
-    case = f"pipeline:{folders}/hy4"
+    case = "pipeline", "hy4"
     settings = [
         {"MLX_HYDS_MEMORY_GB": gib, "MLX_HYDS_KERNELS": kernels, "MLX_HYDS_DRAFT": "2"}
         for gib, kernels in (("2", "on"), ("6", "off"))
     ]
-    ranks, printed = reports(2, [case], tmp_path, settings, simulated=True)
-    assert [rank[case]["layers"] for rank in ranks] == [1, 3]
+    found, printed = reports([case], folders, tmp_path, settings, simulated=True)
+    assert [report["layers"] for report in found[case]] == [1, 3]
     assert "attend" not in printed[0]
+
+
+def test_a_rank_reads_only_its_own_rows(folders):
+    source = load(folders / "hy4", lazy=True).source
+    files, name = source.checkpoint.files, "model.layers.1.mlp.switch_mlp.up_proj.weight"
+    for axis in (0, 1):
+        with mock.patch.object(files, "read_into", wraps=files.read_into) as read:
+            part = source.read(name, Cut(axis, 1, 2))
+        size = sum(call.args[2].nbytes for call in read.call_args_list)
+        assert size == sum(array.nbytes for array in part.values())
 
 
 def test_real_pipelines():
@@ -98,13 +127,6 @@ def test_real_splits(tmp_path):
     experts = "model.layers.0.ffn.switch_mlp"
     assert Split(config, weights, 0, 8).cut(f"{experts}.down_proj.weight").axis == 2
     assert Split(config, weights, 0, 8, True).cut(f"{experts}.down_proj.weight").axis == 0
-
-
-def test_experts_stay_whole_where_their_width_does_not_divide(tmp_path):
-    folder = small_release(tmp_path / "narrow", "fp4", drafter="mtp")
-    write_chat_files(folder, "deepseek_v4")
-    mlx_hyds.convert(folder, tmp_path / "out", dtype="float32", quiet=True)
-    reports(2, [f"tensor:{tmp_path}/out"], tmp_path, [{"MLX_HYDS_DRAFT": "2"}] * 2)
 
 
 @pytest.mark.parametrize("mode", ["tensor", "pipeline"])
@@ -138,15 +160,22 @@ def test_a_dead_rank_ends_the_job(folders, mode, tmp_path):
     assert survivor.returncode and "connection to a peer was lost" in survivor.stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--pipeline"]])
-def test_the_repl_and_the_stock_benchmark_run_distributed(folders, flags, tmp_path):
-    model = ["--model", folders / "deepseek"]
-    chat = ["-m", "mlx_hyds", "chat", *model, "--temp", 0, "--max-tokens", 8, "--effort", "none"]
-    (alone,) = outputs(run_ranks(1, chat, tmp_path, typed="hello\n"))
-    assert alone.strip()
-    assert outputs(run_ranks(2, chat + flags, tmp_path, typed="hello\n")) == [alone, ""]
+def test_the_repl_samples_alike_on_streamed_experts_and_on_ranks(folders, tmp_path):
+    def chat(count, *flags, settings=None):
+        options = ["--temp", 1, "--seed", 3, "--max-tokens", 8, "--effort", "none", *flags]
+        command = ["-m", "mlx_hyds", "chat", "--model", folders / "deepseek-float", *options]
+        return run_ranks(count, command, tmp_path, settings, typed="hello\nagain\n")
 
-    benchmark = ["-m", "mlx_lm", "benchmark", *model, "-p", 20, "-g", 4, "-n", 1, *flags]
-    outcomes = run_ranks(2, benchmark, tmp_path)
+    size = sum(whole(folders / "deepseek-float")[2].values())
+    streamed = chat(1, settings=[{"MLX_HYDS_MEMORY_GB": str(0.9 * size / GIB)}])
+    (text,) = outputs(streamed)
+    assert text.strip() and "experts stream" in streamed[0].stderr
+    assert outputs(chat(2)) == outputs(chat(2, "--pipeline")) == [text, ""]
+
+
+@pytest.mark.parametrize("flags", [[], ["--pipeline"]])
+def test_the_stock_benchmark_runs_distributed(folders, flags, tmp_path):
+    options = ["--model", folders / "deepseek", "-p", 20, "-g", 4, "-n", 1, *flags]
+    outcomes = run_ranks(2, ["-m", "mlx_lm", "benchmark", *options], tmp_path)
     assert "generation_tps" in outputs(outcomes)[0]
     assert not any("[ring]" in one.stderr for one in outcomes)
