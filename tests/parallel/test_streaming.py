@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from unittest import mock
 
 import mlx.core as mx
@@ -22,11 +23,12 @@ from mlx_hyds.settings import GIB
 from tests.releases import load, small_release, sparse_release
 from tests.tiny import random_tokens, relative_error
 
-MANY = {"n_routed_experts": 24, "moe_intermediate_size": 128}
+MANY = {"n_routed_experts": 24, "moe_intermediate_size": 128, "hc_sinkhorn_iters": 2}
 
 
-@pytest.fixture(params=["fp4", "bf16"])
-def folder(request, tmp_path):
+@pytest.fixture(params=["fp4", "bf16"], scope="module")
+def folder(request, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp(request.param)
     release = small_release(tmp_path / "release", request.param, drafter="mtp", **MANY)
     mlx_hyds.convert(release, tmp_path / "model", dtype="float32", quiet=True)
     return tmp_path / "model"
@@ -99,7 +101,8 @@ def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, 
 
 
 @pytest.mark.parametrize("damage", ["vanishes", "shrinks"])
-def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage):
+def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "copy")
     expected, model = logits(load(folder)), streamed(folder, 4)
     mx.eval(model.parameters(), logits(model))
     shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
