@@ -17,6 +17,7 @@ from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.quantize import quantize
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config
+from mlx_hyds.models.weights import require_known_experts
 
 SLICE_WEIGHTS = 2**24  # 64 MB in float32
 READ_AHEAD_BYTES = 256 * 2**20
@@ -101,12 +102,8 @@ def require_sound(config: Config, each: Slice, stored: Packed) -> None:
     if not stored.is_finite():
         inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
         raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
-    if (
-        weight.lossless.dtype == mx.int32
-    ):  # a hash table: kernels index the experts with it, unchecked
-        experts, ids = config.n_routed_experts, stored.values()
-        if ids.min() < 0 or ids.max() >= experts:
-            raise InputError(f"tensor {name!r} names an expert outside 0 to {experts - 1}")
+    if weight.lossless.dtype == mx.int32:
+        require_known_experts(config, name, stored.values())
 
 
 def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:

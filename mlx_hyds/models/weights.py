@@ -35,6 +35,14 @@ def is_router(name: str) -> bool:
     return name.endswith(".gate.weight")
 
 
+def require_known_experts(config: Config, name: str, ids: mx.array) -> None:
+    """Kernels index the experts with a hash table's entries, unchecked."""
+    if ids.min() < 0 or ids.max() >= config.n_routed_experts:
+        raise InputError(
+            f"tensor {name!r} names an expert outside 0 to {config.n_routed_experts - 1}"
+        )
+
+
 def find_weights(
     model: nn.Module,
     config: Config,

@@ -62,7 +62,7 @@ class Model(Network):
         found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
         self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
         self.source = call and Source(call.folder, found)
-        return as_parameters(found, weights)
+        return as_parameters(self.config, found, weights)
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
         if isinstance(file_or_weights, str):

@@ -9,6 +9,8 @@ from mlx_lm.utils import infer_quant_config
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.checkpoint.weights import Weight, scale_bytes
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import Config
+from mlx_hyds.models.weights import require_known_experts
 
 
 def prepare_config(config: dict) -> None:
@@ -25,7 +27,9 @@ def prepare_config(config: dict) -> None:
         config["quantization"] = {k: v for k, v in settings.items() if not k.endswith(".gate")}
 
 
-def as_parameters(found: dict[str, Weight], weights: dict[str, mx.array]) -> dict[str, mx.array]:
+def as_parameters(
+    config: Config, found: dict[str, Weight], weights: dict[str, mx.array]
+) -> dict[str, mx.array]:
     """The checkpoint's arrays as the parameters `found` among them, still unread."""
 
     def fetch(name: str, start: int, stop: int) -> mx.array:
@@ -37,7 +41,10 @@ def as_parameters(found: dict[str, Weight], weights: dict[str, mx.array]) -> dic
     with mx.stream(mx.cpu):
         for weight in found.values():
             _check_block_scales(weight, weights)
-            parameters |= weight.parameters(weight.read(fetch).cast(weight.lossless))
+            stored = weight.read(fetch)
+            if weight.lossless.dtype == mx.int32:
+                require_known_experts(config, weight.stored_name(0), stored.values())
+            parameters |= weight.parameters(stored.cast(weight.lossless))
     return parameters
 
 

@@ -170,6 +170,15 @@ def test_loading_is_strict_and_names_the_tensor(base, name, value, cause, tmp_pa
     assert name.removesuffix(".scale") in str(error.value)
 
 
+@pytest.mark.parametrize("expert", [-1, 8, 2**32])
+def test_a_hash_table_that_names_no_expert_is_refused(base, expert, tmp_path):
+    (config, weights), name = base, "layers.0.ffn.gate.tid2eid"
+    table = mx.array(weights[name])
+    table[-1, -1] = mx.array(expert, mx.int64)
+    with pytest.raises(InputError, match="tid2eid' names an expert outside 0 to 7"):
+        load(save_checkpoint(tmp_path, config, weights | {name: table}))
+
+
 def test_a_pipeline_stage_may_hold_only_its_own_layers(tmp_path):
     model = tiny_model("hy_v4")
     own = {name: array for name, array in parameters(model).items() if ".layers.0." not in name}
