@@ -11,6 +11,8 @@ ENCODER_FILE = "encoding/encoding_dsv4.py"
 # Stock tools drop `encoding/` when they save a model, but keep the tokenizer's config.
 CONFIG_KEY = "deepseek_v4_sentences"
 VERSION = 1
+LEVELS = ("low", "high", "max")
+TOOLS_FIELDS = ("tool_schemas", "dsml_token", "thinking_start_token", "thinking_end_token")
 
 ReadFile = Callable[[str], bytes | None]
 
@@ -19,8 +21,19 @@ ReadFile = Callable[[str], bytes | None]
 class Sentences:
     tools: str  # a format string, as is the next
     response_format: str
-    efforts: dict[str, str]  # what opens the prompt at `low`, `high` and `max`
+    efforts: dict[str, str]  # what opens the prompt at each of `LEVELS`
     default_effort: str
+
+    def __post_init__(self) -> None:
+        efforts = self.efforts if isinstance(self.efforts, dict) else {}
+        texts = [self.tools, self.response_format, *map(efforts.get, LEVELS)]
+        if not all(isinstance(text, str) for text in texts) or self.default_effort not in LEVELS:
+            raise InputError(f"{ENCODER_FILE} lacks text for tools, formats or an effort")
+        for text, known in ((self.tools, TOOLS_FIELDS), (self.response_format, ("schema",))):
+            try:
+                text.format_map(dict.fromkeys(known, ""))
+            except (LookupError, AttributeError, ValueError) as error:
+                raise InputError(f"cannot fill in a template of {ENCODER_FILE}: {error}") from None
 
     def to_config(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}

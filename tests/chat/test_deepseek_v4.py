@@ -156,7 +156,18 @@ def test_sentences_survive_json_and_windows_line_ends(template):
         sentences.Sentences.from_config({**stored, "version": 2})
 
 
-@pytest.mark.parametrize("source", ["def (", ENCODER + "TOOLS_TEMPLATE = input()"])
-def test_an_unreadable_encoder_is_named(source):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "def (",
+        "TOOLS_TEMPLATE = input()",
+        "TOOLS_TEMPLATE = 3",
+        "TOOLS_TEMPLATE = '{unknown}'",
+        "response_format_template = '{'",
+        "REASONING_EFFORT_PROMPTS = {'low': ''}",
+        "DEFAULT_REASONING_EFFORT = 'some'",
+    ],
+)
+def test_an_unreadable_encoder_is_named(line):
     with pytest.raises(InputError, match=sentences.ENCODER_FILE):
-        from_encoder(source)
+        from_encoder(ENCODER + line)
