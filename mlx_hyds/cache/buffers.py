@@ -71,7 +71,7 @@ class Tape:
         if (width := self.parts[0].shape[-1]) % packing.group_size:
             raise InputError(
                 f"--kv-group-size {packing.group_size} does not divide this model's {width} "
-                "cache channels; use 32 or 64"
+                "cache channels"
             )
         self.parts, self.packing = list(mx.quantize(self.parts[0], *packing)), packing
 

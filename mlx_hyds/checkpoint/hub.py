@@ -12,6 +12,7 @@ from huggingface_hub.utils import build_hf_headers, http_stream_backoff, httpx
 
 from mlx_hyds.checkpoint.files import Files, LocalFiles, read_file_into
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 
 RETRIES = 6  # in a row without one new byte; the pauses between them double
 FIRST_PAUSE = 0.5
@@ -19,7 +20,7 @@ FIRST_PAUSE = 0.5
 
 def open_files(path_or_repo: str | Path, revision: str | None = None) -> Files:
     """A folder if there is one of this name, and otherwise a repository."""
-    path = Path(path_or_repo).expanduser()
+    path = user_path(path_or_repo)
     if path.is_dir():
         if revision is not None:
             raise InputError(f"--revision is for hub repositories, and {path} is a folder")

@@ -1,9 +1,9 @@
 import argparse
-from pathlib import Path
 
 import mlx.core as mx
 
 from mlx_hyds.cli import generating
+from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import Conversation, Engine, storage
 from mlx_hyds.tools.repl import Repl
 from mlx_hyds.tools.sampling import Sampling
@@ -24,13 +24,13 @@ def run(args: argparse.Namespace) -> int:
     # Loading takes minutes, so find the user's slips first.
     Sampling().changed(**changes)
     if args.resume:
-        storage.read(Path(args.resume).expanduser())
+        storage.read(user_path(args.resume))
 
     engine = Engine(
         args.model, adapter_path=args.adapter_path, kv_bits=args.kv_bits, pipeline=args.pipeline
     )
     chat = Conversation(engine)
-    repl = Repl(chat, None if args.no_history else Path(HISTORY).expanduser())
+    repl = Repl(chat, None if args.no_history else user_path(HISTORY))
     if args.resume:
         repl.resume(args.resume)
     chat.sampling = chat.sampling.changed(**changes)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from mlx_hyds.chat.messages import to_json
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 from mlx_hyds.tools.demo import TITLES, Turn, convert_sample, exchange
 
 NOTICE = (
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    kept = args.keep and args.keep.expanduser()
+    kept = args.keep and user_path(args.keep)
     for model_type in TITLES:
         if kept and (kept / model_type).exists():
             raise InputError(f"{kept / model_type} exists: give --keep another folder")

@@ -23,6 +23,7 @@ from mlx_hyds.converter.small_files import card_section, small_files
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.budget import DEFAULT_CONTEXT
+from mlx_hyds.paths import user_path
 
 
 def convert(
@@ -83,7 +84,7 @@ def convert(
             plan = plan_to_fit(source, fit, floats, context)
         calibrating = calibration_for(plan, calibration)
         settings = _settings(plan, None if dry_run else calibrating)
-        output = Output(Path(mlx_path).expanduser(), plan, small_files(plan), settings)
+        output = Output(user_path(mlx_path), plan, small_files(plan), settings)
         downloads = _downloads(plan) if keep_source else {}
         if not quiet:
             disk = output.bytes_to_write() + sum(downloads.values())
@@ -155,6 +156,8 @@ def _carry_out(
                         repo_id=upload_repo,
                         folder_path=output.folder,
                         ignore_patterns=[*NOT_THE_MODEL, STATISTICS],
+                        # mlx-lm loads every shard that it finds, an earlier upload's too.
+                        delete_patterns="model*.safetensors",
                     )
             output.forget()
     except OSError as error:

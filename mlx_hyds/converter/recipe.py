@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Format
 from mlx_hyds.converter.classes import CLASSES
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 
 VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
@@ -106,7 +107,7 @@ class Recipe:
 
 
 def load_recipe(name_or_file: str | Path) -> Recipe:
-    path = BUILT_IN.get(str(name_or_file), Path(name_or_file).expanduser())
+    path = BUILT_IN.get(str(name_or_file), user_path(name_or_file))
     if not path.is_file():
         raise InputError(f"recipe {str(path)!r} is neither a file nor one of {', '.join(BUILT_IN)}")
     try:

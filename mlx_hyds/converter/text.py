@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from mlx_hyds.checkpoint.files import Files
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 
 # More than any tokenizer packs into a token on average, so the rest of a file need not be read.
 CHARACTERS_PER_TOKEN = 16
@@ -15,7 +16,7 @@ CHARACTERS_PER_TOKEN = 16
 def read_text(path: str | Path, tokens: int) -> str:
     """Enough of the beginning of a file for that many tokens."""
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as stream:
+        with user_path(path).open(encoding="utf-8-sig") as stream:
             text = stream.read(tokens * CHARACTERS_PER_TOKEN)
     except UnicodeDecodeError:
         text = "\0"

@@ -12,11 +12,12 @@ from mlx_hyds.checkpoint.files import LocalFiles, parse_json
 from mlx_hyds.checkpoint.header import read_header
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, read_config
+from mlx_hyds.paths import user_path
 
 
 def find_model(path_or_repo: str | Path, *, for_text: bool = True) -> tuple[Path, Config]:
     """Downloads the model if need be, as mlx-lm would, and refuses one that is not ours."""
-    folder = Path(path_or_repo).expanduser()
+    folder = user_path(path_or_repo)
     if not folder.exists():
         try:
             folder = Path(snapshot_download(str(folder), allow_patterns=DEFAULT_ALLOW_PATTERNS))

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub
@@ -236,10 +237,12 @@ def test_the_output_has_all_a_user_needs_and_no_code(source, tmp_path):
 
 
 def test_upload_sends_the_card_and_can_be_repeated_after_a_failure(source, tmp_path, monkeypatch):
-    uploads = []
+    uploads, earlier = [], {"model-00001-of-00099.safetensors": b"", "notes.md": b""}
 
-    def upload_folder(repo_id, folder_path, ignore_patterns):
-        uploads.append({k: v for k, v in contents(folder_path).items() if k not in ignore_patterns})
+    def upload_folder(repo_id, folder_path, ignore_patterns, delete_patterns):
+        kept = {k: v for k, v in earlier.items() if not fnmatch(k, delete_patterns)}
+        sent = {k: v for k, v in contents(folder_path).items() if k not in ignore_patterns}
+        uploads.append(kept | sent)
         if len(uploads) == 1:
             raise huggingface_hub.utils.httpx.ReadTimeout("timed out")
         assert repo_id == "me/mine"
@@ -250,7 +253,7 @@ def test_upload_sends_the_card_and_can_be_repeated_after_a_failure(source, tmp_p
     with pytest.raises(InputError, match="cannot upload to me/mine"):
         convert(source, tmp_path / "out", upload_repo="mine")
     convert(source, tmp_path / "out", upload_repo="mine")
-    assert uploads[1] == contents(convert(source, tmp_path / "plain"))
+    assert uploads[1] == contents(convert(source, tmp_path / "plain")) | {"notes.md": b""}
 
 
 def test_every_flag_of_mlx_lm_is_known(capsys):

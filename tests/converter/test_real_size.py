@@ -75,7 +75,7 @@ def test_the_fixtures_have_the_published_tensors_and_config(opened, name):
     assert read_config(json.loads(published(file).read_text())) == opened(name).config
 
 
-@pytest.mark.parametrize("name", [name for name in RELEASES if name != "pro-base"])
+@pytest.mark.parametrize("name", RELEASES)
 def test_each_row_of_each_tensor_is_planned_exactly_once(opened, name):
     source = opened(name)
     tensors, rows = source.checkpoint.tensors, Counter()

@@ -77,3 +77,10 @@ def test_a_bad_recipe_is_refused_by_its_cause(release, tmp_path, old, new, cause
     (tmp_path / "bad.toml").write_text(RECIPE.replace(old, new))
     with pytest.raises(InputError, match=cause):
         mlx_hyds.convert(release("bf16"), tmp_path / "out", recipe=tmp_path / "bad.toml")
+
+
+def test_a_tilde_means_home_only_where_a_shell_would_say_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "~mine.toml").write_text(RECIPE)
+    assert load_recipe("~mine.toml").rules == load_recipe("~/~mine.toml").rules

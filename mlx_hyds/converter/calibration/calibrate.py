@@ -20,6 +20,7 @@ from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.source import Source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
 TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
@@ -46,7 +47,7 @@ class Calibration:
 
     def __init__(self, source: Source, given: str | Path | None) -> None:
         self.source = source
-        path = None if given is None else Path(given).expanduser()
+        path = None if given is None else user_path(given)
         if path is not None and path.is_dir():
             if not (path / STATISTICS).is_file():
                 raise InputError(f"{path} is a folder, but not that of a calibrated conversion")

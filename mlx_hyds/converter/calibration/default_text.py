@@ -96,7 +96,8 @@ def _sessions(chance: random.Random, model_type: str, added_tokens: list[str]) -
         if model_type == "hy_v4":
             yield _hy4_turns(messages, added_tokens)
         else:
-            yield deepseek_v4.Template(None)(messages, drop_thinking=False)
+            text = deepseek_v4.Template(None)(messages, drop_thinking=False)
+            yield text.removeprefix(deepseek_v4.BOS)  # every passage is given one
 
 
 def _hy4_turns(messages: list[Message], added_tokens: list[str]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
 from mlx_hyds.tools.conversation.engine import Engine, Progress
 from mlx_hyds.tools.conversation.reply import Piece, Reply, ReplyReader
@@ -109,11 +110,11 @@ class Conversation:
         # What was taken back must not reach the disk.
         self.engine.rewind_to(self.prompt() if self.messages else [])
         saved = storage.Saved(**{name: getattr(self, name) for name in storage.FIELDS})
-        storage.save(Path(path).expanduser(), saved, self.engine)
+        storage.save(user_path(path), saved, self.engine)
 
     def resume(self, path: str | Path) -> str | None:
         """Takes up a saved conversation. If its cache cannot be used, returns the reason."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         saved = storage.read(path)
         for name in storage.FIELDS:
             setattr(self, name, getattr(saved, name))

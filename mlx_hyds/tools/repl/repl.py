@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mlx_hyds.chat.messages import effort_level, to_json
 from mlx_hyds.errors import InputError
+from mlx_hyds.paths import user_path
 from mlx_hyds.plugin import ranks
 from mlx_hyds.tools.conversation import Conversation, Piece
 from mlx_hyds.tools.repl.display import Display
@@ -213,7 +214,7 @@ def _read_setting(setting: str) -> tuple[str, float]:
 def _path(name: str) -> Path:
     """A file that is dragged into a terminal arrives quoted, or with backslashes."""
     quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "'\""
-    return Path(name[1:-1] if quoted else re.sub(r"\\(.)", r"\1", name)).expanduser()
+    return user_path(name[1:-1] if quoted else re.sub(r"\\(.)", r"\1", name))
 
 
 def _read_text(path: Path, most_bytes: int) -> str:

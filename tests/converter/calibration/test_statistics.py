@@ -5,7 +5,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlx_hyds.chat import dsml, hy_v4
+from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
 from mlx_hyds.chat.markup import enclosed
 from mlx_hyds.converter.calibration import calibrate, watch
 from mlx_hyds.converter.calibration.calibrate import Calibration
@@ -115,6 +115,7 @@ def test_the_default_text_has_every_kind_and_calls_that_the_model_would_write(la
     texts = [encode._tokenizer.decode(ids, skip_special_tokens=False) for ids in passages]
     code, sessions, english, chinese = ("".join(texts[kind::4]) for kind in range(4))
     assert "def " in code
+    assert not any(deepseek_v4.BOS in encode._tokenizer.decode(ids[1:], False) for ids in passages)
     assert english.count(" the ") > 50
     assert sum("\u4e00" <= letter <= "\u9fff" for letter in chinese) > 0.6 * len(chinese)
     markup = dsml.MARKUP if layout == "fp4" else hy_v4.markup(encode.added_tokens)
