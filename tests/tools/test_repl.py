@@ -122,7 +122,7 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
         "/set temp": "usage",
         "/file": "usage",
         "/file .": "no file",
-        "/file ~nobody-at-all/notes": "home directory",
+        "/file ~nobody-at-all/notes": "no file",
         "/file binary": "not UTF-8",
         "/file long": "more than the context",
         "/save no/such": "no folder",

@@ -65,7 +65,7 @@ class Repl:
                 self._handle(line)
             except BrokenPipeError:
                 raise
-            # MLX out of memory, or a path such as ~nobody, must not cost the conversation.
+            # MLX running out of memory must not cost the conversation.
             except (InputError, OSError, RuntimeError) as error:
                 if isinstance(error, RuntimeError) and ranks.several():
                     raise  # the other ranks have not seen it
