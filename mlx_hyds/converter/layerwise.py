@@ -152,9 +152,9 @@ class Runner:
         last, inputs = self.source.config.num_hidden_layers - 1, []
         for passage in passages:
             kept = passage.kept | {last: passage.streams[:, :length]}
-            outputs = [Streams(kept.get(layer, kept[last])) for layer in range(last + 1)]
+            outputs = {layer: Streams(values) for layer, values in kept.items()}
             with plain():
-                features = drafter.features(outputs, network.model.collapse(outputs[-1]))
+                features = drafter.features(outputs, network.model.collapse(outputs[last]))
             inputs.append((features, passage.tokens[:, :length]))
         # A stage reads the experts of the one before, so each round gets one stage further.
         for stage, moe in enumerate(postponed):

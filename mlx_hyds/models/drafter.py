@@ -6,6 +6,7 @@ in the trunk's cache and follow every trim, merge and save.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,9 +29,14 @@ class Drafter(ABC):
     def __init__(self, network: "Network", layers: list[nn.Module]) -> None:
         self.network, self.trunk, self.layers = network, network.model, layers
 
+    @property
+    def blocks(self) -> Sequence[int]:
+        """The trunk's blocks whose outputs it may read."""
+        return [len(self.trunk.layers) - 1]
+
     @abstractmethod
-    def features(self, outputs: list[Streams], hidden: mx.array) -> mx.array:
-        """What it reads [B, L, F], from each trunk block's output and the final hidden state."""
+    def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
+        """What it reads [B, L, F], from the outputs of `blocks` and the final hidden state."""
 
     @abstractmethod
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
@@ -51,7 +57,7 @@ class Drafter(ABC):
         step = Step([0] * len(tokens), tokens.shape[1], tokens)
         with plain(self.network.training):
             outputs = list(self.trunk.walk(self.trunk.embed(tokens), step))
-            return self.features(outputs, self.trunk.collapse(outputs[-1]))
+            return self.features(dict(enumerate(outputs)), self.trunk.collapse(outputs[-1]))
 
     def __call__(self, features: mx.array, tokens: mx.array, depth: int = 1) -> list[mx.array]:
         """Logits [B, L, vocabulary] for each of `depth` drafts, without a cache: for training.

@@ -115,14 +115,17 @@ class Network(nn.Module):
         """One pass for prefill, decode, verify and batches alike."""
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
+        drafter = self.drafter if step.store is not None and settings.draft_depth() != 0 else None
         with plain(self.training):
-            outputs = []
+            # Streaming and pipelines compute within this loop, where a kept output takes memory.
+            outputs = {}
             for block, streams in enumerate(self.model.walk(embeddings, step)):
                 if watch is not None:
                     watch(block, streams)
-                outputs.append(streams)
+                if drafter is not None and block in drafter.blocks:
+                    outputs[block] = streams
             hidden = self.model.collapse(streams)
-            if step.store is not None and settings.draft_depth() != 0 and (drafter := self.drafter):
+            if drafter is not None:
                 drafter.observe(drafter.features(outputs, hidden), embeddings, step)
             return step.after_writes(self.logits(hidden))
 

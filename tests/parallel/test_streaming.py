@@ -80,6 +80,24 @@ def test_a_chunk_reads_each_expert_once_and_hash_layers_are_read_early(tmp_path)
     assert len(read) == len(set(read)) > 60
 
 
+def test_a_chunk_lets_go_of_each_layer_s_output(tmp_path):
+    """Streamed layers are computed one by one. All of Flash's outputs would take 3.6 GB."""
+    config = MANY | {"num_hidden_layers": 8, "compress_ratios": [0] * 9}
+    model = streamed(small_release(tmp_path, "fp4", drafter="mtp", **config), 24)
+    (pool,), waves, held = model.pools, model.pools[0].waves, []
+    mx.eval(model.parameters())
+
+    def measured(chosen):
+        mx.synchronize()
+        held.append(mx.get_active_memory())
+        return waves(chosen)
+
+    pool.waves, tokens = measured, random_tokens(256)
+    model(tokens, model.make_cache())
+    one_output = tokens.size * model.config.hc_mult * model.config.hidden_size * 2
+    assert held[-1] - held[2] < 2 * one_output
+
+
 def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, capsys):
     def generate(model):
         return [token for token, _ in generate_step(random_tokens(9)[0], model, max_tokens=12)]

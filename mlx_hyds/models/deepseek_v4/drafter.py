@@ -1,5 +1,7 @@
 """DeepSeek-V4's two drafters: the previews' MTP layer, and the later releases' DSpark."""
 
+from collections.abc import Mapping, Sequence
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -43,9 +45,9 @@ class DeepseekV4Mtp(Mtp):
     def build(config: DeepseekV4Config) -> list[nn.Module]:
         return [MtpLayer(config)]
 
-    def features(self, outputs: list[Streams], hidden: mx.array) -> mx.array:
+    def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """All the streams, before the head collapses them."""
-        return self.settled(outputs[-1]).flatten(2)
+        return self.settled(outputs[self.blocks[0]]).flatten(2)
 
     def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
         (layer,) = self.layers
@@ -138,12 +140,16 @@ class DSpark(Drafter):
         assert isinstance(self.network.config, DeepseekV4Config)
         return self.network.config
 
+    @property
+    def blocks(self) -> Sequence[int]:
+        return self.config.dspark_target_layer_ids
+
     def deepest(self, wanted: int) -> int:
         return min(wanted, self.config.dspark_block_size)
 
-    def features(self, outputs: list[Streams], hidden: mx.array) -> mx.array:
+    def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """The mean of the streams after each target layer."""
-        targets = [self.settled(outputs[layer]) for layer in self.config.dspark_target_layer_ids]
+        targets = [self.settled(outputs[layer]) for layer in self.blocks]
         return mx.concatenate(targets, axis=-1).mean(axis=2)
 
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:

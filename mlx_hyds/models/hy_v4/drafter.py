@@ -1,5 +1,7 @@
 """Hy4's MTP layer: the trunk's attention and experts, on one plain residual stream."""
 
+from collections.abc import Mapping
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -35,7 +37,7 @@ class HyV4Mtp(Mtp):
     def build(config: HyV4Config) -> list[nn.Module]:
         return [MtpLayer(config)]
 
-    def features(self, outputs: list[Streams], hidden: mx.array) -> mx.array:
+    def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """After the final norm. Taken before it, no draft is ever accepted."""
         return hidden
 
