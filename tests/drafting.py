@@ -54,24 +54,20 @@ def draft_logits(model, cache, token, drafts):
     return mx.stack(seen)
 
 
-def script(monkeypatch, model, text, accepted, *, run_drafter=False):
+def script(monkeypatch, model, text, accepted):
     """Makes the first `accepted(position)` drafts those of `text`, and only the next one wrong.
 
     Returns a list that receives each round's position and count.
     """
     drafter, rounds = type(model.drafter), []
-    original = getattr(drafter.propose, "original", drafter.propose)
 
     def propose(self, token, position, store, depth):
-        if run_drafter:  # for what it writes to the cache
-            original(self, token, position, store, depth)
         drafts = (text[position + 1 :] + [0] * depth)[:depth]
         rounds.append((position, count := min(accepted(position), depth)))
         if count < depth:
             drafts[count] = (drafts[count] + 1) % model.config.vocab_size
         return [mx.array([[draft]], mx.uint32) for draft in drafts]
 
-    propose.original = original
     monkeypatch.setattr(drafter, "propose", propose)
     monkeypatch.setattr("mlx_hyds.draft.lookup.History.match", lambda *_: None)
     return rounds

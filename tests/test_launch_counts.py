@@ -9,7 +9,7 @@ from tests.graphcount import as_on_a_gpu
 from tests.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
 from tests.graphcount.rounds import drafting_at
 from tests.graphcount.session import TOKENS
-from tests.graphcount.sizes import measure_sizes
+from tests.graphcount.sizes import UPDATES, measure_sizes
 from tests.releases import sparse_release
 
 MOST_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
@@ -52,6 +52,19 @@ def test_decoding_copies_no_weight_or_cache_buffer(model, batch):
         sizes = measure_sizes(session.tape(batch))
         assert not sizes.copies
         assert not sizes.relaid
+
+
+def test_drafts_neither_copy_the_cache_nor_write_to_it(model):
+    """A write would be a copy too: on a GPU, the draft before is still reading that buffer."""
+
+    def writes(source):
+        with drafting_at(model.at(8192), 3, source) as session:
+            sizes = measure_sizes(tape := session.tape(1))
+        assert not sizes.copies
+        assert not sizes.relaid
+        return sum(node.name in UPDATES for node in tape)
+
+    assert writes(Source.DRAFTER) == writes(Source.LONG_MATCH)
 
 
 def test_a_chunk_at_a_million_tokens_stays_small(model):

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
+from mlx_hyds.cache.buffers import Tape
 from mlx_hyds.cache.positions import indices
 from mlx_hyds.cache.step import DRAFTER, Step, Store
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.matrix import Matrix
 
 if TYPE_CHECKING:
     from mlx_hyds.models.network import Network
@@ -77,18 +80,59 @@ class Drafter(ABC):
 
 
 class Lagging(Step):
-    """A step of an MTP layer. Position 0 has no features before it, so its row is never seen."""
+    """Whole sequences for an MTP layer, without a cache.
+
+    Position 0 has no features before it, so its row is never seen.
+    """
 
     @cached_property
     def positions(self) -> mx.array:
         return indices(self.on_host - 1)
 
     def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
-        return mx.roll(super().ring(name, new, history, snapshot=snapshot), -1, axis=1)
+        return mx.roll(new, -1, axis=1)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
-        matrix, _, length, _ = super().tape(name, new, ratio, packable=packable)
-        return Entries(matrix.mapped(lambda part: part[:, 1:]), indices(self.on_host), length - 1)
+        return Entries(Matrix(new[:, 1:]), indices(self.on_host), self.length - 1)
+
+
+class Ahead(Step):
+    """One draft of an MTP layer. It reads the cache's positions from 1 up to `first`.
+
+    The round's own rows are kept apart, in `drafted`. The draft before is still reading the
+    cache, so to write there MLX would copy the whole buffer.
+    """
+
+    def __init__(
+        self, first: int, depth: int, token: mx.array, store: Store, drafted: dict[str, mx.array]
+    ) -> None:
+        super().__init__([first + depth], 1, token)
+        self.first, self.buffers, self.drafted = first, store.buffers, drafted
+        self.count, self.last = (indices(np.array([[n]])) for n in (depth + 1, depth))  # its rows
+
+    def _keep(self, name: str, new: mx.array) -> mx.array:
+        earlier = self.drafted.get(name)
+        self.drafted[name] = new if earlier is None else mx.concatenate([earlier, new], axis=1)
+        return self.drafted[name]
+
+    def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
+        """The round's rows alone. `latest` has the rest."""
+        return self._keep(name, new)
+
+    def latest(self, name: str, size: int) -> Entries:
+        """The rows of the cache's ring that are among the last `size` positions."""
+        (ring,) = self.buffers[name].parts
+        rows, positions = ring.shape[1], self.on_host[..., None] + np.arange(1 - size, 1)
+        slots = np.where((positions > 0) & (positions < self.first), positions % rows, -1)
+        return Entries(Matrix(ring), indices(np.array([[rows]])), rows, indices(slots))
+
+    def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
+        """The cache's entries alone. `drafted` has the rest."""
+        self._keep(name, new)
+        tape, count = self.buffers[name], self.first - 1
+        assert isinstance(tape, Tape)
+        matrix = tape.matrix.mapped(lambda part: part[:, 1:])
+        return Entries(matrix, indices(np.array([[count]])), count)
 
 
 class Mtp(Drafter):
@@ -116,8 +160,9 @@ class Mtp(Drafter):
     def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
         (ring,) = store.buffers[self.FEATURES].parts
         features, drafts = ring[:, (position - 1) % ring.shape[1], None], []
-        for offset in range(position, position + depth):
-            step = Lagging([offset], 1, token, store)
+        drafted: dict[str, mx.array] = {}
+        for done in range(depth):
+            step = Ahead(position, done, token, store, drafted)
             features, hidden = self.advance(features, self.trunk.embed(token), step)
             token = self.greedy(self.network.logits(hidden))
             drafts.append(token)

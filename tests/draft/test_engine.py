@@ -94,7 +94,7 @@ def test_deep_rounds_leave_the_text_alone(model_type, kind, options, monkeypatch
     depth(0)
     text, expected = generate(model, TEXT[:22], 24, **options)
     depth(7)
-    script(monkeypatch, model, text, lambda _: counts.randrange(8), run_drafter=True)
+    script(monkeypatch, model, text, lambda _: counts.randrange(8))
     tokens, logprobs = generate(model, TEXT[:22], 24, **options)
     assert tokens == text
     assert relative_error(logprobs, expected) < (1e-3 if "kv_bits" in options else 1e-5)
@@ -134,7 +134,7 @@ def test_the_cache_never_shows_the_lookahead(
 ):
     depth(7)
     model = drafting_model(model_type, kind)
-    script(monkeypatch, model, TEXT, lambda _: 7, run_drafter=True)
+    script(monkeypatch, model, TEXT, lambda _: 7)
     cache = prefilled(model, TEXT[:44])
     feed(model, cache, TEXT[44:47])  # the round has run to 53, past the snapshot at 48
     assert cache[0].offset == 47
@@ -188,7 +188,7 @@ def test_requests_join_and_leave_in_mid_round(model_type, kind, monkeypatch, dep
     depth(0)
     long, short = generate(model, TEXT[:9], 30)[0], generate(model, TEXT[20:25], 3)[0]
     depth(5)
-    rounds = script(monkeypatch, model, long, lambda _: 5, run_drafter=True)
+    rounds = script(monkeypatch, model, long, lambda _: 5)
     batch, replies = BatchGenerator(model), {}
     (first,) = batch.insert([TEXT[:9]], [30])
     for step in range(40):
@@ -236,7 +236,7 @@ def test_embeddings_and_a_draft_model_still_work(model_type, kind, monkeypatch, 
     depth(0)
     text, _ = generate(model, TEXT[:6], 10)
     depth(3)
-    script(monkeypatch, model, text, lambda position: position % 4, run_drafter=True)
+    script(monkeypatch, model, text, lambda position: position % 4)
     embeddings = model.model.embed(mx.array(TEXT[:6]))
     assert generate(model, TEXT[:6], 10, input_embeddings=embeddings)[0] == text
     assert model.drafting.take_stats().accepted

@@ -59,6 +59,14 @@ def test_kernels_give_the_plain_logits(model_type, kind, monkeypatch, metal):
     assert metal.launches.total() > before
 
 
+def test_hy4_drafts_from_a_quantized_cache():
+    model = drafting_model("hy_v4", "mtp")
+    cache = prefilled(model, TEXT[:30])
+    expected = draft_logits(model, cache, 7, [8, 9, 10])
+    cache[0].to_quantized(32, 8)
+    assert 0 < relative_error(draft_logits(model, cache, 7, [8, 9, 10]), expected) < 0.02
+
+
 @every_drafter
 def test_buffers_follow_chunks_rounds_and_saving(model_type, kind, tmp_path):
     model = drafting_model(model_type, kind)

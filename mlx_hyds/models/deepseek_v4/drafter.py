@@ -12,7 +12,7 @@ from mlx_hyds.models import options
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.models.drafter import Drafter, Mtp
+from mlx_hyds.models.drafter import Ahead, Drafter, Mtp
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.matrix import Matrix
@@ -22,9 +22,17 @@ from mlx_hyds.ops.project import Float32, project
 DSPARK_STAGES = 3
 
 
+class MtpAttention(SlidingAttention):
+    def read(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
+        if isinstance(step, Ahead):
+            window = window._replace(last=step.last)
+            entries = step.latest(f"{self.name}.window", window.size)
+        return super().read(q, window, entries, step)
+
+
 class MtpLayer(Block):
     def __init__(self, config: DeepseekV4Config) -> None:
-        super().__init__(config, SlidingAttention(config, f"{DRAFTER}0"))
+        super().__init__(config, MtpAttention(config, f"{DRAFTER}0"))
         dims, eps = config.hidden_size, config.rms_norm_eps
         self.enorm = nn.RMSNorm(dims, eps)
         self.hnorm = nn.RMSNorm(dims, eps)

@@ -7,7 +7,7 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_hyds.cache import Step
 from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.hy_v4.config import HyV4Config
-from mlx_hyds.ops.attend import Entries, Heads, attend
+from mlx_hyds.ops.attend import Entries, Heads, Window, attend
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.project_groups import project_groups
@@ -60,14 +60,19 @@ class SharedAttention(nn.Module):
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_a_layernorm)  # [B, L, latent + rope]
         return step.tape(f"{self.name}.entries", kv, packable=True)
 
+    def seen(
+        self, kv: mx.array, chosen: mx.array | None, step: Step
+    ) -> tuple[Window | None, Entries]:
+        return None, self.entries(kv, step)._replace(chosen=chosen)
+
     def read(
         self, q: mx.array, kv: mx.array, gate: mx.array, chosen: mx.array | None, step: Step
     ) -> mx.array:
         rotation = step.rotation(self.rope)
-        entries = self.entries(kv, step)._replace(chosen=chosen)
+        window, entries = self.seen(kv, chosen, step)
         q = q.reshape(step.batch, step.length, -1, self.query_dims)  # [B, L, H, nope + rope]
         q = project_groups(q, self.embed_q, bypass=self.rope.dims)  # [B, L, H, latent + rope]
-        out = attend(q, rotation, self.learnable_sink_param, self.heads, None, entries)
+        out = attend(q, rotation, self.learnable_sink_param, self.heads, window, entries)
         out = project_groups(out, self.unembed_out, gate=gate.reshape(*q.shape[:3], -1))
         return project(out.flatten(2), self.o_proj)[0]
 

@@ -6,12 +6,53 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Step
-from mlx_hyds.models.drafter import Mtp
-from mlx_hyds.models.hy_v4.attention import FullAttention
+from mlx_hyds.models.drafter import Ahead, Mtp
+from mlx_hyds.models.hy_v4.attention import FullAttention, Indexer
 from mlx_hyds.models.hy_v4.block import moe
 from mlx_hyds.models.hy_v4.config import HyV4Config
+from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.project import project
+from mlx_hyds.ops.top_k import top_k
+from mlx_hyds.settings import MOST_DRAFTS
+
+
+class MtpIndexer(Indexer):
+    def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
+        """For a draft, the round's rows are numbered first, and then the cache's."""
+        if not isinstance(step, Ahead):
+            return super().__call__(q, weights, k, step)
+        cached, own = self.index(k, step), step.drafted[self.name]
+        if own.shape[1] + cached.length <= self.top_k:
+            return None
+        q, rotation = q.reshape(*weights.shape, -1), step.rotation(self.rope)
+        scores = [
+            index_scores(q, rotation, weights, keys, visible, keys.shape[1])
+            for keys, visible in ((own, step.count), (cached.buffer.data, cached.visible))
+        ]
+        return top_k(mx.concatenate(scores, axis=-1), self.top_k)
+
+
+class MtpAttention(FullAttention):
+    def __init__(self, config: HyV4Config, name: str) -> None:
+        super().__init__(config, name)
+        self.indexer = MtpIndexer(config, self.indexer.name)
+
+    def seen(
+        self, kv: mx.array, chosen: mx.array | None, step: Step
+    ) -> tuple[Window | None, Entries]:
+        """A draft sees the chosen rows of its round as a window."""
+        if not isinstance(step, Ahead):
+            return super().seen(kv, chosen, step)
+        entries, own = self.entries(kv, step), step.drafted[f"{self.name}.entries"]
+        if chosen is None:
+            return Window(own, step.last, MOST_DRAFTS), entries
+        count = own.shape[1]
+        first = chosen[:, 0, :count]  # choices rise, so any of the round's rows are among these
+        last = (first < count).sum(axis=1, keepdims=True) - 1
+        window = Window(own[0][mx.minimum(first, count - 1)], last, MOST_DRAFTS)
+        return window, entries._replace(chosen=mx.maximum(chosen - count, -1))
 
 
 class MtpLayer(nn.Module):
@@ -22,7 +63,7 @@ class MtpLayer(nn.Module):
         self.hnorm = nn.RMSNorm(dims, eps)
         self.eh_proj = nn.Linear(2 * dims, dims, bias=False)
         self.input_layernorm = nn.RMSNorm(dims, eps)
-        self.self_attn = FullAttention(config, f"{DRAFTER}0")
+        self.self_attn = MtpAttention(config, f"{DRAFTER}0")
         self.post_attention_layernorm = nn.RMSNorm(dims, eps)
         self.mlp = moe(config)
         self.final_layernorm = nn.RMSNorm(dims, eps)
