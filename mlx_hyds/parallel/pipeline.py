@@ -86,6 +86,14 @@ class Link(Elsewhere):
         return self.top_k if step.ends.max() > self.top_k else 0
 
 
+def _transfer(message: mx.array, step: Step) -> None:
+    """A chunk takes seconds, so the host waits for it.
+
+    macOS kills a command buffer that waits so long, and a faster stage would pile up messages.
+    """
+    (mx.async_eval if step.length <= MOST_ROWS else mx.eval)(message)
+
+
 class Send(Link):
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
         if self.group.rank() == self.group.size() - 1:  # it receives nothing
@@ -94,7 +102,7 @@ class Send(Link):
         if self.choices(step):
             assert chosen is not None
             message = mx.concatenate([message, chosen.view(mx.uint8)], axis=-1)
-        mx.async_eval(mx.distributed.send(message, self.group.rank() - 1, group=self.group))
+        _transfer(mx.distributed.send(message, self.group.rank() - 1, group=self.group), step)
         return streams, chosen
 
 
@@ -105,8 +113,7 @@ class Receive(Link):
         width = math.prod(like.shape[2:]) * like.itemsize
         shape = (step.batch, step.length, width + 4 * self.choices(step))
         message = mx.distributed.recv(shape, mx.uint8, self.group.rank() + 1, group=self.group)
-        # A chunk takes seconds to arrive, and macOS kills a command buffer that waits so long.
-        (mx.async_eval if step.length <= MOST_ROWS else mx.eval)(message)
+        _transfer(message, step)
         values = message[..., :width].view(like.dtype).reshape(like.shape)
         if streams.branch is not None:  # the cache's write of the token ids hangs on it
             values = mx.depends([values], [streams.branch])[0]

@@ -9,9 +9,11 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
+from mlx_hyds.cache import Step
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
-from mlx_hyds.parallel.pipeline import divide_layers
+from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.parallel.pipeline import Send, divide_layers
 from mlx_hyds.parallel.source import Cut
 from mlx_hyds.parallel.tensor import Split
 from mlx_hyds.settings import GIB
@@ -108,6 +110,19 @@ def test_a_rank_reads_only_its_own_rows(folders):
             part = source.read(name, Cut(axis, 1, 2))
         size = sum(call.args[2].nbytes for call in read.call_args_list)
         assert size == sum(array.nbytes for array in part.values())
+
+
+@pytest.mark.parametrize(("length", "waits"), [(8, False), (9, True)])
+def test_a_stage_sends_no_chunk_before_the_last_has_gone(length, waits):
+    """On a Mac, messages are on another stream than the layers, which would run on ahead."""
+    group = mock.Mock(**{"rank.return_value": 1, "size.return_value": 2})
+    link, streams = Send(read_config(FLASH), 1, group), Streams(mx.ones((1, length, 4, 8)))
+    with (
+        mock.patch.object(mx.distributed, "send", return_value=mx.array(0)) as send,
+        mock.patch.object(mx, "eval") as wait,
+    ):
+        link(streams, None, Step([0], length))
+    assert any(call.args[0] is send.return_value for call in wait.call_args_list) == waits
 
 
 def test_real_pipelines():
