@@ -97,7 +97,8 @@ class Model(Network):
 
     def make_cache(self) -> list[HydsCache]:
         """The first holds everything. The rest are there because mlx-lm counts one per layer."""
-        return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
+        kind = HydsCache if self.stage is None else _stage_cache(self.config)
+        return [kind(self.config.snapshot_interval) for _ in self.layers]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -176,6 +177,18 @@ class Model(Network):
                 raise InputError(
                     f"token id {token} is outside the vocabulary of {self.config.vocab_size:,}"
                 )
+
+
+def _stage_cache(config: Config) -> type[HydsCache]:
+    """Reports the size of the whole pipeline's cache, which all stages agree on.
+
+    mlx-lm's server evicts by size, and ranks that kept different prompts would fall out of step.
+    """
+
+    def nbytes(cache: HydsCache) -> int:
+        return 0 if cache.empty() else len(cache.rows) * config.cache_bytes(cache.offset)
+
+    return type(HydsCache.__name__, (HydsCache,), {"nbytes": property(nbytes)})
 
 
 def _may_draft(ids: mx.array, cache: HydsCache) -> bool:

@@ -104,6 +104,7 @@ def observe(mode, folder, group, scratch):
         "rounds": model.drafting.stats.rounds,
         "traces": sum(not hasattr(call.args[1], "on_host") for call in passes.call_args_list),
         "unevaluated": unevaluated(cache, Path(scratch, f"{group.rank()}.dot")),
+        "cache": sum(part.nbytes for part in cache),
         "logits": logits(model),
         "bytes": nbytes(model),
         "collectives": collectives(model),

@@ -49,6 +49,7 @@ def reports(cases, folders, scratch, environments, simulated=False):
             assert report["text"] == text, case
             assert report["draw"] == each[0]["draw"], case
             assert report["rounds"] == each[0]["rounds"] > 0, case
+            assert report["cache"] == each[0]["cache"] > 0, case  # the server evicts by it
             assert not report["unevaluated"], case
             if report["layers"]:  # a pipeline waits for the chunk to end, and shares the logits
                 assert report["collectives"] == 2, case
