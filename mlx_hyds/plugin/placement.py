@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 def stream_if_too_large(model: "Model", source: Source) -> None:
     sizes = {name: weight.lossless.nbytes(weight.shape) for name, weight in source.weights.items()}
     total, limit = sum(sizes.values()), settings.memory_limit()
+    _require_installed(min(total, limit))
     if budget.least_bytes(model.config, total) <= limit:
         return
     resident = sum(size for name, size in sizes.items() if not is_routed(name))
@@ -80,10 +81,20 @@ def split_by_layer(model: "Model", group: Group) -> None:
 
 def _require_room(model: "Model", weight_bytes: int, group: Group) -> None:
     needed, limit = budget.least_bytes(model.config, weight_bytes), settings.memory_limit()
+    _require_installed(min(weight_bytes, limit))
     if needed > limit:
         raise InputError(
             f"rank {group.rank()} of {group.size()} needs {_gib(needed)} for its share of this "
             f"model, and has {_gib(limit)}{_advice(needed)}"
+        )
+
+
+def _require_installed(held: int) -> None:
+    """A limit above the machine's memory must not let weights swap it to a halt."""
+    if held > (installed := settings.installed_memory()):
+        raise InputError(
+            f"MLX_HYDS_MEMORY_GB would put {_gib(held)} of weights into this machine's "
+            f"{_gib(installed)}: lower it, or unset it"
         )
 
 

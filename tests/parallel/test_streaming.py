@@ -167,6 +167,17 @@ def test_flash_says_what_it_needs_when_even_the_rest_does_not_fit(tmp_path, monk
         load(sparse_release(tmp_path, "flash", n_routed_experts=32))
 
 
+@pytest.mark.parametrize("share", [0.9, 2])
+def test_a_limit_above_the_machine_s_memory_is_refused_if_it_would_swap(folder, share, monkeypatch):
+    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", str(share * size / GIB))
+    monkeypatch.setattr(settings, "installed_memory", lambda: size // 2)
+    with pytest.raises(InputError, match="MLX_HYDS_MEMORY_GB would put"):
+        load(folder)
+    monkeypatch.setattr(settings, "installed_memory", lambda: size)
+    assert bool(load(folder).pools) == (share < 1)
+
+
 def test_a_base_release_must_be_converted_to_stream(tmp_path):
     model = load(small_release(tmp_path, "base"), lazy=True)
     with pytest.raises(InputError, match="mlx_hyds convert"):
