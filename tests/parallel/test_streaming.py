@@ -16,7 +16,7 @@ from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
 from mlx_hyds.ops.dispatch import recording
-from mlx_hyds.parallel.residency import Residency
+from mlx_hyds.parallel.residency import HALF_LIFE, Residency
 from mlx_hyds.parallel.streaming import kinds_of, stream_experts
 from mlx_hyds.plugin import placement
 from mlx_hyds.settings import GIB
@@ -204,10 +204,11 @@ def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
     assert placement._advice(125 * GIB) == ""
 
 
-def test_often_used_experts_outlast_a_scan():
-    residency, none = Residency(experts=100, slots=4, layers=1), np.array([], int)
-    for expert in [7, 7, 7, 8, 8, *range(10, 100)]:
+@pytest.mark.parametrize(("scan", "kept"), [(HALF_LIFE - 8, {7, 8}), (2 * HALF_LIFE, set())])
+def test_often_used_experts_outlast_a_scan_until_their_uses_fade(scan, kept):
+    residency, none = Residency(experts=10 + scan, slots=4, layers=1), np.array([], int)
+    for expert in [7, 7, 7, 8, 8, *range(10, 10 + scan)]:
         residency.use(used := np.array([expert]))
         if residency.slot_of[expert] < 0:
             residency.admit(used, none)
-    assert {7, 8} < set(residency.expert_in)
+    assert {7, 8} & set(residency.expert_in) == kept
