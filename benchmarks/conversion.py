@@ -55,7 +55,8 @@ def fill(folder: Path) -> None:
     """Replace the holes with random finite numbers, so that reading takes what it really takes."""
     size = 2**24
     codes = np.random.default_rng(0).integers(0, 256, size, np.uint8) & 0xB7
-    patterns = {mx.int8: codes, mx.uint8: codes, mx.int64: np.zeros(size, np.uint8)}
+    patterns = dict.fromkeys((mx.int8, mx.uint8, mx.uint32), codes)
+    patterns |= dict.fromkeys((mx.int32, mx.int64), np.zeros(size, np.uint8))  # hash tables
     for dtype in (mx.bfloat16, mx.float32):
         patterns[dtype] = raw_bytes(0.02 * mx.random.normal((size // dtype.size,), dtype))
     for tensor in Checkpoint(LocalFiles(folder)).tensors.values():
@@ -77,6 +78,7 @@ def flush(folder: Path) -> None:
 def measure(command: list, source: Path, out: Path) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in GB."""
     flush(source)
+    os.sync()  # or this run would pay for deleting the last one's output
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -111,9 +113,11 @@ def compare_time(scratch: Path, layers: int, rounds: int, peer: str | None) -> N
         **({"mlx-vlm": converter(peer, "mlx_vlm", source, out)} if peer else {}),
     }
     results: dict[str, list] = {name: [] for name in commands}
+    order = list(commands)
     for _ in range(rounds):
-        for name, command in commands.items():
-            results[name].append(measure(command, source, out))
+        for name in order:
+            results[name].append(measure(commands[name], source, out))
+        order.reverse()  # a run is slowed by the one before it
     print(f"Lossless, {layers} layers of Flash with random bytes, {gigabytes(source):.1f} GB")
     copying = statistics.median(seconds for seconds, _ in results["cp"])
     for name, runs in results.items():
@@ -142,7 +146,7 @@ def main() -> None:
     parser.add_argument("--peer", help="a Python that has mlx-vlm")
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         if args.only != "memory":
