@@ -7,7 +7,7 @@ from tests.parallel.ranks import outputs, run_ranks
 from tests.releases import load, sparse_release
 
 LOAD = """
-import resource, sys
+import psutil, resource, sys
 import mlx.core as mx
 from mlx.utils import tree_flatten
 import mlx_hyds.plugin.model
@@ -19,7 +19,7 @@ def peak():
 
 group = mx.distributed.init()
 load_tokenizer(sys.argv[1])
-before = peak()
+before = psutil.Process().memory_info().rss  # not the peak: Linux starts that at the parent's
 model, _ = sharded_load(sys.argv[1], **{f"{sys.argv[2]}_group": group})
 print(peak() - before, sum(array.nbytes for _, array in tree_flatten(model.parameters())))
 """
@@ -39,7 +39,7 @@ def run(scratch):
             figures = (sum(sizes.values()) - kept) / ranks, kept, split.nbytes
             print(f"| {name} | {ranks} |", " | ".join(f"{size / 1e9:.1f}" for size in figures), "|")
 
-    print("\n| Split | Rank | Parameters, GB | Peak resident growth, GB |\n|---|---|---|---|")
+    print("\n| Split | Rank | Parameters, GB | Peak growth, GB | Ratio |\n|---|---|---|---|---|")
     folder = scratch / "model"
     hollow_conversion(hollow_release(scratch / "release", "flash", 2), "lossless", folder)
     for file in (scratch / "release").glob("tokenizer*"):
@@ -47,4 +47,4 @@ def run(scratch):
     for mode in ("tensor", "pipeline"):
         for rank, printed in enumerate(outputs(run_ranks(2, ["-c", LOAD, folder, mode], scratch))):
             grown, held = (int(size) / 1e9 for size in printed.split())
-            print(f"| {mode} | {rank} | {held:.2f} | {grown:.2f} |")
+            print(f"| {mode} | {rank} | {held:.2f} | {grown:.2f} | {grown / held:.2f} |")
