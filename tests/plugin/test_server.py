@@ -122,3 +122,14 @@ def test_effort_and_tool_choice_are_honoured(chat):
     assert chat.whole(WEATHER, tools=[WEATHER_TOOL], tool_choice="required") == call
     named = {"type": "function", "function": {"name": "get_weather"}}
     assert chat.streamed(WEATHER, tools=[WEATHER_TOOL], tool_choice=named, seed=1) == call
+
+
+@only_serve
+def test_a_reply_that_the_client_joins_from_a_stream_can_be_sent_back(chat):
+    options = {"model": "any", "messages": WEATHER, "temperature": 0, "tools": [WEATHER_TOOL]}
+    with chat.client.chat.completions.stream(**options) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.role, message.reasoning) == ("assistant", "I ask the tool about Paris.")
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rainy"}
+    reply = chat.whole([*WEATHER, message, result], tools=[WEATHER_TOOL])
+    assert reply[1] == "It is rainy in Paris."

@@ -27,6 +27,7 @@ def _refusing() -> Iterator[None]:
 class Handler(stock.APIHandler):
     response_generator: Any  # a Generator, until the request has a Client
     chat: fields.Chat | None = None
+    _named_role = False
 
     @property
     def body(self) -> Any:
@@ -68,6 +69,15 @@ class Handler(stock.APIHandler):
         with generator.admission.admit(length, self.max_tokens), suppress(ConnectionError):
             client.raise_if_gone()
             super().handle_completion(request, stop_words)
+
+    def generate_response(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """mlx-lm names the role in every chunk, and OpenAI's client joins them like any text."""
+        response = super().generate_response(*args, **options)
+        if delta := response["choices"][0].get("delta"):
+            if self._named_role:
+                del delta["role"]
+            self._named_role = True
+        return response
 
     def handle_models_request(self) -> None:
         name = self.response_generator.cli_args.model
