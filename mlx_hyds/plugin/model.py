@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_hyds import settings
 from mlx_hyds.cache import Step
+from mlx_hyds.cache.buffers import capacity_for
 from mlx_hyds.draft import Engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
@@ -186,7 +187,8 @@ def _stage_cache(config: Config) -> type[HydsCache]:
     """
 
     def nbytes(cache: HydsCache) -> int:
-        return 0 if cache.empty() else len(cache.rows) * config.cache_bytes(cache.offset)
+        rows = 0 if cache.empty() else len(cache.rows)
+        return rows * config.cache_bytes(capacity_for(cache.offset))
 
     return type(HydsCache.__name__, (HydsCache,), {"nbytes": property(nbytes)})
 
