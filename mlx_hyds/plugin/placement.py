@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
@@ -28,7 +29,7 @@ def stream_if_too_large(model: "Model", source: Source) -> None:
     sizes = {name: weight.lossless.nbytes(weight.shape) for name, weight in source.weights.items()}
     total, limit = sum(sizes.values()), settings.memory_limit()
     _require_installed(min(total, limit))
-    if budget.least_bytes(model.config, total) <= limit:
+    if (whole := budget.least_bytes(model.config, total)) <= limit:
         return
     resident = sum(size for name, size in sizes.items() if not is_routed(name))
     reserved = budget.streaming_reserve(model.config, total)
@@ -42,8 +43,8 @@ def stream_if_too_large(model: "Model", source: Source) -> None:
     model.pools, model.replays = stream_experts(model, source, room), None
     mx.set_cache_limit(reserved // 8)  # by default MLX keeps freed buffers up to all of memory
     print(
-        f"mlx_hyds: {_gib(total)} of weights do not fit {_gib(limit)}, so experts stream from the "
-        f"SSD through a cache of {_gib(min(room, total - resident))}"
+        f"mlx_hyds: this model needs {_gib(whole)} and may use {_gib(limit)}, so experts stream "
+        f"from the SSD through a cache of {_gib(min(room, total - resident))}"
         + _advice(budget.needed_bytes(model.config, total)),
         file=sys.stderr,
     )
@@ -134,7 +135,8 @@ def _from_all_ranks(values: list[int], group: Group) -> list[list[int]]:
 
 
 def _gib(size: int) -> str:
-    return f"{size / GIB:.3g} GiB"
+    """Rounded up, so that the figure which is said to be needed is enough."""
+    return f"{Context(3, ROUND_CEILING).create_decimal(size / GIB).normalize():f} GiB"
 
 
 def _advice(needed: int) -> str:

@@ -167,6 +167,15 @@ def test_flash_says_what_it_needs_when_even_the_rest_does_not_fit(tmp_path, monk
         load(sparse_release(tmp_path, "flash", n_routed_experts=32))
 
 
+def test_what_is_said_to_be_needed_is_enough(folder, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "1e-6")
+    with pytest.raises(InputError) as refusal:
+        load(folder)
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", re.findall(r"needs (\S+) GiB", str(refusal.value))[0])
+    assert load(folder).pools
+    assert placement._gib(1461 * GIB) == "1470 GiB"
+
+
 @pytest.mark.parametrize("share", [0.9, 2])
 def test_a_limit_above_the_machine_s_memory_is_refused_if_it_would_swap(folder, share, monkeypatch):
     size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
