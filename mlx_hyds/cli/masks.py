@@ -6,6 +6,7 @@ from mlx_lm import load
 from mlx_lm.generate import wired_limit
 
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.room import unweighed
 from mlx_hyds.tools import masks
 from mlx_hyds.tools.folder import find_model
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         pictures = masks.scaled_down(40)
     else:
         model, tokenizer = load(str(find_model(args.model)[0]))
-        with wired_limit(model):
+        with wired_limit(unweighed(model)):
             pictures = list(masks.pictures(model, mx.array([tokenizer.encode(args.prompt)])))
     print(masks.as_text(pictures))
     if args.svg is not None:

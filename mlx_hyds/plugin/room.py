@@ -1,15 +1,26 @@
 """How much context a loaded model has room for."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.plugin import ranks
+
+
+def unweighed(model: nn.Module) -> Callable[..., mx.array]:
+    """The model for mlx-lm to run and wire, but with no weights for it to add up.
+
+    Past 90% of Metal's limit, where `--fit` means them to be, it would print a warning into
+    standard output at every reply.
+    """
+    return model.__call__
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,10 @@ def test_json_with_drafts(folder, capsys, monkeypatch):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
     model = tiny_model("deepseek_v4", drafter="mtp")
     model.lm_head.weight *= 0  # it says token 0 for ever, and so does its drafter
+    # Weights that fill Metal's limit, as `--fit` makes them, must not put a warning in the JSON.
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "4")
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
 
     monkeypatch.setattr("mlx_hyds.cli.bench.load", lambda path: (model, load(path)[1]))
     options = ["--contexts", "9", "--tokens", "4", "--no-tune", "--json"]

@@ -102,6 +102,13 @@ def test_generating_wires_memory(chat, monkeypatch):
     assert limits == [2**30, 0]
 
 
+def test_weights_that_fill_metals_limit_print_nothing(chat, monkeypatch, capsys):
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
+    chat.send("Hi")
+    assert capsys.readouterr().out == ""
+
+
 def test_a_quantized_cache_is_smaller_and_resumes(chat, folder, tmp_path):
     small = opened(folder, kv_bits=4)
     chat.send("Hi"), small.send("Hi")

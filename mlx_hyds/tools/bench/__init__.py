@@ -12,7 +12,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops import verdicts
 from mlx_hyds.ops.dispatch import kernel_mode
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.plugin.room import Room
+from mlx_hyds.plugin.room import Room, unweighed
 from mlx_hyds.tools.bench import contest, traffic
 from mlx_hyds.tools.bench.contest import Contest
 from mlx_hyds.tools.bench.drafts import Drafts, measure_drafts, without_drafts
@@ -67,7 +67,7 @@ def bench(
     contexts = _checked(contexts, tokens, room)
 
     watch = Stopwatch(model, clock)
-    with wired_limit(model, [generation_stream]):
+    with wired_limit(unweighed(model), [generation_stream]):
         announce("memory bandwidth")
         report = Report(verdicts.machine(), kernel_mode(), traffic.bandwidth(clock))
         with without_drafts():

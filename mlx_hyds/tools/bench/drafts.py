@@ -9,6 +9,7 @@ from typing import Any
 from mlx_lm.generate import stream_generate
 
 from mlx_hyds.plugin.model import Model
+from mlx_hyds.plugin.room import unweighed
 from mlx_hyds.tools.bench.timing import Clock
 
 # Drafts from random tokens would say nothing, so this part alone runs on text.
@@ -46,7 +47,9 @@ def measure_drafts(model: Model, tokenizer: Any, tokens: int, clock: Clock) -> D
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 
     def reply() -> list[float]:
-        return [clock() for _ in stream_generate(model, tokenizer, prompt, max_tokens=tokens)]
+        cache = model.make_cache()
+        steps = stream_generate(unweighed(model), tokenizer, prompt, tokens, prompt_cache=cache)
+        return [clock() for _ in steps]
 
     with without_drafts():
         plain = reply()

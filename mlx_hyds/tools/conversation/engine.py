@@ -17,7 +17,7 @@ from mlx_hyds.draft import Stats
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin import ranks
 from mlx_hyds.plugin.register import register
-from mlx_hyds.plugin.room import Room
+from mlx_hyds.plugin.room import Room, unweighed
 from mlx_hyds.tools.folder import find_model
 from mlx_hyds.tools.sampling import Sampling
 
@@ -95,7 +95,7 @@ class Engine:
         self.model.drafting.take_stats()
         statistics.drafts = self.model.drafting.stats  # the engine fills them in from here on
         responses = stream_generate(
-            self.model,
+            unweighed(self.model),
             self.tokenizer,
             prompt[reused:],
             max_tokens,
