@@ -193,6 +193,14 @@ def test_twelve_questions_on_one_document_stay_within_memory(tmp_path, model_typ
         assert 1 < len(server.generator.prompt_cache) <= 4
 
 
+def test_serving_wires_memory(tmp_path, monkeypatch):
+    limits = []
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**32})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or 0)
+    with serving(write_babbler(tmp_path, "hy_v4")):
+        assert limits == [2**32]
+
+
 def test_memory_bounds_the_context(monkeypatch):
     config = read_config(HY4)
     monkeypatch.setattr(mx, "get_active_memory", lambda: 2**20)
