@@ -113,6 +113,10 @@ class Output:
         """Note that `done` slices are written, once a power cut can no longer undo them."""
         for descriptor in self._descriptors.values():
             os.fsync(descriptor)
+        # On macOS that stops at the drive's own cache, which may store the journal first.
+        if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
+            with contextlib.suppress(OSError):  # a network share may refuse it
+                fcntl.fcntl(self._directory, full_flush)
         self._put(JOURNAL, encode_json({"version": JOURNAL_VERSION, **self.settings, "done": done}))
         self.done = done
 

@@ -134,6 +134,18 @@ def test_a_failed_flush_is_never_recorded_as_done(source, tmp_path, monkeypatch)
     assert slices_done(tmp_path / "out") == 0
 
 
+def test_on_macos_the_drive_is_flushed_before_the_journal_vouches(source, tmp_path, monkeypatch):
+    vouched, folder = [], tmp_path / "out"
+
+    def flush(descriptor, command):
+        vouched.append(slices_done(folder) if (folder / JOURNAL).exists() else None)
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", flush)
+    convert(source, folder)
+    assert vouched == [None, 0]
+
+
 def test_other_settings_sources_and_files_are_refused_and_change_nothing(source, interrupted):
     folder = interrupted(100)
 
