@@ -56,7 +56,7 @@ def _table(result: Comparison) -> str:
     }
     table = [("", "All positions", "Past the top-k")]
     table += [(name, show(result.all), show(result.past_top_k)) for name, show in rows.items()]
-    lines = [f"{name:<23}{everywhere:>24}{past:>24}" for name, everywhere, past in table]
+    lines = [f"{name:<21}  {everywhere:>22}  {past:>22}" for name, everywhere, past in table]
     note = (
         f"Passages of {result.context:,} tokens; the indexer chooses from position "
         f"{result.indexer_reach:,} on. +/- is one standard error."

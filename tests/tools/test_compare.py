@@ -8,6 +8,7 @@ import pytest
 
 import mlx_hyds
 from mlx_hyds.cli import main
+from mlx_hyds.cli.compare import _table
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.converter.text import Encoder
 from mlx_hyds.tools import compare as module
@@ -70,6 +71,13 @@ def test_a_lossless_conversion_is_at_no_distance(files, tmp_path, capsys):
         assert scores["top1_agreement"] == scores["perplexity_ratio"] == {"value": 1, "error": 0}
     assert main([*command, "--tokens", "70"]) == 0
     assert "100.0% +/- 0.0%" in capsys.readouterr().out
+
+
+def test_the_table_keeps_a_ruined_models_figures_apart():
+    huge = Estimate(1813397.82, 329006.562)
+    scores = module.Scores(1, huge, 0, 0, huge, huge, huge, huge)
+    table = _table(module.Comparison("a", "b", 64, 27, scores, scores))
+    assert "1813397.820 +/- 329006.562  1813397.820 +/- 329006.562" in table
 
 
 def test_a_tied_head_is_the_embedding(files, tmp_path):
