@@ -4,17 +4,19 @@ Rank 0 also has the head and the drafter, and gives every rank the logits.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from mlx_hyds.cache import Step
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, DeepseekV4Config, HyV4Config
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.weights import EMBEDDING
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.linears import MOST_ROWS
 
@@ -22,23 +24,46 @@ Group = mx.distributed.Group
 Passed = tuple[Streams, mx.array | None]
 
 
-def divide_layers(config: Config, memories: Sequence[int]) -> list[range]:
-    """Each rank's layers, in proportion to its memory.
+def layer_bytes(config: Config, sizes: Mapping[str, int]) -> list[int]:
+    """What comes with each layer, from the size of each parameter."""
+    layers = [0] * config.num_hidden_layers
+    for name, size in sizes.items():
+        layers[int(name.split(".")[2]) if name.startswith("model.layers.") else -1] += size
+    layers[0] += sizes[EMBEDDING]  # the last stage has it too, for the drafter
+    return layers
 
-    This goes by the config alone, because mlx-lm asks before it has downloaded any weights.
+
+def divide_layers(
+    config: Config, memories: Sequence[int], sizes: Sequence[int] | None = None
+) -> list[range]:
+    """Each rank's layers, so that the fullest rank is as empty as it can be.
+
+    Without `sizes` all layers weigh the same, and a drafter as much as a layer per stage.
     """
     layers, ranks = config.num_hidden_layers, len(memories)
     targets = config.dspark_target_layer_ids if isinstance(config, DeepseekV4Config) else ()
-    # A drafter weighs as much as a layer per stage, and must be with the layers that it reads.
-    drafter, last = len(targets) or 1, max(layers - min(targets, default=layers), 1)
-    if (most := layers - last + 1) < ranks:
-        raise InputError(f"this model's layers fill a pipeline of 1 to {most} ranks, not {ranks}")
-    counts = np.array([last, *[1] * (ranks - 1)])
-    extra = np.array([drafter, *[0] * (ranks - 1)])
-    while counts.sum() < layers:
-        counts[np.argmin((counts + extra + 1) / np.array(memories))] += 1
-    ends = (layers - np.cumsum(counts) + counts).tolist()
-    return [range(end - count, end) for end, count in zip(ends, counts.tolist(), strict=True)]
+    latest = min(targets, default=layers - 1)  # a drafter must be with the layers that it reads
+    if latest + 1 < ranks:
+        raise InputError(
+            f"this model's layers fill a pipeline of at most {latest + 1} ranks, not {ranks}"
+        )
+    before = [0, *accumulate(sizes or [*[1] * (layers - 1), 1 + (len(targets) or 1)])]
+
+    def fullness(stages: list[range]) -> list[float]:
+        pairs = zip(stages, memories[-len(stages) :], strict=True)
+        return sorted(
+            ((before[s.stop] - before[s.start]) / room for s, room in pairs), reverse=True
+        )
+
+    @cache
+    def best(stop: int, count: int) -> list[range]:
+        """The layers up to `stop`, on the last `count` ranks."""
+        if count == 1:
+            return [range(stop)]
+        starts = range(count - 1, min(stop, latest + 1))
+        return min(([range(n, stop), *best(n, count - 1)] for n in starts), key=fullness)
+
+    return best(layers, ranks)
 
 
 class Elsewhere(nn.Module):

@@ -43,6 +43,10 @@ class Source:
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(LocalFiles(self.folder))
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: weight.lossless.nbytes(weight.shape) for name, weight in self.weights.items()}
+
     def read(self, name: str, cut: Cut) -> dict[str, mx.array]:
         """The arrays of one part of a parameter. No more than a few slices are held besides."""
         weight = self.weights[name]

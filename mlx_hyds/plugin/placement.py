@@ -15,7 +15,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
 from mlx_hyds.models.self_check import launchers_of
 from mlx_hyds.ops.dispatch import OPS, kernel_mode
-from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers
+from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.source import Source
 from mlx_hyds.parallel.streaming import is_routed, kinds_of, stream_experts
 from mlx_hyds.parallel.tensor import Split, split_tensors
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def stream_if_too_large(model: "Model", source: Source) -> None:
-    sizes = {name: weight.lossless.nbytes(weight.shape) for name, weight in source.weights.items()}
+    sizes = source.sizes
     total, limit = sum(sizes.values()), settings.memory_limit()
     _require_installed(min(total, limit))
     if (whole := budget.least_bytes(model.config, total)) <= limit:
@@ -64,8 +64,14 @@ def split_by_tensor(model: "Model", group: Group, whole_experts: bool | None) ->
 
 def split_by_layer(model: "Model", group: Group) -> None:
     """mlx-lm calls this twice, the first time to learn which shards to download."""
-    memories = _from_all_ranks([settings.memory_limit() >> 10], group)
-    layers = divide_layers(model.config, [memory for (memory,) in memories])[group.rank()]
+    sizes = None
+    if model.source and not model.unloaded:
+        sizes = layer_bytes(model.config, model.source.sizes)
+    mine = [settings.memory_limit() // 1024 + 1, sum(sizes or ())]
+    memories, totals = zip(*_from_all_ranks(mine, group), strict=True)
+    if len(set(totals)) > 1:  # a rank that downloads only its own shards cannot know the sizes
+        sizes = None
+    layers = divide_layers(model.config, memories, sizes)[group.rank()]
     model.model.start_idx, model.model.end_idx = layers.start, layers.stop
     model.stage, model.replays = Stage(layers, group), None
     model.stage.drop_the_rest(model)

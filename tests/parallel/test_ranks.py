@@ -16,7 +16,9 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.parallel.pipeline import Send, divide_layers
 from mlx_hyds.parallel.source import Cut
 from mlx_hyds.parallel.tensor import Split
+from mlx_hyds.plugin import placement
 from mlx_hyds.settings import GIB
+from tests.graphcount.ours import hollow_conversion
 from tests.parallel.rank import generate, logits, nbytes
 from tests.parallel.ranks import outputs, run_ranks
 from tests.releases import FLASH, PRO_0813, load, sparse_release
@@ -131,8 +133,23 @@ def test_real_pipelines():
     assert divide_layers(flash, [128, 128]) == [range(22, 43), range(22)]
     assert divide_layers(flash, [192, 64]) == [range(11, 43), range(11)]
     assert divide_layers(pro, [1, 512, 512])[0] == range(58, 61)  # what DSpark reads
-    with pytest.raises(InputError, match="1 to 43 ranks, not 44"):
+    with pytest.raises(InputError, match="at most 43 ranks, not 44"):
         divide_layers(flash, [1] * 44)
+
+
+def test_a_pipeline_is_divided_by_its_layers_real_sizes(tmp_path, monkeypatch):
+    """By count, rank 0 would not fit: its drafter and last layers have more bits than the rest."""
+    hollow_conversion(
+        sparse_release(tmp_path / "release", "flash-0731"), "2.5bit", tmp_path / "mlx"
+    )
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "33")
+    monkeypatch.setattr("mlx_hyds.settings.installed_memory", lambda: 48 * GIB)
+    monkeypatch.setattr(placement, "_from_all_ranks", lambda values, group: [values] * 4)
+    monkeypatch.setattr(placement, "_join", mock.Mock())
+    model = load(tmp_path / "mlx", lazy=True)
+    total = sum(nbytes(model).values())
+    model.model.pipeline(mock.Mock(**{"rank.return_value": 0, "size.return_value": 4}))
+    assert sum(nbytes(model).values()) == pytest.approx(total / 4, rel=0.1)
 
 
 def test_real_splits(tmp_path):
