@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     healthy = True
-    folder = None if args.model is None else find_model(args.model, for_text=False)[0]
+    folder = None if args.model is None else find_model(args.model, to_run=False)[0]
     for finding in examine(folder):
         mark = "ok" if finding.healthy else "FAIL"
         print(f"{mark:<5}{finding.subject}: {finding.summary}", flush=True)

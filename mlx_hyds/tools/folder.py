@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
+from mlx_hyds import settings
 from mlx_hyds.checkpoint.files import LocalFiles, parse_json
 from mlx_hyds.checkpoint.header import read_header
 from mlx_hyds.errors import InputError
@@ -15,8 +16,10 @@ from mlx_hyds.models import Config, read_config
 from mlx_hyds.paths import user_path
 
 
-def find_model(path_or_repo: str | Path, *, for_text: bool = True) -> tuple[Path, Config]:
+def find_model(path_or_repo: str | Path, *, to_run: bool = True) -> tuple[Path, Config]:
     """Downloads the model if need be, as mlx-lm would, and refuses one that is not ours."""
+    if to_run and not settings.enabled():
+        raise InputError("MLX_HYDS=off leaves these models to mlx-lm: unset it to run them here")
     folder = user_path(path_or_repo)
     if not folder.exists():
         try:
@@ -28,7 +31,7 @@ def find_model(path_or_repo: str | Path, *, for_text: bool = True) -> tuple[Path
     if not config.is_file():
         raise InputError(f"{folder} is not a model: it has no config.json")
     checked = read_config(parse_json(config.read_bytes(), str(config)))
-    if for_text and not (folder / "tokenizer.json").is_file():
+    if to_run and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{folder / 'tokenizer.json'} is missing")
     _require_readable(LocalFiles(folder))
     return folder, checked

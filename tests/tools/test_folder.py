@@ -26,3 +26,11 @@ def test_a_damaged_file_is_named(tmp_path, capsys, file, damage, cause):
         assert cli.main([*command, "--model", str(tmp_path)]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert file in line and cause in line
+
+
+def test_our_commands_say_when_the_models_are_left_to_mlx_lm(tmp_path, capsys, monkeypatch):
+    folder = write_babbler(tmp_path, "hy_v4")
+    monkeypatch.setenv("MLX_HYDS", "off")
+    assert cli.main(["chat", "--model", str(folder)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "MLX_HYDS=off" in line
