@@ -1,6 +1,6 @@
 """The two kinds of buffer. Both are [B, N, D], and both are written in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +27,12 @@ def capacity_for(rows: int) -> int:
 def resized(array: mx.array, rows: int) -> mx.array:
     missing = rows - array.shape[1]
     return mx.pad(array, [(0, 0), (0, missing), (0, 0)]) if missing > 0 else array[:, :rows]
+
+
+def _written(parts: list[mx.array], slots: mx.array, pieces: Sequence[mx.array]) -> list[mx.array]:
+    """With `pieces` [B, L, D] at `slots` [B, L, 1]. Assigning would take four nodes, not one."""
+    pairs = zip(parts, pieces, strict=True)
+    return [mx.put_along_axis(part, slots, piece, axis=1) for part, piece in pairs]
 
 
 @dataclass
@@ -58,10 +64,9 @@ class Tape:
         if 2 * (rows := capacity_for(self.rows_for(positions))) <= self.parts[0].shape[1]:
             self.parts = [mx.contiguous(part[:, :rows]) for part in self.parts]
 
-    def write(self, index: tuple[mx.array, mx.array], values: mx.array) -> None:
+    def write(self, slots: mx.array, values: mx.array) -> None:
         pieces = [values] if self.packing is None else mx.quantize(values, *self.packing)
-        for part, piece in zip(self.parts, pieces, strict=True):
-            part[index] = piece
+        self.parts = _written(self.parts, slots, pieces)
 
     def pack(self, packing: Packing) -> None:
         if not self.packable or self.packing == packing:
@@ -85,6 +90,9 @@ class Ring:
     @property
     def size(self) -> int:
         return self.parts[0].shape[1]
+
+    def write(self, slots: mx.array, values: mx.array) -> None:
+        self.parts = _written(self.parts, slots, [values])
 
 
 Buffer = Tape | Ring

@@ -124,8 +124,8 @@ class Step(Positions):
         tape = self.store.tape(name, new, ratio, 1, packable)
         if new.shape[1]:
             tape.reserve(self._extent + ratio)
-            slots = self.closing(ratio)._once("slots", lambda at: indices(at.on_host // ratio))
-            tape.write((self._rows, slots), new)
+            due = self.closing(ratio)
+            tape.write(due._once("slots", lambda at: indices(at.on_host[..., None] // ratio)), new)
         self._written += tape.parts
         if not self._rounded:
             return Entries(tape.matrix, visible, self._entries(ratio))
@@ -145,8 +145,8 @@ class Step(Positions):
         ring = self.store.ring(name, new, history + SLACK)
         size = ring.size
         if self._fits_slack:
-            slots = self._once(("slots", size), lambda at: indices(at.on_host % size))
-            ring.parts[0][self._rows, slots] = new
+            slots = self._once(("slots", size), lambda at: indices(at.on_host[..., None] % size))
+            ring.write(slots, new)
             readable = ring.parts[0]
         else:
             both = mx.concatenate([ring.parts[0], new], axis=1)
@@ -180,7 +180,7 @@ class Step(Positions):
             slots = starts // interval * rows + np.arange(rows)
             tape = store.tape(name + SNAPSHOTS, ring, interval, rows, False)
             tape.reserve(self._extent)
-            tape.write((batch, indices(slots)), ring[batch, indices(held)])
+            tape.parts[0][batch, indices(slots)] = ring[batch, indices(held)]
         if snapshots := store.buffers.get(name + SNAPSHOTS):
             self._written += snapshots.parts
 
