@@ -17,6 +17,7 @@ from tests.chat.stand_ins import write_chat_files
 from tests.graphcount.ours import hollow_conversion
 from tests.releases import sparse_release
 
+MEMORY_GIB = 16
 GENERATE = """
 import runpy
 from mlx_hyds.parallel.residency import Residency
@@ -25,6 +26,7 @@ Residency.__init__ = lambda self, *args: made.append(self) or init(self, *args)
 runpy.run_module("mlx_lm", run_name="__main__")
 for one in made:
     print(len(one.expert_in), "slots,", one.hits, "hits,", one.evictions, "evictions")
+assert any(one.evictions for one in made), "the cache never filled"
 """
 
 
@@ -61,9 +63,11 @@ def run(scratch):
     start = time.perf_counter()
     subprocess.run(
         [sys.executable, "-c", GENERATE, "generate", "--model", folder, *options],
-        env=os.environ | {"MLX_HYDS_MEMORY_GB": "16", "MLX_HYDS_DRAFT": "0"},
+        env=os.environ | {"MLX_HYDS_MEMORY_GB": str(MEMORY_GIB)},
         check=True,
     )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     print(f"peak resident memory {peak / GIB:.2f} GiB, {time.perf_counter() - start:.0f} s")
+    if peak > MEMORY_GIB * GIB:
+        sys.exit(f"that is more than {MEMORY_GIB} GiB")

@@ -6,6 +6,7 @@ from mlx_hyds.converter.plan import LADDER, Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.models import budget
+from mlx_hyds.parallel.pipeline import divide_layers, layer_bytes
 from mlx_hyds.parallel.streaming import is_routed
 from mlx_hyds.settings import GIB
 from tests.releases import sparse_release
@@ -14,11 +15,16 @@ MODELS = {"Flash (0731)": "flash-0731", "Hy4": "hy4-fp8", "Pro (0813)": "pro-081
 SIZES = (32, 48, 64, 96, 128, 192, 256, 512)
 
 
+def fullest_stage(plan, macs):
+    config, weights = plan.source.config, plan.source.weights
+    sizes = layer_bytes(config, {name: plan.nbytes(weight) for name, weight in weights.items()})
+    return max(sum(sizes[n] for n in stage) for stage in divide_layers(config, [1] * macs, sizes))
+
+
 def best_in_memory(plans, room, macs):
     for name, plan in plans.items():
-        # Under a pipeline nothing but the embedding is held twice; a layer is the unit of division.
-        layer = plan.total_bytes // plan.source.config.num_hidden_layers if macs > 1 else 0
-        if budget.needed_bytes(plan.source.config, plan.total_bytes // macs + layer) <= room:
+        held = plan.total_bytes if macs == 1 else fullest_stage(plan, macs)
+        if budget.needed_bytes(plan.source.config, held) <= room:
             return f"`{name}`, {plan.total_bytes / 1e9:.0f} GB"
     return None
 

@@ -1,5 +1,7 @@
 """Each rank's memory: measured on a few real-width layers, and counted on the whole models."""
 
+import sys
+
 from benchmarks.conversion import hollow_release
 from mlx_hyds.parallel.tensor import Split
 from tests.graphcount.ours import hollow_conversion
@@ -48,3 +50,5 @@ def run(scratch):
         for rank, printed in enumerate(outputs(run_ranks(2, ["-c", LOAD, folder, mode], scratch))):
             grown, held = (int(size) / 1e9 for size in printed.split())
             print(f"| {mode} | {rank} | {held:.2f} | {grown:.2f} | {grown / held:.2f} |")
+            if grown > 1.05 * held:
+                sys.exit("that is more than 5% over its parameters")

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,3 +59,5 @@ def run(scratch):
                 speeds[read].append(len(experts) * size / (time.perf_counter() - start) / 1e9)
         ours, plain = map(statistics.median, speeds.values())
         print(f"| {name} | {ours:.2f} | {plain:.2f} | {ours / plain:.2f} |")
+        if ours < 0.8 * plain:
+            sys.exit("that is under 80% of a plain read")
