@@ -21,14 +21,16 @@ CONTEXT = 8192
 # An allowance for one wait: the GPU drains, the host wakes, and the next work is submitted.
 SYNC_SECONDS = 0.3e-3
 
-# The release, and for each depth that has a published figure, the tokens a round.
+# vllm-ascend#13640: 0.74, 0.48, 0.26, 0.17 and 0.13 by position
+DSPARK = {2: 2.22, 3: 2.48, 5: 2.78}
+# The release, the recipe, and for each depth that has a published figure, the tokens a round.
 CASES = {
     # jundot/omlx#2113 and ROCm/ATOM#1372
-    "Flash, MTP": ("flash", {1: 1.77, 3: 2.60}),
-    # vllm-ascend#13640: 0.74, 0.48, 0.26, 0.17 and 0.13 by position
-    "Flash-0731, DSpark": ("flash-0731", {2: 2.22, 3: 2.48, 5: 2.78}),
+    "Flash, MTP": ("flash", "lossless", {1: 1.77, 3: 2.60}),
+    "Flash-0731, DSpark": ("flash-0731", "lossless", DSPARK),
+    "Flash-0731, `fast`": ("flash-0731", "fast", DSPARK),
     # tenstorrent/tt-metal: 0.775, then 0.63 of those, and 0.63 of those
-    "Hy4, MTP": ("hy4-fp8", {1: 1.775, 2: 2.26, 3: 2.57}),
+    "Hy4, MTP": ("hy4-fp8", "lossless", {1: 1.775, 2: 2.26, 3: 2.57}),
 }
 
 
@@ -54,10 +56,10 @@ def rows() -> Iterator[list[str]]:
         *("Checkpoint", "Drafts", "Tokens a pass", "Launches a token", "GB a token"),
         *("Waits a token", "Host ms a round", "Projected tok/s", "Gain"),
     ]
-    for name, (release, published) in CASES.items():
+    for name, (release, recipe, published) in CASES.items():
         with tempfile.TemporaryDirectory() as scratch, as_on_a_gpu():
             folder = Path(scratch, "mlx")
-            hollow_conversion(sparse_release(Path(scratch, "release"), release), "lossless", folder)
+            hollow_conversion(sparse_release(Path(scratch, "release"), release), recipe, folder)
             ours = Ours(folder)
             passes = [("off", 1.0, 0, count(ours.at(CONTEXT)))]
             for depth, tokens in ({0: 1.0} | published).items():
