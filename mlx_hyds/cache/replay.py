@@ -65,8 +65,7 @@ class Replays:
         arrays, facts = step.prepare(self._script)
         buffers = {name: buffer for name, buffer in store.buffers.items() if name != TOKENS}
         parts = [buffer.parts for buffer in buffers.values()]
-        shapes = (*[part.shape for group in parts for part in group],)
-        key = setting, facts, (*buffers,), shapes, store.packing
+        key = setting, facts, (*buffers,), (*[group[0].size for group in parts],), store.packing
         # It goes back only after a step that ends well: MLX keeps an interrupted trace, half made.
         kind = self._kinds.pop(key, None) or _Kind()
 
