@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,9 +15,11 @@ from tests.graphcount.ours import ENVIRONMENT
 
 from . import cases, checkpoints, report
 from .engines import ENGINES, OURS
+from .projection import bytes_read
 from .results import Results
 
 ROOT = Path(__file__).parents[2]
+ROUNDS = 3  # engines take turns, since a shared machine is slow for minutes at a time
 
 
 def run(python: str, *arguments: object) -> str:
@@ -60,6 +63,25 @@ def time(engine: str, python: str, scratch: Path) -> dict[str, float | None]:
     return json.loads(run(python, "-m", f"{__package__}.timings", engine, *folders))
 
 
+def best_of_rounds(measure: Callable, pythons: dict[str, str], scratch: Path) -> dict[str, dict]:
+    rounds = [[measure(*engine, scratch) for engine in pythons.items()] for _ in range(ROUNDS)]
+    return {
+        engine: {name: first and min(run[name] for run in runs) for name, first in runs[0].items()}
+        for engine, runs in zip(pythons, zip(*rounds, strict=True), strict=True)
+    }
+
+
+def missed_bars(results: Results) -> Iterator[str]:
+    """Those on launches and array sizes are tests."""
+    for (model, recipe), engines in cases.COMPARED.items():
+        host = {engine: results.host_seconds[engine][f"{model}, {recipe}"] for engine in engines}
+        if (share := host.pop(OURS) / min(host.values())) > 1 / 3:
+            yield f"{model} takes {share:.2f} of the best peer's host time"
+        step = results.step(OURS, model, recipe, *cases.DECODE)
+        if (excess := bytes_read(step) / step["least_bytes"]) > 1.05:
+            yield f"{model} reads {excess:.2f} times the least"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument(
@@ -70,20 +92,22 @@ def main() -> None:
 
     results = Results.read()
     pythons = {OURS: sys.executable} | {name: args.peers for name in ENGINES if name != OURS}
+    pythons = {name: python for name, python in pythons.items() if python and args.only != "tables"}
     with tempfile.TemporaryDirectory() as scratch:
         for engine, python in pythons.items():
-            if python is None or args.only == "tables":
-                continue
             version = f"import importlib.metadata as m; print(m.version({engine!r}))"
             results.versions[engine] = run(python, "-c", version)
             results.machine = f"{mx.device_info()['device_name']}, MLX {mx.__version__}"
             if args.only != "timings":
                 results.steps[engine] = count(engine, python, Path(scratch))
-            if args.only != "counts":
-                results.host_seconds[engine] = time_host(engine, python, Path(scratch))
-                results.timings[engine] = time(engine, python, Path(scratch))
+            results.write()
+        if args.only != "counts":
+            results.host_seconds |= best_of_rounds(time_host, pythons, Path(scratch))
+            results.timings |= best_of_rounds(time, pythons, Path(scratch))
             results.write()
     report.write(results, ROOT / "docs")
+    if missed := list(missed_bars(results)):
+        sys.exit("\n".join(missed))
 
 
 if __name__ == "__main__":

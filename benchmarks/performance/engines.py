@@ -1,11 +1,17 @@
 """The engines compared, behind one interface. Each imports its package only when it is made."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 OURS = "mlx_hyds"
+
+
+def hide_torch() -> None:
+    """Only our tests need it, but transformers would import it, and slow the collector too."""
+    sys.modules["torch"] = None
 
 
 class Engine:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .engines import ENGINES
+from .engines import ENGINES, hide_torch
 
 CHUNK = 2048  # mlx-lm's
 TOKENS, TURNS = (400, 4_000), (1_000, 10_000)
@@ -62,6 +62,7 @@ def time_small_model(engine, model: str, tokens: int) -> dict[str, float | None]
 
 
 def main(name: str, real_size: str, small: str) -> None:
+    hide_torch()
     times: dict[str, float | None] = {"import": seconds(ENGINES[name])}
     engine = ENGINES[name]()
     for turns in TURNS:

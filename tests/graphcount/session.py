@@ -14,6 +14,7 @@ from .tape import Node, record
 
 # Compressed entries close every fourth token, so means are over four.
 TOKENS = 4
+TIMED_RUNS = 50  # the first five make our traces, and a shared machine is seldom at its best
 
 
 class Session:
@@ -42,7 +43,7 @@ class Session:
         return Launches(mean, sum(step.chain for step in steps) / TOKENS)
 
     def host_seconds(self, batch: int) -> float:
-        """CPU time to build one token's graph: the best of ten runs of four tokens."""
+        """CPU time to build one token's graph: the best of `TIMED_RUNS` runs of four tokens."""
 
         def token() -> float:
             ids = _ids(batch, 1)
@@ -52,7 +53,7 @@ class Session:
             self._finish([logits, *arrays_in(self.cache)])
             return seconds
 
-        runs = (sum(token() for _ in range(TOKENS)) / TOKENS for _ in range(10))
+        runs = (sum(token() for _ in range(TOKENS)) / TOKENS for _ in range(TIMED_RUNS))
         replays = getattr(self.model, "replays", None)
         if replays is None:
             return at_true_cost(lambda: min(runs))
