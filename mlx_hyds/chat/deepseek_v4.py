@@ -97,15 +97,11 @@ class Template:
     def _declarations(self, turn: Message) -> str:
         text = ""
         if tools := turn.get("tools"):
-            text += "\n\n" + self._sentences_for("tools").tools.format(
-                tool_schemas="\n".join(to_json(function_of(tool)) for tool in tools),
-                dsml_token=dsml.TOKEN,
-                thinking_start_token=THINK,
-                thinking_end_token=THINK_END,
+            text += "\n\n" + self._sentences_for("tools").about_tools(
+                "\n".join(to_json(function_of(tool)) for tool in tools)
             )
         if schema := turn.get("response_format"):
-            sentence = self._sentences_for("a response format").response_format
-            text += "\n\n" + sentence.format(schema=to_json(schema))
+            text += "\n\n" + self._sentences_for("a response format").about_format(to_json(schema))
         return text
 
     def _effort(self, effort: str | None) -> str:

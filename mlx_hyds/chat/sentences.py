@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from mlx_hyds.chat import dsml
 from mlx_hyds.errors import InputError
 
 ENCODER_FILE = "encoding/encoding_dsv4.py"
@@ -12,7 +13,6 @@ ENCODER_FILE = "encoding/encoding_dsv4.py"
 CONFIG_KEY = "deepseek_v4_sentences"
 VERSION = 1
 LEVELS = ("low", "high", "max")
-TOOLS_FIELDS = ("tool_schemas", "dsml_token", "thinking_start_token", "thinking_end_token")
 
 ReadFile = Callable[[str], bytes | None]
 
@@ -29,11 +29,22 @@ class Sentences:
         texts = [self.tools, self.response_format, *map(efforts.get, LEVELS)]
         if not all(isinstance(text, str) for text in texts) or self.default_effort not in LEVELS:
             raise InputError(f"{ENCODER_FILE} lacks text for tools, formats or an effort")
-        for text, known in ((self.tools, TOOLS_FIELDS), (self.response_format, ("schema",))):
-            try:
-                text.format_map(dict.fromkeys(known, ""))
-            except (LookupError, AttributeError, ValueError) as error:
-                raise InputError(f"cannot fill in a template of {ENCODER_FILE}: {error}") from None
+        try:
+            self.about_tools("")
+            self.about_format("")
+        except (LookupError, AttributeError, ValueError) as error:
+            raise InputError(f"cannot fill in a template of {ENCODER_FILE}: {error}") from None
+
+    def about_tools(self, schemas: str) -> str:
+        return self.tools.format(
+            tool_schemas=schemas,
+            dsml_token=dsml.TOKEN,
+            thinking_start_token=dsml.MARKUP.think_start,
+            thinking_end_token=dsml.MARKUP.think_end,
+        )
+
+    def about_format(self, schema: str) -> str:
+        return self.response_format.format(schema=schema)
 
     def to_config(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
