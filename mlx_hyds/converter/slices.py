@@ -102,8 +102,7 @@ def require_sound(config: Config, each: Slice, stored: Packed) -> None:
     if not stored.is_finite():
         inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
         raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
-    if weight.lossless.dtype == mx.int32:
-        require_known_experts(config, name, stored.values())
+    require_known_experts(config, weight, stored)
 
 
 def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hyds.checkpoint.formats import FLOATS, Format, Shape
+from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
 from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
 from mlx_hyds.errors import InputError
@@ -35,12 +35,13 @@ def is_router(name: str) -> bool:
     return name.endswith(".gate.weight")
 
 
-def require_known_experts(config: Config, name: str, ids: mx.array) -> None:
-    """Kernels index the experts with a hash table's entries, unchecked."""
-    if ids.min() < 0 or ids.max() >= config.n_routed_experts:
-        raise InputError(
-            f"tensor {name!r} names an expert outside 0 to {config.n_routed_experts - 1}"
-        )
+def require_known_experts(config: Config, weight: Weight, rows: Packed) -> None:
+    """If `weight` is a hash table: kernels index the experts with its entries, unchecked."""
+    if weight.lossless.dtype != mx.int32:
+        return
+    name, ids, experts = weight.stored_name(0), rows.values(), config.n_routed_experts
+    if ids.min() < 0 or ids.max() >= experts:
+        raise InputError(f"tensor {name!r} names an expert outside 0 to {experts - 1}")
 
 
 def find_weights(

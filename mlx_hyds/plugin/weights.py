@@ -42,8 +42,7 @@ def as_parameters(
         for weight in found.values():
             _check_block_scales(weight, weights)
             stored = weight.read(fetch)
-            if weight.lossless.dtype == mx.int32:
-                require_known_experts(config, weight.stored_name(0), stored.values())
+            require_known_experts(config, weight, stored)
             parameters |= weight.parameters(stored.cast(weight.lossless))
     return parameters
 
