@@ -4,14 +4,13 @@ Metal allows 499,000 live buffers, so a cache write that is never evaluated ends
 """
 
 import gc
-import io
 import sys
 
 import mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
 from mlx_lm.sample_utils import make_sampler
 
-from tests.tiny import CONFIGS, random_tokens, tiny_model
+from tests.tiny import CONFIGS, random_tokens, tiny_model, unevaluated_nodes
 
 TOKENS, EVERY = 20_000, 4_000
 NOISE_KB = 32  # less than one leaked scalar a token would come to
@@ -34,8 +33,7 @@ def measurements(model_type):
         if count % EVERY == 0:
             mx.synchronize(generation_stream)
             gc.collect()
-            mx.export_to_dot(graph := io.StringIO(), *cache[0].arrays())
-            nodes = graph.getvalue().count("shape=rectangle")
+            nodes = unevaluated_nodes(cache[0].arrays())
             besides = (mx.get_active_memory() - cache[0].nbytes) // 1000
             yield count, len(cache[0].arrays()), nodes, besides
 

@@ -1,5 +1,7 @@
 """Small models of both architectures in which every feature matters."""
 
+import io
+
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
@@ -111,3 +113,9 @@ def relative_error(actual, expected):
     assert actual.shape == expected.shape
     actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
     return (mx.abs(actual - expected).max() / mx.abs(expected).max()).item()
+
+
+def unevaluated_nodes(arrays):
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    return graph.getvalue().count("shape=rectangle")

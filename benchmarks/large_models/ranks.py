@@ -33,10 +33,9 @@ def run(scratch):
     )
     for name in ("flash", "pro", "hy4-fp8"):
         model = load(sparse_release(scratch / name, name), lazy=True)
-        weights = model.source.weights
+        weights, sizes = model.source.weights, model.source.sizes
         for ranks in (2, 4):
             split = Split(model.config, weights, 0, ranks)
-            sizes = {key: weight.lossless.nbytes(weight.shape) for key, weight in weights.items()}
             kept = sum(size for key, size in sizes.items() if split.cut(key) is None)
             figures = (sum(sizes.values()) - kept) / ranks, kept, split.nbytes
             print(f"| {name} | {ranks} |", " | ".join(f"{size / 1e9:.1f}" for size in figures), "|")

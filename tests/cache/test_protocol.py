@@ -1,7 +1,6 @@
 """Whatever is done to a cache, the next logits are those of a cold run."""
 
 import copy
-import io
 import random
 import threading
 
@@ -21,7 +20,7 @@ from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.dispatch import plain, recording
 from mlx_hyds.plugin.cache import HydsCache
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
+from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model, unevaluated_nodes
 
 both_models = pytest.mark.parametrize("model_type", CONFIGS)
 INTERVAL = 48  # between snapshots, so that short runs cross several
@@ -227,12 +226,6 @@ def test_a_cache_continues_on_another_thread(model_type):
     thread.start()
     thread.join()
     assert relative_error(mx.array(results[0]), model(tokens)[:, 30:]) < 1e-4
-
-
-def unevaluated_nodes(arrays):
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *arrays)
-    return graph.getvalue().count("shape=rectangle")
 
 
 @both_models

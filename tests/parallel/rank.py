@@ -20,7 +20,7 @@ from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
 
 from mlx_hyds.models.network import Network
-from tests.tiny import random_tokens
+from tests.tiny import random_tokens, unevaluated_nodes
 
 
 def split(mode, folder, group, scratch=None):
@@ -79,12 +79,6 @@ def collectives(model):
     return all_sum.call_count
 
 
-def unevaluated(cache, path):
-    """How many operations the cache's buffers still wait for."""
-    mx.export_to_dot(str(path), *cache[0].arrays())
-    return path.read_text().count("label")
-
-
 def slow_clock():
     time.sleep(0.002)
     return time.perf_counter() * random.uniform(1, 2)
@@ -103,7 +97,7 @@ def observe(mode, folder, group, scratch):
         "text": text,
         "rounds": model.drafting.stats.rounds,
         "traces": sum(not hasattr(call.args[1], "on_host") for call in passes.call_args_list),
-        "unevaluated": unevaluated(cache, Path(scratch, f"{group.rank()}.dot")),
+        "unevaluated": unevaluated_nodes(cache[0].arrays()),
         "cache": sum(part.nbytes for part in cache),
         "logits": logits(model),
         "bytes": nbytes(model),
