@@ -20,15 +20,15 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from devtools.releases import RELEASES
+from devtools.stand_ins import write_chat_files
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.converter.release import write_release
 from mlx_hyds.models import build, read_config
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import RELEASES
 
-MOST_GB, MOST_GROWTH, MOST_OVER_CP = 4, 1.5, 1.25  # growth: from the smallest peak to the largest
+MAX_GB, MAX_GROWTH, MAX_OVER_CP = 4, 1.5, 1.25  # growth: from the smallest peak to the largest
 
 # Release, layers, experts and flags. Hy4's layers after the first each have a 12.9 GB tensor.
 MEMORY_CASES = [
@@ -128,8 +128,8 @@ def compare_time(scratch: Path, layers: int, rounds: int, peer: str | None) -> N
         peak = "" if name == "cp" else f"  peak {max(peaks):.2f} GB"
         print(f"  {name:9} median {median:.1f} s ({each})  {median / copying:.2f} x cp{peak}")
     shutil.rmtree(source)
-    if statistics.median(seconds for seconds, _ in results["mlx_hyds"]) > MOST_OVER_CP * copying:
-        sys.exit(f"that is more than {MOST_OVER_CP} x cp")
+    if statistics.median(seconds for seconds, _ in results["mlx_hyds"]) > MAX_OVER_CP * copying:
+        sys.exit(f"that is more than {MAX_OVER_CP} x cp")
 
 
 def compare_memory(scratch: Path) -> None:
@@ -144,8 +144,8 @@ def compare_memory(scratch: Path) -> None:
         print(f"  {case:44} source {gigabytes(source):4.1f} GB  peak {peak:.2f} GB", flush=True)
         shutil.rmtree(source)
         peaks.append(peak)
-    if max(peaks) > min(MOST_GB, MOST_GROWTH * min(peaks)):
-        sys.exit(f"the peak is above {MOST_GB} GB, or grows with the model")
+    if max(peaks) > min(MAX_GB, MAX_GROWTH * min(peaks)):
+        sys.exit(f"the peak is above {MAX_GB} GB, or grows with the model")
 
 
 def main() -> None:

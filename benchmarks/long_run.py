@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
 from mlx_lm.sample_utils import make_sampler
 
-from tests.tiny import CONFIGS, random_tokens, tiny_model, unevaluated_nodes
+from devtools.tiny import CONFIGS, random_tokens, tiny_model, unevaluated_nodes
 
 TOKENS, EVERY = 20_000, 4_000
 NOISE_KB = 32  # less than one leaked scalar a token would come to

@@ -34,7 +34,7 @@ for (int i = thread_position_in_threadgroup.x; i < rows * SLICE; i += SIMDGROUPS
 #endif
 #if PENDING
     value = rounded<T>(metal::fma(post[token * STREAMS + k], added, value));
-    settled[(token * STREAMS + k) * DIMS + channel] = static_cast<T>(value);
+    merged[(token * STREAMS + k) * DIMS + channel] = static_cast<T>(value);
 #endif
     held[row * OWNED + k * SLICE + i % SLICE] = value;
   }

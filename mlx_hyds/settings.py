@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_hyds.errors import InputError
 
 GIB = 2**30
-MOST_DRAFTS = 7  # the decode kernels take 8 rows
+MAX_DRAFTS = 7  # the decode kernels take 8 rows
 
 
 def _read(name: str) -> str:
@@ -33,8 +33,8 @@ def draft_depth() -> int | None:
     depth = _read("MLX_HYDS_DRAFT")
     if depth == "auto":
         return None
-    if depth not in map(str, range(MOST_DRAFTS + 1)):
-        raise InputError(f"MLX_HYDS_DRAFT must be auto or 0 to {MOST_DRAFTS} tokens, not {depth!r}")
+    if depth not in map(str, range(MAX_DRAFTS + 1)):
+        raise InputError(f"MLX_HYDS_DRAFT must be auto or 0 to {MAX_DRAFTS} tokens, not {depth!r}")
     return int(depth)
 
 

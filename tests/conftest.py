@@ -3,8 +3,8 @@ import os
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.ops.dispatch import forget_verdicts
-from tests.metalsim import simulate
+from devtools.metalsim import simulate
+from mlx_hyds.ops.runtime.dispatch import forget_verdicts
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")

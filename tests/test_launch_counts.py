@@ -4,15 +4,15 @@ from functools import cache
 
 import pytest
 
-from mlx_hyds.draft.pacer import Source
-from tests.graphcount import as_on_a_gpu
-from tests.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
-from tests.graphcount.rounds import drafting_at
-from tests.graphcount.session import TOKENS
-from tests.graphcount.sizes import UPDATES, measure_sizes
-from tests.releases import sparse_release
+from devtools.graphcount import as_on_a_gpu
+from devtools.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
+from devtools.graphcount.rounds import drafting_at
+from devtools.graphcount.session import TOKENS
+from devtools.graphcount.sizes import UPDATES, measure_sizes
+from devtools.releases import sparse_release
+from mlx_hyds.draft.policy import DraftSource
 
-MOST_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
+MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
 
 
 class Counted:
@@ -22,7 +22,7 @@ class Counted:
         self.launches = cache(lambda n, batch: self.at(n, batch).launches_per_token(batch).total)
 
 
-@pytest.fixture(scope="module", params=MOST_LAUNCHES)
+@pytest.fixture(scope="module", params=MAX_LAUNCHES)
 def model(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, as_on_a_gpu():
         for name, value in ENVIRONMENT.items():
@@ -31,7 +31,7 @@ def model(request, tmp_path_factory):
 
 
 def test_launches_per_token(model):
-    assert model.launches(8192, 1) <= MOST_LAUNCHES[model.name]
+    assert model.launches(8192, 1) <= MAX_LAUNCHES[model.name]
 
 
 @pytest.mark.parametrize(("context", "batch"), [(8192, 8), (LONGEST, 1)])
@@ -40,7 +40,7 @@ def test_launches_hardly_grow_with_batch_or_context(model, context, batch):
 
 
 def test_verifying_four_rows_takes_about_the_launches_of_one(model):
-    with drafting_at(model.at(8192), 3, Source.LONG_MATCH) as session:
+    with drafting_at(model.at(8192), 3, DraftSource.LONG_MATCH) as session:
         verify = session.launches_per_token(1).total
     assert verify <= 1.15 * model.launches(8192, 1)
 
@@ -64,7 +64,7 @@ def test_drafts_neither_copy_the_cache_nor_write_to_it(model):
         assert not sizes.relaid
         return sum(node.name in UPDATES for node in tape)
 
-    assert writes(Source.DRAFTER) == writes(Source.LONG_MATCH)
+    assert writes(DraftSource.DRAFTER) == writes(DraftSource.LONG_MATCH)
 
 
 def test_a_chunk_at_a_million_tokens_stays_small(model):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import LAYOUTS, small_release
+from devtools.releases import LAYOUTS, small_release
+from devtools.stand_ins import write_chat_files
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import mlx.core as mx
 
 from mlx_hyds.ops.attend import attend, attention_weights, gather_keys
-from mlx_hyds.ops.dispatch import Call, plain, recording
 from mlx_hyds.ops.index_scores import index_scores
+from mlx_hyds.ops.runtime.dispatch import Call, plain, recording
 
 # Small, so that other parameters hardly feel it. The optimisers rescale the indexers' own share.
 IMITATION_WEIGHT = 0.01

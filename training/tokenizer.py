@@ -8,9 +8,9 @@ from random import Random
 from mlx_lm import tokenizer_utils
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from devtools.stand_ins import ADDED_TOKENS, write_chat_files
 from mlx_hyds.checkpoint.files import encode_json
 from mlx_hyds.plugin import tokenizer as plugin
-from tests.chat.stand_ins import ADDED_TOKENS, write_chat_files
 from training.configs import CONFIGS, GENERATION_CONFIGS
 from training.dialogues import dialogue
 

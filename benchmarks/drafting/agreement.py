@@ -12,8 +12,8 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from tests.drafting import draft_logits, prefilled
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
+from devtools.drafting import draft_logits, prefilled
+from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 
 DRAFTS = 5
 NO_CLAMP = {"swiglu_limit": None}

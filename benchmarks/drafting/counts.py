@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from benchmarks.performance.projection import fit, published_points
 from benchmarks.performance.results import Results
-from tests.graphcount import Session, as_on_a_gpu
-from tests.graphcount.ours import ENVIRONMENT, Ours, hollow_conversion
-from tests.graphcount.rounds import drafting_at
-from tests.graphcount.session import TOKENS
-from tests.graphcount.sizes import measure_sizes
-from tests.graphcount.traffic import measure_traffic
-from tests.releases import sparse_release
+from devtools.graphcount import Session, as_on_a_gpu
+from devtools.graphcount.ours import ENVIRONMENT, Ours, hollow_conversion
+from devtools.graphcount.rounds import drafting_at
+from devtools.graphcount.session import TOKENS
+from devtools.graphcount.sizes import measure_sizes
+from devtools.graphcount.traffic import measure_traffic
+from devtools.releases import sparse_release
 
 CONTEXT = 8192
 # An allowance for one wait: the GPU drains, the host wakes, and the next work is submitted.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import mlx_lm
 
+from devtools.drafting import sample_replies
 from mlx_hyds.tools.demo import TITLES, convert_sample
-from tests.drafting import sample_replies
 
 DIALOGUES = 40
 

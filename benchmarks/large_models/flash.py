@@ -9,18 +9,18 @@ import time
 
 import mlx.core as mx
 
+from devtools.graphcount.ours import hollow_conversion
+from devtools.releases import sparse_release
+from devtools.stand_ins import write_chat_files
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.settings import GIB
-from tests.chat.stand_ins import write_chat_files
-from tests.graphcount.ours import hollow_conversion
-from tests.releases import sparse_release
 
 MEMORY_GIB = 16
 GENERATE = """
 import runpy
-from mlx_hyds.parallel.residency import Residency
+from mlx_hyds.offload.residency import Residency
 made, init = [], Residency.__init__
 Residency.__init__ = lambda self, *args: made.append(self) or init(self, *args)
 runpy.run_module("mlx_lm", run_name="__main__")

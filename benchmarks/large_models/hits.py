@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from mlx_hyds.parallel.residency import Residency
+from mlx_hyds.offload.residency import Residency
 
 LAYERS, EXPERTS, TOP_K, TOKENS, WARM_UP = 43, 256, 6, 3000, 500
 

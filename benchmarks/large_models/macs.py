@@ -2,14 +2,14 @@
 
 import contextlib
 
+from devtools.releases import sparse_release
 from mlx_hyds.converter.plan import LADDER, Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.models import budget
+from mlx_hyds.offload.streaming import is_routed
 from mlx_hyds.parallel.pipeline import divide_layers, layer_bytes
-from mlx_hyds.parallel.streaming import is_routed
 from mlx_hyds.settings import GIB
-from tests.releases import sparse_release
 
 MODELS = {"Flash (0731)": "flash-0731", "Hy4": "hy4-fp8", "Pro (0813)": "pro-0813"}
 SIZES = (32, 48, 64, 96, 128, 192, 256, 512)

@@ -3,10 +3,10 @@
 import sys
 
 from benchmarks.conversion import hollow_release
+from devtools.graphcount.ours import hollow_conversion
+from devtools.ranks import outputs, run_ranks
+from devtools.releases import load, sparse_release
 from mlx_hyds.parallel.tensor import Split
-from tests.graphcount.ours import hollow_conversion
-from tests.parallel.ranks import outputs, run_ranks
-from tests.releases import load, sparse_release
 
 LOAD = """
 import psutil, resource, sys

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.conversion import fill, flush, hollow_release
+from devtools.graphcount.ours import hollow_conversion
+from devtools.releases import load
 from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
-from mlx_hyds.parallel.streaming import stream_experts
-from tests.graphcount.ours import hollow_conversion
-from tests.releases import load
+from mlx_hyds.offload.streaming import stream_experts
 
 ROUNDS, SLOTS = 5, 64
 

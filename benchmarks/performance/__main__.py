@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from tests.graphcount.ours import ENVIRONMENT
+from devtools.graphcount.ours import ENVIRONMENT
 
 from . import cases, checkpoints, report
 from .engines import ENGINES, OURS

@@ -1,6 +1,6 @@
 """Which steps are counted. A step is (context, batch, new tokens)."""
 
-from tests.graphcount.ours import LONGEST
+from devtools.graphcount.ours import LONGEST
 
 from .checkpoints import COMMUNITY
 from .engines import OURS

@@ -5,12 +5,12 @@ from functools import cache
 from pathlib import Path
 
 import mlx_hyds
+from devtools.graphcount.ours import hollow_conversion
+from devtools.releases import small_release, sparse_community_hy4, sparse_release
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.models.budget import cached_values_read
-from tests.graphcount.ours import hollow_conversion
-from tests.releases import small_release, sparse_community_hy4, sparse_release
 
 RELEASE_OF = {"Flash": "flash", "Pro": "pro", "Hy4": "hy4-fp8"}
 COMMUNITY = "community 4-bit"

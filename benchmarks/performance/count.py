@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import astuple
 from pathlib import Path
 
-from tests.graphcount import Session, as_on_a_gpu
-from tests.graphcount.session import TOKENS
-from tests.graphcount.sizes import measure_sizes
-from tests.graphcount.traffic import measure_traffic
+from devtools.graphcount import Session, as_on_a_gpu
+from devtools.graphcount.session import TOKENS
+from devtools.graphcount.sizes import measure_sizes
+from devtools.graphcount.traffic import measure_traffic
 
 from .engines import ENGINES, OURS
 
@@ -55,7 +55,7 @@ def open_engine(name: str, folder: str):
     """Call this inside `as_on_a_gpu()`."""
     if name != OURS:
         return Peer(name, Path(folder))
-    from tests.graphcount.ours import Ours
+    from devtools.graphcount.ours import Ours
 
     return Ours(Path(folder))
 

@@ -22,7 +22,7 @@ class Engine:
 
     def save(self, file: str, cache: list) -> None:
         """mlx-lm cannot save the peers' caches, so they are timed on the arrays alone."""
-        from tests.graphcount.session import arrays_in
+        from devtools.graphcount.session import arrays_in
 
         mx.save_safetensors(file, {str(n): array for n, array in enumerate(arrays_in(cache))})
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.graphcount import as_on_a_gpu
+from devtools.graphcount import as_on_a_gpu
 
 from .count import open_engine
 

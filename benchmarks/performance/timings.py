@@ -33,7 +33,7 @@ def conversation(turns: int) -> list[dict]:
 
 
 def time_small_model(engine, model: str, tokens: int) -> dict[str, float | None]:
-    from tests.graphcount.session import arrays_in
+    from devtools.graphcount.session import arrays_in
 
     ids, cache = mx.arange(tokens)[None] * 7919 % 317, engine.model.make_cache()
 

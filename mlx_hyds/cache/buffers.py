@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.ops.matrix import Matrix
+from mlx_hyds.ops.runtime.matrix import Matrix
 
 # Rows that a ring keeps beyond what is read, so that taking back a draft only moves an offset.
 SLACK = 32

@@ -10,11 +10,11 @@ from mlx_hyds.cache.buffers import SLACK, Buffer, Packing, Ring, Tape, capacity_
 from mlx_hyds.cache.positions import Positions, Script, indices
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
-from mlx_hyds.ops.matrix import Matrix
+from mlx_hyds.ops.runtime.matrix import Matrix
 
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
-MOST_REPLAYED_TOKENS = 8  # per row: decode and verify
+MAX_TRACED_TOKENS = 8  # per row: decode and verify
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Step(Positions):
     @property
     def replayable(self) -> bool:
         """Whether its writes are the plain kind: short, without padding, and no snapshot."""
-        if self.store is None or self.length > MOST_REPLAYED_TOKENS or not self._fits_slack:
+        if self.store is None or self.length > MAX_TRACED_TOKENS or not self._fits_slack:
             return False
         return not self.closing(self.store.snapshot_interval).length
 

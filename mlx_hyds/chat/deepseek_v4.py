@@ -15,7 +15,7 @@ from mlx_hyds.chat.messages import (
     to_json,
     with_system,
 )
-from mlx_hyds.chat.sentences import ENCODER_FILE, Sentences
+from mlx_hyds.chat.sentences import ENCODER_FILE, PromptStrings
 from mlx_hyds.errors import InputError
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -29,7 +29,7 @@ ASKING_ROLES = ("user", "developer")
 class Template:
     """Called like `apply_chat_template`. Without `sentences` it can write plain chat only."""
 
-    sentences: Sentences | None
+    sentences: PromptStrings | None
 
     def __call__(
         self,
@@ -110,7 +110,7 @@ class Template:
         sentences = self._sentences_for(f"the effort {effort}")
         return sentences.efforts[effort or sentences.default_effort]
 
-    def _sentences_for(self, purpose: str) -> Sentences:
+    def _sentences_for(self, purpose: str) -> PromptStrings:
         if self.sentences is None:
             raise InputError(f"for {purpose}, copy the release's {ENCODER_FILE} into this model")
         return self.sentences

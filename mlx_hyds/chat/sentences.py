@@ -18,7 +18,7 @@ ReadFile = Callable[[str], bytes | None]
 
 
 @dataclass(frozen=True)
-class Sentences:
+class PromptStrings:
     tools: str  # a format string, as is the next
     response_format: str
     efforts: dict[str, str]  # what opens the prompt at each of `LEVELS`
@@ -57,7 +57,7 @@ class Sentences:
         return cls(**fields)
 
 
-def read(read_file: ReadFile) -> Sentences | None:
+def read(read_file: ReadFile) -> PromptStrings | None:
     """Takes the literals out of the release's encoder, if it has one, without running it."""
     source = read_file(ENCODER_FILE)
     if source is None:
@@ -77,7 +77,7 @@ def read(read_file: ReadFile) -> Sentences | None:
         efforts, default = {"low": "", "high": "", "max": literal("REASONING_EFFORT_MAX")}, "high"
     else:
         efforts, default = literal("REASONING_EFFORT_PROMPTS"), literal("DEFAULT_REASONING_EFFORT")
-    return Sentences(
+    return PromptStrings(
         literal("TOOLS_TEMPLATE"), literal("response_format_template"), efforts, default
     )
 

@@ -23,8 +23,8 @@ from mlx_hyds.layers.moe import MoE
 from mlx_hyds.models import build
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import NAME_TABLES
-from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.swiglu import swiglu
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -55,7 +55,7 @@ class Expert:
         return swiglu(x @ self.gate.T, x @ self.up.T, self.limit)
 
 
-class Postponed(nn.Module):
+class DeferredMoE(nn.Module):
     """Stands in for a MoE. It notes every call until its experts have run, then answers them."""
 
     def __init__(self, path: str, moe: MoE) -> None:
@@ -131,7 +131,7 @@ class Runner:
         for moe in postponed:  # it is a block's last branch, so nothing has read its output yet
             outputs = list(map(Streams.add, outputs, self.run_experts(moe)))
         for passage in passages:
-            passage.streams = outputs.pop(0).settled()
+            passage.streams = outputs.pop(0).merged()
             mx.eval(passage.streams)
 
     def collapse(self, passages: list[Passage]) -> list[mx.array]:
@@ -166,17 +166,17 @@ class Runner:
                 self.evaluate(moe.latest_call(), under=f"{prefix}{stage}.")
             moe.answer(self.run_experts(moe))
 
-    def prepare(self, network: Network, prefix: str) -> list[Postponed]:
+    def prepare(self, network: Network, prefix: str) -> list[DeferredMoE]:
         """Replace each MoE under `prefix`, and return the stand-ins in the order they run."""
         postponed = []
         for path, parent in network.named_modules():
             for key, child in parent.children().items():
                 if isinstance(child, MoE) and f"{path}.".startswith(prefix):
-                    parent[key] = Postponed(f"{path}.{key}.switch_mlp", child)
+                    parent[key] = DeferredMoE(f"{path}.{key}.switch_mlp", child)
                     postponed.append(parent[key])
         return sorted(postponed, key=lambda moe: moe.path)
 
-    def run_experts(self, moe: Postponed) -> list[mx.array]:
+    def run_experts(self, moe: DeferredMoE) -> list[mx.array]:
         """The output of each call that `moe` has noted."""
         calls = moe.take_calls()
         ends = list(itertools.accumulate(call[0].shape[1] for call in calls))
@@ -198,7 +198,7 @@ class Runner:
             self.expert_done(moe, expert, x, len(tokens))
         return [total[None, start:end] for start, end in itertools.pairwise([0, *ends])]
 
-    def _experts(self, moe: Postponed) -> Iterator[Expert]:
+    def _experts(self, moe: DeferredMoE) -> Iterator[Expert]:
         weights = [self.source.weights[f"{moe.path}.{name}.weight"] for name in PROJECTIONS]
         numbers = range(weights[0].shape[0])
         matrices = self._read(
@@ -211,10 +211,10 @@ class Runner:
         """The end of a piece of work, of which only the modules `under` this path count."""
         mx.eval(arrays)
 
-    def expert_ran(self, moe: Postponed, expert: Expert, x: mx.array, hidden: mx.array) -> None:
+    def expert_ran(self, moe: DeferredMoE, expert: Expert, x: mx.array, hidden: mx.array) -> None:
         """A hook: the expert took the rows `x`, and its last matrix the rows `hidden`."""
 
-    def expert_done(self, moe: Postponed, expert: Expert, x: mx.array, chosen_by: int) -> None:
+    def expert_done(self, moe: DeferredMoE, expert: Expert, x: mx.array, chosen_by: int) -> None:
         """A hook: so many of the layer's tokens `x` chose the expert."""
 
 

@@ -132,14 +132,14 @@ class _Writer(contextlib.AbstractContextManager):
 
     def write(self, each: Slice, rows: Packed, cost: int) -> None:
         self.writes.append(self.writing.submit(self.output.write, each.weight, each.start, rows))
-        self._settle(WRITES_BEHIND)
+        self._wait_for_writes(WRITES_BEHIND)
         self.unrecorded += cost
         if self.unrecorded >= RECORD_BYTES and self.last_record.done():
             self.last_record.result()
             self.last_record = self.recording.submit(self.output.record, self.done)
             self.unrecorded = 0
 
-    def _settle(self, leaving: int) -> None:
+    def _wait_for_writes(self, leaving: int) -> None:
         while len(self.writes) > leaving:
             self.writes[0].result()  # a write that failed stays first, so `done` never passes it
             self.writes.popleft()
@@ -152,6 +152,6 @@ class _Writer(contextlib.AbstractContextManager):
         with contextlib.suppress(*([OSError] if failure else [])):
             self.last_record.result()  # after a failed fsync, a second one proves nothing
             try:
-                self._settle(0)
+                self._wait_for_writes(0)
             finally:
                 self.output.record(self.done)

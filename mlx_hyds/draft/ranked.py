@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 
 from mlx_hyds.cache import Cache
-from mlx_hyds.draft.engine import Engine, propose
-from mlx_hyds.draft.pacer import STEP, Pacer, Plan, Source
+from mlx_hyds.draft.lookahead import Lookahead, propose
+from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
 from mlx_hyds.models.network import Network
 from mlx_hyds.parallel.pipeline import Group, from_first_rank
 
@@ -14,12 +14,12 @@ from mlx_hyds.parallel.pipeline import Group, from_first_rank
 STEPS_UNASKED = 8
 
 
-class FirstRankPacer(Pacer):
+class FirstRankPolicy(DraftPolicy):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self.group, self._ask_from = group, 0
 
-    def choose(self, offers: Mapping[Source, int], context: int, fixed: bool) -> Plan:
+    def choose(self, offers: Mapping[DraftSource, int], context: int, fixed: bool) -> DraftPlan:
         if self.tokens < self._ask_from:
             return STEP
         source, depth = super().choose(offers, context, fixed)
@@ -27,19 +27,19 @@ class FirstRankPacer(Pacer):
         number, depth = (int(value) for value in from_first_rank(mine, self.group))
         if not depth:
             self._ask_from = self.tokens + STEPS_UNASKED
-        return Plan(Source(number), depth) if depth else STEP
+        return DraftPlan(DraftSource(number), depth) if depth else STEP
 
 
-def ranked_engine(group: Group, *, pipeline: bool) -> Engine:
+def ranked_engine(group: Group, *, pipeline: bool) -> Lookahead:
     def from_the_last_stage(
-        network: Network, cache: Cache, token: mx.array, plan: Plan, found: Sequence[int]
+        network: Network, cache: Cache, token: mx.array, plan: DraftPlan, found: Sequence[int]
     ) -> mx.array:
         if group.rank():  # it has no drafter
             return from_first_rank(mx.zeros((1, 1 + plan.depth), mx.uint32), group)
         return from_first_rank(propose(network, cache, token, plan, found), group)
 
-    engine = Engine()
-    engine.pacer = FirstRankPacer(group)
+    engine = Lookahead()
+    engine.policy = FirstRankPolicy(group)
     if pipeline:
         engine.propose = from_the_last_stage
     return engine

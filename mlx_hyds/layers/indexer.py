@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_hyds.cache.buffers import capacity_for
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.index_scores import index_scores
-from mlx_hyds.ops.tiles import during, in_tiles
+from mlx_hyds.ops.runtime.tiles import in_tiles, slice_seq
 from mlx_hyds.ops.top_k import top_k
 
 
@@ -23,7 +23,7 @@ def choose_keys(
     length = min(capacity_for(keys.length - 1), buffer.shape[1])
 
     def choose(q: mx.array, span: slice) -> mx.array:
-        turns, gains, visible = (during(span, x) for x in (rotation, weights, keys.visible))
+        turns, gains, visible = (slice_seq(span, x) for x in (rotation, weights, keys.visible))
         return top_k(index_scores(q, turns, gains, buffer, visible, length), k)
 
     return in_tiles(choose, q.reshape(*weights.shape, -1), length)

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from mlx_hyds.errors import InputError
+from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
 from mlx_hyds.models.hy_v4.config import HyV4Config
-from mlx_hyds.models.options import Raw
 
 if TYPE_CHECKING:
     from mlx_hyds.models.network import Network

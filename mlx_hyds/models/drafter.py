@@ -18,9 +18,9 @@ from mlx_hyds.cache.buffers import Tape
 from mlx_hyds.cache.positions import indices
 from mlx_hyds.cache.step import DRAFTER, Step, Store
 from mlx_hyds.ops.attend import Entries
-from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
-from mlx_hyds.ops.matrix import Matrix
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.matrix import Matrix
 
 if TYPE_CHECKING:
     from mlx_hyds.models.network import Network
@@ -50,7 +50,9 @@ class Drafter(ABC):
         """Greedy drafts, each [1, 1], to follow `token`, which the trunk has not run yet."""
 
     @abstractmethod
-    def _teach(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]: ...
+    def _training_logits(
+        self, features: mx.array, tokens: mx.array, depth: int
+    ) -> list[mx.array]: ...
 
     def deepest(self, wanted: int) -> int:
         return wanted
@@ -69,17 +71,17 @@ class Drafter(ABC):
         the features up to p - 1 - j only, so they mean nothing before position j + 1.
         """
         with plain(self.network.training):
-            return self._teach(features, tokens, depth)
+            return self._training_logits(features, tokens, depth)
 
     def greedy(self, logits: mx.array) -> mx.array:
         return mx.argmax(logits, axis=-1)
 
-    def settled(self, streams: Streams) -> mx.array:
-        """`streams.settled()`, which a hyper-connection's kernel does in fewer launches."""
+    def merged(self, streams: Streams) -> mx.array:
+        """`streams.merged()`, which a hyper-connection's kernel does in fewer launches."""
         return self.trunk.hc_head(streams, None)[1].values
 
 
-class Lagging(Step):
+class TeacherForcedStep(Step):
     """Whole sequences for an MTP layer, without a cache.
 
     Position 0 has no features before it, so its row is never seen.
@@ -96,7 +98,7 @@ class Lagging(Step):
         return Entries(Matrix(new[:, 1:]), indices(self.on_host), self.length - 1)
 
 
-class Ahead(Step):
+class DraftStep(Step):
     """One draft of an MTP layer. It reads the cache's positions from 1 up to `first`.
 
     The round's own rows are kept apart, in `drafted`. The draft before is still reading the
@@ -162,17 +164,17 @@ class Mtp(Drafter):
         features, drafts = ring[:, (position - 1) % ring.shape[1], None], []
         drafted: dict[str, mx.array] = {}
         for done in range(depth):
-            step = Ahead(position, done, token, store, drafted)
+            step = DraftStep(position, done, token, store, drafted)
             features, hidden = self.advance(features, self.trunk.embed(token), step)
             token = self.greedy(self.network.logits(hidden))
             drafts.append(token)
         return drafts
 
-    def _teach(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+    def _training_logits(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
         """Past the first, a draft attends to rows of its own depth, as MTP layers are trained."""
         embeddings, logits = self.trunk.embed(tokens), []
         for _ in range(depth):
-            step = Lagging([0] * len(tokens), tokens.shape[1], tokens)
+            step = TeacherForcedStep([0] * len(tokens), tokens.shape[1], tokens)
             features, hidden = self.advance(mx.roll(features, 1, axis=1), embeddings, step)
             logits.append(self.network.logits(hidden))
         return logits

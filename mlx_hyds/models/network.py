@@ -7,7 +7,6 @@ import mlx.nn as nn
 
 from mlx_hyds import settings
 from mlx_hyds.cache import Cache, Step
-from mlx_hyds.cache.replay import Replays
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, DeepseekV4Config
 from mlx_hyds.models.deepseek_v4 import block as deepseek_v4
@@ -15,9 +14,10 @@ from mlx_hyds.models.deepseek_v4.drafter import DeepseekV4Mtp, DSpark
 from mlx_hyds.models.drafter import Drafter
 from mlx_hyds.models.hy_v4 import block as hy_v4
 from mlx_hyds.models.hy_v4.drafter import HyV4Mtp
-from mlx_hyds.ops.dispatch import kernel_choice, plain
+from mlx_hyds.models.tracing import Replays
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.runtime.dispatch import kernel_choice, plain
 
 
 class Trunk(nn.Module):

@@ -4,8 +4,8 @@ import mlx.core as mx
 
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.models.network import Network
-from mlx_hyds.ops.dispatch import Op, kernel_mode, plain, recording
-from mlx_hyds.ops.launcher import Launcher
+from mlx_hyds.ops.runtime.dispatch import Op, kernel_mode, plain, recording
+from mlx_hyds.ops.runtime.launcher import Launcher
 
 # (tokens, the context that they end): decode, short and long verifies, and prefill. Each ends on
 # a multiple of 128, so that every compressor closes a group.

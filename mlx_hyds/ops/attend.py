@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.matrix import Format, Matrix
 from mlx_hyds.ops.norm_rope import WIDEST, draw_rotation, rotate
-from mlx_hyds.ops.samples import Draw, Sample
-from mlx_hyds.ops.tiles import EVERYTHING, during, in_tiles
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.matrix import Format, Matrix
+from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.tiles import EVERYTHING, in_tiles, slice_seq
 
-MOST_DECODE_QUERIES = 8  # in each row of a batch
+MAX_DECODE_QUERIES = 8  # in each row of a batch
 DECODE_SIMDGROUPS = 8
 # Entries for one decode threadgroup. Every released top-k fits, so only heavily compressed layers
 # past 262,144 tokens take a second launch. A multiple of the threadgroup's size.
@@ -153,9 +153,9 @@ class Attend(Launcher):
         form = entries.buffer.format if entries is not None and entries.buffer.data.size else None
         if entries is not None and form is not None and entries.buffer.few_scales:
             return None
-        split = length <= MOST_DECODE_QUERIES and _key_count(None, entries) > SPAN
+        split = length <= MAX_DECODE_QUERIES and _key_count(None, entries) > SPAN
         paired = count % 2 == 0 and (split or batch * length * count > ENOUGH_GROUPS)
-        sharing = PREFILL_HEADS if length > MOST_DECODE_QUERIES else 1 + paired
+        sharing = PREFILL_HEADS if length > MAX_DECODE_QUERIES else 1 + paired
         return q.dtype, count, width, rotation.shape[2], heads, ring, form, sharing, split
 
     def __init__(
@@ -225,7 +225,9 @@ class Attend(Launcher):
             return self._launch(q, rotation, sinks, window, entries, EVERYTHING)
         # Nothing here needs scratch, but macOS interrupts long launches: 2^29 logits each at most.
         return in_tiles(
-            lambda q, span: self._launch(q, during(span, rotation), sinks, window, entries, span),
+            lambda q, span: self._launch(
+                q, slice_seq(span, rotation), sinks, window, entries, span
+            ),
             q,
             _key_count(window, entries) * self.count // 8 + 1,
         )
@@ -253,7 +255,7 @@ class Attend(Launcher):
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         if self.prefill:
-            sizes = [(2, MOST_DECODE_QUERIES + 1, 21)]
+            sizes = [(2, MAX_DECODE_QUERIES + 1, 21)]
         elif self.merge is not None:
             sizes = [(1, 1, SPAN + 9)]
         else:
@@ -290,12 +292,12 @@ def _key_inputs(
     """
     if entries is None or not entries.buffer.data.size:
         assert window is not None
-        last = during(span, window.last)
+        last = slice_seq(span, window.last)
         return [window.ring, last, q, last, last, scalar(0)]
-    visible = during(span, entries.visible)
-    ring, last = (q, visible) if window is None else (window.ring, during(span, window.last))
+    visible = slice_seq(span, entries.visible)
+    ring, last = (q, visible) if window is None else (window.ring, slice_seq(span, window.last))
     if entries.chosen is None:
         chosen, choices = visible, 0
     else:
-        chosen, choices = during(span, entries.chosen), entries.chosen.shape[2]
+        chosen, choices = slice_seq(span, entries.chosen), entries.chosen.shape[2]
     return [ring, last, *entries.buffer.arrays, visible, chosen, scalar(choices)]

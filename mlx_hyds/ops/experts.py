@@ -6,11 +6,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, Shape, ceil_div, scalar
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.linears import MOST_ROWS, SIMDGROUPS, THREADS, Layout, layout_of, tiling
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, THREADS, Layout, layout_of, tiling
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.sum_experts import sum_experts
 from mlx_hyds.ops.swiglu import swiglu
 
@@ -19,8 +19,8 @@ SORTED_FROM_ROWS = 64
 # And only with this many rows per expert. Below that it runs a matvec per choice, as we do.
 SHARED_FROM_ROWS_PER_EXPERT = 4
 # Past this, MLX's sorted affine matmul has returned garbage on M5 (ml-explore/mlx#3856).
-MOST_SORTED_ROWS = 32768
-MOST_SLOTS = 15  # a simdgroup each, and one for the shared expert, in 512 threads
+MAX_SORTED_ROWS = 32768
+MAX_SLOTS = 15  # a simdgroup each, and one for the shared expert, in 512 threads
 
 # The layouts of gate, up and down, and the limit.
 FeedForward = tuple[Layout, Layout, Layout, float]
@@ -62,7 +62,7 @@ def mix_experts(
         always = None if shared is None else _feed_forward(shared, tokens[span])
         return sum_experts(outputs, places, weights[span], always)
 
-    most = MOST_SORTED_ROWS // experts.shape[1]
+    most = MAX_SORTED_ROWS // experts.shape[1]
     parts = [mix(slice(start, start + most)) for start in range(0, len(tokens), most)]
     return mx.concatenate(parts).reshape(x.shape)
 
@@ -86,10 +86,10 @@ class MixExperts(Launcher):
     ) -> tuple | None:
         shape = batch, length, top_k = experts.shape
         many, one = _describe(routed), shared and _describe(shared)
-        if top_k > MOST_SLOTS or None in many or (one and None in one):
+        if top_k > MAX_SLOTS or None in many or (one and None in one):
             return None
         rows = batch * length
-        if rows > MOST_ROWS and rows * top_k >= SHARED_FROM_ROWS_PER_EXPERT * many[0].shape[0]:
+        if rows > MAX_ROWS and rows * top_k >= SHARED_FROM_ROWS_PER_EXPERT * many[0].shape[0]:
             return None
         return shape, x.dtype, many, one
 

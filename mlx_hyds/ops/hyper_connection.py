@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, Shape, ceil_div, scalar
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
-MOST_STREAMS = 4  # Sinkhorn runs on 4 x 4 lanes
+MAX_STREAMS = 4  # Sinkhorn runs on 4 x 4 lanes
 TILE = 8  # tokens that share one reading of `fn`
 
 
@@ -30,7 +30,7 @@ class Streams(NamedTuple):
     def add(self, branch: mx.array) -> "Streams":
         return Streams(self.values, self.post, self.comb, branch)
 
-    def settled(self) -> mx.array:
+    def merged(self) -> mx.array:
         """[B, L, M, D], with the branch added."""
         if self.branch is None:
             return self.values
@@ -81,7 +81,7 @@ def hyper_connect(
     The rows of `fn` and `base` are M for reading (pre), then M for writing (post), then M x M for
     mixing (comb), with one `scale` for each part present. The head has only the first.
     """
-    values = streams.settled()
+    values = streams.merged()
     count = values.shape[2]
     wide = values.astype(mx.float32)
     mixes = mx.fast.rms_norm(wide.flatten(2), None, rule.norm_eps) @ fn.T
@@ -116,7 +116,7 @@ class HyperConnect(Launcher):
     ) -> tuple | None:
         values, _, comb, branch = streams
         _, _, count, dims = values.shape
-        if count > MOST_STREAMS or dims % LANES:
+        if count > MAX_STREAMS or dims % LANES:
             return None
         pending = 0 if branch is None else 1 if comb is None else 2
         return count, dims, values.dtype, pending, scale.size, rule, norm and norm.eps
@@ -145,7 +145,7 @@ class HyperConnect(Launcher):
         self.mix = Kernel(
             "hyper_mix",
             ["values", "fn", "tokens", *["branch", "post", "comb"][: pending and pending + 1]],
-            ["partials", "settled"][: len(self.mix_dtypes)],
+            ["partials", "merged"][: len(self.mix_dtypes)],
             {"PENDING": int(pending > 0), "COMBINED": int(pending > 1)},
             **common,
             SLICE=width,

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.launcher import Launcher
 from mlx_hyds.ops.norm_rope import draw_rotation, rotate
-from mlx_hyds.ops.samples import Draw, Sample
-from mlx_hyds.ops.tiles import in_tiles
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.tiles import in_tiles
 
 SIMDGROUPS = 4
 # Few queries each get threadgroups of their own. Many share the keys, this many at a time.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel, ceil_div
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 WIDEST = 1024  # a thread takes a pair of channels, and a threadgroup has at most 512 threads
 

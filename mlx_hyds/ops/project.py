@@ -6,11 +6,11 @@ from itertools import accumulate
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import Kernel, Shape, ceil_div
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.linears import (
-    MOST_ROWS,
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import Kernel, Shape, ceil_div
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.linears import (
+    MAX_ROWS,
     SIMDGROUPS,
     THREADS,
     Layout,
@@ -18,14 +18,14 @@ from mlx_hyds.ops.linears import (
     sample_rows,
     tiling,
 )
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 # With fewer outputs than this, as in a router, a simdgroup takes just one: that fills the GPU.
 FEW_OUTPUTS = 1024
 # MLX has to copy narrow weights to multiply them in float32. Up to this many rows it is cheaper to
 # read them once for every tile.
-MOST_FLOAT32_ROWS = 32
-MOST_LAYERS = 7  # any more could pass Metal's limit of 31 buffers
+MAX_FLOAT32_ROWS = 32
+MAX_LAYERS = 7  # any more could pass Metal's limit of 31 buffers
 
 
 class Float32:
@@ -58,7 +58,7 @@ class Project(Launcher):
     ) -> tuple | None:
         shape = x.shape
         rows = shape[0] * shape[1]
-        if rows > MOST_ROWS and (rows > MOST_FLOAT32_ROWS or Float32 not in map(type, linears)):
+        if rows > MAX_ROWS and (rows > MAX_FLOAT32_ROWS or Float32 not in map(type, linears)):
             return None
         results: list = []  # a layout for each plain linear, and a tuple of them for each Float32
         count = 0
@@ -70,7 +70,7 @@ class Project(Launcher):
             else:
                 results.append(layout_of(linear))
                 count += 1
-        if None in results or count > MOST_LAYERS:
+        if None in results or count > MAX_LAYERS:
             return None
         return shape, x.dtype, norm and (norm.eps, norm["weight"].dtype), *results
 
@@ -139,5 +139,5 @@ class Project(Launcher):
             for result in self.results
         ]
         norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
-        for rows in (*sample_rows(self.tile), MOST_ROWS + 3):
+        for rows in (*sample_rows(self.tile), MAX_ROWS + 3):
             yield Sample(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

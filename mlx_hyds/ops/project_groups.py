@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import Kernel, Shape, ceil_div
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.linears import (
-    MOST_ROWS,
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import Kernel, Shape, ceil_div
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.linears import (
+    MAX_ROWS,
     SIMDGROUPS,
     THREADS,
     Layout,
@@ -17,7 +17,7 @@ from mlx_hyds.ops.linears import (
     sample_rows,
     tiling,
 )
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 
 @Op
@@ -46,7 +46,7 @@ class ProjectGroups(Launcher):
         x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
     ) -> tuple | None:
         shape = x.shape
-        if not 0 < shape[0] * shape[1] <= MOST_ROWS or (layout := layout_of(linear)) is None:
+        if not 0 < shape[0] * shape[1] <= MAX_ROWS or (layout := layout_of(linear)) is None:
             return None
         return shape, x.dtype, layout, bypass, gate is not None
 

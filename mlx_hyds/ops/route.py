@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import LANES, Kernel
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 # In the order of metal/route.metal's constants.
 SCORES: dict[str, Callable[[mx.array], mx.array]] = {

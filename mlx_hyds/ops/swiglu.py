@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import Kernel, ceil_div, scalar
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS, PER_THREAD = 256, 4
 

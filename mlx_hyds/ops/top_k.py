@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_hyds.ops.dispatch import Op
-from mlx_hyds.ops.kernel import Kernel
-from mlx_hyds.ops.launcher import Launcher
-from mlx_hyds.ops.samples import Draw, Sample
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import Kernel
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS = 512
 # One threadgroup gets through this many scores in about the time that a second launch would add.

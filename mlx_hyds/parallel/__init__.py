@@ -1,1 +1,1 @@
-"""Models larger than one Mac: ranks and SSD streaming, applied to a built model from outside."""
+"""A model on several Macs, split by tensor or by layer, applied to a built model from outside."""

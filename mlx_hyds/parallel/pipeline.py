@@ -18,7 +18,7 @@ from mlx_hyds.models import Config, DeepseekV4Config, HyV4Config
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import EMBEDDING
 from mlx_hyds.ops.hyper_connection import Streams
-from mlx_hyds.ops.linears import MOST_ROWS
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
 Group = mx.distributed.Group
 Passed = tuple[Streams, mx.array | None]
@@ -66,7 +66,7 @@ def divide_layers(
     return best(layers, ranks)
 
 
-class Elsewhere(nn.Module):
+class RemoteLayer(nn.Module):
     """Stands for a block on another rank."""
 
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
@@ -87,7 +87,7 @@ class Unused(nn.Module):
         return mx.zeros((*x.shape[:2], self.width))
 
 
-class Link(Elsewhere):
+class Link(RemoteLayer):
     """Stands for the neighbouring block, on the rank before or after.
 
     Messages are queued at once. Left lazy, two of them could be evaluated in either order, and
@@ -102,9 +102,9 @@ class Link(Elsewhere):
 
     def let_prefill_end(self, step: Step) -> None:
         """Later stages are seconds behind by then. Ranks wait for them here, and not on the GPU."""
-        if self.after_chunk and step.length <= MOST_ROWS:
+        if self.after_chunk and step.length <= MAX_ROWS:
             mx.eval(mx.distributed.all_sum(mx.array(0), group=self.group, stream=mx.cpu))
-        self.after_chunk = step.length > MOST_ROWS
+        self.after_chunk = step.length > MAX_ROWS
 
     def choices(self, step: Step) -> int:
         """How many chosen tokens per query must cross with the streams."""
@@ -116,14 +116,14 @@ def _transfer(message: mx.array, step: Step) -> None:
 
     macOS kills a command buffer that waits so long, and a faster stage would pile up messages.
     """
-    (mx.async_eval if step.length <= MOST_ROWS else mx.eval)(message)
+    (mx.async_eval if step.length <= MAX_ROWS else mx.eval)(message)
 
 
 class Send(Link):
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
         if self.group.rank() == self.group.size() - 1:  # it receives nothing
             self.let_prefill_end(step)
-        message = streams.settled().flatten(2).view(mx.uint8)
+        message = streams.merged().flatten(2).view(mx.uint8)
         if self.choices(step):
             assert chosen is not None
             message = mx.concatenate([message, chosen.view(mx.uint8)], axis=-1)
@@ -155,7 +155,7 @@ class Stage:
         """Lets go of what other ranks hold, before it has been read."""
         config, trunk = network.config, network.model
         for layer in set(range(config.num_hidden_layers)) - set(self.layers):
-            trunk.layers[layer] = Elsewhere()
+            trunk.layers[layer] = RemoteLayer()
         if self.group.rank() == 0:
             return
         network.pop("mtp", None)

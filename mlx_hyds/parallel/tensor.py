@@ -11,13 +11,13 @@ import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
 from mlx_hyds.cache import Step
+from mlx_hyds.checkpoint.parameters import Cut, StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import MLP, MoE
 from mlx_hyds.models import Config, DeepseekV4Config
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.parallel.source import Cut, Source
 
 Group = mx.distributed.Group
 
@@ -150,7 +150,7 @@ class SplitHead(nn.Module):
         return mx.distributed.all_gather(logits[None], group=self.group).moveaxis(0, 2).flatten(2)
 
 
-def split_tensors(network: Network, source: Source, split: Split, group: Group) -> None:
+def split_tensors(network: Network, source: StoredParameters, split: Split, group: Group) -> None:
     """Replaces the still unread parameters by this rank's parts, and adds the collectives."""
     parts: dict[str, mx.array] = {}
     for name in source.weights:

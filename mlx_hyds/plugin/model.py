@@ -13,16 +13,16 @@ from mlx.utils import tree_flatten
 from mlx_hyds import settings
 from mlx_hyds.cache import Step
 from mlx_hyds.cache.buffers import capacity_for
-from mlx_hyds.draft import Engine
+from mlx_hyds.checkpoint.parameters import StoredParameters
+from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
+from mlx_hyds.offload.pool import Pool
+from mlx_hyds.offload.streaming import is_routed
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
-from mlx_hyds.parallel.pool import Pool
-from mlx_hyds.parallel.source import Source
-from mlx_hyds.parallel.streaming import is_routed
 from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.register import loading
@@ -41,8 +41,8 @@ class Model(Network):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
-        self.drafting = Engine()
-        self.source: Source | None = None  # until the weights are read
+        self.drafting = Lookahead()
+        self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: list[Pool] = []  # if the experts stream from the disk
         self.stage: Stage | None = None  # in a pipeline
@@ -62,7 +62,7 @@ class Model(Network):
         call = loading()
         found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
         self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
-        self.source = call and Source(call.folder, found)
+        self.source = call and StoredParameters(call.folder, found)
         return as_parameters(self.config, found, weights)
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":

@@ -10,14 +10,14 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.generate import generation_stream
 
 from mlx_hyds import settings
+from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft.ranked import ranked_engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
 from mlx_hyds.models.self_check import launchers_of
-from mlx_hyds.ops.dispatch import OPS, kernel_mode
+from mlx_hyds.offload.streaming import is_routed, kinds_of, stream_experts
+from mlx_hyds.ops.runtime.dispatch import OPS, kernel_mode
 from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
-from mlx_hyds.parallel.source import Source
-from mlx_hyds.parallel.streaming import is_routed, kinds_of, stream_experts
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.settings import GIB
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mlx_hyds.plugin.model import Model
 
 
-def stream_if_too_large(model: "Model", source: Source) -> None:
+def stream_if_too_large(model: "Model", source: StoredParameters) -> None:
     sizes = source.sizes
     total, limit = sum(sizes.values()), settings.memory_limit()
     _require_installed(min(total, limit))

@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 
 
 def unweighed(model: nn.Module) -> Callable[..., mx.array]:
@@ -33,7 +33,7 @@ class Room:
     def measure(cls, config: Config, quantized_cache: bool = False) -> Self:
         """Shares out the memory that is left. Call it once the weights are loaded."""
         free = max(settings.memory_limit() - mx.get_active_memory(), 0)
-        cache_budget = ranks.least(free - min(budget.scratch_bytes(config), free // 2))
+        cache_budget = ranks.all_min(free - min(budget.scratch_bytes(config), free // 2))
         context = config.max_position_embeddings
         if not quantized_cache:
             context = bisect_right(range(1, context + 1), cache_budget, key=config.cache_bytes)

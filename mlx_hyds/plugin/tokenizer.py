@@ -113,9 +113,9 @@ def load(
     return ChatTokenizer(stock, deepseek_v4.Template(found), dsml.MARKUP)
 
 
-def _deepseek_sentences(folder: Path, config: dict[str, Any]) -> sentences.Sentences | None:
+def _deepseek_sentences(folder: Path, config: dict[str, Any]) -> sentences.PromptStrings | None:
     if sentences.CONFIG_KEY in config:
-        return sentences.Sentences.from_config(config[sentences.CONFIG_KEY])
+        return sentences.PromptStrings.from_config(config[sentences.CONFIG_KEY])
     found = sentences.read(lambda name: _read(folder / name))
     if found:  # so that they outlive mlx_lm.convert and mlx_lm.fuse
         config[sentences.CONFIG_KEY] = found.to_config()

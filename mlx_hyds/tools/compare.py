@@ -16,10 +16,10 @@ from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config
 from mlx_hyds.models.weights import NAME_TABLES
-from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.runtime.dispatch import plain
 
 DEFAULT_TOKENS = 32_768
-MOST_TOKENS = 262_144
+MAX_TOKENS = 262_144
 BLOCKS = 32  # neighbouring tokens are alike, so errors are taken over this many runs of them
 LOGIT_ROWS = 256
 
@@ -96,8 +96,8 @@ def compare(
 
     The text is cut into passages of `context` tokens, by default twice the indexer's reach.
     """
-    if not 0 < tokens <= MOST_TOKENS:
-        raise InputError(f"--tokens must be from 1 to {MOST_TOKENS:,}, not {tokens}")
+    if not 0 < tokens <= MAX_TOKENS:
+        raise InputError(f"--tokens must be from 1 to {MAX_TOKENS:,}, not {tokens}")
     words = read_text(text, tokens)
     with contextlib.ExitStack() as stack:
         pair = []

@@ -12,8 +12,8 @@ from mlx_lm import utils
 from mlx_hyds import settings
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import launchers_of
-from mlx_hyds.ops import verdicts
-from mlx_hyds.ops.dispatch import forget_verdicts, plain
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import forget_verdicts, plain
 from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
 

@@ -6,10 +6,10 @@ import mlx.core as mx
 
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.attend import Entries, Heads, Window, attend, attention_weights, gather_keys
-from mlx_hyds.ops.dispatch import recording
 from mlx_hyds.ops.hyper_connection import hyper_connect
 from mlx_hyds.ops.route import route
-from mlx_hyds.ops.tiles import in_tiles
+from mlx_hyds.ops.runtime.dispatch import recording
+from mlx_hyds.ops.runtime.tiles import in_tiles
 
 
 @dataclass

@@ -20,7 +20,7 @@ STYLES = [
     ("▒", "#f0a030", "pooled into a compressed entry"),
     ("█", "#2458c8", "the token itself"),
 ]
-MOST_CELLS = 64
+MAX_CELLS = 64
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 2, "q_lora_rank": 32}
 SMALL |= {"n_routed_experts": 8, "moe_intermediate_size": 32, "index_n_heads": 16}
 SCALED_DOWN = [
@@ -62,7 +62,7 @@ def _cells(layer: Layer, compressor: Compressor | None) -> np.ndarray:
     """Long texts are drawn several tokens to a cell, which shows the best view of any of them."""
     keys = np.array(layer.keys[0])
     length = len(keys)
-    per_cell = -(-length // MOST_CELLS)
+    per_cell = -(-length // MAX_CELLS)
     side = -(-length // per_cell)
     cells = np.tril(np.full((side, side), UNSEEN))
     queries, slots = np.nonzero(keys >= 0)

@@ -9,8 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from mlx_hyds.models import keeps_float32, read_config
-from mlx_hyds.ops.matrix import Format
-from mlx_hyds.ops.samples import Draw
+from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
 
 # One layer of each kind, and otherwise what differs from transformers' defaults.

@@ -15,12 +15,12 @@ from mlx_lm.models.cache import (
     trim_prompt_cache,
 )
 
+from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model, unevaluated_nodes
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.errors import InputError
-from mlx_hyds.ops.dispatch import plain, recording
+from mlx_hyds.ops.runtime.dispatch import plain, recording
 from mlx_hyds.plugin.cache import HydsCache
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model, unevaluated_nodes
 
 both_models = pytest.mark.parametrize("model_type", CONFIGS)
 INTERVAL = 48  # between snapshots, so that short runs cross several

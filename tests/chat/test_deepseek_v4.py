@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from devtools.stand_ins import ENCODER
 from mlx_hyds.chat import sentences, tokenizer_additions
 from mlx_hyds.chat.deepseek_v4 import ASSISTANT, BOS, EOS, USER, Template
 from mlx_hyds.errors import InputError
-from tests.chat.stand_ins import ENCODER
 
 RELEASE = Path(__file__).parents[3] / "shared/releases/deepseek-v4"
 needs_release = pytest.mark.skipif(not RELEASE.exists(), reason="needs the release's test cases")
@@ -150,10 +150,10 @@ def test_sentences_survive_json_and_windows_line_ends(template):
     saved = b"\xef\xbb\xbf" + ENCODER.replace("\n", "\r\n").encode()
     additions = tokenizer_additions("deepseek_v4", {sentences.ENCODER_FILE: saved}.get)
     stored = json.loads(json.dumps(additions))[sentences.CONFIG_KEY]
-    assert sentences.Sentences.from_config(stored) == template.sentences
+    assert sentences.PromptStrings.from_config(stored) == template.sentences
     assert tokenizer_additions("deepseek_v4", {}.get) == {}
     with pytest.raises(InputError, match="another mlx_hyds"):
-        sentences.Sentences.from_config({**stored, "version": 2})
+        sentences.PromptStrings.from_config({**stored, "version": 2})
 
 
 @pytest.mark.parametrize(

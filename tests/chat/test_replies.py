@@ -6,12 +6,12 @@ import random
 import pytest
 from mlx_lm.utils import load_tokenizer
 
+from devtools.stand_ins import write_chat_files
+from devtools.tiny import CONFIGS
 from mlx_hyds.chat import dsml, hy_v4
 from mlx_hyds.chat.sentences import ENCODER_FILE
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.conversation.reply import Reply, ReplyReader
-from tests.chat.stand_ins import write_chat_files
-from tests.tiny import CONFIGS
 
 HI = [{"role": "user", "content": "Hi"}]
 TYPES = {"text": "string", "count": "integer", "options": "object"}

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
+from devtools.releases import published
 from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed
 from mlx_hyds.checkpoint.weights import Weight, recognize, scale_bytes
-from tests.releases import published
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.releases import small_release
+from devtools.releases import small_release
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,11 @@ import struct
 import mlx.core as mx
 import pytest
 
+from devtools.releases import contents, read_checkpoint, save_checkpoint
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.header import INDEX
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.cli import main
-from tests.releases import contents, read_checkpoint, save_checkpoint
 
 SHARD = "model-00003-of-00005.safetensors"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 3\n"

@@ -14,13 +14,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import mlx_hyds
-from mlx_hyds.cli import main
-from mlx_hyds.converter import output, slices
-from mlx_hyds.converter.recipe import load_recipe
-from mlx_hyds.errors import InputError
-from tests import oracle
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import (
+from devtools.releases import (
     LAYOUTS,
     assert_same_arrays,
     contents,
@@ -28,7 +22,13 @@ from tests.releases import (
     read_checkpoint,
     small_release,
 )
-from tests.tiny import random_tokens, relative_error
+from devtools.stand_ins import write_chat_files
+from devtools.tiny import random_tokens, relative_error
+from mlx_hyds.cli import main
+from mlx_hyds.converter import output, slices
+from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.errors import InputError
+from tests import oracle
 
 # Matrices of several FP8 blocks, and more than ten experts, since "10" sorts before "2".
 WIDE = {"hidden_size": 256, "n_routed_experts": 12, "num_hidden_layers": 2}

@@ -6,15 +6,15 @@ import pytest
 from huggingface_hub import constants
 
 import mlx_hyds
+from devtools.hub_server import COMMIT, REPO, serve
+from devtools.releases import contents, small_release
+from devtools.stand_ins import write_chat_files
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.converter import slices
 from mlx_hyds.errors import InputError
-from tests.chat.stand_ins import write_chat_files
-from tests.checkpoint.hub_server import COMMIT, REPO, serve
-from tests.releases import contents, small_release
 
 
 @pytest.fixture(scope="module")

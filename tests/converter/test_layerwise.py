@@ -1,12 +1,12 @@
 import mlx.core as mx
 import pytest
 
+from devtools.releases import small_release
+from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.converter import layerwise, slices
 from mlx_hyds.converter.layerwise import Runner
 from mlx_hyds.converter.source import open_source
 from tests.converter.calibration.texts import whole_model
-from tests.releases import small_release
-from tests.tiny import random_tokens, relative_error
 
 
 def final_hidden(source, passages):

@@ -13,6 +13,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_hyds
+from devtools.releases import RELEASES, load, published, sparse_community_hy4, sparse_release
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
@@ -22,7 +23,6 @@ from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
-from tests.releases import RELEASES, load, published, sparse_community_hy4, sparse_release
 
 # The numbers of tensors and their bytes that the makers' own indexes give.
 TOTALS = {

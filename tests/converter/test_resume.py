@@ -10,10 +10,10 @@ import sys
 import pytest
 
 import mlx_hyds
+from devtools.releases import contents, load
 from mlx_hyds.converter import output, slices
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.errors import InputError
-from tests.releases import contents, load
 
 
 def convert(source, folder, **options):

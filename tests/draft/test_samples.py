@@ -1,8 +1,8 @@
 import mlx_lm
 import pytest
 
+from devtools.drafting import sample_replies
 from mlx_hyds.tools.demo import TITLES, convert_sample
-from tests.drafting import sample_replies
 
 
 @pytest.mark.parametrize("model_type", TITLES)

@@ -3,12 +3,11 @@
 import mlx.core as mx
 import pytest
 
-from tests.metalsim.intercept import HAS_GPU
-from tests.metalsim.kernels import run
-
-from . import Session, as_on_a_gpu
-from .sizes import measure_sizes
-from .traffic import measure_traffic
+from devtools.graphcount import Session, as_on_a_gpu
+from devtools.graphcount.sizes import measure_sizes
+from devtools.graphcount.traffic import measure_traffic
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.kernels import run
 
 MIB = 2**20
 

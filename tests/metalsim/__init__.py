@@ -1,6 +1,5 @@
-"""Type-checks and executes Metal kernels without a Mac. See docs/simulator.md."""
+"""Runs programs and tests on simulated Metal. The simulator itself is `devtools.metalsim`."""
 
-from .errors import CompileError, KernelFault
-from .simulation import Launch, Record, simulate
+from devtools.metalsim import simulate
 
-__all__ = ["CompileError", "KernelFault", "Launch", "Record", "simulate"]
+__all__ = ["simulate"]

@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from . import simulate
+from devtools.metalsim import simulate
 
 
 def main() -> None:

@@ -3,9 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from . import CompileError, KernelFault, simulate
-from .intercept import HAS_GPU
-from .kernels import run
+from devtools.metalsim import CompileError, KernelFault, simulate
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.kernels import run
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="a GPU does not report faults")
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from .kernels import run
+from devtools.metalsim.kernels import run
 
 pytestmark = pytest.mark.usefixtures("metal")
 

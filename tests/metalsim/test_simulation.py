@@ -6,9 +6,9 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from . import simulate
-from .intercept import HAS_GPU
-from .kernels import run
+from devtools.metalsim import simulate
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.kernels import run
 
 simulated_only = pytest.mark.skipif(HAS_GPU, reason="a GPU's accesses and order are its own")
 DOUBLE = "out[i] = 2 * x[i / 2];"
@@ -53,7 +53,7 @@ def test_kernels_run_from_several_threads():
 @pytest.mark.parametrize("program", [["{folder}/program.py"], ["-m", "program"]])
 def test_command_runs_a_program_and_prints_its_launches(tmp_path, monkeypatch, program):
     (tmp_path / "program.py").write_text(
-        "import sys, mlx.core as mx\nfrom tests.metalsim.kernels import run\n"
+        "import sys, mlx.core as mx\nfrom devtools.metalsim.kernels import run\n"
         f"print(sys.argv[1:], run({DOUBLE!r}, x=mx.ones(64)).sum().item())"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -1,8 +1,8 @@
 import pytest
 
+from devtools.releases import HY4
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
-from tests.releases import HY4
 
 
 def test_the_budget_is_weights_cache_and_scratch():

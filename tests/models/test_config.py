@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
+from devtools.tiny import CONFIGS, DEEPSEEK, random_tokens, relative_error, tiny_model
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.rope import Rope
 from mlx_hyds.models import read_config
 from tests.oracle import transformers_config, transformers_logits
-from tests.tiny import CONFIGS, DEEPSEEK, random_tokens, relative_error, tiny_model
 
 RELEASES = Path(__file__).parents[3] / "shared" / "releases"
 YARN = DEEPSEEK["rope_scaling"]

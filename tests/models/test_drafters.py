@@ -6,13 +6,13 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
+from devtools.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
+from devtools.releases import load, small_release
+from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.cache import HydsCache
-from tests.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
 from tests.models.drafter_references import REFERENCES
 from tests.oracle import to_mlx
-from tests.releases import load, small_release
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 
 TEXT = random_tokens(100, seed=5)[0].tolist()
 OTHER = random_tokens(100, seed=6)[0].tolist()

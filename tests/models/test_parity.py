@@ -8,10 +8,10 @@ import mlx.core as mx
 import pytest
 import torch
 
+from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.ops import hyper_connection
-from mlx_hyds.ops.dispatch import recording
+from mlx_hyds.ops.runtime.dispatch import recording
 from tests.oracle import transformers_logits
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 
 TOLERANCE = 1e-4
 LENGTH = 270  # past top-k, and past two heavily compressed groups
@@ -111,7 +111,7 @@ def test_float32_is_kept_where_it_matters_and_nowhere_else(model_type, on_kernel
     assert dtypes("attend", lambda call: call.result) == {mx.bfloat16}
     assert dtypes("mix_experts", lambda call: call.result) == {mx.bfloat16}
     if model_type == "deepseek_v4":
-        assert dtypes("close_groups", lambda call: call.args[0]) == {mx.float32}
+        assert dtypes("compress_kv", lambda call: call.args[0]) == {mx.float32}
 
 
 def change_modules(attribute, change):

@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
-from mlx_hyds.ops.agreement import arrays_in
-from mlx_hyds.ops.dispatch import plain
-from mlx_hyds.ops.matrix import Format
-from tests.tiny import relative_error
+from devtools.tiny import relative_error
+from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.matrix import Format
 
 # Of the largest value: float32's summation order, and two steps of the narrow types.
 TOLERANCES = {mx.float32: 2e-5, mx.float16: 2**-9, mx.bfloat16: 2**-6}

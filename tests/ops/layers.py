@@ -6,9 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.ops.agreement import arrays_in
-from mlx_hyds.ops.linears import SampleLinear
-from mlx_hyds.ops.matrix import Format
+from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.linears import SampleLinear
+from mlx_hyds.ops.runtime.matrix import Format
 
 MXFP4, MXFP8 = Format("mxfp4", None, 4, 32), Format("mxfp8", None, 8, 32)
 DTYPES = [mx.bfloat16, mx.float32]

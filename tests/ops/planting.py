@@ -2,8 +2,8 @@
 
 import shutil
 
-from mlx_hyds.ops import kernel
-from mlx_hyds.ops.dispatch import OPS
+from mlx_hyds.ops.runtime import kernel
+from mlx_hyds.ops.runtime.dispatch import OPS
 
 
 def plant(monkeypatch, folder, file, old, new):

@@ -4,13 +4,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hyds.ops import tiles
+from devtools.metalsim import simulate
+from devtools.metalsim.intercept import HAS_GPU
 from mlx_hyds.ops.attend import SPAN, Entries, Heads, Window, attend
-from mlx_hyds.ops.matrix import Format, Matrix
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.samples import Draw
-from tests.metalsim import simulate
-from tests.metalsim.intercept import HAS_GPU
+from mlx_hyds.ops.runtime import tiles
+from mlx_hyds.ops.runtime.matrix import Format, Matrix
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
 
 pytestmark = pytest.mark.usefixtures("metal")

@@ -3,9 +3,13 @@ import math
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.ops import verdicts
-from mlx_hyds.ops.agreement import disagreement
-from mlx_hyds.ops.dispatch import (
+from devtools.metalsim import CompileError
+from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, hyper_connect
+from mlx_hyds.ops.route import Route, Routing, route
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.agreement import disagreement
+from mlx_hyds.ops.runtime.dispatch import (
     KernelWarning,
     forget_verdicts,
     plain,
@@ -13,11 +17,7 @@ from mlx_hyds.ops.dispatch import (
     preferring_definitions,
     recording,
 )
-from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, hyper_connect
-from mlx_hyds.ops.route import Route, Routing, route
-from mlx_hyds.ops.samples import Draw
-from tests.metalsim import CompileError
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.layers import MXFP4, feed_forward
 from tests.ops.planting import plant
 

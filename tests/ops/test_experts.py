@@ -5,12 +5,12 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+from devtools.metalsim import simulate
 from mlx_hyds.layers.moe import MLP, Experts
 from mlx_hyds.ops import experts as module
-from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.samples import Draw
-from tests.metalsim import simulate
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_close, assert_matches_definition, formats
 from tests.ops.layers import DTYPES, MXFP4, MXFP8, REAL, assert_rows_stand_alone, feed_forward
 
@@ -79,7 +79,7 @@ def test_skipped_and_repeated_experts_over_several_tiles(metal, seed):
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_prefill_sorts_for_mlx_and_agrees_with_decode(metal, monkeypatch, quantized):
-    monkeypatch.setattr(module, "MOST_SORTED_ROWS", 80)
+    monkeypatch.setattr(module, "MAX_SORTED_ROWS", 80)
     draw, routed, shared = Draw(), Experts(8, 64, 32, 0.8), MLP(64, 96)
     if quantized:
         nn.quantize(routed, 32, 5)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_hyds.ops.hyper_connection import Mixing, Streams, hyper_connect, sinkhorn
-from mlx_hyds.ops.samples import Draw
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_close, assert_matches_definition
 from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone
 
@@ -32,7 +32,7 @@ def test_real_sizes(metal, model, dtype):
     rest = *parameters(draw, 4, dims, parts), rule, draw.norm(dims, dtype, 1e-6)
     x, after = hyper_connect(streams, *rest)
     # In two steps: one stream value that rounds the other way would blur the float32 results.
-    assert_close(after.values, streams.settled())
+    assert_close(after.values, streams.merged())
     assert_close((x, after), hyper_connect.definition(Streams(after.values), *rest))
     mix, _ = metal.log
     assert mix.threadgroups >= 64

@@ -2,11 +2,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hyds.ops.dispatch import plain
+from devtools.metalsim.intercept import HAS_GPU
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.samples import Draw
-from tests.metalsim.intercept import HAS_GPU
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_close
 
 pytestmark = pytest.mark.usefixtures("metal")

@@ -3,9 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.ops.kernel import SOURCES
-from mlx_hyds.ops.samples import Draw
-from tests.metalsim.kernels import run
+from devtools.metalsim.kernels import run
+from mlx_hyds.ops.runtime.kernel import SOURCES
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import formats
 
 HEADER = "".join(

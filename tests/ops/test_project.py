@@ -5,10 +5,10 @@ from mlx.nn.layers.distributed import ShardedToAllLinear
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear
 
-from mlx_hyds.ops.linears import SampleLinear
-from mlx_hyds.ops.matrix import Format
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.ops.samples import Draw
+from mlx_hyds.ops.runtime.linears import SampleLinear
+from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition, formats
 from tests.ops.layers import DTYPES, MXFP8, REAL, assert_rows_stand_alone
 

@@ -2,10 +2,10 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.mla import MultiLinear
 
-from mlx_hyds.ops.linears import SampleLinear
-from mlx_hyds.ops.matrix import Format
 from mlx_hyds.ops.project_groups import project_groups
-from mlx_hyds.ops.samples import Draw
+from mlx_hyds.ops.runtime.linears import SampleLinear
+from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
 from tests.ops.layers import DTYPES, MXFP8, assert_rows_stand_alone
 

@@ -2,10 +2,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from devtools.releases import published
 from mlx_hyds.ops.route import SCORES, Routing, route
-from mlx_hyds.ops.samples import Draw
+from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
-from tests.releases import published
 
 FLASH = Routing(6, "sqrtsoftplus", True, 1.5)
 

@@ -2,9 +2,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hyds.ops.dispatch import plain
+from devtools.metalsim import simulate
+from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.top_k import top_k
-from tests.metalsim import simulate
 
 pytestmark = pytest.mark.usefixtures("metal")
 

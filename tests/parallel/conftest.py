@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 
 import mlx_hyds
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import LAYOUTS, small_release
+from devtools.releases import LAYOUTS, small_release
+from devtools.stand_ins import write_chat_files
 
 WIDE = {"moe_intermediate_size": 128, "n_routed_experts": 6}  # four ranks get 1, 2, 1 and 2
 DEEPSEEK = WIDE | {

@@ -19,8 +19,8 @@ from mlx_lm.generate import generate_step, generation_stream
 from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
 
+from devtools.tiny import random_tokens, unevaluated_nodes
 from mlx_hyds.models.network import Network
-from tests.tiny import random_tokens, unevaluated_nodes
 
 
 def split(mode, folder, group, scratch=None):

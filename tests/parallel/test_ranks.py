@@ -9,20 +9,20 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
+from devtools.graphcount.ours import hollow_conversion
+from devtools.ranks import outputs, run_ranks
+from devtools.releases import FLASH, PRO_0813, load, sparse_release
+from devtools.tiny import relative_error
 from mlx_hyds.cache import Step
+from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.parallel.pipeline import Send, divide_layers
-from mlx_hyds.parallel.source import Cut
 from mlx_hyds.parallel.tensor import Split
 from mlx_hyds.plugin import placement
 from mlx_hyds.settings import GIB
-from tests.graphcount.ours import hollow_conversion
 from tests.parallel.rank import generate, logits, nbytes
-from tests.parallel.ranks import outputs, run_ranks
-from tests.releases import FLASH, PRO_0813, load, sparse_release
-from tests.tiny import relative_error
 
 DEPTH = 4  # the layers of every model
 HELD_ONCE = re.compile(r"switch_mlp|lm_head|\.layers\..*attn\.(wq_b|wo_|q_b_proj|o_proj)")

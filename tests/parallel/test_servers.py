@@ -11,8 +11,8 @@ import mlx.nn as nn
 import mlx_lm
 import pytest
 
+from devtools.ranks import free_ports, start_ranks
 from mlx_hyds.settings import GIB
-from tests.parallel.ranks import free_ports, start_ranks
 from tests.plugin.serving import client_for
 
 STOCK, OURS = ("mlx_lm", "server"), ("mlx_hyds", "serve")

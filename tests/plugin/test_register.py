@@ -11,10 +11,10 @@ from mlx_lm import utils
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache
 
+from devtools.stand_ins import write_babbler
+from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.register import hook_active, loading, register
-from tests.chat.stand_ins import write_babbler
-from tests.tiny import CONFIGS, random_tokens, tiny_model
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,6 +10,8 @@ import mlx.core as mx
 import openai
 import pytest
 
+from devtools.stand_ins import write_babbler
+from devtools.tiny import HY4
 from mlx_hyds import cli, settings
 from mlx_hyds.models import read_config
 from mlx_hyds.plugin.model import Model
@@ -17,9 +19,7 @@ from mlx_hyds.plugin.room import Room
 from mlx_hyds.plugin.server.caches import Admission
 from mlx_hyds.plugin.server.client import Client
 from mlx_hyds.plugin.server.generator import Generator
-from tests.chat.stand_ins import write_babbler
 from tests.plugin.serving import cached, serving, user, wait_until_idle
-from tests.tiny import HY4
 
 CHUNK = 16
 TOOLS = [{"type": "function", "function": {"name": "now"}}]

@@ -15,9 +15,9 @@ from mlx_lm import generate, load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_hyds
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import read_checkpoint, small_release
-from tests.tiny import random_tokens, relative_error
+from devtools.releases import read_checkpoint, small_release
+from devtools.stand_ins import write_chat_files
+from devtools.tiny import random_tokens, relative_error
 
 GREEDY = ["--max-tokens", "12", "--temp", "0"]
 PROMPT = "The quick brown fox jumps over the lazy dog"

@@ -9,11 +9,17 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 import mlx_hyds
+from devtools.releases import (
+    assert_same_arrays,
+    load,
+    read_checkpoint,
+    save_checkpoint,
+    small_release,
+)
+from devtools.tiny import CONFIGS, tiny_model
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.weights import drafter_kind
 from tests import oracle
-from tests.releases import assert_same_arrays, load, read_checkpoint, save_checkpoint, small_release
-from tests.tiny import CONFIGS, tiny_model
 
 QUANTIZATION = {"quantization": {"group_size": 32, "bits": 4}}
 

@@ -5,17 +5,17 @@ import mlx.core as mx
 import pytest
 from mlx_lm import load
 
+from devtools.stand_ins import write_babbler
+from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.budget import cached_values_read
-from mlx_hyds.ops import verdicts
 from mlx_hyds.ops.attend import attend, gather_keys
-from mlx_hyds.ops.dispatch import prefer_definitions, recording
 from mlx_hyds.ops.index_scores import index_scores
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import prefer_definitions, recording
 from mlx_hyds.tools import synthetic
 from mlx_hyds.tools.bench import bench, contest, traffic
-from tests.chat.stand_ins import write_babbler
-from tests.tiny import CONFIGS, random_tokens, tiny_model
 
 pytestmark = pytest.mark.usefixtures("little_traffic")
 
@@ -83,7 +83,7 @@ def test_a_token_reads_its_own_experts_and_neither_table_nor_drafter():
 def test_a_slow_kernel_is_turned_off_and_can_win_its_place_back(unchecked_mac, monkeypatch):
     monkeypatch.setattr(contest, "ROUNDS", 1)
     model = tiny_model("hy_v4", num_hidden_layers=1, indexer_types=["full"])
-    prefer_definitions(["close_groups", "attend"])
+    prefer_definitions(["compress_kv", "attend"])
 
     with recording() as calls:
 
@@ -98,7 +98,7 @@ def test_a_slow_kernel_is_turned_off_and_can_win_its_place_back(unchecked_mac, m
         clock.reads = 0
         report = bench(model, contexts=[30], tokens=2, clock=clock)
     assert [entry.op for entry in report.contests if not entry.kept] == ["top_k"]
-    assert verdicts.slower_ops() == {"close_groups", "top_k"}  # Hy4 says nothing of the first
+    assert verdicts.slower_ops() == {"compress_kv", "top_k"}  # Hy4 says nothing of the first
     unchecked_mac.launches.clear()
     model(random_tokens(20))
     assert "attend_prefill" in unchecked_mac.launches

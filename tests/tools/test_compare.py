@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_hyds
+from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.cli.compare import _table
 from mlx_hyds.converter.source import open_source
@@ -14,7 +15,6 @@ from mlx_hyds.converter.text import Encoder
 from mlx_hyds.tools import compare as module
 from mlx_hyds.tools.compare import Estimate, compare, indexer_reach
 from tests.converter.calibration.texts import TEXT, literate_release, whole_model
-from tests.tiny import random_tokens, tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,12 @@ import mlx.core as mx
 import pytest
 
 import mlx_hyds
+from devtools.stand_ins import write_babbler
+from devtools.tiny import CONFIGS
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.conversation import Conversation, Engine
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from mlx_hyds.tools.sampling import Sampling
-from tests.chat.stand_ins import write_babbler
-from tests.tiny import CONFIGS
 
 CHUNK = 32
 

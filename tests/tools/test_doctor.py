@@ -2,16 +2,16 @@ import mlx.core as mx
 import pytest
 
 import mlx_hyds
+from devtools.graphcount.ours import hollow_conversion
+from devtools.releases import load, small_release, sparse_release
+from devtools.tiny import random_tokens
 from mlx_hyds.cli import main
 from mlx_hyds.models.self_check import launchers_of
-from mlx_hyds.ops import verdicts
-from mlx_hyds.ops.dispatch import OPS, KernelWarning, forget_verdicts, plain
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, plain
 from mlx_hyds.tools import doctor
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
-from tests.graphcount.ours import hollow_conversion
 from tests.ops.planting import plant
-from tests.releases import load, small_release, sparse_release
-from tests.tiny import random_tokens
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
-from tests.chat.stand_ins import write_babbler
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import mlx.core as mx
 import pytest
 import torch
 
+from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.tools.inspection import inspect
 from tests.oracle import to_mlx, to_torch, transformers_model
-from tests.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)

@@ -2,10 +2,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from devtools.stand_ins import write_babbler
+from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
-from mlx_hyds.tools.masks import FUTURE, MOST_CELLS, POOLED, TOKEN, UNSEEN, pictures, scaled_down
-from tests.chat.stand_ins import write_babbler
-from tests.tiny import random_tokens, tiny_model
+from mlx_hyds.tools.masks import FUTURE, MAX_CELLS, POOLED, TOKEN, UNSEEN, pictures, scaled_down
 
 
 def test_each_kind_of_layer_shows_its_own_pattern():
@@ -20,7 +20,7 @@ def test_each_kind_of_layer_shows_its_own_pattern():
 
 def test_a_long_text_still_fits_the_page():
     for picture in pictures(tiny_model("deepseek_v4"), random_tokens(201)):
-        assert MOST_CELLS // 2 < len(picture.cells) <= MOST_CELLS
+        assert MAX_CELLS // 2 < len(picture.cells) <= MAX_CELLS
         assert (np.diag(picture.cells) == TOKEN).all()
 
 

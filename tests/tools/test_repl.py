@@ -6,11 +6,11 @@ import sys
 import pexpect
 import pytest
 
+from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
 from mlx_hyds.draft.lookup import History, Match
 from mlx_hyds.tools.conversation import Engine
 from mlx_hyds.tools.demo import SAMPLES
-from tests.chat.stand_ins import write_babbler
 
 
 @pytest.fixture(scope="module")

@@ -24,9 +24,9 @@ from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
 TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
-MOST_TOKENS = 65_536  # of a file: Pro's activations take about 260 kB for each
+MAX_TOKENS = 65_536  # of a file: Pro's activations take about 260 kB for each
 PASSAGE_TOKENS = 2048
-FEWEST_PASSAGES = 8
+MIN_PASSAGES = 8
 DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
 
@@ -54,23 +54,23 @@ class Calibration:
             path /= STATISTICS
         self.saved = path if path is not None and path.suffix == ".npz" else None
         self._reused = None if self.saved is None else Statistics.load(self.saved)[0]
-        self._text = None if path is None or self.saved else read_text(path, MOST_TOKENS)
+        self._text = None if path is None or self.saved else read_text(path, MAX_TOKENS)
 
     def __str__(self) -> str:
         if self.saved:
             return "statistics from an earlier conversion"
         if self._text is None:
             return "the default mix of code, tool calls, English and Chinese"
-        return f"a text file's first {MOST_TOKENS:,} tokens at most"
+        return f"a text file's first {MAX_TOKENS:,} tokens at most"
 
     @cached_property
     def passages(self) -> list[list[int]]:
         config, encode = self.source.config, Encoder.of(self.source)
         tokens = TOKENS_PER_EXPERT * config.n_routed_experts // config.num_experts_per_tok
-        length = min(PASSAGE_TOKENS, tokens // FEWEST_PASSAGES, config.max_position_embeddings)
+        length = min(PASSAGE_TOKENS, tokens // MIN_PASSAGES, config.max_position_embeddings)
         if self._text is None:
             return default_passages(encode, config.model_type, math.ceil(tokens / length), length)
-        return encode.passages(encode(self._text)[:MOST_TOKENS], length)
+        return encode.passages(encode(self._text)[:MAX_TOKENS], length)
 
     def digest(self) -> str:
         """Of all that decides the statistics. Whatever cannot be used is refused here."""

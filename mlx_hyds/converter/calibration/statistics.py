@@ -17,7 +17,7 @@ from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 
 VERSION = 1
-FEWEST_TOKENS = 32  # an expert that fewer chose takes its layer's importance
+MIN_TOKENS = 32  # an expert that fewer chose takes its layer's importance
 
 Arrays = dict[str, np.ndarray]
 
@@ -51,9 +51,9 @@ class Statistics:
         if not self.choices:
             return text
         counts = np.concatenate(list(self.choices.values()))
-        covered = np.count_nonzero(counts >= FEWEST_TOKENS)
+        covered = np.count_nonzero(counts >= MIN_TOKENS)
         text += (
-            f" {covered:,} of {counts.size:,} experts were chosen by at least {FEWEST_TOKENS} "
+            f" {covered:,} of {counts.size:,} experts were chosen by at least {MIN_TOKENS} "
             f"(the median by {np.median(counts):,.0f})."
         )
         if covered < counts.size:

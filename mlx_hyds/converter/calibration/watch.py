@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.converter.calibration.statistics import FEWEST_TOKENS, Statistics
-from mlx_hyds.converter.layerwise import Expert, Postponed, Runner
+from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, Statistics
+from mlx_hyds.converter.layerwise import DeferredMoE, Expert, Runner
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.network import Network
@@ -61,7 +61,7 @@ class Watcher(Runner):
         if path := self.statistics.unsound():
             raise InputError(f"the inputs of {path!r} overflow in calibration")
 
-    def prepare(self, network: Network, prefix: str) -> list[Postponed]:
+    def prepare(self, network: Network, prefix: str) -> list[DeferredMoE]:
         for path, parent in network.named_modules():
             for key, child in parent.children().items():
                 weight = self.source.weights.get(name := f"{path}.{key}.weight")
@@ -75,14 +75,14 @@ class Watcher(Runner):
             return module
         return Watched(module, lambda x: self.see(path, x, matrices=heads))
 
-    def expert_ran(self, moe: Postponed, expert: Expert, x: mx.array, hidden: mx.array) -> None:
+    def expert_ran(self, moe: DeferredMoE, expert: Expert, x: mx.array, hidden: mx.array) -> None:
         self.see(f"{moe.path}.gate_proj", x, expert.number)
         self.see(f"{moe.path}.down_proj", hidden, expert.number)
 
-    def expert_done(self, moe: Postponed, expert: Expert, x: mx.array, chosen_by: int) -> None:
+    def expert_done(self, moe: DeferredMoE, expert: Expert, x: mx.array, chosen_by: int) -> None:
         counts = np.zeros(self.source.config.n_routed_experts, np.int64)
         self.statistics.choices.setdefault(moe.path, counts)[expert.number] = chosen_by
-        if chosen_by < FEWEST_TOKENS:
+        if chosen_by < MIN_TOKENS:
             # No two experts share hidden channels, so the layer's mean would say nothing about
             # this one's `down_proj`. It runs on tokens from all over the text instead.
             for projection in ("gate_proj", "down_proj"):

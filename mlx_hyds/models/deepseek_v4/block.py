@@ -8,8 +8,8 @@ from mlx_hyds.layers.hyper_connection import HyperConnection
 from mlx_hyds.layers.moe import MLP, Experts, MoE, Router
 from mlx_hyds.models.deepseek_v4.attention import ATTENTION
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.ops.dispatch import plain
 from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.runtime.dispatch import plain
 
 
 class Block(nn.Module):

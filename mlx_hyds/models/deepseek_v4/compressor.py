@@ -7,7 +7,7 @@ from mlx_hyds.cache import Step
 from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
 from mlx_hyds.ops.attend import Entries
-from mlx_hyds.ops.close_groups import close_groups
+from mlx_hyds.ops.compress_kv import compress_kv
 
 
 class Compressor(nn.Module):
@@ -40,7 +40,7 @@ class Compressor(nn.Module):
         dtype = self.norm.weight.dtype
         if closing.length:
             rotation = closing.rotation(self.rope)
-            new = close_groups(ring, closing.positions, self.ape, self.norm, rotation, dtype, first)
+            new = compress_kv(ring, closing.positions, self.ape, self.norm, rotation, dtype, first)
         else:
             new = mx.zeros((step.batch, 0, self.norm.weight.size), dtype)
         return step.tape(self.name, new, self.ratio, packable=packable)

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
-from mlx_hyds.models import options
-from mlx_hyds.models.options import Raw
+from mlx_hyds.models import config_fields
+from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import SCORES, Routing
 
@@ -64,7 +64,7 @@ class DeepseekV4Config:
 
     @classmethod
     def read(cls, raw: Raw) -> "DeepseekV4Config":
-        options.require(
+        config_fields.require(
             raw,
             hidden_act=["silu", "swish"],
             attention_bias=[False],
@@ -76,7 +76,7 @@ class DeepseekV4Config:
             topk_group=[None, 1],
             scoring_func=SCORES,
         )
-        config = cls(**options.scalars(cls, _with_released_names(raw)))
+        config = cls(**config_fields.scalars(cls, _with_released_names(raw)))
         layers = config.num_hidden_layers
         sliding_rope, compressed_rope = _ropes(raw, config)
         config = replace(
@@ -89,11 +89,13 @@ class DeepseekV4Config:
             dspark_target_layer_ids=_target_layers(raw),
         )
         if config.num_attention_heads * config.head_dim % config.o_groups:
-            options.refuse("o_groups", config.o_groups, "a divisor of the heads' total width")
+            config_fields.refuse("o_groups", config.o_groups, "a divisor of the heads' total width")
         if config.num_experts_per_tok > config.n_routed_experts:
-            options.refuse("num_experts_per_tok", config.num_experts_per_tok, "at most all experts")
+            config_fields.refuse(
+                "num_experts_per_tok", config.num_experts_per_tok, "at most all experts"
+            )
         if compressed_rope.dims > min(config.head_dim, config.index_head_dim):
-            options.refuse("qk_rope_head_dim", compressed_rope.dims, "at most a head's width")
+            config_fields.refuse("qk_rope_head_dim", compressed_rope.dims, "at most a head's width")
         return config
 
     @property
@@ -125,7 +127,7 @@ class DeepseekV4Config:
 
 
 def _with_released_names(raw: Raw) -> Raw:
-    rates = options.table("compress_rates", raw.get("compress_rates"))
+    rates = config_fields.table("compress_rates", raw.get("compress_rates"))
     nested = {"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)}
     aliases = {
         "n_routed_experts": raw.get("num_local_experts"),
@@ -141,34 +143,38 @@ def _with_released_names(raw: Raw) -> Raw:
 
 def _layer_types(raw: Raw, layers: int) -> tuple[str, ...]:
     if (types := raw.get("layer_types")) is not None:
-        return options.per_layer("layer_types", types, layers, list(TYPE_OF_RATIO.values()))
+        return config_fields.per_layer("layer_types", types, layers, list(TYPE_OF_RATIO.values()))
     if (ratios := raw.get("compress_ratios")) is not None:
-        ratios = options.per_layer("compress_ratios", ratios, layers, list(TYPE_OF_RATIO))
+        ratios = config_fields.per_layer("compress_ratios", ratios, layers, list(TYPE_OF_RATIO))
         return tuple(TYPE_OF_RATIO[ratio] for ratio in ratios)
     return tuple(SPARSE if layer > 1 and layer % 2 else HEAVY for layer in range(layers))
 
 
 def _mlp_layer_types(raw: Raw, layers: int) -> tuple[str, ...]:
     if (types := raw.get("mlp_layer_types")) is not None:
-        return options.per_layer("mlp_layer_types", types, layers, ["hash_moe", "moe"])
+        return config_fields.per_layer("mlp_layer_types", types, layers, ["hash_moe", "moe"])
     given = raw.get("num_hash_layers")
-    hashed = 3 if given is None else options.count("num_hash_layers", given, least=0)
+    hashed = 3 if given is None else config_fields.count("num_hash_layers", given, least=0)
     return tuple("hash_moe" if layer < hashed else "moe" for layer in range(layers))
 
 
 def _target_layers(raw: Raw) -> tuple[int, ...]:
     key = "dspark_target_layer_ids"
     if not isinstance(targets := raw.get(key) or [], list):
-        options.refuse(key, targets, "a list of layers")
-    return tuple(options.count(key, layer, least=0) for layer in targets)
+        config_fields.refuse(key, targets, "a list of layers")
+    return tuple(config_fields.count(key, layer, least=0) for layer in targets)
 
 
 def _ropes(raw: Raw, config: DeepseekV4Config) -> tuple[Rope, Rope]:
     """For sliding layers and for compressed ones. Released YaRN settings apply to the latter."""
     if (share := raw.get("partial_rotary_factor")) is None:
         dims = raw.get("qk_rope_head_dim")
-        share = 1 / 8 if dims is None else options.count("qk_rope_head_dim", dims) / config.head_dim
-    settings = options.rope_settings(raw)
+        share = (
+            1 / 8
+            if dims is None
+            else config_fields.count("qk_rope_head_dim", dims) / config.head_dim
+        )
+    settings = config_fields.rope_settings(raw)
     theta = raw.get("rope_theta", 10000.0)
     if isinstance(settings.get("main"), dict) and isinstance(settings.get("compress"), dict):
         shared = {"rope_theta": theta, "partial_rotary_factor": raw.get("partial_rotary_factor")}
@@ -179,7 +185,9 @@ def _ropes(raw: Raw, config: DeepseekV4Config) -> tuple[Rope, Rope]:
         both = [one | {"partial_rotary_factor": share} for one in both]
 
     def rope(one: Raw) -> Rope:
-        share = options.amount("partial_rotary_factor", one["partial_rotary_factor"] or 1.0)
-        return options.read_rope(one, int(config.head_dim * share), config.max_position_embeddings)
+        share = config_fields.amount("partial_rotary_factor", one["partial_rotary_factor"] or 1.0)
+        return config_fields.read_rope(
+            one, int(config.head_dim * share), config.max_position_embeddings
+        )
 
     return rope(both[0]), rope(both[1])

@@ -8,23 +8,23 @@ import numpy as np
 
 from mlx_hyds.cache.positions import indices
 from mlx_hyds.cache.step import DRAFTER, Step, Store
-from mlx_hyds.models import options
+from mlx_hyds.models import config_fields
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.models.drafter import Ahead, Drafter, Mtp
+from mlx_hyds.models.drafter import Drafter, DraftStep, Mtp
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
-from mlx_hyds.ops.matrix import Matrix
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.runtime.matrix import Matrix
 
 DSPARK_STAGES = 3
 
 
 class MtpAttention(SlidingAttention):
     def read(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
-        if isinstance(step, Ahead):
+        if isinstance(step, DraftStep):
             window = window._replace(last=step.last)
             entries = step.latest(f"{self.name}.window", window.size)
         return super().read(q, window, entries, step)
@@ -55,7 +55,7 @@ class DeepseekV4Mtp(Mtp):
 
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """All the streams, before the head collapses them."""
-        return self.settled(outputs[self.blocks[0]]).flatten(2)
+        return self.merged(outputs[self.blocks[0]]).flatten(2)
 
     def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
         (layer,) = self.layers
@@ -71,7 +71,7 @@ class DeepseekV4Mtp(Mtp):
         return streams.values.flatten(2), hidden
 
 
-class Blocks(Step):
+class BlockStep(Step):
     """A block of `size` positions from each of `firsts` [B, n], laid end to end. None is kept."""
 
     def __init__(self, firsts: np.ndarray, size: int, contexts: dict[str, mx.array]) -> None:
@@ -89,7 +89,7 @@ class BlockAttention(SlidingAttention):
     """Sees a window of the trunk's features before its block, and the whole block: no mask."""
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
-        assert isinstance(step, Blocks)
+        assert isinstance(step, BlockStep)
         latent, kv = project(x, self.wq_a, self.wkv)
         (q,) = project(latent, self.wq_b, norm=self.q_norm)
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
@@ -126,9 +126,11 @@ class DSpark(Drafter):
     def build(config: DeepseekV4Config) -> list[nn.Module]:
         targets, layers = config.dspark_target_layer_ids, config.num_hidden_layers
         if not targets or max(targets) >= layers:
-            options.refuse("dspark_target_layer_ids", list(targets), f"some of {layers} layers")
+            config_fields.refuse(
+                "dspark_target_layer_ids", list(targets), f"some of {layers} layers"
+            )
         if (noise := config.dspark_noise_token_id) >= config.vocab_size:
-            options.refuse("dspark_noise_token_id", noise, "in the vocabulary")
+            config_fields.refuse("dspark_noise_token_id", noise, "in the vocabulary")
         dims, eps, rank = config.hidden_size, config.rms_norm_eps, config.dspark_markov_rank
         stages: list[nn.Module] = [
             Block(config, BlockAttention(config, f"{DRAFTER}{stage}.context"))
@@ -157,7 +159,7 @@ class DSpark(Drafter):
 
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """The mean of the streams after each target layer."""
-        targets = [self.settled(outputs[layer]) for layer in self.blocks]
+        targets = [self.merged(outputs[layer]) for layer in self.blocks]
         return mx.concatenate(targets, axis=-1).mean(axis=2)
 
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
@@ -178,7 +180,7 @@ class DSpark(Drafter):
         size, noise = self.config.dspark_block_size, self.config.dspark_noise_token_id
         blocks = mx.pad(tokens[..., None], [(0, 0), (0, 0), (0, size - 1)], constant_values=noise)
         streams = self.trunk.spread(self.trunk.embed(blocks.flatten(1)))
-        step = Blocks(firsts, size, rings)
+        step = BlockStep(firsts, size, rings)
         for stage in self.layers:
             streams, _ = stage(streams, None, step)
         return mx.unflatten(stage.hc_head(streams, stage.norm)[0], 1, (-1, size))
@@ -192,7 +194,7 @@ class DSpark(Drafter):
             drafts.append(token)
         return drafts
 
-    def _teach(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+    def _training_logits(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
         step = Step([0] * len(tokens), tokens.shape[1])
         hidden = self._hidden(tokens, step.on_host, self._contexts(features, step))
         bigrams = self.layers[-1].markov_head(tokens)

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
-from mlx_hyds.models import options
-from mlx_hyds.models.options import Raw
+from mlx_hyds.models import config_fields
+from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import Routing
 
@@ -57,7 +57,7 @@ class HyV4Config:
     @classmethod
     def read(cls, raw: Raw) -> "HyV4Config":
         released = ["enable_ihc", "gated_mla", "learnable_sink", "use_dsa", "use_mla"]
-        options.require(
+        config_fields.require(
             raw,
             hidden_act=["silu", "swish"],
             attention_bias=[False],
@@ -66,16 +66,18 @@ class HyV4Config:
             **{key: [True] for key in released},
         )
         if (groups := raw.get("n_group", 1)) != raw.get("topk_group", 1):
-            options.refuse("n_group", groups, "equal to topk_group, so that no group is left out")
+            config_fields.refuse(
+                "n_group", groups, "equal to topk_group, so that no group is left out"
+            )
         if "num_local_experts" in raw:
             raw = {**raw, "n_routed_experts": raw["num_local_experts"]}
         config = cls(
-            **options.scalars(cls, {"latent_norm_eps": raw.get("rms_norm_eps", 1e-5), **raw})
+            **config_fields.scalars(cls, {"latent_norm_eps": raw.get("rms_norm_eps", 1e-5), **raw})
         )
         layers = range(config.num_hidden_layers)
 
         def kinds(key: str, default: list[str], *allowed: str) -> tuple[str, ...]:
-            return options.per_layer(key, raw.get(key) or default, len(layers), allowed)
+            return config_fields.per_layer(key, raw.get(key) or default, len(layers), allowed)
 
         indexed = ["indexed_attention"] * len(layers)
         kinds("layer_types", indexed, "indexed_attention", "deepseek_sparse_attention")
@@ -88,11 +90,15 @@ class HyV4Config:
             rope=_rope(raw, config),
         )
         if config.indexer_types[0] != "full":
-            options.refuse("the first of indexer_types", "shared", "'full'")
+            config_fields.refuse("the first of indexer_types", "shared", "'full'")
         if config.num_experts_per_tok > config.n_routed_experts:
-            options.refuse("num_experts_per_tok", config.num_experts_per_tok, "at most all experts")
+            config_fields.refuse(
+                "num_experts_per_tok", config.num_experts_per_tok, "at most all experts"
+            )
         if config.qk_rope_head_dim > config.index_head_dim:
-            options.refuse("qk_rope_head_dim", config.qk_rope_head_dim, "at most index_head_dim")
+            config_fields.refuse(
+                "qk_rope_head_dim", config.qk_rope_head_dim, "at most index_head_dim"
+            )
         return config
 
     @property
@@ -111,7 +117,9 @@ class HyV4Config:
 
 
 def _rope(raw: Raw, config: HyV4Config) -> Rope:
-    settings = {"rope_theta": raw.get("rope_theta", 10000.0), **options.rope_settings(raw)}
-    if options.rope_type(settings) != "default":
-        options.refuse("rope_type", options.rope_type(settings), "'default'")
-    return options.read_rope(settings, config.qk_rope_head_dim, config.max_position_embeddings)
+    settings = {"rope_theta": raw.get("rope_theta", 10000.0), **config_fields.rope_settings(raw)}
+    if config_fields.rope_type(settings) != "default":
+        config_fields.refuse("rope_type", config_fields.rope_type(settings), "'default'")
+    return config_fields.read_rope(
+        settings, config.qk_rope_head_dim, config.max_position_embeddings
+    )

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Step
-from mlx_hyds.models.drafter import Ahead, Mtp
+from mlx_hyds.models.drafter import DraftStep, Mtp
 from mlx_hyds.models.hy_v4.attention import FullAttention, Indexer
 from mlx_hyds.models.hy_v4.block import moe
 from mlx_hyds.models.hy_v4.config import HyV4Config
@@ -15,13 +15,13 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.project import project
 from mlx_hyds.ops.top_k import top_k
-from mlx_hyds.settings import MOST_DRAFTS
+from mlx_hyds.settings import MAX_DRAFTS
 
 
 class MtpIndexer(Indexer):
     def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
         """For a draft, the round's rows are numbered first, and then the cache's."""
-        if not isinstance(step, Ahead):
+        if not isinstance(step, DraftStep):
             return super().__call__(q, weights, k, step)
         cached, own = self.index(k, step), step.drafted[self.name]
         if own.shape[1] + cached.length <= self.top_k:
@@ -43,15 +43,15 @@ class MtpAttention(FullAttention):
         self, kv: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[Window | None, Entries]:
         """A draft sees the chosen rows of its round as a window."""
-        if not isinstance(step, Ahead):
+        if not isinstance(step, DraftStep):
             return super().seen(kv, chosen, step)
         entries, own = self.entries(kv, step), step.drafted[f"{self.name}.entries"]
         if chosen is None:
-            return Window(own, step.last, MOST_DRAFTS), entries
+            return Window(own, step.last, MAX_DRAFTS), entries
         count = own.shape[1]
         first = chosen[:, 0, :count]  # choices rise, so any of the round's rows are among these
         last = (first < count).sum(axis=1, keepdims=True) - 1
-        window = Window(own[0][mx.minimum(first, count - 1)], last, MOST_DRAFTS)
+        window = Window(own[0][mx.minimum(first, count - 1)], last, MAX_DRAFTS)
         return window, entries._replace(chosen=mx.maximum(chosen - count, -1))
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 from mlx_lm import server as stock
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.server.generator import Generator
 from mlx_hyds.plugin.server.handler import Handler
 
@@ -46,7 +46,7 @@ def serve(stock_arguments: Sequence[str], on_ready: Callable[[Server], None]) ->
 
 
 def _run(on_ready: Callable[[Server], None], host: str, port: int, provider: Any) -> None:
-    if not ranks.first():
+    if not ranks.is_first():
         generator = Generator(provider)
         generator.join()
         generator.raise_if_failed()

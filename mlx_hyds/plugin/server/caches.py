@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_lm.models.cache import LRUPromptCache, trim_prompt_cache
 
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.room import Room
 
 # What a reply is assumed to add at most, when deciding whether a request can run beside others.
@@ -43,7 +43,7 @@ class KeptCaches(LRUPromptCache):
             self.make_room(0, spare=1)  # the newest took this much memory a moment ago too
 
     def make_room(self, running_bytes: int, spare: int = 0) -> None:
-        while len(self) > spare and ranks.anywhere(
+        while len(self) > spare and ranks.any_rank(
             self.nbytes + running_bytes > self.room.cache_budget
         ):
             self.trim_to(n_sequences=len(self) - 1)

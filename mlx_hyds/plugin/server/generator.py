@@ -20,7 +20,7 @@ from mlx_lm.utils import load_config
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.room import Room
 from mlx_hyds.plugin.server.caches import Admission, KeptCaches
 
@@ -158,8 +158,8 @@ class _CancellingQueue:
             case stock.Response():
                 self._tokens += 1
                 if ranks.may_poll(self._tokens):
-                    self._context._should_stop = ranks.anywhere(self._gone.is_set())
-            case (done, total) if done < total and ranks.anywhere(self._gone.is_set()):
+                    self._context._should_stop = ranks.any_rank(self._gone.is_set())
+            case (done, total) if done < total and ranks.any_rank(self._gone.is_set()):
                 self.cancelled = True
                 raise ConnectionAbortedError
         self._replies.put(item)

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.ops import verdicts
-from mlx_hyds.ops.dispatch import kernel_mode
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.plugin.room import Room, unweighed
 from mlx_hyds.tools.bench import contest, traffic

@@ -10,8 +10,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_hyds.ops import verdicts
-from mlx_hyds.ops.dispatch import plain, prefer_definitions, preferring_definitions, recording
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import (
+    plain,
+    prefer_definitions,
+    preferring_definitions,
+    recording,
+)
 from mlx_hyds.tools.bench.timing import Stopwatch, Turn
 
 LONGEST_CONTEXT = 8192  # past every release's top-k, and quick to reach

@@ -15,7 +15,7 @@ from mlx_lm.utils import load, sharded_load
 
 from mlx_hyds.draft import Stats
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.register import register
 from mlx_hyds.plugin.room import Room, unweighed
 from mlx_hyds.tools.folder import find_model
@@ -120,7 +120,7 @@ class Engine:
         del self.tokens[self.cache[0].offset :]
 
     def _agreed_to_stop(self) -> bool:
-        return ranks.anywhere(self.stopping)
+        return ranks.any_rank(self.stopping)
 
     def rewind_to(self, wanted: list[int]) -> int:
         """Keeps what the cache shares with the start of `wanted`, and returns its length."""
@@ -140,7 +140,7 @@ def _record(response: Any, statistics: Statistics) -> None:
 
 
 def _load(folder: Path, adapter_path: str | None, pipeline: bool) -> tuple[Any, Any]:
-    if not ranks.several():
+    if not ranks.is_distributed():
         return load(str(folder), adapter_path=adapter_path)
     if adapter_path:
         raise InputError("adapters cannot be split over ranks: merge them with mlx_lm.fuse")

@@ -18,7 +18,7 @@ from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
 from mlx_hyds.checkpoint.files import parse_json
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin import ranks
+from mlx_hyds.parallel import ranks
 from mlx_hyds.tools.conversation.engine import Engine
 from mlx_hyds.tools.sampling import Sampling
 
@@ -40,7 +40,7 @@ FIELDS = [field.name for field in fields(Saved)]
 
 def save(path: Path, saved: Saved, engine: Engine) -> None:
     ranks.on_first(lambda: _write_text(path, saved))
-    if engine.tokens and not ranks.several():
+    if engine.tokens and not ranks.is_distributed():
         about = {"model": engine.fingerprint, "tokens": json.dumps(engine.tokens)}
         _replace(_cache_path(path), lambda new: save_prompt_cache(str(new), engine.cache, about))
     else:  # an earlier save's would still hold the earlier text
@@ -60,7 +60,7 @@ def read(path: Path) -> Saved:
 def restore_cache(path: Path, engine: Engine) -> str | None:
     """Gives the engine the saved cache, or returns why not."""
     file = _cache_path(path)
-    if ranks.several() or not file.exists():
+    if ranks.is_distributed() or not file.exists():
         return "no cache was saved with it"
     try:
         cache, about = load_prompt_cache(str(file), return_metadata=True)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from mlx_hyds.chat.messages import effort_level, to_json
 from mlx_hyds.errors import InputError
+from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import user_path
-from mlx_hyds.plugin import ranks
 from mlx_hyds.tools.conversation import Conversation, Piece
 from mlx_hyds.tools.repl.display import Display
 from mlx_hyds.tools.repl.keyboard import Keyboard, Pipe
@@ -42,9 +42,11 @@ def command(name: str, usage: str, summary: str) -> Callable[[Callable[..., None
 class Repl:
     def __init__(self, conversation: Conversation, history: Path | None = None) -> None:
         self.conversation = conversation
-        self.display = Display(quiet=not ranks.first())
+        self.display = Display(quiet=not ranks.is_first())
         usages = {name: entry.usage for name, entry in COMMANDS.items()}
-        self.input = Keyboard(usages, history) if ranks.first() and sys.stdin.isatty() else Pipe()
+        self.input = (
+            Keyboard(usages, history) if ranks.is_first() and sys.stdin.isatty() else Pipe()
+        )
         self._files: list[str] = []  # they go with the next message
         self._draft = ""
         self._effort_before_off: str | None = None
@@ -67,7 +69,7 @@ class Repl:
                 raise
             # MLX running out of memory must not cost the conversation.
             except (InputError, OSError, RuntimeError) as error:
-                if isinstance(error, RuntimeError) and ranks.several():
+                if isinstance(error, RuntimeError) and ranks.is_distributed():
                     raise  # the other ranks have not seen it
                 self.display.error(error)
                 failed = True
@@ -107,7 +109,7 @@ class Repl:
         try:
             yield
         except KeyboardInterrupt:
-            if not self.input.interactive or ranks.several():
+            if not self.input.interactive or ranks.is_distributed():
                 raise
         finally:
             asked = signal.signal(signal.SIGINT, previous) is not ask

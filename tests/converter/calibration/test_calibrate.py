@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import mlx_hyds
+from devtools.hub_server import REPO, serve
+from devtools.releases import contents, load, read_checkpoint, save_checkpoint
 from mlx_hyds.cli import main
 from mlx_hyds.converter import slices
 from mlx_hyds.converter.calibration import calibrate, statistics
@@ -14,9 +16,7 @@ from mlx_hyds.converter.calibration.watch import Watcher
 from mlx_hyds.converter.output import JOURNAL, STATISTICS, UNFINISHED_STATISTICS
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.compare import compare
-from tests.checkpoint.hub_server import REPO, serve
 from tests.converter.calibration.texts import TEXT, literate_release
-from tests.releases import contents, load, read_checkpoint, save_checkpoint
 
 SMALLER = {
     "fp4": {"num_hidden_layers": 3, "n_routed_experts": 2, "dspark_target_layer_ids": [1, 2]},

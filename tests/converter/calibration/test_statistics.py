@@ -10,10 +10,10 @@ from mlx_hyds.chat.markup import enclosed
 from mlx_hyds.converter.calibration import calibrate, watch
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.calibration.default_text import TOOLS, default_passages
-from mlx_hyds.converter.calibration.statistics import FEWEST_TOKENS, input_of
+from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.converter.text import Encoder
-from mlx_hyds.ops.dispatch import plain
+from mlx_hyds.ops.runtime.dispatch import plain
 from tests.converter.calibration.texts import literate_release, whole_model
 
 
@@ -56,7 +56,7 @@ def test_they_are_what_each_matrix_of_the_whole_model_sees(
 ):
     monkeypatch.setattr(calibrate, "PASSAGE_TOKENS", 132)
     monkeypatch.setattr(calibrate, "DRAFTER_TOKENS", 40)
-    monkeypatch.setattr(watch, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(watch, "MIN_TOKENS", 1)
     folder = literate_release(tmp_path / "source", layout, drafter=drafter)
     calibration = Calibration(open_source(folder), text)
     statistics = calibration.run(tmp_path, lambda layers: None)
@@ -92,13 +92,13 @@ def test_a_rarely_chosen_expert_takes_its_layers_tokens(text, tmp_path):
     path = "model.layers.1.mlp"
     counts = statistics.choices[f"{path}.switch_mlp"]
     (layer,) = statistics.mean_squares[f"{path}.shared_experts.gate_proj"]
-    assert counts.min() < FEWEST_TOKENS < counts.max()
+    assert counts.min() < MIN_TOKENS < counts.max()
     inputs = statistics.mean_squares[f"{path}.switch_mlp.gate_proj"]
     for count, own in zip(counts, inputs, strict=True):
-        assert np.allclose(own, layer, rtol=1e-4) == (count < FEWEST_TOKENS)
+        assert np.allclose(own, layer, rtol=1e-4) == (count < MIN_TOKENS)
     assert (statistics.mean_squares[f"{path}.switch_mlp.down_proj"] > 0).all()
 
-    rare = sum(np.count_nonzero(each < FEWEST_TOKENS) for each in statistics.choices.values())
+    rare = sum(np.count_nonzero(each < MIN_TOKENS) for each in statistics.choices.values())
     assert f"{32 - rare} of 32 experts" in statistics.coverage()
     assert f"other {rare} take their layer's" in statistics.coverage()
 

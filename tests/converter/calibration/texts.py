@@ -1,8 +1,8 @@
 """Releases that can read text, and a text for them."""
 
 import mlx_hyds
-from tests.chat.stand_ins import write_chat_files
-from tests.releases import LAYOUTS, load, small_release
+from devtools.releases import LAYOUTS, load, small_release
+from devtools.stand_ins import write_chat_files
 
 TEXT = """\
 The quick survey found 1,204 otters (up 7%) along the river; "good news," said Zoë.

@@ -1,0 +1,85 @@
+"""Small models with drafters, and ways to see and to script their drafts."""
+
+import copy
+from functools import cache
+from random import Random
+from unittest import mock
+
+import mlx.core as mx
+import mlx_lm
+
+from devtools.tiny import tiny_model
+from mlx_hyds.draft import Lookahead
+from mlx_hyds.models.drafter import Drafter
+from mlx_hyds.plugin.cache import HydsCache
+from training.dialogues import dialogue
+from training.score import SEED
+
+DRAFTERS = [("deepseek_v4", "mtp"), ("deepseek_v4", "dspark"), ("hy_v4", "mtp")]
+SNAPSHOT_INTERVAL = 16
+# Groups short enough for a few dozen tokens to close several, and to pass several snapshots.
+CHANGES = {"deepseek_v4": {"compress_rate_hca": 8}, "hy_v4": {}}
+
+
+@cache
+def _shared(model_type, kind):
+    model = tiny_model(model_type, drafter=kind, **CHANGES[model_type])
+    model.make_cache = lambda: [HydsCache(SNAPSHOT_INTERVAL) for _ in model.layers]
+    return model
+
+
+def drafting_model(model_type, kind):
+    model = _shared(model_type, kind)
+    model.drafting = Lookahead()
+    return model
+
+
+def prefilled(model, tokens):
+    cache = model.make_cache()
+    model(mx.array([tokens]), cache)
+    return cache
+
+
+def draft_logits(model, cache, token, drafts):
+    """[drafts, vocabulary]: what the drafter's choices are made from, if it chooses `drafts`."""
+    state, seen = copy.deepcopy(cache[0]), []
+    state.settle(model.forward)
+
+    def greedy(_, logits):
+        seen.append(logits[0, 0])
+        return mx.array([[drafts[len(seen) - 1]]])
+
+    with mock.patch.object(Drafter, "greedy", greedy):
+        model.drafter.propose(mx.array([[token]]), state.offset, state.store, len(drafts))
+    return mx.stack(seen)
+
+
+def script(monkeypatch, model, text, accepted):
+    """Makes the first `accepted(position)` drafts those of `text`, and only the next one wrong.
+
+    Returns a list that receives each round's position and count.
+    """
+    drafter, rounds = type(model.drafter), []
+
+    def propose(self, token, position, store, depth):
+        drafts = (text[position + 1 :] + [0] * depth)[:depth]
+        rounds.append((position, count := min(accepted(position), depth)))
+        if count < depth:
+            drafts[count] = (drafts[count] + 1) % model.config.vocab_size
+        return [mx.array([[draft]], mx.uint32) for draft in drafts]
+
+    monkeypatch.setattr(drafter, "propose", propose)
+    monkeypatch.setattr("mlx_hyds.draft.lookup.History.match", lambda *_: None)
+    return rounds
+
+
+def sample_replies(model, tokenizer, count):
+    """A trained sample's greedy replies to `count` newly drawn questions."""
+    rng, replies = Random(SEED), []
+    for chat in (dialogue(rng, 1) for _ in range(count)):
+        asked = [message["role"] for message in chat.messages].index("user") + 1
+        prompt = tokenizer.apply_chat_template(
+            chat.messages[:asked], add_generation_prompt=True, **chat.options
+        )
+        replies.append(mlx_lm.generate(model, tokenizer, prompt, max_tokens=100))
+    return replies

@@ -1,0 +1,37 @@
+"""Counts a round of drafting as if it were a step."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import mlx.core as mx
+
+from mlx_hyds.draft.lookahead import speculate
+from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.models.network import Network
+
+from .session import Session
+
+
+@contextmanager
+def drafting_at(
+    session: Session, depth: int, source: DraftSource = DraftSource.DRAFTER
+) -> Iterator[Session]:
+    """At depth 0, a step that keeps the drafter's buffers filled.
+
+    The engine's decisions are left out: they read tokens, and nothing here may be computed.
+    """
+    model, cache = session.model, session.cache[0]
+
+    def step(ids: mx.array) -> mx.array:
+        return Network.__call__(model, model.in_vocabulary(ids), cache)
+
+    def round_(ids: mx.array) -> mx.array:
+        return speculate(model, cache, ids, DraftPlan(source, depth), [1] * depth).logits
+
+    with patch.dict(os.environ, MLX_HYDS_DRAFT="auto"):
+        session.forward = step
+        session.advance(1, 1)
+        session.forward = round_ if depth else step
+        yield session

@@ -1,0 +1,1 @@
+"""What all ops share: building and launching kernels, choosing them, and checking them."""

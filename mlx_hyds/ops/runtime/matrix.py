@@ -1,0 +1,66 @@
+"""Rows of numbers as they lie in memory: plain, or in one of MLX's quantized formats."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES
+
+
+class Format(NamedTuple):
+    """How a matrix is stored. metal/weights.h has a reader for each `readable` format."""
+
+    mode: str  # dense, affine, mxfp4, mxfp8 or nvfp4
+    dtype: mx.Dtype | None = None  # of dense values, or of affine scales and biases
+    bits: int = 0
+    group_size: int = 0
+
+    @property
+    def readable(self) -> bool:
+        return self.mode in ("dense", "mxfp4", "mxfp8") or (self.mode == "affine" and self.bits > 1)
+
+    def inputs(self, name: str) -> list[str]:
+        """Names for the kernel inputs that `Matrix.arrays` fills."""
+        count = {"dense": 1, "affine": 3}.get(self.mode, 2)
+        return [name, f"{name}_scales", f"{name}_biases"][:count]
+
+    def reader(self, name: str) -> str:
+        """The Metal expression that wraps those inputs in their reader."""
+        if self.dtype is None:
+            kind = self.mode.capitalize()
+        elif self.mode == "dense":
+            kind = f"Dense<{TYPE_NAMES[self.dtype]}>"
+        else:
+            kind = f"Affine<{TYPE_NAMES[self.dtype]}, {self.bits}, {self.group_size}>"
+        return f"({kind}{{{', '.join(self.inputs(name))}}})"
+
+
+class Matrix(NamedTuple):
+    data: mx.array
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    mode: str = "dense"  # or affine, mxfp4, mxfp8, nvfp4
+    bits: int = 0
+    group_size: int = 0
+
+    @property
+    def format(self) -> Format:
+        if self.scales is None:
+            return Format("dense", self.data.dtype)
+        dtype = None if self.biases is None else self.biases.dtype
+        return Format(self.mode, dtype, self.bits, self.group_size)
+
+    @property
+    def few_scales(self) -> bool:
+        """Whether the readers cannot take its scales, which MLX would pass as `constant`."""
+        return self.scales is not None and self.scales.size < MIN_ON_DEVICE
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [array for array in (self.data, self.scales, self.biases) if array is not None]
+
+    def mapped(self, change: Callable[[mx.array], mx.array]) -> "Matrix":
+        """With `change` applied to each of its arrays."""
+        scales, biases = (None if x is None else change(x) for x in (self.scales, self.biases))
+        return self._replace(data=change(self.data), scales=scales, biases=biases)
