@@ -10,8 +10,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm import load
 
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.plugin.tokenizer import ChatTokenizer
-from mlx_hyds.tools.sampling import Sampling
 from training.batches import LONGEST, batch_of
 from training.dialogues import Dialogue, dialogue
 

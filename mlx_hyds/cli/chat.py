@@ -3,10 +3,10 @@ import argparse
 import mlx.core as mx
 
 from mlx_hyds.cli import generating
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import Conversation, Engine, storage
 from mlx_hyds.tools.repl import Repl
-from mlx_hyds.tools.sampling import Sampling
 
 HISTORY = "~/.cache/mlx_hyds/chat_history"
 

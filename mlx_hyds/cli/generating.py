@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.messages import EFFORTS
-from mlx_hyds.tools.sampling import Sampling
+from mlx_hyds.engine.options import Sampling
 
 
 def positive(text: str) -> int:

@@ -8,10 +8,10 @@ import pytest
 import mlx_hyds
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.conversation import Conversation, Engine
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
-from mlx_hyds.tools.sampling import Sampling
 
 CHUNK = 32
 

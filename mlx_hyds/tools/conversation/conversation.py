@@ -7,12 +7,12 @@ from typing import Any
 
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
 from mlx_hyds.tools.conversation.engine import Engine, Progress
 from mlx_hyds.tools.conversation.reply import Piece, Reply, ReplyReader
-from mlx_hyds.tools.sampling import Sampling
 
 
 class Conversation:

@@ -14,12 +14,12 @@ from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load, sharded_load
 
 from mlx_hyds.draft import Stats
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.register import register
 from mlx_hyds.plugin.room import Room, unweighed
 from mlx_hyds.tools.folder import find_model
-from mlx_hyds.tools.sampling import Sampling
 
 Progress = Callable[[int, int], None]
 

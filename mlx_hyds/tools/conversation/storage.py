@@ -17,10 +17,10 @@ from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
 from mlx_hyds.checkpoint.files import parse_json
+from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.tools.conversation.engine import Engine
-from mlx_hyds.tools.sampling import Sampling
 
 VERSION_KEY, VERSION = "mlx_hyds_conversation", 1
 

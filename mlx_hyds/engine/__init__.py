@@ -1,0 +1,1 @@
+"""Requests in, events out: the one place where our own commands generate tokens."""

@@ -1,0 +1,90 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from mlx_hyds.draft import Stats
+from mlx_hyds.engine.options import Penalties, Sampling, require_whole
+
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to continue."""
+
+    tokens: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    penalties: Penalties = field(default_factory=Penalties)
+    max_tokens: int | None = None  # None for the rest of the context, 0 for the prompt alone
+    seed: int | None = None  # None for a fresh one
+    top_logprobs: int | None = None  # None for no logprobs, 0 for the sampled token's alone
+    score_prompt: bool = False  # asks for `PromptLogprobs`, which needs the whole prompt run
+
+    def __post_init__(self) -> None:
+        for name, most in (("max_tokens", 2**63), ("top_logprobs", MAX_TOP_LOGPROBS)):
+            if (value := getattr(self, name)) is not None:
+                require_whole(name, value, 0, most)
+        if self.seed is not None:
+            require_whole("seed", self.seed, -(2**63), 2**64 - 1)
+
+
+@dataclass
+class Statistics:
+    """The counts and speeds of one reply."""
+
+    prompt_tokens: int = 0
+    reused_tokens: int = 0  # of the prompt's, those that were not run
+    reply_tokens: int = 0
+    prefill_speed: float = 0.0  # tokens a second
+    decode_speed: float = 0.0
+    finish_reason: FinishReason = "interrupted"
+    drafts: Stats = field(default_factory=Stats)
+
+
+class Logprobs(NamedTuple):
+    """Under the model's own distribution: before penalties, filters and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # token ids and their logprobs, likeliest first
+
+
+class Progress(NamedTuple):
+    """Sent when a request is admitted, and after each chunk of its prompt."""
+
+    done: int  # of the tokens to run
+    total: int
+    reused: int  # the prompt's tokens that need no run
+
+
+class PromptLogprobs(NamedTuple):
+    """One for each token of the prompt but the first. Sent before any `Token`."""
+
+    logprobs: list[Logprobs]
+
+
+class Token(NamedTuple):
+    """A sampled token. The last of a reply brings any text that the detokenizer held back."""
+
+    id: int
+    text: str  # empty for an end-of-sequence token, and while a character is incomplete
+    logprobs: Logprobs | None = None
+
+
+class Done(NamedTuple):
+    """The last event of a request that ended, or was cancelled."""
+
+    statistics: Statistics
+
+
+class Failed(NamedTuple):
+    """The last event of a request that failed. An `InputError` is the request's own fault."""
+
+    error: Exception
+
+
+Event = Progress | PromptLogprobs | Token | Done | Failed
+Listener = Callable[[Event], object]
