@@ -38,3 +38,14 @@ def assert_matches_definition(op, *args, **kwargs):
     with plain():
         assert_close(actual, op(*args, **kwargs))
     return actual
+
+
+def assert_variants_match_definition(op, *args, **kwargs):
+    """Returns each variant's result by its name."""
+    results = {x.variant.name: x(*args, **kwargs) for x in op.launchers_for(*args, **kwargs)}
+    assert results
+    with plain():
+        expected = op(*args, **kwargs)
+    for actual in results.values():
+        assert_close(actual, expected)
+    return results

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_hyds import settings
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.agreement import disagreement
-from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Variant
 from mlx_hyds.ops.runtime.samples import Draw
 
 P = ParamSpec("P")
@@ -37,6 +37,7 @@ OPS: dict[str, "Op"] = {}  # those that have kernels
 _mode: ContextVar[str | None] = ContextVar("mode", default=None)
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 _preferred: ContextVar[frozenset[str] | None] = ContextVar("preferred", default=None)
+_forced: dict[str, Hashable] = {}
 _epoch = 0
 
 
@@ -56,8 +57,8 @@ class Op(Generic[P, R]):
         self.definition, self.name = definition, definition.__name__
         functools.update_wrapper(self, definition)
         self._kind: type[Launcher] | None = None
-        self._launchers: dict[Key, Launcher] = {}
-        self._trusted: dict[Key, Launcher | None] = {}
+        self._launchers: dict[tuple[Key, str], Launcher] = {}
+        self._chosen: dict[tuple[Key, str], Launcher | None] = {}
         self._checked: dict[str, str] = {}  # by digest, since not every verdict gets stored
         self._warned = False
 
@@ -72,18 +73,25 @@ class Op(Generic[P, R]):
         mode = _mode.get() or kernel_mode()
         if mode != "off" and self._kind and (key := self._kind.key(*args, **kwargs)) is not None:
             try:
-                run = (self._trusted if mode == "auto" else self._launchers)[key] or run
+                run = self._chosen[key, mode] or run
             except KeyError:
-                run = (self._trust(key) if mode == "auto" else self._plan(key)) or run
+                run = self._chosen.setdefault((key, mode), self._choose(key, mode)) or run
         result = run(*args, **kwargs)
         if (calls := _calls.get()) is not None:
             calls.append(Call(self, args, kwargs, result))
         return result
 
     def launcher_for(self, *args: P.args, **kwargs: P.kwargs) -> Launcher | None:
-        """The launcher that serves this call, whether or not it has been checked."""
+        """The launcher that serves this call when nothing is checked, as in the mode `on`."""
         key = self._kind.key(*args, **kwargs) if self._kind else None
-        return None if key is None else self._plan(key)
+        return None if key is None else self._choose(key, "on")
+
+    def launchers_for(self, *args: P.args, **kwargs: P.kwargs) -> list[Launcher]:
+        """A launcher for each variant that can serve this call."""
+        if self._kind is None or (key := self._kind.key(*args, **kwargs)) is None:
+            return []
+        variants = self._kind.race(*key).variants
+        return [self._plan(key, variant) for variant in variants if variant is not PLAIN]
 
     def check(self, launcher: Launcher) -> str:
         """Compares a launcher with the definition, and returns the verdict.
@@ -105,7 +113,7 @@ class Op(Generic[P, R]):
             return False
         known = self._checked.get(launcher.digest)
         verdict = known or verdicts.read(f"{self.name}-{launcher.digest}") or self.check(launcher)
-        if verdict != verdicts.PASSED and not self._warned:
+        if verdict != verdicts.PASSED and not self._warned and not launcher.variant.optional:
             self._warned = True
             warnings.warn(
                 f"mlx_hyds runs {self.name} in plain MLX, which is slower, because its Metal "
@@ -122,27 +130,37 @@ class Op(Generic[P, R]):
 
     def forget(self) -> None:
         """Makes the next calls consult the stored verdicts again."""
-        self._trusted.clear()
+        self._chosen.clear()
         self._checked.clear()
         self._warned = False
 
-    def _plan(self, key: Key) -> Launcher:
-        if key not in self._launchers:
+    def _plan(self, key: Key, variant: Variant) -> Launcher:
+        if (key, variant.name) not in self._launchers:
             assert self._kind is not None
-            self._launchers[key] = self._kind(*key)
-        return self._launchers[key]
+            launcher = self._launchers[key, variant.name] = self._kind(*key, **variant.options)
+            launcher.variant = variant
+        return self._launchers[key, variant.name]
 
-    def _trust(self, key: Key) -> Launcher | None:
-        launcher = self._plan(key)
-        self._trusted[key] = launcher if self.trusts(launcher) else None
-        return self._trusted[key]
+    def _choose(self, key: Key, mode: str) -> Launcher | None:
+        assert self._kind is not None
+        variants = self._kind.race(*key).variants
+        forced = [v for v in variants if _forced and _forced.items() <= v.options.items()]
+        for variant in forced or variants:
+            if variant is PLAIN:
+                break
+            if mode == "on" and (forced or not variant.optional):
+                return self._plan(key, variant)
+            if mode == "auto" and self.trusts(launcher := self._plan(key, variant)):
+                return launcher
+        return None
 
     def _first_fault(self, launcher: Launcher) -> str | None:
         compared = False
         with plain(), recording():  # the samples are no part of anyone's recording
             for sample in launcher.samples(Draw()):
-                twin = self.launcher_for(*sample.args, **sample.kwargs)
-                if twin is None or twin.digest != launcher.digest:
+                twins = self.launchers_for(*sample.args, **sample.kwargs)
+                named = (twin for twin in twins if twin.variant.name == launcher.variant.name)
+                if (twin := next(named, None)) is None or twin.digest != launcher.digest:
                     continue  # it would test some other instance
                 actual = twin(*sample.args, **sample.kwargs)
                 if fault := disagreement(actual, self.definition(*sample.args, **sample.kwargs)):
@@ -176,6 +194,19 @@ def recording() -> Iterator[list[Call]]:
         yield calls
     finally:
         _calls.reset(token)
+
+
+@contextmanager
+def forcing(**options: Hashable) -> Iterator[None]:
+    """Runs the variants that have these options, in every race that has any."""
+    global _forced
+    outer, _forced = _forced, options
+    forget_verdicts()
+    try:
+        yield
+    finally:
+        _forced = outer
+        forget_verdicts()
 
 
 @contextmanager

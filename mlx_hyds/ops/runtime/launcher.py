@@ -1,24 +1,62 @@
-"""What an op must provide to run on Metal."""
+"""What an op must provide to run on Metal: a launcher, and the variants that it comes in."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 
+class Variant:
+    """One way to launch an op, such as a tile shape: keyword arguments for its launcher.
+
+    An `optional` one needs what some Macs lack, such as tensor units, so failing the self-check
+    is no fault in it.
+    """
+
+    def __init__(self, *, optional: bool = False, **options: Hashable) -> None:
+        self.optional, self.options = optional, options
+        self.name = " ".join(f"{name}={value}" for name, value in options.items()) or "kernel"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+PLAIN = Variant()  # the op's definition, as a rival of its kernels
+PLAIN.name = "plain MLX"
+
+
+class Race(NamedTuple):
+    """The variants that can serve a call, best guess first.
+
+    The first that passes the self-check runs, unless the tuner has found a faster one on this
+    Mac. Calls of an op whose races have one `name` share that winner, so the name holds what speed
+    depends on: decode or prefill, formats and widths. One row and a verify must get the same bits,
+    so they share a name unless all the variants round alike.
+    """
+
+    name: str
+    variants: Sequence[Variant]
+
+
+UNRACED = Race("", [Variant()])
+
+
 class Launcher:
     """Runs an op for one family of calls. It is made once, and plans all that it can then.
 
-    `key` takes the op's arguments and returns those of `__init__`, or None to leave the call to
-    the definition. It runs at every call, so it does little. `__init__` keeps each `Kernel` as an
-    attribute, and `__call__` takes the op's arguments and launches them.
+    `key` takes the op's arguments and returns those of `race` and `__init__`, or None to leave the
+    call to the definition. It runs at every call, so it does little. `__init__` also gets the
+    options of one variant, and keeps each `Kernel` as an attribute. `__call__` takes the op's
+    arguments and launches them.
     """
 
     key: ClassVar[Callable[..., tuple[Hashable, ...] | None]]
+    race: ClassVar[Callable[..., Race]] = staticmethod(lambda *key: UNRACED)
     __call__: Callable[..., Any]
+    variant: Variant = UNRACED.variants[0]  # the one that it was made for
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         """Hard calls for the self-check. Sizes may be smaller if the kernels stay the same."""
