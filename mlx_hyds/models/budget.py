@@ -1,9 +1,16 @@
 """The one memory budget: `--fit` makes models that meet it, and the loader holds them to it."""
 
+import functools
 import math
+from bisect import bisect_right
+from collections import Counter
 
+import mlx.core as mx
+
+from mlx_hyds import settings
+from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.models import Config
-from mlx_hyds.models.deepseek_v4.config import HEAVY, SPARSE, DeepseekV4Config
+from mlx_hyds.models.cache_layout import TOKEN_IDS, RingShape, TapeShape
 from mlx_hyds.settings import GIB
 
 DEFAULT_CONTEXT = 32_768
@@ -16,8 +23,65 @@ _SCRATCH_BYTES = 256
 _INTERPRETER_BYTES = GIB  # Python, its libraries and the tokenizer
 
 
-def scratch_bytes(config: Config) -> int:
-    return _PREFILL_CHUNK * config.hidden_size * _SCRATCH_BYTES
+def usable_bytes(limit: int | None = None) -> int:
+    """What weights, caches, scratch and streamed experts may take together.
+
+    `limit` is a working set, by default the present one. Past 95% of it, MLX empties its cache of
+    buffers whenever it needs a new one (`gc_limit_` in its Metal allocator).
+    """
+    return (settings.memory_limit() if limit is None else limit) * 95 // 100
+
+
+def scratch_bytes(config: Config, chunk: int = _PREFILL_CHUNK) -> int:
+    """The allowance for temporaries while `chunk` tokens of a prompt are run."""
+    return chunk * config.hidden_size * _SCRATCH_BYTES
+
+
+class CacheSize:
+    """The bytes of one row of a model's cache, as its buffers are allocated.
+
+    `dtype` is that of the activations, and `drafter` is None, "mtp" or "dspark".
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        dtype: mx.Dtype = mx.bfloat16,
+        packing: Packing | None = None,
+        drafter: str | None = None,
+    ) -> None:
+        shapes = [TOKEN_IDS, *config.cache_layout(drafter)]
+        rings = [shape for shape in shapes if isinstance(shape, RingShape)]
+        self._interval, self._longest = config.snapshot_interval, config.max_position_embeddings
+
+        def merged(tapes: list[TapeShape]) -> list[tuple[TapeShape, int]]:
+            return [(t, n * t.row_bytes(dtype, packing)) for t, n in Counter(tapes).items()]
+
+        self.ring_bytes = sum(ring.nbytes(dtype) for ring in rings)  # the same at any length
+        self._tapes = merged([shape for shape in shapes if isinstance(shape, TapeShape)])
+        self._snapshots = merged([r.snapshots(self._interval) for r in rings if r.snapshot])
+
+    def __call__(self, tokens: int) -> int:
+        tapes = self._tapes + self._snapshots if tokens >= self._interval else self._tapes
+        return self.ring_bytes + sum(tape.capacity(tokens) * size for tape, size in tapes)
+
+    def max_tokens(self, nbytes: int) -> int:
+        """The longest context that fits in `nbytes`, up to the model's own limit."""
+        return bisect_right(range(1, self._longest + 1), nbytes, key=self)
+
+
+cache_size = functools.lru_cache(32)(CacheSize)
+
+
+def cache_bytes(
+    config: Config,
+    tokens: int,
+    dtype: mx.Dtype = mx.bfloat16,
+    packing: Packing | None = None,
+    drafter: str | None = None,
+) -> int:
+    """The bytes of one row of the cache at `tokens` positions."""
+    return cache_size(config, dtype, packing, drafter)(tokens)
 
 
 def needed_bytes(config: Config, weight_bytes: int, context: int = DEFAULT_CONTEXT) -> int:
@@ -56,16 +120,4 @@ def wired_limit_command(needed: int) -> str:
 
 
 def cached_values_read(config: Config, context: int) -> int:
-    """By one decoding step: the keys that it attends to, and those that its indexers score."""
-    if isinstance(config, DeepseekV4Config):
-        indexers, candidates = config.layer_types.count(SPARSE), context // config.compress_rate_csa
-        rows = config.num_hidden_layers * min(context, config.sliding_window)
-        rows += indexers * min(candidates, config.index_topk)
-        rows += config.layer_types.count(HEAVY) * (context // config.compress_rate_hca)
-        width = config.head_dim
-    else:
-        indexers, candidates = config.indexer_types.count("full"), context
-        rows = config.num_hidden_layers * min(context, config.index_topk)
-        width = config.kv_lora_rank + config.qk_rope_head_dim
-    scored = indexers * candidates if candidates > config.index_topk else 0
-    return rows * width + scored * config.index_head_dim
+    return config.cached_values_read(context)

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import mlx.core as mx
+
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
 from mlx_hyds.models import config_fields
+from mlx_hyds.models.cache_layout import BufferShape, RingShape, TapeShape
 from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import SCORES, Routing
@@ -15,6 +18,7 @@ SLIDING = "sliding_attention"
 SPARSE = "compressed_sparse_attention"
 HEAVY = "heavily_compressed_attention"
 TYPE_OF_RATIO = {0: SLIDING, 4: SPARSE, 128: HEAVY}
+DSPARK_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,44 @@ class DeepseekV4Config:
         """Snapshots fall on group boundaries, where no group is half filled."""
         group = math.lcm(self.compress_rate_csa, self.compress_rate_hca)
         return max(1, SNAPSHOT_INTERVAL // group) * group
+
+    def cache_layout(self, drafter: str | None) -> list[BufferShape]:
+        """The buffers that the layers and a drafter ("mtp" or "dspark") keep in the cache."""
+        dims, index_dims, size = self.head_dim, self.index_head_dim, self.sliding_window
+        csa, hca = self.compress_rate_csa, self.compress_rate_hca
+        window = RingShape(dims, size - 1, size - 1)
+        kept: dict[str | None, list[BufferShape]] = {
+            SLIDING: [window],
+            HEAVY: [
+                window,
+                RingShape(2 * dims, hca - 1, 0, mx.float32),
+                TapeShape(dims, hca, packable=True),
+            ],
+            SPARSE: [
+                window,
+                RingShape(4 * (dims + index_dims), 2 * csa - 1, csa, mx.float32),
+                TapeShape(dims, csa, packable=True),
+                TapeShape(index_dims, csa),
+            ],
+            "mtp": [window, RingShape(self.hc_mult * self.hidden_size, 1, 1)],
+            "dspark": [RingShape(dims, size, size)] * DSPARK_STAGES,
+            None: [],
+        }
+        return [shape for kind in (*self.layer_types, drafter) for shape in kept[kind]]
+
+    def cached_values_read(self, context: int) -> int:
+        """How many cached values a decode step reads: keys attended to, and keys scored."""
+        indexers, candidates = self.layer_types.count(SPARSE), context // self.compress_rate_csa
+        rows = self.num_hidden_layers * min(context, self.sliding_window)
+        rows += indexers * min(candidates, self.index_topk)
+        rows += self.layer_types.count(HEAVY) * (context // self.compress_rate_hca)
+        scored = indexers * candidates if candidates > self.index_topk else 0
+        return rows * self.head_dim + scored * self.index_head_dim
+
+    @property
+    def indexer_reach(self) -> int:
+        """The first position that has more keys before it than the indexer may choose."""
+        return (self.index_topk + 1) * self.compress_rate_csa - 1
 
     def cache_bytes(self, tokens: int) -> int:
         """Of one row in 16-bit precision: entries, index keys, windows and their snapshots."""

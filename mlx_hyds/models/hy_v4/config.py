@@ -6,6 +6,7 @@ from typing import ClassVar
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
 from mlx_hyds.models import config_fields
+from mlx_hyds.models.cache_layout import BufferShape, RingShape, TapeShape
 from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import Routing
@@ -109,6 +110,29 @@ class HyV4Config:
     @property
     def mixing(self) -> Mixing:
         return Mixing(self.rms_norm_eps, self.hc_eps, self.hc_magnitude, post_eps=self.hc_eps)
+
+    def cache_layout(self, drafter: str | None) -> list[BufferShape]:
+        """The buffers that the layers and a drafter ("mtp") keep in the cache."""
+        latents = TapeShape(self.kv_lora_rank + self.qk_rope_head_dim, packable=True)
+        index_keys = TapeShape(self.index_head_dim)
+        kept: dict[str | None, list[BufferShape]] = {
+            "shared": [latents],
+            "full": [latents, index_keys],
+            "mtp": [latents, index_keys, RingShape(self.hidden_size, 1, 1)],
+            None: [],
+        }
+        return [shape for kind in (*self.indexer_types, drafter) for shape in kept[kind]]
+
+    def cached_values_read(self, context: int) -> int:
+        """How many cached values a decode step reads: latents attended to, and keys scored."""
+        rows = self.num_hidden_layers * min(context, self.index_topk)
+        scored = self.indexer_types.count("full") * context if context > self.index_topk else 0
+        return rows * (self.kv_lora_rank + self.qk_rope_head_dim) + scored * self.index_head_dim
+
+    @property
+    def indexer_reach(self) -> int:
+        """The first position that has more keys before it than the indexer may choose."""
+        return self.index_topk
 
     def cache_bytes(self, tokens: int) -> int:
         """Of one row in 16-bit precision: latents and index keys."""

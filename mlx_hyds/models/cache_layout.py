@@ -1,0 +1,49 @@
+"""The shapes of the buffers that a model keeps in its cache, for sizing one before it exists."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_hyds.cache.buffers import SLACK, Packing, capacity_for
+from mlx_hyds.checkpoint.formats import Format
+
+
+@dataclass(frozen=True)
+class TapeShape:
+    """`rows` rows of `width` for every `per` positions. Without a `dtype`, it has the model's."""
+
+    width: int
+    per: int = 1
+    rows: int = 1
+    packable: bool = False
+    dtype: mx.Dtype | None = None
+
+    def capacity(self, tokens: int) -> int:
+        """The rows allocated at `tokens` positions. A step reserves the next group's too."""
+        return capacity_for((tokens // self.per + 1) * self.rows)
+
+    def row_bytes(self, dtype: mx.Dtype, packing: Packing | None) -> int:
+        dtype = self.dtype or dtype
+        if self.packable and packing is not None:
+            return Format("affine", dtype, packing.bits, packing.group_size).nbytes((self.width,))
+        return self.width * dtype.size
+
+
+@dataclass(frozen=True)
+class RingShape:
+    """The arguments of `Step.ring`. Without a `dtype`, it has the model's."""
+
+    width: int
+    history: int
+    snapshot: int
+    dtype: mx.Dtype | None = None
+
+    def nbytes(self, dtype: mx.Dtype) -> int:
+        return (self.history + SLACK) * self.width * (self.dtype or dtype).size
+
+    def snapshots(self, interval: int) -> TapeShape:
+        return TapeShape(self.width, interval, self.snapshot, dtype=self.dtype)
+
+
+BufferShape = TapeShape | RingShape
+TOKEN_IDS = TapeShape(1, dtype=mx.uint32)
