@@ -8,8 +8,11 @@
 constant constexpr int SQRT_SOFTPLUS = 0, SOFTMAX = 1, SIGMOID = 2;
 constant constexpr int HELD = (EXPERTS + LANES - 1) / LANES;
 
+// MLX's log1p takes the fast log here, whose error near 1 is a tenth of softplus(-12).
 METAL_FUNC float softplus(float x) {
-  return metal::max(x, 0.0f) + log1p(metal::precise::exp(-metal::abs(x)));
+  const float small = metal::precise::exp(-metal::abs(x)), sum = 1.0f + small;
+  const float tail = sum == 1.0f ? small : small * (metal::precise::log(sum) / (sum - 1.0f));
+  return metal::max(x, 0.0f) + tail;
 }
 
 // KERNEL

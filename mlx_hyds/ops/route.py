@@ -91,9 +91,10 @@ class Route(Launcher):
         return experts, weights
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
-        for rows in (1, 4, 37):
+        # Near -12 a softplus is the log of almost 1, which only the precise log gets right.
+        for rows, centre in ((1, 0), (4, 0), (37, 0), (37, -12)):
             # Few distinct values, so that ranks either tie or differ by more than any rounding.
-            logits = draw.integers([1, rows, self.count], -4, 5) * 0.7
+            logits = centre + draw.integers([1, rows, self.count], -4, 5) * 0.7
             if self.hashed:
                 fixed = draw.integers([1, rows, self.rule.top_k], 0, self.count)
                 fixed[0, 0, 0] = self.count - 1

@@ -1,9 +1,12 @@
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from devtools.releases import published
 from mlx_hyds.ops.route import SCORES, Routing, route
+from mlx_hyds.ops.runtime.kernel import SOURCES
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
 
@@ -55,3 +58,20 @@ def test_extreme_logits_still_name_real_experts(metal):
     assert_matches_definition(route, draw.normal([1, 9, 256], scale=200), FLASH, bias=mx.zeros(256))
     experts, _ = route(mx.full((1, 1, 256), mx.nan), FLASH, bias=mx.zeros(256))
     assert experts.tolist() == [[[0, 1, 2, 3, 4, 5]]]
+
+
+@pytest.mark.parametrize("centre", [-8, -12, -16, -30])
+def test_small_scores_keep_their_precision(metal, centre):
+    logits = centre + Draw().normal([1, 9, 256])
+    fixed = mx.broadcast_to(mx.arange(6), (1, 9, 6))
+    _, weights = route(logits, Routing(6, "sqrtsoftplus", False, 1.0), fixed=fixed)
+    exact = np.sqrt(np.log1p(np.exp(np.array(logits[..., :6], np.float64))))
+    np.testing.assert_allclose(np.array(weights), exact, rtol=1e-6)
+
+
+@pytest.mark.parametrize("path", sorted(SOURCES.iterdir()), ids=lambda path: path.name)
+def test_no_kernel_takes_fast_maths_unawares(path):
+    """In a custom kernel a bare `log` or `exp` is the fast one, also inside MLX's `log1p`."""
+    code = re.sub("//.*", "", path.read_text())
+    functions = "exp2?|log(?:2|10|1p)?|r?sqrt|powr?|sin|cos|tanh?"
+    assert not re.findall(rf"(?<!precise::)(?<!fast::)\b(?:{functions})\(", code)
