@@ -3,14 +3,12 @@
 import copy
 from functools import cache
 from random import Random
-from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
 
 from devtools.tiny import tiny_model
 from mlx_hyds.draft import Lookahead
-from mlx_hyds.models.drafter import Drafter
 from mlx_hyds.plugin.cache import HydsCache
 from training.dialogues import dialogue
 from training.score import SEED
@@ -28,9 +26,9 @@ def _shared(model_type, kind):
     return model
 
 
-def drafting_model(model_type, kind):
+def drafting_model(model_type, kind, depth=3):
     model = _shared(model_type, kind)
-    model.drafting = Lookahead()
+    model.drafting, model.draft_depth = Lookahead(), depth
     return model
 
 
@@ -45,12 +43,11 @@ def draft_logits(model, cache, token, drafts):
     state, seen = copy.deepcopy(cache[0]), []
     state.settle(model.forward)
 
-    def greedy(_, logits):
+    def choose(logits, position):
         seen.append(logits[0, 0])
         return mx.array([[drafts[len(seen) - 1]]])
 
-    with mock.patch.object(Drafter, "greedy", greedy):
-        model.drafter.propose(mx.array([[token]]), state.offset, state.store, len(drafts))
+    model.drafter.propose(mx.array([[token]]), state.offset, state.store, len(drafts), choose)
     return mx.stack(seen)
 
 
@@ -61,7 +58,7 @@ def script(monkeypatch, model, text, accepted):
     """
     drafter, rounds = type(model.drafter), []
 
-    def propose(self, token, position, store, depth):
+    def propose(self, token, position, store, depth, choose=None):
         drafts = (text[position + 1 :] + [0] * depth)[:depth]
         rounds.append((position, count := min(accepted(position), depth)))
         if count < depth:

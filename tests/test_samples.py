@@ -20,7 +20,9 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    return Engine(folder)
+    engine = Engine(folder)
+    engine.model.draft_depth = 0
+    return engine
 
 
 @pytest.fixture(autouse=True)

@@ -120,7 +120,7 @@ class Lookahead:
 
     def _plan(self, network: Network, cache: Cache, run: Run) -> tuple[DraftPlan, list[int]]:
         """The plan, and the drafts that the context offers."""
-        fixed, context = settings.draft_depth(), cache.rows[0].length
+        fixed, context = network.draft_depth, cache.rows[0].length
         room = network.config.max_position_embeddings - context - 1
         deepest = min(settings.MAX_DRAFTS if fixed is None else fixed, room)
         offers, found = {}, []

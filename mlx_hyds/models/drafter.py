@@ -6,9 +6,9 @@ in the trunk's cache and follow every trim, merge and save.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,15 +22,24 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.matrix import Matrix
 
-if TYPE_CHECKING:
-    from mlx_hyds.models.network import Network
+# Picks a draft [1, 1] from its logits [1, 1, vocabulary], given the position that it would take.
+Choose = Callable[[mx.array, int], mx.array]
+
+
+def likeliest(logits: mx.array, position: int) -> mx.array:
+    return mx.argmax(logits, axis=-1)
 
 
 class Drafter(ABC):
-    """Holds no parameters: they are in the network, under the checkpoint's names."""
+    """Guesses the next tokens. Its parameters are in the network, under the checkpoint's names."""
 
-    def __init__(self, network: "Network", layers: list[nn.Module]) -> None:
+    def __init__(self, network: nn.Module, layers: list[nn.Module]) -> None:
         self.network, self.trunk, self.layers = network, network.model, layers
+
+    @staticmethod
+    @abstractmethod
+    def build(config: Any) -> list[nn.Module]:
+        """Its layers, with lazy parameters."""
 
     @property
     def blocks(self) -> Sequence[int]:
@@ -46,8 +55,10 @@ class Drafter(ABC):
         """Adds the positions that the trunk has just run to the drafter's buffers."""
 
     @abstractmethod
-    def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
-        """Greedy drafts, each [1, 1], to follow `token`, which the trunk has not run yet."""
+    def propose(
+        self, token: mx.array, position: int, store: Store, depth: int, choose: Choose = likeliest
+    ) -> list[mx.array]:
+        """Drafts, each [1, 1], to follow the `token` at `position`, which the trunk has not run."""
 
     @abstractmethod
     def _training_logits(
@@ -55,6 +66,7 @@ class Drafter(ABC):
     ) -> list[mx.array]: ...
 
     def deepest(self, wanted: int) -> int:
+        """How many of `wanted` drafts it can make in a round."""
         return wanted
 
     def read(self, tokens: mx.array) -> mx.array:
@@ -72,9 +84,6 @@ class Drafter(ABC):
         """
         with plain(self.network.training):
             return self._training_logits(features, tokens, depth)
-
-    def greedy(self, logits: mx.array) -> mx.array:
-        return mx.argmax(logits, axis=-1)
 
     def merged(self, streams: Streams) -> mx.array:
         """`streams.merged()`, which a hyper-connection's kernel does in fewer launches."""
@@ -159,14 +168,16 @@ class Mtp(Drafter):
         ring = step.ring(self.FEATURES, features, 1, snapshot=1)
         self.remember(step.previous(ring), embeddings, step)
 
-    def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
+    def propose(
+        self, token: mx.array, position: int, store: Store, depth: int, choose: Choose = likeliest
+    ) -> list[mx.array]:
         (ring,) = store.buffers[self.FEATURES].parts
         features, drafts = ring[:, (position - 1) % ring.shape[1], None], []
         drafted: dict[str, mx.array] = {}
         for done in range(depth):
             step = DraftStep(position, done, token, store, drafted)
             features, hidden = self.advance(features, self.trunk.embed(token), step)
-            token = self.greedy(self.network.logits(hidden))
+            token = choose(self.network.logits(hidden), position + 1 + done)
             drafts.append(token)
         return drafts
 

@@ -1,6 +1,8 @@
 """What the two networks have in common: embedding, a stack of blocks on M streams, and head."""
 
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import getitem
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,12 +10,8 @@ import mlx.nn as nn
 from mlx_hyds import settings
 from mlx_hyds.cache import Cache, Step
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config, DeepseekV4Config
-from mlx_hyds.models.deepseek_v4 import block as deepseek_v4
-from mlx_hyds.models.deepseek_v4.drafter import DeepseekV4Mtp, DSpark
 from mlx_hyds.models.drafter import Drafter
-from mlx_hyds.models.hy_v4 import block as hy_v4
-from mlx_hyds.models.hy_v4.drafter import HyV4Mtp
+from mlx_hyds.models.registry import Config, architecture_of
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.project import Float32, project
@@ -21,16 +19,14 @@ from mlx_hyds.ops.runtime.dispatch import kernel_choice, plain
 
 
 class Trunk(nn.Module):
+    """The embedding, the blocks and the final norm."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.stream_count = config.hc_mult
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        if isinstance(config, DeepseekV4Config):
-            self.layers = deepseek_v4.blocks(config)
-            self.hc_head = deepseek_v4.hyper_head(config)
-        else:
-            self.layers = hy_v4.blocks(config)
-            self.hc_head = hy_v4.hyper_head(config)
+        self.layers = architecture_of(config).blocks(config)
+        self.hc_head = architecture_of(config).hyper_head(config)
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def embed(self, tokens: mx.array) -> mx.array:
@@ -57,29 +53,41 @@ class Trunk(nn.Module):
 
 
 class Network(nn.Module):
+    """A trunk, its head and perhaps a drafter."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
         self.replays: Replays | None = Replays()  # None if a step has to talk to the host
+        self.draft_depth = settings.draft_depth()  # None to measure, and 0 for no drafts at all
+        self.drafter_kind: str | None = None
         self.model = Trunk(config)
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     def add_drafter(self, kind: str) -> None:
-        """`kind` is "mtp" or "dspark". The layers go where the release has them."""
-        if isinstance(self.config, DeepseekV4Config) and kind in ("mtp", "dspark"):
-            self.mtp = (DeepseekV4Mtp if kind == "mtp" else DSpark).build(self.config)
-        elif not isinstance(self.config, DeepseekV4Config) and kind == "mtp":
-            self.model.mtp_layers = HyV4Mtp.build(self.config)
-        else:
+        """Adds the layers of a drafter, "mtp" or "dspark", where the release has them."""
+        if (drafter := architecture_of(self.config).drafters.get(kind)) is None:
             raise InputError(f"{self.config.model_type} has no drafter of the kind {kind!r}")
+        parent, name = self._drafter_place()
+        parent[name], self.drafter_kind = drafter.build(self.config), kind
+
+    def remove_drafter(self) -> None:
+        parent, name = self._drafter_place()
+        parent.pop(name, None)
+        self.drafter_kind = None
 
     @property
     def drafter(self) -> Drafter | None:
         # Made on each use: a cycle of references would keep the weights of a dropped model alive.
-        if "mtp" in self:
-            return (DSpark if "main_proj" in self.mtp[0] else DeepseekV4Mtp)(self, self.mtp)
-        return HyV4Mtp(self, self.model.mtp_layers) if "mtp_layers" in self.model else None
+        if self.drafter_kind is None:
+            return None
+        parent, name = self._drafter_place()
+        return architecture_of(self.config).drafters[self.drafter_kind](self, parent[name])
+
+    def _drafter_place(self) -> tuple[nn.Module, str]:
+        *parents, name = architecture_of(self.config).names.drafter_prefix.strip(".").split(".")
+        return reduce(getitem, parents, self), name
 
     def new_cache(self) -> Cache:
         return Cache(self.config.snapshot_interval)
@@ -103,7 +111,7 @@ class Network(nn.Module):
         """Logits for a step. `watch` sees each block's output, unless the step is replayed."""
         choice = None if self.training or embeddings is not None else kernel_choice()
         if choice is not None and self.replays is not None and step.replayable:
-            return self.replays(self, Network._pass, step, (choice, settings.draft_depth() != 0))
+            return self.replays(self, Network._pass, step, (choice, self.draft_depth != 0))
         return self._pass(step, embeddings, watch)
 
     def _pass(
@@ -113,21 +121,27 @@ class Network(nn.Module):
         watch: Callable[[int, Streams], None] | None = None,
     ) -> mx.array:
         """One pass for prefill, decode, verify and batches alike."""
+        with plain(self.training):
+            for block, output in enumerate(self.walk(step, embeddings)):
+                if watch is not None and isinstance(output, Streams):
+                    watch(block, output)
+        assert isinstance(output, mx.array)
+        return output
+
+    def walk(self, step: Step, embeddings: mx.array | None = None) -> Iterator[Streams | mx.array]:
+        """Yields the streams after each block, and last the logits. Prefill pauses in between."""
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
-        drafter = self.drafter if step.store is not None and settings.draft_depth() != 0 else None
-        with plain(self.training):
-            # Streaming and pipelines compute within this loop, where a kept output takes memory.
-            outputs = {}
-            for block, streams in enumerate(self.model.walk(embeddings, step)):
-                if watch is not None:
-                    watch(block, streams)
-                if drafter is not None and block in drafter.blocks:
-                    outputs[block] = streams
-            hidden = self.model.collapse(streams)
-            if drafter is not None:
-                drafter.observe(drafter.features(outputs, hidden), embeddings, step)
-            return step.after_writes(self.logits(hidden))
+        drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None
+        outputs = {}  # only those that the drafter reads: each takes memory once it is evaluated
+        for block, streams in enumerate(self.model.walk(embeddings, step)):
+            if drafter is not None and block in drafter.blocks:
+                outputs[block] = streams
+            yield streams
+        hidden = self.model.collapse(streams)
+        if drafter is not None:
+            drafter.observe(drafter.features(outputs, hidden), embeddings, step)
+        yield step.after_writes(self.logits(hidden))
 
     def __call__(
         self,

@@ -13,11 +13,10 @@ from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
 from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config, HyV4Config, keeps_float32
-from mlx_hyds.models.deepseek_v4.names import NAMES as DEEPSEEK_V4
-from mlx_hyds.models.hy_v4.names import NAMES as HY_V4
+from mlx_hyds.models import Config, architecture_of, keeps_float32
+from mlx_hyds.models.registry import ARCHITECTURES
 
-NAME_TABLES: dict[str, NameTable] = {"deepseek_v4": DEEPSEEK_V4, "hy_v4": HY_V4}
+NAME_TABLES: dict[str, NameTable] = {name: each.names for name, each in ARCHITECTURES.items()}
 EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
 
@@ -118,14 +117,10 @@ class _Finder:
         parent, module, _ = name.rsplit(".", 2)
         count, rows, width = shape
 
-        if isinstance(self.config, HyV4Config) and module in ("embed_q", "unembed_out"):
-            # Each head of kv_b_proj holds its rows for the key, and then those for the value.
-            keys, values = self.config.qk_nope_head_dim, self.config.v_head_dim
-            both = (count * (keys + values), self.config.kv_lora_rank)
-            stored = self._stored(f"{parent}.kv_b_proj.weight", both)
-            first = 0 if module == "embed_q" else keys
-            heads = tuple((stored, head * (keys + values) + first) for head in range(count))
-            return heads, module == "embed_q"
+        if part := architecture_of(self.config).head_slices(self.config).get(module):
+            stored = self._stored(f"{parent}.{part.module}.weight", (count * part.rows, part.width))
+            heads = tuple((stored, head * part.rows + part.first) for head in range(count))
+            return heads, part.transposed
 
         if module != "down_proj" and (fused := f"{parent}.gate_up_proj.weight") in self.spelled:
             stored = self._stored(fused, (count, 2 * rows, width))

@@ -14,7 +14,7 @@ import mlx.nn as nn
 
 from mlx_hyds.cache import Step
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config, DeepseekV4Config, HyV4Config
+from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import EMBEDDING
 from mlx_hyds.ops.hyper_connection import Streams
@@ -41,7 +41,7 @@ def divide_layers(
     Without `sizes` all layers weigh the same, and a drafter as much as a layer per stage.
     """
     layers, ranks = config.num_hidden_layers, len(memories)
-    targets = config.dspark_target_layer_ids if isinstance(config, DeepseekV4Config) else ()
+    targets = architecture_of(config).drafter_inputs(config)
     latest = min(targets, default=layers - 1)  # a drafter must be with the layers that it reads
     if latest + 1 < ranks:
         raise InputError(
@@ -97,8 +97,7 @@ class Link(RemoteLayer):
     def __init__(self, config: Config, layer: int, group: Group) -> None:
         super().__init__()
         self.after_chunk = False
-        shared = isinstance(config, HyV4Config) and config.indexer_types[layer] == "shared"
-        self.group, self.top_k = group, config.index_topk if shared else 0
+        self.group, self.top_k = group, architecture_of(config).borrowed_keys(config, layer)
 
     def let_prefill_end(self, step: Step) -> None:
         """Later stages are seconds behind by then. Ranks wait for them here, and not on the GPU."""
@@ -158,8 +157,7 @@ class Stage:
             trunk.layers[layer] = RemoteLayer()
         if self.group.rank() == 0:
             return
-        network.pop("mtp", None)
-        trunk.pop("mtp_layers", None)
+        network.remove_drafter()
         if not config.tie_word_embeddings:
             network.lm_head = Unused(config.vocab_size)
             if self.layers.start > 0:

@@ -3,6 +3,7 @@
 A layer then needs two collectives: one sum after attention, and one after the experts.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,26 +16,12 @@ from mlx_hyds.checkpoint.parameters import Cut, StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import MLP, MoE
-from mlx_hyds.models import Config, DeepseekV4Config
+from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.project import Float32, project
 
 Group = mx.distributed.Group
 
-# The axis of each attention parameter that runs over heads. The indexer stays whole: its choice
-# sums over its heads, which would take a third collective.
-HEAD_AXES = {
-    "attn.wq_b.weight": 0,
-    "attn.attn_sink": 0,
-    "attn.wo_a.weight": 0,
-    "attn.wo_b.weight": 1,
-    "self_attn.q_b_proj.weight": 0,
-    "self_attn.learnable_sink_param": 0,
-    "self_attn.embed_q.weight": 0,
-    "self_attn.unembed_out.weight": 0,
-    "self_attn.linear_gate.weight": 0,
-    "self_attn.o_proj.weight": 1,
-}
 HEAD = "lm_head.weight"
 
 
@@ -61,12 +48,17 @@ class Split:
                 f"{', '.join(map(str, counts))}; --pipeline splits it by layer instead"
             )
 
+    @property
+    def head_axes(self) -> Mapping[str, int]:
+        """The indexer stays whole: it sums over its heads, which would take a third collective."""
+        return architecture_of(self.config).head_axes
+
     def _works_on(self, ranks: int) -> bool:
         config = self.config
-        groups = config.o_groups if isinstance(config, DeepseekV4Config) else ranks
+        groups = architecture_of(config).head_groups(config)
         if config.num_attention_heads % ranks or groups % ranks or ranks > config.n_routed_experts:
             return False
-        by_column: tuple[str, ...] = ("attn.wo_b.weight", "self_attn.o_proj.weight")
+        by_column = tuple(name for name, axis in self.head_axes.items() if axis == 1)
         if self.whole_experts is False:
             by_column += ("switch_mlp.down_proj.weight",)
         chosen = (weight for name, weight in self.weights.items() if name.endswith(by_column))
@@ -90,7 +82,7 @@ class Split:
             elif mlp.endswith("switch_mlp"):
                 axis = 0
         elif name.startswith("model.layers."):  # a drafter's attention is small, and stays whole
-            axis = HEAD_AXES.get(name.split(".", 3)[3])
+            axis = self.head_axes.get(name.split(".", 3)[3])
         return None if axis is None else Cut(axis, self.rank, self.ranks)
 
     @property

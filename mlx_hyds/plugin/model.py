@@ -10,7 +10,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hyds import settings
 from mlx_hyds.cache import Step
 from mlx_hyds.cache.buffers import capacity_for
 from mlx_hyds.checkpoint.parameters import StoredParameters
@@ -129,10 +128,14 @@ class Model(Network):
         self._check_context(given.shape[1], state)
         if inputs is not None and not self.training:  # a compiled training step has no values
             self._check_ids(inputs, state)
-            if state is not None and input_embeddings is None and _may_draft(inputs, state):
+            if state is not None and input_embeddings is None and self._may_draft(inputs, state):
                 return self.drafting(self, state, inputs)
             inputs = self.in_vocabulary(inputs)
         return super().__call__(inputs, state, input_embeddings)
+
+    def _may_draft(self, ids: mx.array, cache: HydsCache) -> bool:
+        alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None
+        return self.draft_depth != 0 and alone
 
     def _own(self, cache: list[HydsCache]) -> HydsCache:
         state = cache[0] if cache else None
@@ -191,8 +194,3 @@ def _stage_cache(config: Config) -> type[HydsCache]:
         return rows * config.cache_bytes(capacity_for(cache.offset))
 
     return type(HydsCache.__name__, (HydsCache,), {"nbytes": property(nbytes)})
-
-
-def _may_draft(ids: mx.array, cache: HydsCache) -> bool:
-    alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None
-    return settings.draft_depth() != 0 and alone

@@ -20,11 +20,6 @@ TRUNKS = [("deepseek_v4", "mtp"), ("hy_v4", "mtp")]
 every_trunk = pytest.mark.parametrize(("model_type", "kind"), TRUNKS)
 
 
-@pytest.fixture
-def depth(monkeypatch):
-    return lambda value: monkeypatch.setenv("MLX_HYDS_DRAFT", str(value))
-
-
 def generate(model, prompt, count, temperature=0.0, **options):
     """The prompt and the new tokens, and the log-probabilities that those were drawn from."""
     mx.random.seed(11)
@@ -38,9 +33,9 @@ def feed(model, cache, tokens):
     return mx.concatenate([model(mx.array([[token]]), cache) for token in tokens], axis=1)
 
 
-def force_every_count(monkeypatch, depth, model, deepest, first, end, tolerance):
+def force_every_count(monkeypatch, model, deepest, first, end, tolerance):
     """Starts a round at each position from `first` + 1 to `end`, with each count of accepts."""
-    depth(deepest)
+    model.draft_depth = deepest
     with monkeypatch.context() as patch:
         patch.setenv("MLX_HYDS_KERNELS", "off")
         start = prefilled(model, TEXT[:first])
@@ -50,9 +45,9 @@ def force_every_count(monkeypatch, depth, model, deepest, first, end, tolerance)
         tokens, logprobs = generate(model, TEXT[first : first + 1], end - first, **options)
         return TEXT[:first] + tokens, logprobs
 
-    depth(0)
+    model.draft_depth = 0
     text, expected = run()
-    depth(deepest)
+    model.draft_depth = deepest
     forced = set()
     for count in range(deepest + 1):
         for shift in range(count + 1):
@@ -66,16 +61,16 @@ def force_every_count(monkeypatch, depth, model, deepest, first, end, tolerance)
 
 
 @every_trunk
-def test_every_accept_count_at_every_position(model_type, kind, monkeypatch, depth):
+def test_every_accept_count_at_every_position(model_type, kind, monkeypatch):
     """The window fills at 8, groups close every 4 and 8, snapshots are at 16 and 32, the top-k
     start to drop at 13 and 28, and the rings wrap at 39."""
     end = 41 if model_type == "deepseek_v4" else 16
-    force_every_count(monkeypatch, depth, drafting_model(model_type, kind), 3, 2, end, 1e-5)
+    force_every_count(monkeypatch, drafting_model(model_type, kind), 3, 2, end, 1e-5)
 
 
 @pytest.mark.parametrize(("model_type", "first"), [("deepseek_v4", 26), ("hy_v4", 8)])
-def test_kernels_verify_to_the_last_bit(model_type, first, monkeypatch, depth, metal):
-    force_every_count(monkeypatch, depth, drafting_model(model_type, "mtp"), 2, first, first + 7, 0)
+def test_kernels_verify_to_the_last_bit(model_type, first, monkeypatch, metal):
+    force_every_count(monkeypatch, drafting_model(model_type, "mtp"), 2, first, first + 7, 0)
     assert metal.launches
 
 
@@ -89,11 +84,11 @@ def test_kernels_verify_to_the_last_bit(model_type, first, monkeypatch, depth, m
     ],
     ids=["greedy", "sampled", "kv-bits"],
 )
-def test_deep_rounds_leave_the_text_alone(model_type, kind, options, monkeypatch, depth):
+def test_deep_rounds_leave_the_text_alone(model_type, kind, options, monkeypatch):
     model, counts = drafting_model(model_type, kind), random.Random(1)
-    depth(0)
+    model.draft_depth = 0
     text, expected = generate(model, TEXT[:22], 24, **options)
-    depth(7)
+    model.draft_depth = 7
     script(monkeypatch, model, text, lambda _: counts.randrange(8))
     tokens, logprobs = generate(model, TEXT[:22], 24, **options)
     assert tokens == text
@@ -129,11 +124,9 @@ CHANGES = {
 
 @every_trunk
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_cache_never_shows_the_lookahead(
-    model_type, kind, change, monkeypatch, depth, tmp_path
-):
-    depth(7)
+def test_the_cache_never_shows_the_lookahead(model_type, kind, change, monkeypatch, tmp_path):
     model = drafting_model(model_type, kind)
+    model.draft_depth = 7
     script(monkeypatch, model, TEXT, lambda _: 7)
     cache = prefilled(model, TEXT[:44])
     feed(model, cache, TEXT[44:47])  # the round has run to 53, past the snapshot at 48
@@ -147,11 +140,9 @@ def test_the_cache_never_shows_the_lookahead(
 
 
 @every_trunk
-def test_a_round_may_be_followed_by_a_prompt_or_on_another_thread(
-    model_type, kind, monkeypatch, depth
-):
-    depth(5)
+def test_a_round_may_be_followed_by_a_prompt_or_on_another_thread(model_type, kind, monkeypatch):
     model = drafting_model(model_type, kind)
+    model.draft_depth = 5
     script(monkeypatch, model, TEXT, lambda _: 5)
     cache, text = prefilled(model, TEXT[:10]), [*TEXT[:13], 1, 2, TEXT[13]]
     expected = model(mx.array([text]))
@@ -166,13 +157,13 @@ def test_a_round_may_be_followed_by_a_prompt_or_on_another_thread(
 
 
 @every_trunk
-def test_an_interrupted_round_loses_nothing(model_type, kind, monkeypatch, depth):
+def test_an_interrupted_round_loses_nothing(model_type, kind, monkeypatch):
     def interrupt(block, streams):
         if block == 2:
             raise KeyboardInterrupt
 
-    depth(4)
     model = drafting_model(model_type, kind)
+    model.draft_depth = 4
     cache = prefilled(model, TEXT[:30])
     feed(model, cache, TEXT[30:32])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -183,11 +174,11 @@ def test_an_interrupted_round_loses_nothing(model_type, kind, monkeypatch, depth
 
 
 @every_trunk
-def test_requests_join_and_leave_in_mid_round(model_type, kind, monkeypatch, depth):
+def test_requests_join_and_leave_in_mid_round(model_type, kind, monkeypatch):
     model = drafting_model(model_type, kind)
-    depth(0)
+    model.draft_depth = 0
     long, short = generate(model, TEXT[:9], 30)[0], generate(model, TEXT[20:25], 3)[0]
-    depth(5)
+    model.draft_depth = 5
     rounds = script(monkeypatch, model, long, lambda _: 5)
     batch, replies = BatchGenerator(model), {}
     (first,) = batch.insert([TEXT[:9]], [30])
@@ -208,17 +199,17 @@ def test_requests_join_and_leave_in_mid_round(model_type, kind, monkeypatch, dep
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)
-def test_the_context_serves_a_checkpoint_without_a_drafter(model_type, depth):
-    depth(4)
+def test_the_context_serves_a_checkpoint_without_a_drafter(model_type):
     model, text = tiny_model(model_type), TEXT[:20] + TEXT[:18]
+    model.draft_depth = 4
     logits = feed(model, prefilled(model, text[:21]), text[21:])
     assert relative_error(logits, model(mx.array([text]))[:, 21:]) < 2e-5
     assert model.drafting.stats.accepted == model.drafting.stats.drafted == 8
 
 
-def test_drafts_stay_within_the_context(monkeypatch, depth):
-    depth(7)
+def test_drafts_stay_within_the_context(monkeypatch):
     model = tiny_model("hy_v4", drafter="mtp", max_position_embeddings=16)
+    model.draft_depth = 7
     script(monkeypatch, model, TEXT, lambda _: 1)
     cache, forward, last = prefilled(model, TEXT[:10]), model.forward, []
     model.forward = lambda step, *args, **kwargs: (
@@ -231,11 +222,11 @@ def test_drafts_stay_within_the_context(monkeypatch, depth):
 
 
 @every_trunk
-def test_embeddings_and_a_draft_model_still_work(model_type, kind, monkeypatch, depth):
+def test_embeddings_and_a_draft_model_still_work(model_type, kind, monkeypatch):
     model = drafting_model(model_type, kind)
-    depth(0)
+    model.draft_depth = 0
     text, _ = generate(model, TEXT[:6], 10)
-    depth(3)
+    model.draft_depth = 3
     script(monkeypatch, model, text, lambda position: position % 4)
     embeddings = model.model.embed(mx.array(TEXT[:6]))
     assert generate(model, TEXT[:6], 10, input_embeddings=embeddings)[0] == text
@@ -247,7 +238,7 @@ def test_embeddings_and_a_draft_model_still_work(model_type, kind, monkeypatch, 
 
 
 @pytest.mark.parametrize("value", ["8", "-1", "deep"])
-def test_a_bad_depth_is_refused_before_the_prompt_is_read(value, depth):
-    depth(value)
+def test_a_bad_depth_is_refused_at_load(value, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_DRAFT", value)
     with pytest.raises(InputError, match="MLX_HYDS_DRAFT must be auto or 0 to 7"):
-        prefilled(tiny_model("hy_v4"), TEXT)
+        tiny_model("hy_v4")

@@ -33,7 +33,7 @@ class Machine(Model):
     def deepest(self, wanted):
         return wanted
 
-    def propose(self, token, position, store, depth):
+    def propose(self, token, position, store, depth, choose=None):
         right = [self.chance.random() < self.acceptance for _ in range(depth)]
         return [mx.array([[self.token_at(position + 1 + n) * ok for n, ok in enumerate(right)]])]
 

@@ -19,11 +19,6 @@ OTHER = random_tokens(100, seed=6)[0].tolist()
 every_drafter = pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
 
 
-@pytest.fixture(autouse=True)
-def drafting(monkeypatch):
-    monkeypatch.setenv("MLX_HYDS_DRAFT", "3")
-
-
 def error_from_cold(model, cache, tokens):
     assert cache[0].tokens().tolist() == tokens
     warm, cold = (draft_logits(model, c, 7, [8, 9, 10]) for c in (cache, prefilled(model, tokens)))
@@ -117,11 +112,11 @@ def test_buffers_follow_padded_batches(model_type, kind):
     assert error_from_cold(model, [batch.extract(1)], OTHER[:41]) < 2e-5
 
 
-def test_a_cache_that_went_on_without_drafts_can_be_trimmed(monkeypatch, tmp_path):
+def test_a_cache_that_went_on_without_drafts_can_be_trimmed(tmp_path):
     model = drafting_model("deepseek_v4", "mtp")
     save_prompt_cache(path := str(tmp_path / "cache.safetensors"), prefilled(model, TEXT[:20]))
     cache = load_prompt_cache(path)
-    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    model.draft_depth = 0
     model(mx.array([TEXT[20:]]), cache)
     cache[0].trim(45)
     expected = model(mx.array([TEXT[:56]]))[:, -1:]

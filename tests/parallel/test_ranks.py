@@ -32,8 +32,8 @@ MODES = ("tensor", "experts", "pipeline")
 @cache
 def whole(folder):
     model = load(folder)
-    with mock.patch.dict("os.environ", MLX_HYDS_DRAFT="0"):
-        return mx.array(logits(model)), generate(model), nbytes(model)
+    model.draft_depth = 0
+    return mx.array(logits(model)), generate(model), nbytes(model)
 
 
 def reports(cases, folders, scratch, environments, simulated=False):

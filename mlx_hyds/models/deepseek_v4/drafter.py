@@ -12,7 +12,7 @@ from mlx_hyds.models import config_fields
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.models.drafter import Drafter, DraftStep, Mtp
+from mlx_hyds.models.drafter import Choose, Drafter, DraftStep, Mtp, likeliest
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.norm_rope import norm_rope
@@ -72,7 +72,10 @@ class DeepseekV4Mtp(Mtp):
 
 
 class BlockStep(Step):
-    """A block of `size` positions from each of `firsts` [B, n], laid end to end. None is kept."""
+    """DSpark's step: blocks of `size` positions that begin at `firsts` [B, n], laid end to end.
+
+    It writes nothing to the cache.
+    """
 
     def __init__(self, firsts: np.ndarray, size: int, contexts: dict[str, mx.array]) -> None:
         batch, count = firsts.shape
@@ -185,12 +188,15 @@ class DSpark(Drafter):
             streams, _ = stage(streams, None, step)
         return mx.unflatten(stage.hc_head(streams, stage.norm)[0], 1, (-1, size))
 
-    def propose(self, token: mx.array, position: int, store: Store, depth: int) -> list[mx.array]:
+    def propose(
+        self, token: mx.array, position: int, store: Store, depth: int, choose: Choose = likeliest
+    ) -> list[mx.array]:
         rings = {stage.attn.name: store.buffers[stage.attn.name].parts[0] for stage in self.layers}
         hidden = self._hidden(token, np.array([[position]]), rings)
         base, drafts = self.network.logits(hidden[:, 0, :depth]), []
         for row in range(depth):
-            token = self.greedy(base[:, row, None] + self.layers[-1].markov_head(token))
+            logits = base[:, row, None] + self.layers[-1].markov_head(token)
+            token = choose(logits, position + 1 + row)
             drafts.append(token)
         return drafts
 
