@@ -4,8 +4,11 @@ import ctypes
 import math
 import mmap
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from random import Random
 
 import mlx.core as mx
 import numpy as np
@@ -17,9 +20,11 @@ from .lines import calling_line
 from .translate import Program, generated_source, translate
 
 # These mirror runtime/launch.h.
-_STRETCH, _FIRST_VARIABLE, _STACK_STRETCH = 1 << 35, 31, 63
+_STRETCH, _FIRST_VARIABLE, _STACK_STRETCH, _LINE = 1 << 35, 31, 63, 128
 _MAP_NORESERVE = 0x4000
 _KEPT_BYTES = 1 << 20  # of each stretch, between launches
+
+Shadow = tuple[np.ndarray, ...]  # what the runtime remembers of a buffer's accesses
 
 
 class _Buffer(ctypes.Structure):
@@ -27,7 +32,7 @@ class _Buffer(ctypes.Structure):
         (name, ctypes.c_uint64)
         for name in (
             *("size", "item_bits", "writable", "initialised"),
-            *("touched", "history", "read", "written"),
+            *("touched", "last_loader", "history", "read", "written", "loaded"),
         )
     ]
 
@@ -40,6 +45,10 @@ class _Launch(ctypes.Structure):
         ("group", ctypes.c_uint32 * 3),
         ("checked", ctypes.c_uint32),
         ("reversed", ctypes.c_uint32),
+        ("sampled", ctypes.c_void_p),
+        ("sampled_count", ctypes.c_uint32),
+        ("groups_started", ctypes.c_uint32),
+        ("matrix_flops", ctypes.c_uint64),
         ("buffers", _Buffer * _STACK_STRETCH),
         ("fault_buffer", ctypes.c_int),
         ("fault_line", ctypes.c_int),
@@ -57,7 +66,10 @@ class Launch:
     threads_per_group: int
     bytes_read: dict[str, int] = field(default_factory=dict)  # every load issued
     bytes_touched: dict[str, int] = field(default_factory=dict)  # each input byte once
+    # Each 128-byte line of an input once for every threadgroup that loads from it.
+    bytes_loaded: dict[str, int] = field(default_factory=dict)
     bytes_written: dict[str, int] = field(default_factory=dict)
+    matrix_flops: int = 0  # of matrix products, padding included
 
 
 _evaluate = mx.eval  # the graph counter replaces it
@@ -68,7 +80,37 @@ _programs: dict[tuple, tuple[Program, ctypes.CDLL]] = {}
 def execute(
     kernel: Kernel, call: Call, launch: Launch, checked: bool, reverse: bool
 ) -> list[mx.array]:
-    """Return the call's outputs, and add its traffic to `launch`."""
+    """Return the call's outputs, and add its counts to `launch`."""
+    with _finished(kernel, call, launch, checked, reverse, None) as outputs:
+        return [
+            mx.array(data).view(dtype).reshape(shape)
+            for data, shape, dtype in zip(
+                outputs, call.output_shapes, call.output_dtypes, strict=True
+            )
+        ]
+
+
+def survey(kernel: Kernel, call: Call, most: int, checked: bool = True) -> Launch:
+    """The counts of a call too large to run whole, scaled up from `most` random threadgroups.
+
+    Threadgroups may share bytes, so `bytes_touched` cannot be scaled, and is left empty.
+    """
+    launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
+    sampled = Random(0).sample(range(call.threadgroups), min(most, call.threadgroups))
+    with _finished(kernel, call, launch, checked, False, np.array(sampled, np.uint32)):
+        return launch
+
+
+@contextmanager
+def _finished(
+    kernel: Kernel,
+    call: Call,
+    launch: Launch,
+    checked: bool,
+    reverse: bool,
+    sampled: np.ndarray | None,
+) -> Iterator[list[np.ndarray]]:
+    """Runs the call, and lends out the bytes of its outputs."""
     if math.prod(call.threadgroup) > 1024:
         raise KernelFault(
             f"{kernel.name}: a threadgroup of {call.threadgroup} is over 1024 threads"
@@ -85,6 +127,8 @@ def execute(
             reversed=reverse,
             fault_buffer=-1,
         )
+        if sampled is not None:
+            state.sampled, state.sampled_count = sampled.ctypes.data, len(sampled)
         first_output = len(program.buffers) - len(kernel.output_names)
         outputs = list(zip(call.output_shapes, call.output_dtypes, strict=True))
         shadows = [
@@ -98,12 +142,11 @@ def execute(
             _runtime().sim_run(ctypes.byref(state))
             if state.fault:
                 raise KernelFault(f"{kernel.name}: {_describe_fault(state, program)}")
-            if checked:
-                _account(launch, state, program, shadows)
-            return [
-                mx.array(_data(slot, state.buffers[slot].size)).view(dtype).reshape(shape)
-                for slot, (shape, dtype) in enumerate(outputs, first_output)
-            ]
+            _count(launch, state, program)
+            if checked and sampled is None:
+                _read_shadows(launch, state, program, shadows)
+            slots = range(first_output, len(program.buffers))
+            yield [_data(slot, state.buffers[slot].size) for slot in slots]
         finally:
             _release_large_buffers(state)
 
@@ -141,21 +184,25 @@ def _as_bytes(x: mx.array | np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
-def _bind_input(state: _Launch, slot: int, x: mx.array | np.ndarray) -> np.ndarray:
+def _bind_input(state: _Launch, slot: int, x: mx.array | np.ndarray) -> Shadow:
     if x.nbytes > _KEPT_BYTES and not any(memoryview(x).strides) and not x[(0,) * x.ndim]:
         _release(slot, x.nbytes)  # one zero, broadcast: real-size blank weights take no memory
     else:
         _data(slot, x.nbytes)[:] = _as_bytes(x)
     touched = np.zeros(x.nbytes * state.checked, np.uint8)
-    state.buffers[slot] = _Buffer(size=x.nbytes, touched=touched.ctypes.data)
-    return touched
+    loaders = np.zeros(-(-touched.size // _LINE), np.uint32)
+    state.buffers[slot] = _Buffer(
+        size=x.nbytes, touched=touched.ctypes.data, last_loader=loaders.ctypes.data
+    )
+    return touched, loaders
 
 
 def _bind_output(
     state: _Launch, slot: int, count: int, dtype: mx.Dtype, fill: float | None
-) -> np.ndarray:
-    item = 0xFF if fill is None else _as_bytes(mx.array(float(fill)).astype(dtype))
-    _data(slot, count * dtype.size).reshape(count, dtype.size)[:] = item
+) -> Shadow:
+    if not state.sampled:  # nobody reads a survey's outputs
+        item = 0xFF if fill is None else _as_bytes(mx.array(float(fill)).astype(dtype))
+        _data(slot, count * dtype.size).reshape(count, dtype.size)[:] = item
     history = np.zeros((count * state.checked, 2), np.uint64)  # last write, last read
     state.buffers[slot] = _Buffer(
         size=count * dtype.size,
@@ -164,17 +211,29 @@ def _bind_output(
         initialised=fill is not None,
         history=history.ctypes.data,
     )
-    return history
+    return (history,)
 
 
-def _account(launch: Launch, state: _Launch, program: Program, shadows: list[np.ndarray]) -> None:
-    for name, buffer, shadow in zip(program.buffers, state.buffers, shadows, strict=False):
-        launch.bytes_read[name] = buffer.read
+def _count(launch: Launch, state: _Launch, program: Program) -> None:
+    def scaled(count: int) -> int:
+        return count and count * launch.threadgroups // state.groups_started
+
+    launch.matrix_flops = scaled(state.matrix_flops)
+    for name, buffer in zip(program.buffers, state.buffers, strict=False):
+        if state.checked:
+            launch.bytes_read[name] = scaled(buffer.read)
+            if buffer.writable:
+                launch.bytes_written[name] = scaled(buffer.written)
+            else:
+                launch.bytes_loaded[name] = scaled(buffer.loaded)
+
+
+def _read_shadows(launch: Launch, state: _Launch, program: Program, shadows: list[Shadow]) -> None:
+    """Counts the input bytes that were touched, and finds outputs that were never written."""
+    for name, buffer, (shadow, *_) in zip(program.buffers, state.buffers, shadows, strict=False):
         if not buffer.writable:
             launch.bytes_touched[name] = int(np.count_nonzero(shadow))
-            continue
-        launch.bytes_written[name] = buffer.written
-        if not buffer.initialised and (unwritten := np.flatnonzero(shadow[:, 0] == 0)).size:
+        elif not buffer.initialised and (unwritten := np.flatnonzero(shadow[:, 0] == 0)).size:
             raise KernelFault(
                 f"{launch.name}: {name}: {unwritten.size} of {len(shadow)} elements are never "
                 f"written, first {unwritten[0]}"

@@ -20,13 +20,16 @@ constexpr u32 simd_width = 32, max_threads = 1024, max_threadgroup_bytes = 32768
 // 32-bit index stays in its own stretch. Threadgroup variables and the stacks have stretches too.
 constexpr u32 stretch_bits = 35, first_variable = 31, stack_stretch = 63;
 
+constexpr u32 line_bits = 7;  // a core fetches memory in lines of 128 bytes
+
 struct Buffer {
   u64 size;
   u64 item_bits;  // log2 of the bytes that share one history
   u64 writable, initialised;
   u8* touched;              // inputs: one flag per byte
+  u32* last_loader;         // inputs: for each line, the last threadgroup to load it
   struct History* history;  // outputs and threadgroup variables: one per item
-  u64 read, written;
+  u64 read, written, loaded;
 };
 
 struct Launch {
@@ -34,6 +37,10 @@ struct Launch {
   void (*kernel)(u8* const* buffers, const Place*);
   u32 grid[3], group[3];
   u32 checked, reversed;
+  const u32* sampled;  // the only threadgroups to run, or null for all
+  u32 sampled_count;
+  u32 groups_started;
+  u64 matrix_flops;
   Buffer buffers[stack_stretch];
   // Set by a fault, with -1, 0 and null for unknown.
   int fault_buffer, fault_line;

@@ -43,6 +43,15 @@ inline void check_order(u64 stretch, u64 item, Access access) {
   stamp.atomic = access == Update && !hides_write;
 }
 
+// Each threadgroup is taken to fetch a line once, however many of its threads then load from it.
+inline void count_lines(Buffer& buffer, u64 offset, u64 size) {
+  for (u64 line = offset >> line_bits; line <= (offset + size - 1) >> line_bits; line++) {
+    if (buffer.last_loader[line] == launch->groups_started) continue;
+    buffer.last_loader[line] = launch->groups_started;
+    buffer.loaded += 1 << line_bits;
+  }
+}
+
 [[gnu::always_inline]] inline void check(const void* address, u64 size, Access access) {
   u64 stretch = u64((const u8*)address - launch->arena) >> stretch_bits;
   if (stretch == stack_stretch || !size) return;
@@ -62,6 +71,7 @@ inline void check_order(u64 stretch, u64 item, Access access) {
   if (!buffer.writable) {
     if (access != Read) fail_in(stretch, "write to an input, at byte %ld", offset);
     __builtin_memset(buffer.touched + offset, 1, size);
+    count_lines(buffer, offset, size);
     return;
   }
   u64 last = (offset + size - 1) >> buffer.item_bits;

@@ -65,6 +65,7 @@ static bool run_simdgroup(u32 simdgroup, u32 count) {
       case AtMultiply:
         if (active < simd_width) return fail_waiting(*first, "a matrix product needs all 32 lanes");
         finish_multiply(lanes);
+        launch->matrix_flops += 2 * 8 * 8 * 8;
         break;
       default: return true;
     }
@@ -94,6 +95,7 @@ static u32 start_threads(Place place) {
 static bool run_threadgroup(const Place& place) {
   u32 count = start_threads(place), simdgroups = ceildiv(count, simd_width);
   clock.start_group();
+  launch->groups_started++;
   while (true) {
     for (u32 i = 0; i < simdgroups; i++) {
       u32 simdgroup = in_order(i, simdgroups);
@@ -122,9 +124,9 @@ extern "C" void sim_run(Launch* described) {
   }
   place.full_simdgroups = ceildiv(launch->group[0] * launch->group[1] * launch->group[2], simd_width);
 
-  u32 count = groups[0] * groups[1] * groups[2];
+  u32 count = launch->sampled ? launch->sampled_count : groups[0] * groups[1] * groups[2];
   for (u32 i = 0; i < count; i++) {
-    u32 group = in_order(i, count);
+    u32 group = launch->sampled ? launch->sampled[i] : in_order(i, count);
     place.group[0] = group % groups[0];
     place.group[1] = group / groups[0] % groups[1];
     place.group[2] = group / groups[0] / groups[1];
