@@ -8,7 +8,7 @@
 // Tile t of a simdgroup holds its channels t, 8 + t, 16 + t and so on.
 #include "attention.h"
 #include "rope.h"
-#include "tiles.h"
+#include "tiles8.h"
 
 constant constexpr int HEAD_TILES = SHARING / 8;
 

@@ -6,7 +6,7 @@
 //
 // Of each 32 channels, tile t holds channels t, 4 + t, 8 + t and so on.
 #include "rope.h"
-#include "tiles.h"
+#include "tiles8.h"
 
 constant constexpr int KEY_TILES = HELD_KEYS / 8;
 

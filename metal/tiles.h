@@ -1,38 +1,125 @@
-// 8x8 matrices on a simdgroup. A lane holds two neighbours in one row, as a float2.
+// Matrix products of 16x16 tiles that lie in the registers of a simdgroup, 8 values to a lane.
 //
-// A product sums over its inner index in any order. The kernels use that to give each lane a run
-// of consecutive channels, so that tiles come straight from memory into registers.
+// There are two back ends, and the macro TENSOR_UNITS chooses: 8x8 simdgroup matrices, which every
+// Mac has, or Metal 4's matmul2d. They deal a tile's rows to the lanes differently, so a kernel
+// asks `row` and `column` where a value belongs, and then serves both.
+//
+// Factors are half, bfloat or float, and sums are float. Tensor units cut a float factor to 10
+// bits, so launchers offer them for the 16-bit types only. All 32 lanes must call a product.
 #pragma once
 
 #include "common.h"
+#if TENSOR_UNITS
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+#endif
 
-METAL_FUNC int tile_row(int lane) { return ((lane >> 2) & 4) | ((lane >> 1) & 3); }
-METAL_FUNC int tile_column(int lane) { return ((lane >> 1) & 4) | ((lane << 1) & 2); }
+constant constexpr int TILE = 16;
 
-// a x b + c. Metal types a lane's elements as the whole matrix, so they are cast, as MLX does.
-METAL_FUNC float2 multiply_add(float2 a, float2 b, float2 c) {
-  simdgroup_float8x8 left, right, addend, sum;
-  reinterpret_cast<thread float2&>(left.thread_elements()) = a;
-  reinterpret_cast<thread float2&>(right.thread_elements()) = b;
-  reinterpret_cast<thread float2&>(addend.thread_elements()) = c;
-  simdgroup_multiply_accumulate(sum, left, right, addend);
-  return reinterpret_cast<thread float2&>(sum.thread_elements());
+// A lane's two rows, for i = 0 and 1.
+METAL_FUNC int tile_row(int lane, int i) {
+  const int n = ((lane >> 2) & 4) | ((lane >> 1) & 3);
+#if TENSOR_UNITS
+  return n + 8 * i;
+#else
+  return 2 * (n & 6) + (n & 1) + 2 * i;  // as the 8x8 blocks split the columns
+#endif
 }
 
-METAL_FUNC float max_of_row(float2 pair) {
-  float top = metal::max(pair.x, pair.y);
-  top = metal::max(top, simd_shuffle_xor(top, ushort(1)));
-  return metal::max(top, simd_shuffle_xor(top, ushort(8)));
+// The first of a lane's four consecutive columns.
+METAL_FUNC int tile_column(int lane) { return (lane & 8) | ((lane & 1) << 2); }
+
+// In a Tile, `at[i][j]` is row tile_row(lane, i) and column tile_column(lane) + j. `= {}` clears.
+template <typename T, bool FLIPPED = false>
+struct Tile {
+  T at[2][4];
+
+  static METAL_FUNC int row(int lane, int i, int j) {
+    return FLIPPED ? j / 2 * 8 + tile_column(lane) / 2 + j % 2 : tile_row(lane, i);
+  }
+  static METAL_FUNC int column(int lane, int i, int j) {
+    return FLIPPED ? tile_row(lane, i) : tile_column(lane) + j;
+  }
+};
+
+// The left factor and the sums of `multiply_add_transposed`. Simdgroup matrices cannot transpose
+// a factor, so there these two are held transposed instead. Use only `row` and `column` on them.
+template <typename T>
+using DotTile = Tile<T, !TENSOR_UNITS>;
+
+// A product sums over its inner index in any order. So a lane may read 16 consecutive channels of
+// each of its two rows, from 4 x tile_column(lane) on, and give four to each of four tiles. Of
+// those 64 channels, this is the one that tile `t` then has in `column`.
+METAL_FUNC int run_channel(int t, int column) { return 4 * (column & 12) + 4 * t + (column & 3); }
+
+#if TENSOR_UNITS
+
+// 16x16 times 16x32, on operands in registers: the one shape whose layout MLX's kernels confirm.
+template <bool TRANSPOSED, typename T>
+METAL_FUNC void tensor_product(thread Tile<float>* sums, Tile<T> left, const thread Tile<T>* right) {
+  using Descriptor = mpp::tensor_ops::matmul2d_descriptor;
+  constexpr auto shape = Descriptor(
+      TILE, 2 * TILE, TILE, false, TRANSPOSED, true, Descriptor::mode::multiply_accumulate);
+  mpp::tensor_ops::matmul2d<shape, metal::execution_simdgroup> product;
+  auto a = product.template get_left_input_cooperative_tensor<T, T, float>();
+  auto b = product.template get_right_input_cooperative_tensor<T, T, float>();
+  auto c = product.template get_destination_cooperative_tensor<
+      metal::remove_addrspace_t<decltype(a)>, metal::remove_addrspace_t<decltype(b)>, float>();
+  UNROLL for (short n = 0; n < 16; n++) {
+    if (n < 8) a[n] = left.at[n / 4][n % 4];
+    b[n] = right[n / 8].at[n / 4 % 2][n % 4];
+    c[n] = sums[n / 8].at[n / 4 % 2][n % 4];
+  }
+  product.run(a, b, c);
+  UNROLL for (short n = 0; n < 16; n++) sums[n / 8].at[n / 4 % 2][n % 4] = c[n];
 }
 
-METAL_FUNC float sum_of_row(float2 pair) {
-  float sum = pair.x + pair.y;
-  sum += simd_shuffle_xor(sum, ushort(1));
-  return sum + simd_shuffle_xor(sum, ushort(8));
+#else
+
+// One of a tile's four 8x8 blocks. Metal types a lane's elements as the whole matrix, hence casts.
+template <typename T, bool FLIPPED>
+METAL_FUNC simdgroup_matrix<T, 8, 8> block_of(Tile<T, FLIPPED> tile, int i, int j) {
+  simdgroup_matrix<T, 8, 8> block;
+  reinterpret_cast<thread vec<T, 2>&>(block.thread_elements()) =
+      vec<T, 2>(tile.at[i][2 * j], tile.at[i][2 * j + 1]);
+  return block;
 }
 
-METAL_FUNC float2 sums_of_columns(float2 pair) {
-  pair += simd_shuffle_xor(pair, ushort(2));
-  pair += simd_shuffle_xor(pair, ushort(4));
-  return pair + simd_shuffle_xor(pair, ushort(16));
+// sum += a x b, on the tiles as the lanes hold them, for one of the two columns of blocks.
+template <typename Sum, typename A, typename B>
+METAL_FUNC void block_product(thread Sum& sum, A a, B b, int j) {
+  UNROLL for (int i = 0; i < 2; i++) {
+    simdgroup_float8x8 block = block_of(sum, i, j);
+    simdgroup_multiply_accumulate(block, block_of(a, i, 0), block_of(b, 0, j), block);
+    simdgroup_multiply_accumulate(block, block_of(a, i, 1), block_of(b, 1, j), block);
+    const float2 pair = reinterpret_cast<thread float2&>(block.thread_elements());
+    sum.at[i][2 * j] = pair.x;
+    sum.at[i][2 * j + 1] = pair.y;
+  }
+}
+
+#endif
+
+// sums[n] += left x right[n], for n = 0 and 1.
+template <typename T>
+METAL_FUNC void multiply_add(thread Tile<float>* sums, Tile<T> left, const thread Tile<T>* right) {
+#if TENSOR_UNITS
+  tensor_product<false>(sums, left, right);
+#else
+  UNROLL for (int n = 0; n < 4; n++) block_product(sums[n / 2], left, right[n / 2], n % 2);
+#endif
+}
+
+// sums[n] += left x transpose(right[n]), for n = 0 and 1: each row of `left` dot each of `right`.
+// Only the first `rows` rows of the sums are sure to be right. With 8 or fewer it may do less.
+template <typename T>
+METAL_FUNC void multiply_add_transposed(
+    thread DotTile<float>* sums, DotTile<T> left, const thread Tile<T>* right, int rows = TILE) {
+#if TENSOR_UNITS
+  tensor_product<true>(sums, left, right);
+#else
+  UNROLL for (int j = 0; j < 2; j++) {
+    if (j > 0 && rows <= 8) break;
+    UNROLL for (int n = 0; n < 2; n++) block_product(sums[n], right[n], left, j);
+  }
+#endif
 }

@@ -170,6 +170,72 @@ def test_invalid_metal_does_not_compile(message, source, header):
         run(source, header=header, x=mx.ones(64), few=mx.ones(7))
 
 
+TENSOR_HEADER = """
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+using namespace mpp::tensor_ops;
+"""
+# Every element of the sums becomes 16 x x[0], unless `fault` says otherwise.
+TENSOR_PRODUCT = """
+constexpr auto shape = matmul2d_descriptor(
+    16, 32, 16, false, false, true, matmul2d_descriptor::mode::multiply_accumulate);
+matmul2d<shape, execution_simdgroup> product;
+auto a = product.get_left_input_cooperative_tensor<float, float, float>();
+auto b = product.get_right_input_cooperative_tensor<float, float, float>();
+auto c = product.get_destination_cooperative_tensor<decltype(a), decltype(b), float>();
+for (int n = 0; n < 8 + (fault == 1); n++) a[n] = x[0];
+for (int n = 0; n < 16; n++) b[n] = 1;
+for (int n = 0; n < 16 && fault != 2; n++) c[n] = 0;
+out[i] = 0;
+if (fault == 3 && i % 2) return;
+if (fault != 4 || i % 2) product.run(a, b, c);
+out[i] = simd_max(c[i % 16]);
+"""
+
+
+def run_tensor_product(fault=0, x=1.0, source=TENSOR_PRODUCT, header=TENSOR_HEADER):
+    with simulate():
+        return run(source, header=header, x=mx.full(8, x), fault=mx.array(fault))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(1, "array index"), (3, "all 32 lanes"), (4, "divergent simd operation")]
+)
+def test_fault_of_a_tensor_product(fault, message):
+    with pytest.raises(KernelFault, match=message):
+        run_tensor_product(fault)
+    assert run_tensor_product().tolist() == [16] * 64
+
+
+def test_a_tensor_starts_uninitialised():
+    assert mx.isnan(run_tensor_product(2)).all()
+
+
+def test_tensor_units_keep_ten_bits_of_a_float():
+    assert run_tensor_product(x=1 + 2**-10 + 2**-11).tolist() == [16 + 2**-6] * 64
+
+
+@pytest.mark.parametrize(
+    ("message", "right", "wrong"),
+    [
+        ("only known layout", "16, 32, 16", "16, 16, 16"),
+        ("only known layout", "false, true", "false, false"),
+        ("no matching member", "run(a, b, c)", "run(b, a, c)"),
+        ("undeclared", "#include", "//"),
+    ],
+)
+def test_invalid_tensor_product_does_not_compile(message, right, wrong):
+    source, header = (text.replace(right, wrong) for text in (TENSOR_PRODUCT, TENSOR_HEADER))
+    with pytest.raises(CompileError, match=message):
+        run_tensor_product(source=source, header=header)
+
+
+def test_only_the_precise_logarithm_resolves_values_near_one():
+    source = "float a = x[0]; out[i] = i == 0 ? precise::log(a) : i == 1 ? fast::log(a) : log(a);"
+    with simulate():
+        out = run(source, x=mx.full(8, 1 + 2**-22), threads=3, size=3)
+    assert out.tolist() == [pytest.approx(2**-22, rel=1e-6), 0, 0]
+
+
 def test_too_many_buffers():
     with simulate(), pytest.raises(CompileError, match="limit of 31"):
         run("out[i] = 1;", **{f"x{n}": mx.ones(8) for n in range(31)})

@@ -1,5 +1,5 @@
 // Maths. Scalars have one overload per type, so that mixed arguments are ambiguous as in Metal.
-// `fast::` and `precise::` are the same functions here.
+// `fast::` and `precise::` are the same functions here, except for the logarithms.
 #pragma once
 
 namespace metal {
@@ -68,7 +68,7 @@ constexpr T insert_bits(T x, T field, uint offset, uint bits) {
 }
 
 LIBM1(fabs) LIBM1(floor) LIBM1(ceil) LIBM1(rint) LIBM1(round) LIBM1(trunc) LIBM1(sqrt)
-LIBM1(exp) LIBM1(exp2) LIBM1(log) LIBM1(log2) LIBM1(log10)
+LIBM1(exp) LIBM1(exp2) LIBM1(log10)
 LIBM1(sin) LIBM1(cos) LIBM1(tan) LIBM1(atan) LIBM1(sinh) LIBM1(cosh) LIBM1(tanh)
 LIBM2(fmax) LIBM2(fmin) LIBM2(fmod) LIBM2(pow) LIBM2(atan2) LIBM2(copysign)
 TEST(isnan) TEST(isinf) TEST(isfinite) TEST(signbit)
@@ -108,7 +108,16 @@ constexpr bool any(vec<bool, N, sim::Indices<int, I...>> x) { return (x[I] || ..
 template <int N, int... I>
 constexpr bool all(vec<bool, N, sim::Indices<int, I...>> x) { return (x[I] && ...); }
 
-namespace precise { using namespace metal; }
+// Around 1, Metal promises the fast logarithms an absolute error of 2^-21 and no more. They are
+// also the ones that a bare name means.
+#define FAST_LOG(name) \
+  MATHS1(name, x < 0.5f || x > 2 ? __builtin_##name##f(x) : rint(__builtin_##name##f(x) * 0x1p20f) * 0x1p-20f)
+FAST_LOG(log) FAST_LOG(log2)
+
+namespace precise {
+using namespace metal;
+LIBM1(log) LIBM1(log2)
+}
 namespace fast { using namespace metal; }
 
 }  // namespace metal
@@ -131,6 +140,7 @@ namespace fast { using namespace metal; }
 #undef MATHS3
 #undef LIBM1
 #undef LIBM2
+#undef FAST_LOG
 #undef TEST
 #undef WIDTH
 #undef BITS
