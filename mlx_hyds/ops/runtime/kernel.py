@@ -37,8 +37,8 @@ class Kernel:
     """One instance of metal/NAME.metal.
 
     Numbers become `constexpr` constants, dtypes and strings become type aliases, and `macros` are
-    defined as given. Floats are allowed, unlike in MLX's templates, and nothing is spelled out
-    again at each call.
+    defined as given, ahead of the headers. Floats are allowed, unlike in MLX's templates, and
+    nothing is spelled out again at each call.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class Kernel:
         self.name, self.inputs, self.outputs = name, inputs, outputs
         headers, helpers, self._body = _read(SOURCES / f"{name}.metal")
         lines = [_declare(*constant) for constant in constants.items()]
-        lines += [f"#define {macro} {text}" for macro, text in (macros or {}).items()]
-        self._header = "\n".join([headers, *lines, helpers, ""])
+        defines = [f"#define {macro} {text}" for macro, text in (macros or {}).items()]
+        self._header = "\n".join([*defines, headers, *lines, helpers, ""])
         text = " ".join([self._header, self._body, *inputs, *outputs])
         self.digest = hashlib.sha256(text.encode()).hexdigest()
         # MLX names a compiled function after its template arguments, so this keeps instances apart.
