@@ -41,7 +41,7 @@ def prefilled(model, tokens):
 def draft_logits(model, cache, token, drafts):
     """[drafts, vocabulary]: what the drafter's choices are made from, if it chooses `drafts`."""
     state, seen = copy.deepcopy(cache[0]), []
-    state.settle(model.forward)
+    state.recompute_pending(model.forward)
 
     def choose(logits, position):
         seen.append(logits[0, 0])

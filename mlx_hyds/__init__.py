@@ -10,7 +10,11 @@ with contextlib.suppress(ModuleNotFoundError):
 
     mlx_hyds_boot.watch()
 
-_PUBLIC = {"convert": "converter.convert", "Conversation": "tools.conversation"}
+_PUBLIC = {
+    "convert": "converter.convert",
+    "Conversation": "tools.conversation",
+    "parse_reply": "chat.parser",
+}
 
 
 def __getattr__(name: str) -> Any:

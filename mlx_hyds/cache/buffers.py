@@ -19,7 +19,10 @@ class Packing(NamedTuple):
 
 
 def capacity_for(rows: int) -> int:
-    """Few distinct sizes, so that MLX's pool can reuse them, and at most an eighth too many."""
+    """The size of a tape for so many rows, at most an eighth too large.
+
+    There are few distinct sizes, so that MLX's pool can reuse them.
+    """
     step = min(max(1 << rows.bit_length() >> 4, 256), 8192)
     return (rows // step + 1) * step
 
@@ -37,7 +40,7 @@ def _written(parts: list[mx.array], slots: mx.array, pieces: Sequence[mx.array])
 
 @dataclass
 class Tape:
-    """Keeps everything: `rows` rows for every `per` positions. It grows in steps."""
+    """A buffer that keeps everything: `rows` rows for every `per` positions. It grows in steps."""
 
     parts: list[mx.array]  # the values or, if packed, their codes, scales and biases
     per: int = 1
@@ -60,8 +63,8 @@ class Tape:
             self.parts = [resized(part, capacity_for(needed)) for part in self.parts]
 
     def release(self, positions: int) -> None:
-        """Gives back the room past `positions`, if that is most of it."""
-        if 2 * (rows := capacity_for(self.rows_for(positions))) <= self.parts[0].shape[1]:
+        """Gives back the room past the capacity that `positions` need."""
+        if (rows := capacity_for(self.rows_for(positions))) < self.parts[0].shape[1]:
             self.parts = [mx.contiguous(part[:, :rows]) for part in self.parts]
 
     def write(self, slots: mx.array, values: mx.array) -> None:
@@ -83,7 +86,7 @@ class Tape:
 
 @dataclass
 class Ring:
-    """Keeps the latest positions only: position p is at row p % N."""
+    """A buffer that keeps the latest positions only: position p is at row p % N."""
 
     parts: list[mx.array]  # just one
 

@@ -1,9 +1,10 @@
 """A model's whole attention state, for one row or a batch."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 
@@ -11,31 +12,43 @@ from mlx_hyds.cache.buffers import SLACK, Packing, Ring, Tape, cropped, mapped, 
 from mlx_hyds.cache.step import DRAFTER, SNAPSHOTS, Step, Store
 from mlx_hyds.errors import InputError
 
-T = TypeVar("T")
 SNAPSHOT_INTERVAL = 2048
+MAX_RESUME_POINTS = 4  # a row's; each takes as much memory as its rings
 TOKENS = "tokens"
+
+
+class ResumePoint(NamedTuple):
+    """A row's rings [1, N, D] by name, from which it can continue at any of `positions`."""
+
+    positions: range
+    rings: dict[str, mx.array]
 
 
 @dataclass
 class Row:
+    """How far one row of a cache has come."""
+
     computed: int = 0  # positions that the buffers hold
-    owed: int = 0  # positions after those whose ids are kept, to be replayed by the next call
-    floor: int = 0  # the earliest position from which the rings can continue
-    replayable: bool = True  # false once fed embeddings, which ids cannot reproduce
+    pending: int = 0  # later positions whose ids are kept, for the next call to recompute
+    min_rewind: int = 0  # the earliest position from which the rings can continue
+    recomputable: bool = True  # false once fed embeddings, which ids cannot reproduce
+    resume_points: tuple[ResumePoint, ...] = ()  # oldest first; they are never saved
 
     @property
     def length(self) -> int:
-        return self.computed + self.owed
+        return self.computed + self.pending
 
 
 class Cache:
+    """Buffers indexed by position, and an offset for each row."""
+
     def __init__(self, snapshot_interval: int = SNAPSHOT_INTERVAL) -> None:
         self.store = Store(snapshot_interval)
         self.rows = [Row()]
-        self.owner: str | None = None  # tells the model that filled it from any other
+        self.owner: str | None = None  # the identity of the model that filled it
         self.unpadded: list[int] | None = None  # tokens still to come in a right-padded batch
-        # Where the draft engine keeps what it has run ahead. Any change to the cache clears it.
-        self.memo: object = None
+        # Where the look-ahead keeps the logits of its drafts. Any change to the cache clears it.
+        self.lookahead: object = None
 
     def arrays(self) -> list[mx.array]:
         return [part for buffer in self.store.buffers.values() for part in buffer.parts]
@@ -52,15 +65,15 @@ class Cache:
             return [length] * len(self.rows)
         return [min(left, length) for left in self.unpadded]
 
-    def advance(
-        self,
-        forward: Callable[[Step], T],
-        shape: Sequence[int],
-        tokens: mx.array | None,
-        replayable: bool = True,
-    ) -> T:
-        """Runs `forward` on the next positions, which are [B, L] in `shape`. Nothing is owed."""
-        self.memo = None
+    @contextmanager
+    def advancing(
+        self, shape: Sequence[int], tokens: mx.array | None, recomputable: bool = True
+    ) -> Iterator[Step]:
+        """The step for the next positions, [B, L] in `shape`. They count once the block has ended.
+
+        No row may have pending positions. An exception leaves the cache as it was.
+        """
+        self.lookahead = None
         batch, length = shape[:2]
         if batch != len(self.rows):
             if self.store.buffers:
@@ -70,43 +83,67 @@ class Cache:
         step = Step([row.computed for row in self.rows], length, tokens, self.store, lengths)
         ids = mx.zeros((batch, length), mx.uint32) if tokens is None else tokens.astype(mx.uint32)
         step.tape(TOKENS, ids[..., None], packable=False)
-        # Counted first: if `forward` is interrupted, the rings may be overwritten all the same.
-        for row, count in zip(self.rows, lengths, strict=True):
-            row.floor = max(row.floor, row.computed + count - SLACK)
+        # A long step replaces each ring instead of writing to it, so the old ones are free to keep.
+        rings = [(ring, ring.parts) for ring in self._rings().values()] if length > SLACK else []
         try:
-            result = forward(step)
+            yield step
         except BaseException:
-            self.trim(0)
+            for ring, parts in rings:
+                ring.parts = parts
+            if length <= SLACK:
+                self._overwrite(lengths)
             raise
+        self._overwrite(lengths)
         for row, count in zip(self.rows, lengths, strict=True):
             row.computed += count
-            row.replayable &= replayable
+            row.recomputable &= recomputable
         if self.unpadded is not None:
             self.unpadded = [left - n for left, n in zip(self.unpadded, lengths, strict=True)]
-        return result
+
+    def _overwrite(self, lengths: Sequence[int]) -> None:
+        """Notes that the rings' oldest rows gave way to so many new positions."""
+        for row, count in zip(self.rows, lengths, strict=True):
+            row.min_rewind = max(row.min_rewind, row.computed + count - SLACK)
+
+    def add_resume_point(self) -> None:
+        """Keeps the rings of a one-row cache, so that a trim back to here recomputes nothing."""
+        (row,) = self.rows
+        rings = {name: copy.copy(ring.parts[0]) for name, ring in self._rings().items()}
+        if rings and row.computed:
+            points = [each for each in row.resume_points if row.computed not in each.positions]
+            points.append(ResumePoint(range(row.min_rewind, row.computed + 1), rings))
+            if len(points) > MAX_RESUME_POINTS:
+                del points[1]  # the first is likely the end of a system prompt, which chats share
+            row.resume_points = tuple(points)
 
     def is_trimmable(self) -> bool:
-        return all(row.replayable for row in self.rows) or not self._rewinds()
+        return all(row.recomputable for row in self.rows) or not self._rewinds()
 
     def trim(self, n: int) -> int:
         """Forgets the last `n` positions of every row, exactly, for any `n`."""
         if n < 0:
             raise InputError(f"cannot trim {n} tokens")
-        self.memo = None
+        self.lookahead = None
         longest = max(row.length for row in self.rows)
         for index, row in enumerate(self.rows):
             target = max(row.length - n, 0)
-            if target < row.floor and self._rewinds():
+            if row.resume_points:
+                row.resume_points = tuple(
+                    ResumePoint(range(at.start, min(at.stop, target + 1)), rings)
+                    for at, rings in row.resume_points
+                    if at.start <= target
+                )
+            if target < row.min_rewind:
                 self._rewind(index, target)
             row.computed = min(row.computed, target)
-            row.owed = target - row.computed
-            row.floor = min(row.floor, row.computed)
+            row.pending = target - row.computed
+            row.min_rewind = min(row.min_rewind, row.computed)
         if n > SLACK:
             self._release()
         return min(n, longest)
 
     def _release(self) -> None:
-        """The server starts each new chat from a trimmed copy of another, however long that is."""
+        """Frees the tapes' unused room: a new chat may start as a trimmed copy of a long one."""
         longest = max(row.length for row in self.rows)
         for buffer in self.store.buffers.values():
             if isinstance(buffer, Tape):
@@ -117,14 +154,25 @@ class Cache:
         return {name: ring for name, ring in self.store.buffers.items() if isinstance(ring, Ring)}
 
     def _rewinds(self) -> bool:
-        """A drafter's rings alone are not worth a replay: a stale row only makes a poorer draft."""
+        """Whether a long trim must restore rings. A drafter's stale row only spoils a draft."""
         return any(not name.startswith(DRAFTER) for name in self._rings())
 
     def _rewind(self, index: int, target: int) -> None:
-        """Puts a row's rings back as they were at the last snapshot up to `target`."""
+        """Puts a row's rings back to the latest resume point or snapshot up to `target`."""
         row, interval = self.rows[index], self.store.snapshot_interval
-        position = target // interval * interval
-        if not row.replayable and position < target:
+        position = target // interval * interval if self._rewinds() else target
+        points = [each for each in row.resume_points if each.positions[-1] >= position]
+        if points:
+            positions, rings = max(points, key=lambda each: each.positions[-1])
+            for name, ring in self._rings().items():
+                if name in rings:
+                    ring.parts[0][index] = rings[name][0]
+            mx.eval(self.arrays())
+            row.computed, row.min_rewind = positions[-1], positions.start
+            return
+        if not self._rewinds():
+            return
+        if not row.recomputable and position < target:
             raise InputError("a cache that was fed embeddings cannot be trimmed this far")
         for name, ring in self._rings().items():
             snapshots = self.store.buffers.get(name + SNAPSHOTS)
@@ -134,18 +182,19 @@ class Cache:
                 slots = mx.arange(position - count, position) % ring.size
                 ring.parts[0][index, slots] = snapshots.parts[0][index, end - count : end]
         mx.eval(self.arrays())  # the next call may come from another thread
-        row.computed = row.floor = position
+        row.computed = row.min_rewind = position
 
-    def settle(self, forward: Callable[[Step], object]) -> None:
-        """Replays what a long trim left owing, each row alone so that no other row pays."""
-        if not any(row.owed for row in self.rows):
+    def recompute_pending(self, forward: Callable[[Step], object]) -> None:
+        """Runs the positions that a long trim left pending, each row alone so that no other pays."""
+        if not any(row.pending for row in self.rows):
             return
         singles = [self.select([index]) for index in range(len(self.rows))]
         for single in singles:
-            if (row := single.rows[0]).owed:
+            if (row := single.rows[0]).pending:
                 ids = single.tokens()[None, row.computed :]
-                row.owed = 0
-                single.advance(forward, ids.shape, ids)
+                row.pending = 0
+                with single.advancing(ids.shape, ids) as step:
+                    forward(step)
         self.become(self.joined(singles))
         mx.async_eval(self.arrays())  # on several ranks, its collectives must not mix with the next
 
@@ -155,12 +204,16 @@ class Cache:
             for buffer in self.store.buffers.values():
                 if isinstance(buffer, Tape):
                     buffer.pack(packing)
-            self.store.packing, self.memo = packing, None
+            self.store.packing, self.lookahead = packing, None
 
     def select(self, rows: Sequence[int]) -> Self:
         """A separate cache of these rows, no longer than they need."""
-        chosen = type(self)(self.store.snapshot_interval)
-        chosen.owner, chosen.store.packing = self.owner, self.store.packing
+        chosen = copy.copy(self)
+        chosen.store, chosen.unpadded, chosen.lookahead = (
+            replace(self.store, buffers={}),
+            None,
+            None,
+        )
         chosen.rows = [replace(self.rows[index]) for index in rows]
         longest = max((row.length for row in chosen.rows), default=0)
         whole, index = list(rows) == list(range(len(self.rows))), mx.array(list(rows), mx.int32)
@@ -194,5 +247,6 @@ class Cache:
         return first
 
     def become(self, other: Self) -> None:
+        """Takes over the contents of `other`, for callers that hold this object."""
         self.store, self.rows, self.owner = other.store, other.rows, other.owner
-        self.memo = None
+        self.lookahead = None

@@ -1,7 +1,6 @@
 """A cache as a JSON header followed by arrays, which is a form that mlx-lm can save."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +10,15 @@ from mlx_hyds.cache.cache import Cache, Row
 from mlx_hyds.cache.step import Store
 from mlx_hyds.errors import InputError
 
-FORMAT_VERSION = 1
+# Version 2 has the same layout as 1. Its owner is an identity that covers all weights and adapters.
+FORMAT_VERSION = 2
+# The header's names for a `Row`'s fields.
+_ROW_FIELDS = {
+    "computed": "computed",
+    "owed": "pending",
+    "floor": "min_rewind",
+    "replayable": "recomputable",
+}
 
 
 def _describe(buffer: Buffer) -> list[int] | None:
@@ -25,7 +32,9 @@ def flatten(cache: Cache) -> list[Any]:
         "owner": cache.owner,
         "snapshot_interval": store.snapshot_interval,
         "packing": store.packing,
-        "rows": [asdict(row) for row in cache.rows],
+        "rows": [
+            {key: getattr(row, name) for key, name in _ROW_FIELDS.items()} for row in cache.rows
+        ],
         "buffers": {name: _describe(buffer) for name, buffer in store.buffers.items()},
     }
     arrays = [part for buffer in store.buffers.values() for part in cropped(buffer, longest).parts]
@@ -34,7 +43,7 @@ def flatten(cache: Cache) -> list[Any]:
 
 def restore(cache: Cache, state: list[Any]) -> None:
     header, arrays = json.loads(state[0]), iter(state[1:])
-    if header["version"] != FORMAT_VERSION:
+    if header["version"] not in (1, FORMAT_VERSION):
         raise InputError(
             f"this prompt cache has format {header['version']}; upgrade mlx_hyds to read it"
         )
@@ -47,6 +56,8 @@ def restore(cache: Cache, state: list[Any]) -> None:
             per, rows, packable = layout
             parts = [mx.array(next(arrays)) for _ in range(3 if packable and packing else 1)]
             store.buffers[name] = Tape(parts, per, rows, packable, packing if packable else None)
-    cache.store, cache.owner, cache.memo = store, header["owner"], None
-    cache.rows = [Row(**row) for row in header["rows"]]
+    cache.store, cache.owner, cache.lookahead = store, header["owner"], None
+    cache.rows = [
+        Row(**{name: row[key] for key, name in _ROW_FIELDS.items()}) for row in header["rows"]
+    ]
     mx.eval(cache.arrays())  # the file may be replaced, and the next call be on another thread

@@ -1,7 +1,7 @@
 """Decides where the next drafts come from and how many there are, by what has been measured.
 
-There is no schedule of retries. Measurements fade, what is unknown is estimated kindly, and so
-whatever has lost is tried again after a while, the sooner the less it lost.
+There is no schedule of retries. Measurements decay toward optimistic priors, so a source or depth
+that has lost is tried again after a while: the sooner, the less it lost.
 """
 
 from collections import defaultdict, deque
@@ -24,7 +24,7 @@ TIMINGS_KEPT = 5
 
 
 class DraftSource(Enum):
-    """In the order that a fixed depth prefers them."""
+    """Where drafts come from, in the order that a fixed depth prefers them."""
 
     LONG_MATCH = 0
     DRAFTER = 1
@@ -41,15 +41,15 @@ STEP = DraftPlan(None, 0)
 
 @dataclass
 class AcceptanceEstimate:
-    """Of a draft at one depth being accepted, given that those before it were."""
+    """The chance of a draft at one depth being accepted, given that those before it were."""
 
     accepted: float = 0.0
     tried: float = 0.0
     updated: int = 0
 
-    def chance(self, now: int, hope: float) -> float:
+    def chance(self, now: int, prior: float) -> float:
         left = DECAY ** (now - self.updated)
-        return (self.accepted * left + hope * PRIOR_WEIGHT) / (self.tried * left + PRIOR_WEIGHT)
+        return (self.accepted * left + prior * PRIOR_WEIGHT) / (self.tried * left + PRIOR_WEIGHT)
 
     def add(self, now: int, accepted: bool) -> None:
         left = DECAY ** (now - self.updated)
@@ -60,7 +60,7 @@ class AcceptanceEstimate:
 class DraftPolicy:
     def __init__(self) -> None:
         self.tokens = 0  # decoded so far, which is the age that measurements fade by
-        self._odds: dict[tuple[DraftSource, int], AcceptanceEstimate] = defaultdict(
+        self._acceptance: dict[tuple[DraftSource, int], AcceptanceEstimate] = defaultdict(
             AcceptanceEstimate
         )
         self._timings: dict[tuple[int, bool, int], deque[tuple[int, float]]] = {}
@@ -80,7 +80,7 @@ class DraftPolicy:
         for source, deepest in offers.items():
             tokens, reached, chance = 1.0, 1.0, PRIOR_ACCEPTANCE
             for depth, seconds in enumerate(self._estimates(source, deepest, context, step), 1):
-                chance = self._odds[source, depth].chance(self.tokens, hope=chance)
+                chance = self._acceptance[source, depth].chance(self.tokens, prior=chance)
                 reached *= chance
                 tokens += reached
                 speeds[DraftPlan(source, depth)] = tokens / seconds
@@ -89,7 +89,7 @@ class DraftPolicy:
     def judged(self, plan: DraftPlan, accepted: int) -> None:
         assert plan.source is not None
         for depth in range(1, min(accepted + 1, plan.depth) + 1):
-            self._odds[plan.source, depth].add(self.tokens, depth <= accepted)
+            self._acceptance[plan.source, depth].add(self.tokens, depth <= accepted)
 
     def timed(self, plan: DraftPlan, context: int, seconds: float) -> None:
         timings = self._timings.setdefault(_timing_key(plan, context), deque(maxlen=TIMINGS_KEPT))
@@ -104,7 +104,7 @@ class DraftPolicy:
     def _estimates(
         self, source: DraftSource, deepest: int, context: int, step: float
     ) -> list[float]:
-        """Seconds a round at each depth from 1 on: measured, in between, or hoped for."""
+        """Seconds a round at each depth from 1 on: measured, in between, or assumed."""
         known = {0: step}
         for depth in range(1, MAX_DRAFTS + 1):
             if (seconds := self.seconds(DraftPlan(source, depth), context)) is not None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 
 from mlx_hyds.cache import Cache
-from mlx_hyds.draft.lookahead import Lookahead, propose
+from mlx_hyds.draft.lookahead import Lookahead
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
+from mlx_hyds.draft.speculator import propose
+from mlx_hyds.models.drafter import Choose
 from mlx_hyds.models.network import Network
 from mlx_hyds.parallel.pipeline import Group, from_first_rank
 
@@ -15,6 +17,8 @@ STEPS_UNASKED = 8
 
 
 class FirstRankPolicy(DraftPolicy):
+    """Gives every rank the plans that rank 0 chooses."""
+
     def __init__(self, group: Group) -> None:
         super().__init__()
         self.group, self._ask_from = group, 0
@@ -32,11 +36,16 @@ class FirstRankPolicy(DraftPolicy):
 
 def ranked_engine(group: Group, *, pipeline: bool) -> Lookahead:
     def from_the_last_stage(
-        network: Network, cache: Cache, token: mx.array, plan: DraftPlan, found: Sequence[int]
+        network: Network,
+        cache: Cache,
+        token: mx.array,
+        plan: DraftPlan,
+        found: Sequence[int],
+        choose: Choose,
     ) -> mx.array:
         if group.rank():  # it has no drafter
             return from_first_rank(mx.zeros((1, 1 + plan.depth), mx.uint32), group)
-        return from_first_rank(propose(network, cache, token, plan, found), group)
+        return from_first_rank(propose(network, cache, token, plan, found, choose), group)
 
     engine = Lookahead()
     engine.policy = FirstRankPolicy(group)

@@ -154,7 +154,6 @@ class Network(nn.Module):
         assert given is not None
         if cache is None:
             return self.forward(Step([0] * len(given), given.shape[1], tokens), embeddings)
-        cache.settle(self.forward)
-        return cache.advance(
-            lambda step: self.forward(step, embeddings), given.shape, tokens, embeddings is None
-        )
+        cache.recompute_pending(self.forward)
+        with cache.advancing(given.shape, tokens, embeddings is None) as step:
+            return self.forward(step, embeddings)

@@ -1,6 +1,6 @@
 """mlx-lm's cache protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import mlx.core as mx
@@ -11,9 +11,12 @@ from mlx_hyds.errors import InputError
 
 
 class HydsCache(Cache):
-    """Saved prompt caches name this class, so its name must stay."""
+    """A `Cache` with the methods that mlx-lm calls. Saved caches name it, so its name must stay."""
 
     unchecked: mx.array | None = None  # the last step's ids, if it was a decoding step
+    # In a pipeline, the bytes of a row of so many tokens on all stages. mlx-lm's server evicts by
+    # size, and ranks that kept different prompts would fall out of step.
+    whole_row_bytes: Callable[[int], int] | None = None
 
     @property
     def offset(self) -> int:
@@ -27,6 +30,8 @@ class HydsCache(Cache):
 
     @property
     def nbytes(self) -> int:
+        if self.whole_row_bytes is not None and not self.empty():
+            return len(self.rows) * self.whole_row_bytes(self.offset)
         return sum(array.nbytes for array in self.arrays())
 
     @property
@@ -50,6 +55,11 @@ class HydsCache(Cache):
             raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
         self.pack(Packing(group_size, bits))
         return self
+
+    def select(self, rows: Sequence[int]) -> Self:
+        chosen = super().select(rows)
+        chosen.unchecked = None
+        return chosen
 
     @classmethod
     def merge(cls, caches: Sequence[Self]) -> Self:

@@ -1,9 +1,8 @@
 """The model as stock mlx-lm sees it."""
 
-import hashlib
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -11,11 +10,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hyds.cache import Step
-from mlx_hyds.cache.buffers import capacity_for
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
+from mlx_hyds.models.budget import CacheSize
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
@@ -24,6 +23,7 @@ from mlx_hyds.offload.streaming import is_routed
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
 from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.identity import Identity, version_1_identity
 from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import as_parameters, prepare_config, quantize_like
 
@@ -37,10 +37,13 @@ class ModelArgs:
 
 
 class Model(Network):
+    """A network with mlx-lm's loading hooks, checks of its input, and look-ahead drafting."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
         self.drafting = Lookahead()
+        self._identity = Identity()
         self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: list[Pool] = []  # if the experts stream from the disk
@@ -73,6 +76,8 @@ class Model(Network):
         if call := loading():
             quantize_like(self, weights)
         super().load_weights(list(weights.items()), strict)
+        if call:
+            self._identity.note_checkpoint(self, call.folder)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
         if call and self.source and not call.lazy:
@@ -97,17 +102,26 @@ class Model(Network):
 
     def make_cache(self) -> list[HydsCache]:
         """The first holds everything. The rest are there because mlx-lm counts one per layer."""
-        kind = HydsCache if self.stage is None else _stage_cache(self.config)
-        return [kind(self.config.snapshot_interval) for _ in self.layers]
+        return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Tells checkpoints apart, but not the quantizations of one: the last norm is in all."""
-        norm = self.model.norm.weight
-        digest = hashlib.sha256(bytes(memoryview(norm.astype(mx.float32)))).hexdigest()[:12]
-        dtype = str(norm.dtype).rpartition(".")[2]
-        layers = self.stage.layers if self.stage else range(self.config.num_hidden_layers)
-        return f"{self.model_type}, layers {layers[0]} to {layers[-1]}, {dtype}, {digest}"
+    def identity(self) -> str:
+        """Equal for two models only if a cache of one is right for the other."""
+        return self._identity.of(self, self._own_layers())
+
+    def _own_layers(self) -> range:
+        return self.stage.layers if self.stage else range(self.config.num_hidden_layers)
+
+    def claim(self, cache: HydsCache) -> None:
+        """Marks a cache as this model's, or refuses one that other weights have filled."""
+        identity = self.identity()
+        foreign = cache.owner not in (None, identity) and not cache.empty()
+        if foreign and cache.owner != version_1_identity(self, self._own_layers()):
+            raise InputError(
+                f"the cache is from another model or adapter ({cache.owner}), not this ({identity})"
+            )
+        cache.owner = identity
+        if self.stage is not None:
+            cache.whole_row_bytes = CacheSize(self.config)
 
     def __call__(  # type: ignore[override]
         self,
@@ -124,7 +138,7 @@ class Model(Network):
             raise InputError("the prompt is empty")
         if inputs is not None and (inputs.ndim != 2 or not mx.issubdtype(inputs.dtype, mx.integer)):
             raise InputError(f"expected integer token ids [batch, length], got {inputs.shape}")
-        state = None if cache is None else self._own(cache)
+        state = None if cache is None else self._own(cache, decoding=given.shape[1] == 1)
         self._check_context(given.shape[1], state)
         if inputs is not None and not self.training:  # a compiled training step has no values
             self._check_ids(inputs, state)
@@ -137,15 +151,13 @@ class Model(Network):
         alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None
         return self.draft_depth != 0 and alone
 
-    def _own(self, cache: list[HydsCache]) -> HydsCache:
+    def _own(self, cache: list[HydsCache], decoding: bool) -> HydsCache:
         state = cache[0] if cache else None
         if not isinstance(state, HydsCache):
             raise InputError(f"the cache is from another model: it is a {type(state).__name__}")
-        if state.owner not in (None, self.fingerprint):
-            raise InputError(
-                f"the cache is from another model ({state.owner}), not this ({self.fingerprint})"
-            )
-        state.owner = self.fingerprint
+        continues = decoding and state.unchecked is not None  # a run of one-token calls
+        if not continues or state.owner != self._identity.latest:
+            self.claim(state)
         return state
 
     def _check_context(self, length: int, cache: HydsCache | None) -> None:
@@ -181,16 +193,3 @@ class Model(Network):
                 raise InputError(
                     f"token id {token} is outside the vocabulary of {self.config.vocab_size:,}"
                 )
-
-
-def _stage_cache(config: Config) -> type[HydsCache]:
-    """Reports the size of the whole pipeline's cache, which all stages agree on.
-
-    mlx-lm's server evicts by size, and ranks that kept different prompts would fall out of step.
-    """
-
-    def nbytes(cache: HydsCache) -> int:
-        rows = 0 if cache.empty() else len(cache.rows)
-        return rows * config.cache_bytes(capacity_for(cache.offset))
-
-    return type(HydsCache.__name__, (HydsCache,), {"nbytes": property(nbytes)})

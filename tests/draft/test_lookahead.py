@@ -167,7 +167,7 @@ def test_an_interrupted_round_loses_nothing(model_type, kind, monkeypatch):
     cache = prefilled(model, TEXT[:30])
     feed(model, cache, TEXT[30:32])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("mlx_hyds.draft.lookahead._submit", interrupt)
+        patch.setattr("mlx_hyds.draft.speculator._submit", interrupt)
         feed(model, cache, [9])
     expected = model(mx.array([TEXT[:35]]))[:, 32:]
     assert relative_error(feed(model, cache, TEXT[32:35]), expected) < 2e-5

@@ -119,7 +119,7 @@ def test_only_rounds_wait_for_the_gpu_and_once_a_token(setting, waits, monkeypat
         monkeypatch.setattr(mx.array, name, lambda x, f=original: read.append(id(x)) or f(x))
     monkeypatch.setattr(mx, "eval", read.append)
     for position in range(1, 20):
-        token, run = mx.array([[position]]), machine.memory.memo
+        token, run = mx.array([[position]]), machine.memory.lookahead
         finished = [machine.memory.unchecked, run and run.round and run.round.ids]
         read.clear()
         machine(token, [machine.memory])

@@ -90,7 +90,7 @@ def test_hy4_never_replays_and_a_long_trim_costs_its_drafter_one_row():
     cache[0].trim(20)
     assert error_from_cold(model, cache, TEXT[:80]) < 2e-5
     cache[0].trim(50)
-    assert cache[0].rows[0].owed == 0
+    assert cache[0].rows[0].pending == 0
     model(mx.array([OTHER[:10]]), cache)
     warm, cold = (
         each[0].store.buffers["drafter.0.entries"].parts[0][0, 1:40]

@@ -11,15 +11,13 @@ from mlx_hyds.cache.step import DRAFTER, Step, Store
 from mlx_hyds.models import config_fields
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
-from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.models.deepseek_v4.config import DSPARK_STAGES, DeepseekV4Config
 from mlx_hyds.models.drafter import Choose, Drafter, DraftStep, Mtp, likeliest
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.matrix import Matrix
-
-DSPARK_STAGES = 3
 
 
 class MtpAttention(SlidingAttention):
