@@ -1,21 +1,29 @@
-"""A repository on the Hugging Face hub, read by byte range so that no shard touches the disk."""
+"""A repository on the Hugging Face hub, read by byte range so that no shard touches the disk.
+
+The hub *resolves* a shard's name to a signed address on its CDN. It allows 3,000 resolves in five
+minutes, and a release is 100,000 ranges. An address is good for an hour, but if the resolve had a
+`Range` header, then for that range alone. So each file is resolved without one, and its address is
+used until the CDN refuses it.
+"""
 
 import contextlib
-import functools
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff, httpx
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mlx_hyds.checkpoint.files import Files, LocalFiles, read_file_into
+from mlx_hyds.checkpoint.retries import Retries, describe
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 
-RETRIES = 6  # in a row without one new byte; the pauses between them double
-FIRST_PAUSE = 0.5
+MAX_REDIRECTS = 10
+MAX_REFUSALS = 3  # of one read by the CDN, each at a new address, without a byte in between
 
 
 def open_files(path_or_repo: str | Path, revision: str | None = None) -> Files:
@@ -30,29 +38,39 @@ def open_files(path_or_repo: str | Path, revision: str | None = None) -> Files:
     return HubFiles(str(path_or_repo), revision)
 
 
+@dataclass(frozen=True, eq=False)
+class _Address:
+    """Where a file's bytes are served, as one resolve found."""
+
+    url: str
+    size: int
+    on_hub: bool  # only the hub itself may see the user's token
+
+
 class HubFiles(Files):
     """One commit of a repository. What the user's cache holds of it is read from there."""
 
     def __init__(self, repo: str, revision: str | None = None) -> None:
         self.name, self._revision = repo, revision
         self.small_files_read: list[str] = []
-        self._locations: dict[str, str] = {}
-        self._closed = threading.Event()
-        self._remote_size = functools.cache(self._ask_size)
+        self._addresses: dict[str, _Address] = {}
+        self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._retries = Retries()
         with explained(repo):
-            self.commit, self._files = self._look_up()
+            self.commit, self._files = self._retries.run(self._look_up)
 
     def _look_up(self) -> tuple[str, list[str]]:
+        """The commit and its files. With no network, they come from the cache or fail at once."""
         try:
-            api = hub.HfApi()
-            info = api.model_info(
+            info = hub.HfApi().model_info(
                 self.name, revision=self._revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
             )
         except (httpx.TransportError, errors.OfflineModeIsEnabled):
             config = hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
             if not isinstance(config, str):
-                raise
-            snapshot = Path(config).parent
+                with explained(self.name):  # here, so that it is not retried
+                    raise
+            snapshot = Path(str(config)).parent
             held = [path for path in snapshot.rglob("*") if path.is_file()]
             return snapshot.name, [path.relative_to(snapshot).as_posix() for path in held]
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
@@ -77,83 +95,104 @@ class HubFiles(Files):
 
     def download(self, file: str) -> None:
         """Put a file into the user's cache."""
+
+        def request() -> None:
+            try:
+                hub.hf_hub_download(self.name, file, revision=self._revision)
+            except errors.LocalEntryNotFoundError as error:  # its word for a hub that is down
+                raise error.__cause__ or error from None
+
         with explained(self.describe(file)):
-            hub.hf_hub_download(self.name, file, revision=self._revision)
+            self._retries.run(request)
 
     def size(self, file: str) -> int:
-        return path.stat().st_size if (path := self.cached(file)) else self._remote_size(file)
-
-    def _ask_size(self, file: str) -> int:
-        failures = 0
+        if path := self.cached(file):
+            return path.stat().st_size
         with explained(self.describe(file)):
-            while True:
-                try:
-                    return hub.get_hf_file_metadata(self._url(file)).size or 0
-                except httpx.HTTPError as error:
-                    failures = self._pause_or_raise(error, failures)
-
-    def _pause_or_raise(self, error: httpx.HTTPError, failures: int) -> int:
-        """Wait before another attempt, if one could help, and count the failure."""
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        passing = status is None or status in (408, 429) or status >= 500
-        if not passing or failures == RETRIES or self._closed.wait(FIRST_PAUSE * 2**failures):
-            raise error
-        return failures + 1
+            return self._retries.run(lambda: self._address(file)).size
 
     def close(self) -> None:
-        self._closed.set()
-
-    def _url(self, file: str) -> str:
-        return hub.hf_hub_url(self.name, file, revision=self.commit)
+        self._retries.cancel()
 
     def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
         if path := self.cached(file):
             read_file_into(path, offset, buffer)
             return
-        done = failures = 0
-        with explained(self.describe(file)):
-            while done < len(buffer):
-                try:
-                    for chunk in self._stream(file, offset + done, len(buffer) - done):
-                        if self._closed.is_set():
-                            raise httpx.ReadError("nobody waits for these bytes any more")
-                        buffer[done : done + len(chunk)] = chunk
-                        done, failures = done + len(chunk), 0
-                except httpx.HTTPError as error:
-                    failures = self._pause_or_raise(error, failures)
+        done = refusals = 0
 
-    def _stream(self, file: str, offset: int, length: int) -> Iterator[bytes]:
-        # The hub limits how often it redirects to its storage, and a release is 100,000 ranges.
-        # So the signed address is used until it expires. Only the hub itself sees the token.
-        url, location = self._url(file), self._locations.get(file)
+        def read_the_rest() -> None:
+            nonlocal done, refusals
+            while done < len(buffer):
+                address = self._address(file)
+                try:
+                    for chunk in self._stream(file, address, offset + done, len(buffer) - done):
+                        if self._retries.cancelled:
+                            return
+                        buffer[done : done + len(chunk)] = chunk
+                        done, refusals = done + len(chunk), 0
+                except errors.HfHubHTTPError as error:
+                    refusals += (expired := error.response.status_code in (400, 401, 403, 410))
+                    if address.on_hub or not expired or refusals == MAX_REFUSALS:
+                        raise
+                    self._address(file, expired=address)
+
+        with explained(self.describe(file)):
+            self._retries.run(read_the_rest, progress=lambda: done)
+
+    def _address(self, file: str, expired: _Address | None = None) -> _Address:
+        """The file's address. Of all the threads that find it missing or expired, one resolves."""
+        with self._resolving[file]:
+            if self._addresses.get(file) is expired:
+                self._addresses.pop(file, None)
+            if file not in self._addresses:
+                self._addresses[file] = _resolve(
+                    hub.hf_hub_url(self.name, file, revision=self.commit)
+                )
+            return self._addresses[file]
+
+    def _stream(self, file: str, address: _Address, offset: int, length: int) -> Iterator[bytes]:
         span = f"{offset}-{offset + length - 1}"
-        headers = build_hf_headers(token=False if location else None)
-        headers |= {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-        with http_stream_backoff(
-            "GET",
-            location or url,
-            headers=headers,
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            retry_on_exceptions=(),
-            retry_on_status_codes=429,  # the library knows how long a rate limit lasts
-        ) as response:
-            if location and response.is_client_error:
-                self._locations.pop(file, None)
-                return
-            hub.utils.hf_raise_for_status(response)
-            whole = offset == 0 and response.status_code == 200 and length == self.size(file)
-            if not (
-                whole or response.headers.get("Content-Range", "").startswith(f"bytes {span}/")
-            ):
+        headers = _headers(address.on_hub) | {"Range": f"bytes={span}"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with hub.get_session().stream(
+            "GET", address.url, headers=headers, timeout=timeout
+        ) as reply:
+            hf_raise_for_status(reply)
+            whole = reply.status_code == 200 and (offset, length) == (0, address.size)
+            if not (whole or reply.headers.get("Content-Range", "").startswith(f"bytes {span}/")):
                 raise InputError(
                     f"the server did not send bytes {span} of {self.describe(file)}: "
                     "download the repository with `hf download`, then run this again"
                 )
-            if response.url.netloc != httpx.URL(url).netloc:
-                self._locations[file] = str(response.url)
-            yield from response.iter_bytes()
-            if not response.num_bytes_downloaded:
+            yield from reply.iter_bytes()
+            if not reply.num_bytes_downloaded:
                 raise httpx.ReadError("the reply was empty")
+
+
+def _resolve(url: str) -> _Address:
+    """Follow the hub's redirects to a small file, or as far as the one that leads to the CDN.
+
+    `get_hf_file_metadata` will not do: for a Xet file it asks for a reply that has no address.
+    """
+    client, timeout = hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    first = request = client.build_request("HEAD", url, headers=_headers(True), timeout=timeout)
+    for _ in range(MAX_REDIRECTS):
+        reply = client.send(request, follow_redirects=False)
+        hf_raise_for_status(reply)
+        request = reply.next_request or request
+        size = reply.headers.get(constants.HUGGINGFACE_HEADER_X_LINKED_SIZE)
+        if size or not reply.next_request:
+            on_hub = (request.url.scheme, request.url.netloc) == (
+                first.url.scheme,
+                first.url.netloc,
+            )
+            size = size or reply.headers.get("Content-Length", 0)
+            return _Address(str(request.url), int(size), on_hub)
+    raise httpx.TooManyRedirects("the hub redirects in a circle")
+
+
+def _headers(with_token: bool) -> dict[str, str]:
+    return build_hf_headers(token=None if with_token else False) | {"Accept-Encoding": "identity"}
 
 
 @contextlib.contextmanager
@@ -168,7 +207,7 @@ def explained(what: str, verb: str = "read") -> Iterator[None]:
     except errors.RevisionNotFoundError:
         cause = "the repository has no such revision"
     except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.EntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = describe(error)
         if isinstance(error, httpx.TransportError):
             cause = f"the hub does not answer ({cause}); the same command will continue"
     else:

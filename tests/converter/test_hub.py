@@ -1,9 +1,15 @@
+import itertools
+import math
+import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import mlx.core as mx
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import parse_ratelimit_headers
 
 import mlx_hyds
 from devtools.hub_server import COMMIT, REPO, serve
@@ -11,10 +17,14 @@ from devtools.releases import contents, small_release
 from devtools.stand_ins import write_chat_files
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
+from mlx_hyds.checkpoint.header import INDEX
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.reader import Checkpoint
+from mlx_hyds.checkpoint.retries import Retries
 from mlx_hyds.converter import slices
 from mlx_hyds.errors import InputError
+
+REAL_SLEEP = Retries.sleep
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +46,11 @@ def hub(repository, tmp_path, monkeypatch):
         yield state
 
 
+@pytest.fixture
+def shard(repository):
+    return min(repository.glob("*.safetensors")).name
+
+
 def convert(source, folder, **options):
     """All of the output but the card, which names the source."""
     mlx_hyds.convert(source, folder, quiet=True, **options)
@@ -50,7 +65,7 @@ def test_streaming_reads_each_byte_once_and_stores_only_the_output(hub, expected
     assert convert(REPO, tmp_path / "out", revision="v2") == expected
     shards = len(list(hub.folder.glob("*.safetensors")))
     assert hub.shard_bytes <= size_of_shards(hub.folder) + 64 * shards
-    assert sum(map(bool, hub.address_uses)) == shards  # the hub limits the rate of redirects
+    assert list(hub.shard_resolves().values()) == [1] * shards
     assert not (tmp_path / "cache").exists()
     card = huggingface_hub.ModelCard.load(tmp_path / "out/README.md")
     assert card.data.base_model == REPO
@@ -66,13 +81,105 @@ def test_several_ranges_are_in_flight(hub, tmp_path):
     assert mx.array_equal(checkpoint.read(experts).values(), local.values())
 
 
-def test_dropped_connections_and_expired_addresses_are_survived(hub, expected, tmp_path):
-    hub.drop_every, hub.uses_per_address = 5, 8
+def test_the_mock_signs_expires_and_limits_as_the_hub_does(hub, shard):
+    url, get = huggingface_hub.hf_hub_url(REPO, shard), huggingface_hub.get_session().get
+    first, second = {"Range": "bytes=0-7"}, {"Range": "bytes=8-15"}
+    narrow = get(url, headers=first).url
+    assert get(narrow, headers=first).status_code == 206
+    assert get(narrow, headers=second).text == "Auth failed: invalid range"
+    wide = get(url, follow_redirects=False).headers["Location"]
+    assert [get(wide, headers=span).status_code for span in (first, second)] == [206, 206]
+    assert huggingface_hub.get_hf_file_metadata(url).location == url
+    hub.quota = 3
+    assert 0 < parse_ratelimit_headers(get(url).headers).reset_in_seconds <= 300
+    hub.sleep(3601)
+    assert get(wide, headers=first).status_code == 403
+
+
+def test_dropped_connections_and_server_errors_are_survived(hub, expected, tmp_path):
+    hub.drop_every = 5
     hub.statuses = iter([503, None, None, 502, *[None] * 10, 504, None, 500])
+    hub.cdn_statuses = iter([*[None] * 50, 503, 429, None, 408])
     assert convert(REPO, tmp_path / "out") == expected
     assert hub.dropped > 20
-    assert max(hub.address_uses) > 8
     assert hub.shard_bytes < 1.01 * size_of_shards(hub.folder)  # each went on where it broke
+
+
+def test_an_expired_address_is_resolved_once_for_all_the_reads_that_wait(hub, shard):
+    files, data = HubFiles(REPO), (hub.folder / shard).read_bytes()
+    with ThreadPoolExecutor(16) as pool:
+        for hour in (1, 2, 3):
+            spans = pool.map(lambda start: files.read(shard, start, 8), range(0, 256, 8))
+            assert b"".join(spans) == data[:256]
+            assert hub.shard_resolves() == {shard: hour}
+            hub.sleep(3601)
+
+
+def test_a_cdn_that_refuses_every_address_is_named_without_spending_the_quota(hub, shard):
+    hub.cdn_statuses = itertools.repeat(403)
+    with pytest.raises(InputError, match=r"safetensors: 403 Forbidden from 127.0.0.1$"):
+        HubFiles(REPO).read(shard, 0, 8)
+    assert hub.shard_resolves() == {shard: 3}
+
+
+def test_a_spent_quota_is_waited_out_without_asking_again(hub, shard, capsys):
+    hub.quota, files = 1, HubFiles(REPO)
+    assert files.read_json("config.json")
+    assert files.read(shard, 0, 8) == (hub.folder / shard).read_bytes()[:8]
+    assert hub.rate_limited == 1
+    assert 300 <= hub.now() < 330
+    assert "429 Too Many Requests" in capsys.readouterr().err
+
+
+def test_twenty_minutes_without_a_network_are_survived_with_one_notice(hub, shard, capsys):
+    files = HubFiles(REPO)
+    hub.down_until = 1200
+    assert files.read(shard, 0, 8) == (hub.folder / shard).read_bytes()[:8]
+    assert 1200 <= hub.now() < 1260
+    assert capsys.readouterr().err.count("Waiting for the hub") == 1
+
+
+def test_a_download_into_the_cache_survives_an_outage_too(hub, shard, monkeypatch):
+    files = HubFiles(REPO)
+    monkeypatch.setattr(time, "sleep", hub.sleep)  # the library's own few retries
+    hub.down_until = 600
+    files.download(shard)
+    assert files.cached(shard).read_bytes() == (hub.folder / shard).read_bytes()
+
+
+def test_no_network_from_the_start_is_reported_at_once(hub):
+    hub.down_until = math.inf
+    with pytest.raises(InputError, match="the hub does not answer"):
+        HubFiles(REPO)
+    assert hub.skipped == 0
+
+
+@pytest.mark.parametrize("wait", ["quota", "outage", "silence"])
+def test_ctrl_c_ends_any_wait(hub, monkeypatch, wait):
+    files, over, once = HubFiles(REPO), threading.Event(), threading.Lock()
+    index = files.read_json(INDEX)
+    monkeypatch.setattr(files, "read_json", lambda _: index)
+
+    def interrupt():
+        if once.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def sleep(retries, _):
+        interrupt()
+        REAL_SLEEP(retries, 60)
+
+    monkeypatch.setattr(Retries, "sleep", sleep)
+    hub.quota = 0 if wait == "quota" else hub.quota
+    hub.down_until = math.inf if wait == "outage" else 0
+    hub.before_range = lambda: (interrupt(), over.wait(60))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Checkpoint(files)  # which joins its threads on the way out
+        assert hub.now() < 60
+    finally:
+        over.set()
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_after_a_lost_connection_only_the_rest_is_read(hub, expected, tmp_path, monkeypatch):
@@ -96,8 +203,7 @@ def test_a_dry_run_reads_only_headers_and_writes_nothing(hub, tmp_path, capsys):
     assert "to download" in capsys.readouterr().out
 
 
-def test_cached_files_are_used_and_left_alone(hub, expected, tmp_path):
-    shard = min(hub.folder.glob("*.safetensors")).name
+def test_cached_files_are_used_and_left_alone(hub, shard, expected, tmp_path):
     huggingface_hub.hf_hub_download(REPO, shard)
     cache = contents(tmp_path / "cache")
     assert convert(REPO, tmp_path / "out") == expected
@@ -114,13 +220,13 @@ def test_keep_source_lets_the_next_run_work_offline(hub, expected, tmp_path, mon
         convert("maker/other", tmp_path / "third")
 
 
-def test_a_gated_repository_needs_the_token_which_storage_never_sees(hub, tmp_path, monkeypatch):
+def test_a_gated_repository_needs_the_token_which_the_cdn_never_sees(hub, tmp_path, monkeypatch):
     hub.token = "made-up"
     with pytest.raises(InputError, match=f"cannot read {REPO}/config.json: it is gated"):
         convert(REPO, tmp_path / "out")
     monkeypatch.setenv("HF_TOKEN", hub.token)
     convert(REPO, tmp_path / "out", dry_run=True)
-    assert set(hub.storage_tokens) == {None}
+    assert set(hub.cdn_tokens) == {None}
 
 
 @pytest.mark.parametrize(
