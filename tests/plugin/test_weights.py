@@ -103,6 +103,16 @@ def test_community_conversions(model_type, spell, tmp_path):
     assert_loads_and_converts_as(save_checkpoint(tmp_path, config, spell(weights)), weights)
 
 
+def test_omlx_keeps_the_mtp_layer_under_block(tmp_path):
+    model = load(small_release(tmp_path / "release", "fp4", drafter="mtp"))
+    weights = parameters(model)
+    spelled = renamed(weights, (r"^mtp\.0\.(attn|ffn)", r"mtp.0.block.\1"))
+    assert "mtp.0.block.ffn.switch_mlp.up_proj.scales" in spelled
+    experts = {"mtp.0.block.ffn.switch_mlp.up_proj": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}
+    config = CONFIGS["deepseek_v4"] | {"quantization": {"group_size": 64, "bits": 8, **experts}}
+    assert_loads_and_converts_as(save_checkpoint(tmp_path / "omlx", config, spelled), weights)
+
+
 def test_the_tensors_decide_when_the_config_is_silent_about_quantization(tmp_path):
     weights = community("deepseek_v4")
     assert_loads_and_converts_as(

@@ -23,6 +23,7 @@ NAMES = NameTable(
         ("^model.embed.", "^embed."),
         ("^model.head.", "^head."),
         ("^model.mtp.", "^mtp."),
+        ("^mtp.0.block.", "^mtp.0."),  # oMLX
         ("^hc_head.", "^model.hc_head."),
         (".hc_attn.", ".attn_hc."),
         (".hc_ffn.", ".ffn_hc."),
