@@ -34,23 +34,42 @@ def _register():
 
         register()
     except Exception as error:
-        print(f"mlx_hyds: could not register with mlx-lm: {error!r}", file=sys.stderr)
+        print(f"mlx_hyds: could not register with mlx-lm: {error}", file=sys.stderr)
 
 
 class _Watcher:
+    """Lets the other finders find mlx-lm, and registers once its loader has run."""
+
+    searching = False  # another hook may ask all the finders too, this one included
+
     def find_spec(self, name, path=None, target=None):
-        if name != "mlx_lm":
+        if name != "mlx_lm" or self.searching:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module):
-            execute(module)
-            if module.__name__ == name:  # a loader may serve several modules
-                _register()
-
-        spec.loader.exec_module = execute_and_register
+        self.searching = True
+        try:
+            spec = self._ask_later_finders(name, path, target)
+        finally:
+            self.searching = False
+        if spec is not None:
+            try:  # noqa: SIM105 (contextlib would be one more import at every start)
+                spec.loader.exec_module = _then_register(spec.loader.exec_module)
+            except AttributeError:  # a namespace package, or a loader that cannot be changed
+                pass
         return spec
+
+    def _ask_later_finders(self, *query):
+        """The earlier ones have declined, or are the ones that ask."""
+        finders = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :] if self in finders else finders:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(*query)):
+                return spec
+        return None
+
+
+def _then_register(execute):
+    def exec_module(module):
+        execute(module)
+        if module.__name__ == "mlx_lm":  # a loader may serve several modules
+            _register()
+
+    return exec_module

@@ -1,38 +1,68 @@
+import inspect
 import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import mlx.nn as nn
 import mlx_lm
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache
 
+from devtools.releases import assert_same_arrays, read_checkpoint
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.register import hook_active, loading, register
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+WRAPPED = [
+    *(utils.load_model, utils._load_tokenizer, utils.sharded_load, utils.save, utils.save_model),
+    cache.make_prompt_cache,
+]
+
+
+def sketch(function, extra=""):
+    """Source for a function with the real one's parameters, that returns what it was given."""
+    words = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        words.append(name if parameter.default is parameter.empty else f"{name}=None")
+    return f"def stock({', '.join(words)}, {extra}): return locals()\n"
+
+
+def write_mlx_lm(folder, version=mlx_lm.__version__, extra=""):
+    """A sketch of mlx-lm with its real signatures: importing the real one takes seconds."""
+    (folder / "mlx_lm/models").mkdir(parents=True, exist_ok=True)
+    names = ["load_model", "_load_tokenizer", "sharded_load", "save", "save_model"]
+    sources = {
+        "__init__": f"__version__ = {version!r}\nfrom . import convert, generate, utils",
+        "utils": "MODEL_REMAPPING = {}\n"
+        + "".join(sketch(getattr(utils, n), extra) + f"{n} = stock\ndel stock\n" for n in names),
+        "models/cache": sketch(cache.make_prompt_cache, extra) + "make_prompt_cache = stock",
+        "generate": "from .models.cache import make_prompt_cache",
+        "convert": "from .utils import save",
+    }
+    for name, source in sources.items():
+        (folder / f"mlx_lm/{name}.py").write_text(source)
 
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs code against a sketch of mlx-lm: importing the real one takes seconds."""
-    models = tmp_path / "mlx_lm/models"
-    models.mkdir(parents=True)
-    (tmp_path / "mlx_lm/__init__.py").write_text("from . import generate, utils")
-    (tmp_path / "mlx_lm/utils.py").write_text(
-        "MODEL_REMAPPING = {}\nload_model = _load_tokenizer = sharded_load = save_model = print"
-    )
-    (tmp_path / "mlx_lm/generate.py").touch()
-    (models / "cache.py").write_text("make_prompt_cache = print")
+    """Runs code against the sketch of mlx-lm."""
+    write_mlx_lm(tmp_path)
 
     def run(code, *flags, **environment):
-        command = [sys.executable, *flags, "-c", code]
+        command = [sys.executable, "-B", *flags, "-c", code]
         options = {"cwd": tmp_path, "env": os.environ | environment, "text": True}
         return subprocess.run(command, capture_output=True, check=True, **options)
 
@@ -62,11 +92,81 @@ def test_our_own_import_stands_in_for_a_skipped_hook(python, imports):
     assert done.stdout == OURS + "False\n"
 
 
-def test_a_changed_mlx_lm_still_imports(python, tmp_path):
-    (tmp_path / "mlx_lm/utils.py").write_text("MODEL_REMAPPING = {}")
-    done = python(REMAPPED)
+UNTOUCHED = f"""{REMAPPED}
+modules = (mlx_lm.utils, mlx_lm.models.cache, mlx_lm.generate, mlx_lm.convert)
+assert not any(hasattr(value, "__wrapped__") for m in modules for value in vars(m).values())
+assert not hasattr(mlx_lm.models.cache, "HydsCache")
+"""
+
+
+@pytest.mark.parametrize("version", ["0.9.0", "0.32.1", "0.33.0.dev1", "nightly"])
+def test_an_untested_mlx_lm_is_left_untouched(python, tmp_path, version):
+    write_mlx_lm(tmp_path, version)
+    done = python(UNTOUCHED)
     assert done.stdout == "[]\n"
-    assert "could not register" in done.stderr
+    (dependency,) = (d for d in PROJECT["dependencies"] if d.startswith("mlx-lm"))
+    assert f"need {dependency}, and this is {version}" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["defaults", "sharded_load", "max_kv_size", "MODEL_REMAPPING"])
+def test_an_mlx_lm_that_lacks_a_name_is_left_untouched(python, tmp_path, name):
+    for file in tmp_path.rglob("*.py"):
+        file.write_text(file.read_text().replace(name, "renamed"))
+    done = python(UNTOUCHED.replace(REMAPPED, "import mlx_lm"))
+    assert name in done.stderr
+
+
+def test_new_arguments_reach_mlx_lm(python, tmp_path):
+    write_mlx_lm(tmp_path, extra="new=0, **more")
+    code = """
+from mlx_lm import convert, generate, utils
+calls = [(utils.load_model, 1), (utils._load_tokenizer, 1), (convert.save, 5)]
+for function, count in [*calls, (utils.save_model, 2), (generate.make_prompt_cache, 1)]:
+    given = function(*"abcde"[:count], new=1, newer=2)
+    assert given == function.__wrapped__(*"abcde"[:count], new=1, newer=2)
+print(generate.make_prompt_cache("model", 8, "by position")["new"])
+"""
+    assert python(code).stdout == "by position\n"
+
+
+def test_the_wrappers_have_the_real_signatures_wherever_mlx_lm_imports_them():
+    for wrapper in WRAPPED:
+        stock = wrapper.__wrapped__
+        assert inspect.signature(wrapper) == inspect.signature(stock)
+        for name in [name for name in sys.modules if name.startswith("mlx_lm.")]:
+            if name != "mlx_lm.tokenizer_utils":  # which defines one, and never calls it
+                assert not any(value is stock for value in vars(sys.modules[name]).values()), name
+
+
+OTHER_HOOK = """
+import importlib.util, sys
+
+class Other:
+    busy = False
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "mlx_lm" or self.busy:
+            return None
+        {search}
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), print("other"))
+        return spec
+
+sys.meta_path.insert({place}, Other())
+"""
+ASKS_THE_REST = (
+    "spec = next(filter(None, (f.find_spec(name, path) for f in sys.meta_path if f is not self)))"
+)
+ASKS_IMPORTLIB = "self.busy = True; spec = importlib.util.find_spec(name); self.busy = False"
+
+
+@pytest.mark.parametrize("search", [ASKS_THE_REST, ASKS_IMPORTLIB], ids=["rest", "importlib"])
+@pytest.mark.parametrize(
+    "place", [0, "[type(f).__name__ for f in sys.meta_path].index('_Watcher') + 1"]
+)
+def test_beside_another_import_hook_both_run_once(python, search, place):
+    done = python(OTHER_HOOK.format(search=search, place=place) + REMAPPED)
+    assert done.stdout == "other\n" + OURS
 
 
 def test_when_mlx_lm_gains_the_types(python, tmp_path):
@@ -110,3 +210,25 @@ def test_max_kv_size_is_refused_for_our_models_only():
     with pytest.raises(InputError, match="--kv-bits"):
         cache.make_prompt_cache(model, 8)  # as chat and cache_prompt call it
     assert cache.make_prompt_cache(other, 8)[0].max_size == 8
+
+
+def test_a_subclass_from_elsewhere_is_ours_too():
+    model = tiny_model("hy_v4")
+    mine = type("Mine", (type(model),), {"__module__": "__main__"})(model.config)
+    with pytest.raises(InputError, match="--kv-bits"):
+        cache.make_prompt_cache(mine, max_kv_size=8)
+
+
+@pytest.mark.parametrize("name", ["flash [4-bit]", "what?", "[a]/flash *"])
+def test_a_folder_whose_name_looks_like_a_pattern(tmp_path, name):
+    (tmp_path / "[a]").mkdir()
+    folder = write_babbler(tmp_path / name, "deepseek_v4")
+    (folder / "generation_config.json").write_text("{}")
+    for match in ("flash 4", "whatz", "a/flash 2"):
+        (tmp_path / match).mkdir(parents=True)
+        (tmp_path / match / "model.safetensors").write_text("another model's")
+    model, tokenizer, config = mlx_lm.load(str(folder), lazy=True, return_config=True)
+    assert_same_arrays(dict(tree_flatten(model.parameters())), read_checkpoint(folder)[1])
+
+    utils.save(tmp_path / "copy", folder, model, tokenizer, config)
+    assert (tmp_path / "copy/generation_config.json").exists()
