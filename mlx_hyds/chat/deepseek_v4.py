@@ -1,14 +1,17 @@
 """DeepSeek-V4's prompt format. The releases describe it in Python, not in a Jinja template."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from mlx_hyds.chat import dsml
+from mlx_hyds.chat.jinja import Jinja, left_out
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import (
     Message,
+    as_turns,
     effort_level,
     function_of,
     normalized,
@@ -47,11 +50,11 @@ class Template:
     ) -> str:
         effort = effort_level(thinking_mode != "chat" and enable_thinking, reasoning_effort)
         thinking = effort != "none"
-        turns = _merge_into_user_turns(normalized(messages))
+        turns = _merge_into_user_turns(as_turns(normalized(messages)))
         for key, value in (("tools", tools), ("response_format", response_format)):
             if value:
                 turns = with_system(turns)
-                turns[0][key] = value
+                turns[0] = turns[0] | {key: value}
 
         # Replies before this turn lose their reasoning, unless there are tools.
         reasons_from = 0
@@ -59,8 +62,13 @@ class Template:
             turns, reasons_from = _forget_before_last_question(turns)
 
         text = [BOS, self._effort(effort)]
+        asked = False  # whether a question has come that the assistant's next turn answers
         for i, turn in enumerate(turns):
             reasons = thinking and i >= reasons_from
+            if turn["role"] == "assistant" and not asked:
+                text.append(_opener(reasons))
+            if turn["role"] != "latest_reminder":
+                asked = turn["role"] in ASKING_ROLES or "task" in turn
             text.append(self._turn(turn, reasons and not (i and "task" in turns[i - 1])))
             following = turns[i + 1]["role"] if i + 1 < len(turns) else None
             if following is None and continue_final_message:
@@ -88,11 +96,9 @@ class Template:
                 return USER + turn["content"] + self._declarations(turn)
             case "latest_reminder":
                 return REMINDER + turn["content"]
-            case "assistant":
-                reasoning = turn["reasoning_content"] + THINK_END if reasons else ""
-                calls = [call["function"] for call in turn.get("tool_calls", ())]
-                return reasoning + turn["content"] + (dsml.write_calls(calls) if calls else "")
-        raise InputError(f"DeepSeek-V4 has no role called {turn['role']!r}")
+        reasoning = turn["reasoning_content"] + THINK_END if reasons else ""
+        calls = [call["function"] for call in turn.get("tool_calls", ())]
+        return reasoning + turn["content"] + (dsml.write_calls(calls) if calls else "")
 
     def _declarations(self, turn: Message) -> str:
         text = ""
@@ -114,6 +120,39 @@ class Template:
         if self.sentences is None:
             raise InputError(f"for {purpose}, copy the release's {ENCODER_FILE} into this model")
         return self.sentences
+
+
+@dataclass(frozen=True)
+class AddedTemplate:
+    """A Jinja template that someone added, for the requests of which it leaves nothing out."""
+
+    jinja: Jinja
+    ours: Template
+
+    def __call__(self, messages: Iterable[Message], **options: Any) -> str:
+        turns = as_turns(normalized(messages))
+        enabled = options.get("thinking_mode") != "chat" and options.get("enable_thinking")
+        effort = effort_level(enabled, options.get("reasoning_effort"))
+        with contextlib.suppress(InputError):  # the template refuses the request
+            if self._follows(effort) and not left_out(self.jinja, turns, _asking(effort, options)):
+                return self.jinja(turns, **_asking(effort, options))
+        return self.ours(turns, **options)
+
+    def _follows(self, effort: str | None) -> bool:
+        """Whether asking for this effort changes the prompt, where it does in our format."""
+        if effort in (None, "low"):
+            return True
+        question = [{"role": "user", "content": "?"}]
+        asked, usual = (_asking(each, {"add_generation_prompt": True}) for each in (effort, None))
+        return self.jinja(question, **asked) != self.jinja(question, **usual)
+
+
+def _asking(effort: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for an added template, which may switch thinking by either name."""
+    thinking = effort != "none"
+    options = {key: value for key, value in options.items() if key != "reasoning_effort"}
+    options |= {"enable_thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
+    return options | ({"reasoning_effort": effort} if thinking and effort else {})
 
 
 def _opener(reasons: bool) -> str:
@@ -147,7 +186,7 @@ def _user_turn(run: list[Message], calls: list[Message]) -> Message:
     # The model sees no ids, so results must stand in the order of the calls.
     order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
     results = [message for message in run if message["role"] == "tool"]
-    results.sort(key=lambda result: order.get(result.get("tool_call_id"), 0))
+    results.sort(key=lambda result: order.get(str(result.get("tool_call_id")), 0))
     blocks = (f"<tool_result>{result['content']}</tool_result>" for result in results)
     parts = [next(blocks) if message["role"] == "tool" else message["content"] for message in run]
     task = {"task": run[-1]["task"]} if "task" in run[-1] else {}

@@ -1,17 +1,14 @@
-"""DSML, the markup in which DeepSeek-V4 calls tools, written and read."""
+"""DSML, the markup in which DeepSeek-V4 calls tools."""
 
-import contextlib
-import re
 from collections.abc import Iterable
 from typing import Any
 
-from mlx_hyds.chat.markup import Call, Markup, Tools, enclosed
-from mlx_hyds.chat.messages import from_json, to_json
+from mlx_hyds.chat.markup import Call, Kind, Markup
+from mlx_hyds.chat.messages import to_json
 
 TOKEN = "｜DSML｜"
 INVOKE, INVOKE_END = f'<{TOKEN}invoke name="', f"</{TOKEN}invoke>"
 PARAMETER, PARAMETER_END = f'<{TOKEN}parameter name="', f"</{TOKEN}parameter>"
-_PARAMETER_BODY = re.compile(r'([^"]*)"(?: string="(true|false)")?>(.*)', re.DOTALL)
 
 
 def write_calls(calls: Iterable[Call]) -> str:
@@ -28,37 +25,41 @@ def _write_parameter(name: str, value: Any) -> str:
     return f'{PARAMETER}{name}" string="{to_json(raw)}">{text}{PARAMETER_END}'
 
 
-def parse_calls(text: str, tools: Tools = None) -> list[Call]:
-    calls = []
-    for invoke in enclosed(text, INVOKE, INVOKE_END):
-        name, _, body = invoke.partition('">')
-        arguments = dict(map(_parse_parameter, enclosed(body, PARAMETER, PARAMETER_END)))
-        if len(arguments) < body.count(PARAMETER):
-            raise ValueError(f"the call to {name} has an unclosed or repeated parameter")
-        calls.append({"name": name, "arguments": arguments})
-    if not calls:
-        raise ValueError("there is no whole tool call")
-    return calls
+def _attribute(name: str) -> str:
+    """The pattern of `name="value"`, in either quotes or none."""
+    values = (
+        rf'"(?P<{name}>[^"\n]{{0,256}}+)"',
+        rf"'(?P<{name}>[^'\n]{{0,256}}+)'",
+        rf"(?P<{name}>[\w.-]{{1,256}}+)",
+    )
+    return rf"{_GAP}{name}{_GAP}={_GAP}(?:{'|'.join(values)})"
 
 
-def _parse_parameter(body: str) -> tuple[str, Any]:
-    match = _PARAMETER_BODY.fullmatch(body)
-    if match is None:
-        raise ValueError(f"malformed parameter: {body!r:.80}")
-    name, raw, value = match.groups()
-    if raw != "true":
-        # What should have been JSON stays text: the tool can then tell the model what is wrong.
-        with contextlib.suppress(ValueError):
-            value = from_json(value)
-    return name, value
-
+# The model misspells the words of its tags, so they are told apart by their first letters.
+_GAP, _REST = r"\s{0,16}+", r"[\w-]{0,32}+"
+_OPEN, _CLOSE = f"<{TOKEN}{_GAP}", f"</{TOKEN}{_GAP}"
+_END = f"{_GAP}(?P<empty>/)?>"
+_NAME, _STRING = _attribute("name"), _attribute("string")
 
 MARKUP = Markup(
     think_start="<think>",
     think_end="</think>",
     calls_start=f"<{TOKEN}tool_calls>",
     calls_end=f"</{TOKEN}tool_calls>",
-    parse_calls=parse_calls,
+    patterns=(
+        (Kind.CALL, f"{_OPEN}i{_REST}{_NAME}{_END}"),
+        (Kind.PARAMETER, f"{_OPEN}p{_REST}(?:{_NAME}(?:{_STRING})?|{_STRING}{_NAME}){_END}"),
+        (Kind.BLOCK, f"{_OPEN}[tfc_]{_REST}{_GAP}>"),
+        (Kind.CALL_END, f"{_CLOSE}i{_REST}{_GAP}>"),
+        (Kind.BLOCK_END, f"{_CLOSE}[tfc_]{_REST}{_GAP}>"),
+        (Kind.PARAMETER_END, f"{_CLOSE}{_REST}{_GAP}>"),
+        (Kind.MALFORMED, f"</?{TOKEN}"),
+    ),
+    call_start=f"<{TOKEN}invoke",
     begin_call=lambda name: f"\n{INVOKE}{name}" if name else f"\n<{TOKEN}",
     before_calls="\n\n",
+    between_tags="\n",
+    misspelled_blocks=tuple(
+        (f"<{TOKEN}{name}>", f"</{TOKEN}{name}>") for name in ("toolcalls", "function_calls")
+    ),
 )

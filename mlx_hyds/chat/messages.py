@@ -1,12 +1,19 @@
 """Brings the many ways that clients spell a conversation to one."""
 
+import contextlib
 import json
+import math
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
+from mlx_hyds.chat.encoding import valid
 from mlx_hyds.errors import InputError
 
 Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+MAX_JSON_DEPTH = 100  # templates and encoders recurse
 
 # OpenAI's names, Hy4's and DeepSeek's, as the nearest of DeepSeek's three levels.
 EFFORTS = {
@@ -41,6 +48,29 @@ def normalized(messages: Iterable[Message]) -> list[Message]:
     return copies
 
 
+def as_turns(messages: list[Message]) -> list[Message]:
+    """Normalized messages in a shape that every format can write.
+
+    System text comes once, at the start: later system messages are the user's, so that they keep
+    their place and the prefix cache holds. Adjacent messages of the assistant are one turn.
+    """
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        if role == "system" and turns:
+            # Only a developer's turn can declare tools or a format.
+            turns += [m | {"role": "developer" if _declares(m) else "user"} for m in group]
+        elif role in ("system", "assistant"):
+            turns.append(_joined(list(group)))
+        else:
+            turns += group
+    return turns
+
+
+def developer_as_system(messages: list[Message]) -> list[Message]:
+    """OpenAI's newer name for system text. DeepSeek's role of that name is soon forgotten."""
+    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+
 def with_system(messages: list[Message]) -> list[Message]:
     """The conversation, led by a system message even if that is empty."""
     if messages[0]["role"] == "system":
@@ -61,49 +91,85 @@ def to_json(value: Any) -> str:
 
 
 def from_json(text: str) -> Any:
-    """Strict JSON. Python's NaN and Infinity would make a call that clients cannot read."""
+    """Strict JSON, of a kind that can be written out again. Raises ValueError."""
+    try:
+        return _checked(json.loads(text), MAX_JSON_DEPTH)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
 
-    return json.loads(text, parse_constant=refuse)
+def _checked(value: Any, depth: int) -> Any:
+    match value:
+        case float() if not math.isfinite(value):
+            raise ValueError(f"{value} is not JSON")
+        case str():
+            return valid(value)
+        case list() | dict() if depth == 0:
+            raise RecursionError
+        case list():
+            return [_checked(each, depth - 1) for each in value]
+        case dict():
+            return {valid(key): _checked(each, depth - 1) for key, each in value.items()}
+    return value
 
 
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f"a message needs a role: {message!r:.80}")
-    copy = message.copy()
-    if None in copy.values():  # as OpenAI's clients spell an absent field
-        copy = {key: value for key, value in copy.items() if value is not None}
-    copy["content"] = _text(copy.get("content", ""))
+    # OpenAI's clients spell an absent field as null.
+    copy = {key: value for key, value in message.items() if value is not None}
+    if copy["role"] == "function":  # OpenAI's first spelling of tools
+        copy["role"] = "tool"
+    if copy["role"] not in ROLES:
+        raise InputError(f"there is no role called {copy['role']!r:.80}")
+    copy["content"] = _text(copy.get("content") or copy.get("refusal", ""))
+    calls = copy.pop("tool_calls", None) or copy.pop("function_call", None) or []
     if copy["role"] == "assistant":
         reasoning = copy.pop("reasoning", "")
         copy["reasoning_content"] = _text(copy.get("reasoning_content") or reasoning)
-    if "tool_calls" in copy:
-        copy["tool_calls"] = [_call(call) for call in copy["tool_calls"]]
+        if calls:
+            copy["tool_calls"] = list(
+                map(_call, calls if isinstance(calls, list | tuple) else [calls])
+            )
+    elif calls:
+        raise InputError(f"only the assistant calls tools, not the {copy['role']}")
     return copy
 
 
 def _text(content: Any) -> str:
-    if isinstance(content, str):
-        # A client that cuts an emoji in half sends a lone surrogate, which no tokenizer takes.
-        return content if content.isascii() else content.encode(errors="replace").decode()
     match content:
-        case {"type": "text", "text": str(text)}:
-            return _text(text)
+        case str():
+            return content
+        case {"text": str(text)} | {"refusal": str(text)} | {"thinking": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            what = kind.removeprefix("input_").removesuffix("_url")
+            return f"[{what:.40} left out: this model reads only text]"
         case list(parts):
-            return "".join(map(_text, parts))
-    raise InputError(f"these models read only text, not {content!r:.80}")
+            return "\n".join(filter(None, map(_text, parts)))
+    raise InputError(f"a message's content must be text or a list of parts, not {content!r:.80}")
 
 
 def _call(call: Any) -> dict[str, Any]:
     function = function_of(call)
-    name, arguments = function["name"], function.get("arguments") or {}
-    try:
-        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise InputError(f"the arguments of the call to {name} are not JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise InputError(f"the arguments of the call to {name} are not a JSON object")
-    function = {"name": name, "arguments": arguments}
-    return {"id": call.get("id", ""), "type": "function", "function": function}
+    arguments = written = function.get("arguments") or {}
+    if isinstance(written, str):
+        with contextlib.suppress(ValueError):
+            arguments = from_json(written)
+    if not isinstance(arguments, dict):  # cut off, say. DeepSeek's own encoder does the same
+        arguments = {"arguments": written}
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+
+
+def _declares(message: Message) -> bool:
+    return bool(message.get("tools") or message.get("response_format"))
+
+
+def _joined(run: list[Message]) -> Message:
+    turn = {key: value for message in run for key, value in message.items()}
+    for key in turn.keys() & {"content", "reasoning_content"}:
+        turn[key] = "\n\n".join(filter(None, (message.get(key) for message in run)))
+    for key in turn.keys() & {"tool_calls", "tools"}:
+        turn[key] = [each for message in run for each in message.get(key, ())]
+    return turn

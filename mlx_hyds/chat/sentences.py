@@ -82,6 +82,12 @@ def read(read_file: ReadFile) -> PromptStrings | None:
     )
 
 
+def as_config(read_file: ReadFile) -> dict[str, Any]:
+    """The encoder's sentences as an entry of tokenizer_config.json, if there is an encoder."""
+    found = read(read_file)
+    return {CONFIG_KEY: found.to_config()} if found else {}
+
+
 def _assignments(module: ast.Module) -> dict[str, ast.expr]:
     assigned = {}
     for statement in module.body:

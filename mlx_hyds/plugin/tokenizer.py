@@ -1,34 +1,29 @@
 """Gives mlx-lm's tokenizer each model's chat format, think tags and tool parser."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from mlx_lm.generate import TextStateMachine
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_config
 
-from mlx_hyds.chat import deepseek_v4, dsml, hy_v4, sentences
+from mlx_hyds.chat.encoding import PromptText, encode, masked
+from mlx_hyds.chat.formats import FAMILIES, ChatFiles, ChatFormat
 from mlx_hyds.chat.markup import Markup
-from mlx_hyds.chat.messages import Message, effort_level, normalized
-
-Template = Callable[..., str]
+from mlx_hyds.chat.messages import Message, normalized
+from mlx_hyds.chat.parser import parse_block
+from mlx_hyds.errors import InputError
 
 # Conversions made with forks of mlx-lm name modules here that stock mlx-lm does not have.
 _MODULE_KEYS = ("chat_template_type", "tool_parser_type")
-# A Unicode noncharacter, which marks where the tokenizer must not join two pieces of text.
-_BREAK = "\ufdd0"
-# The added tokens that shape a conversation: those between bars, think tags, and Hy4's tags.
-_CONTROL = re.compile(r".*｜.*|<\|.+\|>|</?(think|\w+:\w+)>")
 
 
 class ChatTokenizer(TokenizerWrapper):
-    def __init__(self, stock: TokenizerWrapper, template: Template, markup: Markup) -> None:
-        # The blank line before a call is markup. Left in the content, it would come back doubled.
-        starts = {markup.before_calls + markup.calls_start, markup.calls_start}
-        to_tool = [(start, "tool") for start in sorted(starts)]
+    def __init__(self, stock: TokenizerWrapper, chat_format: ChatFormat) -> None:
+        template, markup = chat_format
         super().__init__(
             stock._tokenizer,
             lambda _: stock.detokenizer,
@@ -36,17 +31,13 @@ class ChatTokenizer(TokenizerWrapper):
             chat_template=template,
             tool_call_start=markup.calls_start,
             tool_call_end=markup.calls_end,
-            tool_parser=markup.parse_calls,
-            response_format={"transitions": {"normal": to_tool, "reasoning": to_tool}},
+            tool_parser=partial(parse_block, markup),
+            response_format={"transitions": _transitions(markup)},
         )
         self._markup = markup
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))
-        controls = [
-            re.escape(token) for token in self.get_added_vocab() if _CONTROL.fullmatch(token)
-        ]
-        self._controls = re.compile("|".join(controls) or "(?!)")
 
     @property
     def markup(self) -> Markup:
@@ -54,7 +45,7 @@ class ChatTokenizer(TokenizerWrapper):
 
     def reply_machine(self, stop_words: Sequence[str] = ()) -> TextStateMachine:
         """mlx-lm's, except that only the prompt opens reasoning: an answer may name the tag."""
-        markup, to_tool = self._markup, self.response_transitions["normal"]
+        markup, to_tool = self._markup, self.response_transitions["reasoning"]
         edges = {
             "reasoning": [(markup.think_end, "normal"), *to_tool],
             "normal": to_tool,
@@ -64,25 +55,46 @@ class ChatTokenizer(TokenizerWrapper):
             {state: [*out, *((word, state) for word in stop_words)] for state, out in edges.items()}
         )
 
+    def encode(self, text: Any, *args: Any, **options: Any) -> Any:
+        """As in transformers, but in a rendered prompt what users wrote stays text."""
+        if isinstance(text, PromptText) and not args and options.keys() <= {"add_special_tokens"}:
+            return self.encode_text(text)
+        return self._tokenizer.encode(text, *args, **options)
+
     def encode_text(self, text: str) -> list[int]:
-        return self.encode(text, add_special_tokens=False)
+        return encode(self, text)
 
     def apply_chat_template(
         self, conversation: Iterable[Message], *, tokenize: bool = True, **options: Any
     ) -> Any:
-        """As in mlx-lm, but a control token that a user or a tool spells out is encoded as text."""
-        if not tokenize:
-            return self._chat_template(conversation, **options)
-        messages = normalized(conversation)
-        for message in messages:
-            if message["role"] in ("user", "tool"):
-                message["content"] = self._controls.sub(_broken, message["content"])
-        pieces = self._chat_template(messages, **options).split(_BREAK)
-        return [token for piece in pieces for token in self.encode_text(piece)]
+        """As in mlx-lm, but a control token that any argument spells out is encoded as text."""
+        if options.get("chat_template") is not None:  # mlx_lm.server passes on a client's options
+            raise InputError("a request cannot bring its own chat template")
+        try:
+            text = PromptText(
+                self._chat_template(masked(normalized(conversation)), **masked(options))
+            )
+        except RecursionError:
+            raise InputError("a message, tool or schema is nested too deeply") from None
+        return self.encode_text(text) if tokenize else text
 
 
-def _broken(control: re.Match[str]) -> str:
-    return control[0][0] + _BREAK + control[0][1:]
+def _transitions(markup: Markup) -> dict[str, list[tuple[str, str]]]:
+    """Where mlx_lm.server's reader of replies enters and leaves a block of calls."""
+    starts, ends = zip(
+        (markup.calls_start, markup.calls_end), *markup.misspelled_blocks, strict=True
+    )
+
+    def entries(tags: Iterable[str]) -> list[tuple[str, str]]:
+        # The blank line before a call is markup. Left in the content, it would come back doubled.
+        return [(lead + tag, "tool") for tag in tags for lead in {markup.before_calls, ""}]
+
+    exits = [(end, "normal") for end in ends]
+    return {
+        "reasoning": entries(starts),
+        "normal": entries([*starts, markup.call_start]) + exits,
+        "tool": exits,
+    }
 
 
 def load(
@@ -94,50 +106,26 @@ def load(
 ) -> TokenizerWrapper:
     """Stands in for mlx-lm's tokenizer loader. A model with no chat format keeps the stock one."""
     stock = load_stock(folder, {**(overrides or {}), **dict.fromkeys(_MODULE_KEYS)}, **options)
+    config = stock.init_kwargs  # what stock tools write to tokenizer_config.json
     for key in _MODULE_KEYS:
-        stock.init_kwargs.pop(key, None)
-    jinja = None
+        config.pop(key, None)
     if isinstance(stock.chat_template, str):  # or every prompt would begin with the mark
         stock.chat_template = stock.chat_template.removeprefix("\ufeff")
-    if stock.chat_template is not None:
-        jinja = partial(stock._tokenizer.apply_chat_template, tokenize=False)
 
-    if model_type == "hy_v4":
-        markup = hy_v4.markup(stock.get_vocab())
-        return ChatTokenizer(stock, hy_v4.Template(jinja), markup) if jinja and markup else stock
-    found = _deepseek_sentences(folder, stock.init_kwargs)
-    if jinja:
-        return ChatTokenizer(stock, partial(_third_party_template, jinja), dsml.MARKUP)
-    if found is None and load_config(folder).get("expert_dtype") == "fp8":  # a Base model
-        return stock
-    return ChatTokenizer(stock, deepseek_v4.Template(found), dsml.MARKUP)
-
-
-def _deepseek_sentences(folder: Path, config: dict[str, Any]) -> sentences.PromptStrings | None:
-    if sentences.CONFIG_KEY in config:
-        return sentences.PromptStrings.from_config(config[sentences.CONFIG_KEY])
-    found = sentences.read(lambda name: _read(folder / name))
-    if found:  # so that they outlive mlx_lm.convert and mlx_lm.fuse
-        config[sentences.CONFIG_KEY] = found.to_config()
-    return found
+    family = FAMILIES[model_type]
+    config |= family.tokenizer_additions(lambda name: _read(folder / name)) | config
+    jinja = partial(_render, stock._tokenizer) if stock.chat_template is not None else None
+    files = ChatFiles(load_config(folder), config, stock.get_vocab(), jinja)
+    chat_format = family.chat_format(files)
+    return ChatTokenizer(stock, chat_format) if chat_format else stock
 
 
 def _read(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def _third_party_template(
-    jinja: Template,
-    messages: Iterable[Message],
-    *,
-    enable_thinking: bool | None = True,
-    reasoning_effort: str | None = None,
-    **options: Any,
-) -> str:
-    """A Jinja template that someone added to DeepSeek-V4 may switch thinking by either name."""
-    effort = effort_level(enable_thinking, reasoning_effort)
-    thinking = effort != "none"
-    options = {"thinking_mode": "thinking" if thinking else "chat", **options}
-    if thinking and effort:
-        options["reasoning_effort"] = effort
-    return jinja(normalized(messages), enable_thinking=thinking, **options)
+def _render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"the chat template refuses this request: {error}") from None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
-from mlx_hyds.chat.markup import enclosed
+from mlx_hyds.chat.parser import parse
 from mlx_hyds.converter.calibration import calibrate, watch
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.calibration.default_text import TOOLS, default_passages
@@ -119,7 +119,6 @@ def test_the_default_text_has_every_kind_and_calls_that_the_model_would_write(la
     assert english.count(" the ") > 50
     assert sum("\u4e00" <= letter <= "\u9fff" for letter in chinese) > 0.6 * len(chinese)
     markup = dsml.MARKUP if layout == "fp4" else hy_v4.markup(encode.added_tokens)
-    blocks = enclosed(sessions, markup.calls_start, markup.calls_end)
-    calls = [call for block in blocks for call in markup.parse_calls(block, None)]
+    calls = parse(markup, sessions, [{"name": name} for name in TOOLS], thinking=False).tool_calls
     assert {call["name"] for call in calls} == TOOLS.keys()
     assert all(call["arguments"].keys() == TOOLS[call["name"]][1].keys() for call in calls)

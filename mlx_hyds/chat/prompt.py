@@ -1,0 +1,115 @@
+"""A request's messages or raw text as tokens. Any number of threads may call this at once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_hyds.chat.encoding import PromptText, encode, masked
+from mlx_hyds.chat.markup import Markup, Tools
+from mlx_hyds.chat.messages import (
+    Message,
+    as_turns,
+    developer_as_system,
+    effort_level,
+    function_of,
+    normalized,
+)
+from mlx_hyds.chat.parser import ReplyParser
+from mlx_hyds.errors import InputError
+
+# A client's template options that are passed on. Others could replace the template itself.
+_SWITCHES = ("drop_thinking", "preserved_thinking")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens to continue, and what it takes to read the reply."""
+
+    tokens: list[int]
+    markup: Markup | None = None
+    tools: Tools = None
+    thinking: bool = False  # whether the reply starts inside the reasoning
+    prefix: str = ""  # the markup of a call that the prompt has begun
+
+    def parser(self, stop: Iterable[str] = ()) -> ReplyParser:
+        parser = ReplyParser(self.markup, thinking=self.thinking, tools=self.tools, stop=stop)
+        parser.feed(self.prefix)  # it ends inside a tag, so no event comes of it yet
+        return parser
+
+
+def text_prompt(tokenizer: Any, text: str, *, limit: int) -> Prompt:
+    """A raw prompt, in which control tokens are real. Raises `ContextOverflow` past `limit`."""
+    return Prompt(encode(tokenizer, text, limit))
+
+
+def chat_prompt(
+    tokenizer: Any,
+    messages: Iterable[Message],
+    *,
+    limit: int,
+    tools: Tools = None,
+    effort: str | None = None,
+    response_format: Any = None,
+    continue_final: bool = False,
+    forced_call: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Prompt:
+    """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.
+
+    With `continue_final` the reply goes on from the last message, which is the assistant's.
+    `forced_call` begins a call to the tool of that name, or with "" to any, which leaves no place
+    to reason. `options` are a client's `chat_template_kwargs`, and overrule `effort`.
+    """
+    markup = getattr(tokenizer, "markup", None)
+    if markup is None:
+        raise InputError("this model has no chat format, so it can only continue raw text")
+    options = options or {}
+    turns = as_turns(developer_as_system(normalized(messages)))
+    begun = _begun_turn(turns) if continue_final else None
+    effort = _chosen_effort(effort, options)
+    prefix = ""
+    if forced_call is not None:
+        tools, effort = _offered(tools, forced_call), "none"
+        prefix = markup.before_calls + markup.calls_start + markup.begin_call(forced_call)
+
+    text = tokenizer.apply_chat_template(
+        turns,
+        tokenize=False,
+        add_generation_prompt=True,
+        tools=tools or None,
+        response_format=response_format,
+        reasoning_effort=effort,
+        **{name: bool(options[name]) for name in _SWITCHES if name in options},
+    ).masked
+    thinking = text.rstrip().endswith(markup.think_start)
+    if begun:
+        text += masked(begun["reasoning_content"]) if thinking else ""
+        if begun["content"]:
+            text += (markup.think_end if thinking else "") + masked(begun["content"])
+            thinking = False
+    if forced_call is not None:
+        text += prefix.removesuffix(forced_call) + masked(forced_call)
+    return Prompt(encode(tokenizer, PromptText(text), limit), markup, tools, thinking, prefix)
+
+
+def _begun_turn(turns: list[Message]) -> Message:
+    """Takes the turn to continue off the end."""
+    if len(turns) < 2 or turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]:
+        raise InputError("only an assistant's reply to a message, without calls, can be continued")
+    return turns.pop()
+
+
+def _chosen_effort(effort: str | None, options: Mapping[str, Any]) -> str | None:
+    mode = {"thinking": True, "chat": False}.get(str(options.get("thinking_mode")))
+    switches = (options.get("enable_thinking"), options.get("thinking"), mode)
+    enabled = next((switch for switch in switches if switch is not None), None)
+    level = effort_level(enabled, options.get("reasoning_effort") or effort)
+    return None if enabled and level == "none" else level
+
+
+def _offered(tools: Tools, name: str) -> Tools:
+    """For a named call, that tool alone: or the model might go on from the name to a longer one."""
+    offered = [tool for tool in tools or () if name in ("", function_of(tool)["name"])]
+    if not offered:
+        raise InputError(f"a call to {name or 'a tool'} is required, but tools does not list one")
+    return offered
