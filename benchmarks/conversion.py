@@ -20,12 +20,12 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from devtools.release_writer import write_release
 from devtools.releases import RELEASES
 from devtools.stand_ins import write_chat_files
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.reader import Checkpoint
-from mlx_hyds.converter.release import write_release
 from mlx_hyds.models import build, read_config
 
 MAX_GB, MAX_GROWTH, MAX_OVER_CP = 4, 1.5, 1.25  # growth: from the smallest peak to the largest

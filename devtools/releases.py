@@ -9,9 +9,9 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
+from devtools.release_writer import write_release, write_shards
 from devtools.tiny import CONFIGS, random_weights
 from mlx_hyds.checkpoint.header import LABELS
-from mlx_hyds.converter.release import write_release, write_shards
 from mlx_hyds.models import build, keeps_float32, read_config
 from mlx_hyds.tools import synthetic
 

@@ -7,7 +7,7 @@ from random import Random
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_hyds.converter.release import write_release
+from devtools.release_writer import write_release
 from mlx_hyds.models import build, read_config
 from mlx_hyds.tools.demo import SAMPLES
 from training.configs import CONFIGS, SCHEDULES
