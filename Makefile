@@ -1,9 +1,10 @@
-# The python3 that comes with macOS is 3.9, so look for a newer one beside it.
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
-	$$python -c 'import tomllib' 2>/dev/null && echo $$python && break; done)
+# torch, which the tests need, has no wheel past Python 3.14, and macOS's own python3 is 3.9.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null \
+	&& echo $$python && break; done)
 BIN := .venv/bin
 # An editable install copies the start-up hook, so a change to it needs a reinstall.
-INSTALLED := pyproject.toml $(wildcard hook/*)
+INSTALLED := pyproject.toml $(wildcard hook/*.*)
 
 .PHONY: demo test lint
 
@@ -16,10 +17,18 @@ test: .venv/.tests
 lint: .venv/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
 
+# Without a suitable Python, uv fetches one.
 $(BIN)/pip:
-	$(or $(PYTHON),$(error mlx_hyds needs Python 3.11 or later. On a Mac: brew install python)) -m venv .venv
+ifneq ($(PYTHON),)
+	$(PYTHON) -m venv .venv
+else
+	python3 -m venv build/uv
+	build/uv/bin/pip install --quiet uv
+	build/uv/bin/uv venv --allow-existing --seed --python 3.13 .venv
+endif
 
 .venv/.product: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
