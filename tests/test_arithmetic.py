@@ -1,0 +1,30 @@
+"""The counter of operations, and the bars that it holds the matvec kernels to."""
+
+import mlx.core as mx
+import pytest
+
+from devtools.arithmetic import counting
+from devtools.arithmetic.instructions import cost_of
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.kernels import run
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="the counter runs in the simulator")
+
+
+def test_a_loop_costs_what_its_source_says():
+    source = """
+        float sum = 0.0f;
+        for (int k = 0, n = steps; k < n; k++) sum = fma(sum, float(x[k]), simd_shuffle(sum, 1));
+        out[i] = sum;
+    """
+    with counting() as launches:
+        for steps in (8, 9):
+            run(source, x=mx.ones(16, mx.bfloat16), steps=mx.array(steps))
+    step = launches[1][1] - launches[0][1]
+    # The product, the loop's count and its test; the widening; the shuffle.
+    assert step == {"alu": 3 * 64, "shift": 64, "simd": 2 * 64, "loaded_bytes": 2 * 64}
+
+
+def test_an_unknown_instruction_is_not_free():
+    with pytest.raises(ValueError, match="no cost"):
+        cost_of("  %1 = tail call float @erff(float %0)")
