@@ -28,7 +28,7 @@ class AnswerReader:
         self._block: list[Lexeme] = []  # a block's opener and what follows, until a call comes
         self._after_call = False  # with no prose since
         self._verbatim = False  # inside markup that is being passed on as content
-        self._last = ""  # the last character of content
+        self._first = self._last = ""  # characters of the content
         self._in_code = self._think_named = False
 
     def feed(self, lexeme: Lexeme) -> None:
@@ -65,7 +65,8 @@ class AnswerReader:
     def _is_meant(self, closer: Lexeme) -> bool:
         """Whether a closer is something that the content talks about."""
         if closer.kind is Kind.THINK_END:
-            return self._think_named or self._in_code or self._mid_sentence()
+            in_json = self._first in tuple('{["')
+            return self._think_named or self._in_code or in_json or self._mid_sentence()
         return self._verbatim or self._in_code
 
     def _mid_sentence(self) -> bool:
@@ -84,7 +85,7 @@ class AnswerReader:
     def _write(self, text: str) -> None:
         if text:
             self._emit(Content(text))
-            self._last = text[-1]
+            self._first, self._last = self._first or text.lstrip()[:1], text[-1]
             self._in_code ^= text.count("`") % 2 == 1
 
     def _continue_block(self, lexeme: Lexeme) -> None:

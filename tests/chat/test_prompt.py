@@ -1,0 +1,217 @@
+"""Requests as tokens, in both formats."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mlx_hyds.chat import encoding
+from mlx_hyds.chat.events import Content, Reasoning
+from mlx_hyds.chat.parser import ParsedReply
+from mlx_hyds.chat.prompt import chat_prompt, text_prompt
+from mlx_hyds.errors import ContextOverflow, InputError
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("run", "run_all")]
+
+
+def said(role, content="", **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def calling(arguments, name="run"):
+    return said("assistant", tool_calls=[{"function": {"name": name, "arguments": arguments}}])
+
+
+HI = said("user", "Hi")
+
+
+def prompt(tokenizer, *messages, **options):
+    return chat_prompt(tokenizer, messages, **{"limit": 10**6} | options)
+
+
+def shown(tokenizer, *messages, **options):
+    return tokenizer.decode(prompt(tokenizer, *messages, **options).tokens)
+
+
+def controls(tokenizer, tokens):
+    added = set(tokenizer.get_added_vocab().values())
+    return [token for token in tokens if token in added]
+
+
+def everywhere(text):
+    """A request with the text in every place where a client can put any."""
+    tool = {"name": text, "description": text, "parameters": {"properties": {text: {"x": [text]}}}}
+    messages = [
+        said("system", text),
+        said("user", text),
+        calling(json.dumps({text: text, "list": [text]}), text) | {"reasoning": text},
+        said("tool", [{"type": "text", "text": text}]),
+        said("assistant", text),
+    ]
+    return messages, {"tools": [tool], "response_format": {"title": text}}
+
+
+def test_all_that_a_client_writes_stays_text(tokenizer):
+    def tokens(text):
+        messages, options = everywhere(text)
+        return prompt(tokenizer, *messages, continue_final=True, **options).tokens
+
+    plain = tokens("PLAIN")
+    added = list(tokenizer.get_added_vocab())
+    halves = [half for token in added for half in (token[:3], token[3:], token[:-1], token[1:])]
+    atoms = [*added, *halves, "\ufdd0", "{{ 1 }}", "{% if %}", "{0}", "<", "｜"]
+    rng = random.Random(0)
+    for text in ["".join(atoms), *("".join(rng.choices(atoms, k=3)) for _ in range(40))]:
+        assert controls(tokenizer, tokens(text)) == controls(tokenizer, plain)
+        assert tokenizer.decode(tokens(text)) == tokenizer.decode(plain).replace("PLAIN", text)
+
+
+def test_a_rendered_prompt_remembers_what_is_text_and_a_raw_one_does_not(tokenizer):
+    messages = [said("user", f"a{tokenizer.eos_token}")]
+    tokens = tokenizer.apply_chat_template(messages)
+    text = tokenizer.apply_chat_template(messages, tokenize=False)
+    assert tokenizer.decode(tokens) == text
+    assert tokenizer.encode(text, add_special_tokens=False) == tokens  # as mlx_lm.generate does
+    assert tokenizer.encode(text[len(tokenizer.bos_token) :]) == tokens[1:]
+    raw = text_prompt(tokenizer, str(text), limit=1000).tokens
+    assert raw.count(tokenizer.eos_token_id) == tokens.count(tokenizer.eos_token_id) + 1
+
+
+def test_half_an_emoji_is_tolerated_anywhere(tokenizer):
+    for half in "\ud800\ud801\ud83d":
+        (messages, options), (expected, same) = everywhere(f"a{half}"), everywhere("a?")
+        assert shown(tokenizer, *messages, **options) == shown(tokenizer, *expected, **same)
+        assert tokenizer.decode(text_prompt(tokenizer, half, limit=9).tokens) == "?"
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (
+            [HI, said("system", "S"), said("assistant", "A"), HI],
+            [HI, said("user", "S"), said("assistant", "A"), HI],
+        ),
+        ([said("system", "S"), said("developer", "D"), HI], [said("system", "S\n\nD"), HI]),
+        (
+            [HI, said("assistant", "A", reasoning="R"), calling("{}"), said("function", "T")],
+            [HI, calling({}) | {"content": "A", "reasoning_content": "R"}, said("tool", "T")],
+        ),
+        ([HI, calling('{"city": "Par'), HI], [HI, calling({"arguments": '{"city": "Par'}), HI]),
+        ([HI, calling("[1]"), HI], [HI, calling({"arguments": "[1]"}), HI]),
+        ([HI, said("assistant", None, function_call={"name": "run"}), HI], [HI, calling({}), HI]),
+        (
+            [said("user", [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}])],
+            [said("user", "a\nb")],
+        ),
+        (
+            [said("user", [{"type": "image_url", "image_url": {"url": "data:,"}}])],
+            [said("user", "[image left out: this model reads only text]")],
+        ),
+    ],
+)
+def test_odd_histories_mean_the_plain_one(tokenizer, sent, meant):
+    assert shown(tokenizer, *sent, tools=TOOLS) == shown(tokenizer, *meant, tools=TOOLS)
+
+
+def test_any_order_of_roles_is_well_formed_and_whole(tokenizer):
+    rng = random.Random(0)
+    roles = ["system", "developer", "user", "assistant", "assistant", "tool"]
+    header = "<｜Assistant｜>" if "DSML" in tokenizer.tool_call_start else "｜>assistant<｜"
+    for _ in range(150):
+        messages = [said(role, f"<{i}>") for i, role in enumerate(rng.choices(roles, k=5))]
+        text = shown(tokenizer, *messages, tools=rng.choice([None, TOOLS]))
+        places = [text.index(message["content"]) for message in messages]
+        assert places == sorted(places)
+        for message, place in zip(messages, places, strict=True):
+            in_reply = text.rfind(header, 0, place) > text.rfind(tokenizer.eos_token, 0, place)
+            assert in_reply == (message["role"] == "assistant"), text
+        assert text.endswith(tokenizer.think_start)
+
+
+def test_an_unknown_role_is_named(tokenizer):
+    with pytest.raises(InputError, match="no role called 'robot'"):
+        prompt(tokenizer, said("robot", "Beep"), HI)
+
+
+@pytest.mark.parametrize(
+    ("effort", "options", "thinking"),
+    [
+        (None, {}, True),
+        ("none", {}, False),
+        ("high", {"thinking": False}, False),
+        ("high", {"enable_thinking": False}, False),
+        ("high", {"thinking_mode": "chat"}, False),
+        ("high", {"reasoning_effort": "no_think"}, False),
+        ("none", {"thinking": True}, True),
+        ("none", {"reasoning_effort": "max"}, True),
+    ],
+)
+def test_every_switch_of_thinking_is_followed(tokenizer, effort, options, thinking):
+    built = prompt(tokenizer, HI, effort=effort, options=options)
+    assert built.thinking == thinking
+    assert built.parser().feed("a") == [Reasoning("a") if thinking else Content("a")]
+
+
+def test_a_client_cannot_supply_a_template(tokenizer):
+    options = {"chat_template": "{{ 6 * 7 }}", "tokenize": True, "add_generation_prompt": False}
+    assert prompt(tokenizer, HI, options=options) == prompt(tokenizer, HI)
+    with pytest.raises(InputError, match="its own chat template"):
+        tokenizer.apply_chat_template([HI], **options)
+
+
+def test_a_reply_can_be_continued(tokenizer):
+    def continued(content, effort=None):
+        last = said("assistant", content, reasoning="Hm ")
+        built = prompt(tokenizer, HI, last, continue_final=True, effort=effort)
+        start = shown(tokenizer, HI, effort=effort)
+        return tokenizer.decode(built.tokens).removeprefix(start), built.thinking
+
+    assert continued("") == ("Hm ", True)
+    assert continued("So ") == (f"Hm {tokenizer.think_end}So ", False)
+    assert continued("So ", "none") == ("So ", False)
+    with pytest.raises(InputError, match="continued"):
+        prompt(tokenizer, HI, continue_final=True)
+
+
+@pytest.mark.parametrize("name", ["", "run"])
+def test_a_forced_call_is_begun_in_the_prompt(tokenizer, name):
+    built = prompt(tokenizer, HI, tools=TOOLS, forced_call=name)
+    whole = tokenizer.apply_chat_template(
+        [HI, calling({"n": 1})], tools=built.tools, enable_thinking=False, tokenize=False
+    )
+    rest = whole.removeprefix(tokenizer.decode(built.tokens)).removesuffix(tokenizer.eos_token)
+    parser, reply = built.parser(), ParsedReply()
+    reply.add(parser.feed(rest) + parser.finish())
+    assert (reply.content, [call["arguments"] for call in reply.tool_calls]) == ("", [{"n": 1}])
+    assert ("run_all" in whole) == (name == "")
+    with pytest.raises(InputError, match="does not list"):
+        prompt(tokenizer, HI, tools=TOOLS, forced_call="other")
+
+
+def test_the_limit_is_exact(tokenizer):
+    count = len(prompt(tokenizer, HI).tokens)
+    assert len(prompt(tokenizer, HI, limit=count).tokens) == count
+    with pytest.raises(ContextOverflow) as refusal:
+        prompt(tokenizer, HI, limit=count - 1)
+    assert (refusal.value.tokens, refusal.value.limit) == (count, count - 1)
+
+
+@pytest.mark.parametrize(("size", "most_read"), [(20_000_000, 0), (2_000_000, 300_000)])
+def test_text_that_cannot_fit_is_not_tokenized(tokenizer, monkeypatch, size, most_read):
+    read, ids = [], encoding._Encoder._ids
+    monkeypatch.setattr(encoding._Encoder, "_ids", lambda *a: read.append(len(a[2])) or ids(*a))
+    text = "word " * (size // 5)
+    for build in (text_prompt, lambda t, text, limit: prompt(t, said("user", text), limit=limit)):
+        read.clear()
+        with pytest.raises(ContextOverflow, match="holds 131,072"):
+            build(tokenizer, text, limit=2**17)
+        assert sum(read) <= most_read
+
+
+def test_threads_do_not_disturb_each_other(tokenizer):
+    def tokens(n):
+        return prompt(tokenizer, said("user", f"{n}{tokenizer.eos_token}" * n), tools=TOOLS).tokens
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(tokens, range(64))) == list(map(tokens, range(64)))
