@@ -4,13 +4,14 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from mlx_hyds.errors import InputError
 
 COMMANDS = {
     "convert": "convert a release to MLX, losslessly or to fit a Mac",
     "chat": "talk to a model in the terminal",
-    "serve": "start mlx-lm's OpenAI-compatible server with defaults that suit these models",
+    "serve": "serve a model over HTTP",
     "demo": "convert and run a tiny sample of each model",
     "doctor": "check the start-up hook and the Metal kernels",
     "bench": "measure speed and memory on this machine",
@@ -22,6 +23,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="mlx_hyds")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('mlx_hyds')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from mlx_lm.utils import load
 
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.register import register
 from mlx_hyds.tools.bench import GPU_CONTEXTS, GPU_TOKENS, Report, bench
 from mlx_hyds.tools.bench.drafts import Drafts
-from mlx_hyds.tools.folder import find_model
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model
 
 JSON_VERSION = 1

@@ -7,7 +7,6 @@ from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
 from mlx_hyds.converter.convert import convert
 from mlx_hyds.converter.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
-from mlx_hyds.models.budget import DEFAULT_CONTEXT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,15 +14,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hf-path", "--model", required=True, help="a checkpoint's folder or hub repository")
     add("--mlx-path", default="mlx_model", help="the folder to write (default: %(default)s)")
     add("--dry-run", action="store_true", help="show the plan; read only headers, write nothing")
+    add("--json", action="store_true", help="with --dry-run: the plan as JSON")
 
     add = parser.add_argument_group("formats (lossless unless one is chosen)").add_argument
-    add("--fit", type=float, metavar="GB", help="the best mix for a Mac with this much memory")
+    add(
+        "--fit",
+        type=float,
+        nargs="?",
+        const=True,
+        metavar="GB",
+        help="the best model for this Mac, or for one with this much memory",
+    )
     add(
         "--context",
         type=int,
-        default=DEFAULT_CONTEXT,
         metavar="TOKENS",
-        help="the context to leave memory for (default: %(default)s)",
+        help="the context to leave memory for (default: 32,768; --fit leaves more where it can)",
     )
     add("--recipe", help=f"a TOML file, or one of {', '.join(BUILT_IN)}")
     add("-q", "--quantize", action="store_true", help="one format for every matrix")

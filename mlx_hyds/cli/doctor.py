@@ -1,8 +1,8 @@
 import argparse
 import textwrap
 
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.tools.doctor import examine
-from mlx_hyds.tools.folder import find_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from mlx_lm import load
 from mlx_lm.generate import wired_limit
 
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.room import unweighed
 from mlx_hyds.tools import masks
-from mlx_hyds.tools.folder import find_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 from mlx_hyds.cli import generating
 from mlx_hyds.engine.options import Sampling
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.register import register
 from mlx_hyds.plugin.server import Server, serve
 from mlx_hyds.settings import GIB
-from mlx_hyds.tools.folder import find_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -40,7 +40,3 @@ def layer_of(weight: Weight) -> int | None:
     """None for the embedding, the head and the drafter."""
     match = re.match(r"model\.layers\.(\d+)\.", weight.name)
     return int(match[1]) if match else None
-
-
-def in_drafter(weight: Weight) -> bool:
-    return re.search(_PATTERNS["drafter"], weight.name) is not None

@@ -8,8 +8,10 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 
+from mlx_hyds.atomic import STAGING, atomic_write
 from mlx_hyds.checkpoint.files import encode_json, parse_json
 from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
 from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
@@ -22,17 +24,23 @@ JOURNAL_VERSION = 1
 STATISTICS = "calibration.npz"
 UNFINISHED_STATISTICS = "unfinished-calibration.npz"
 SHARD_BYTES = 5 * 2**30  # as in mlx-lm; a larger weight gets a shard to itself
-STAGING = ".staging"
-NOT_THE_MODEL = (JOURNAL, STAGING, ".DS_Store")  # Finder adds the last to any folder it shows
+# Finder adds `.DS_Store` to any folder that it shows, and `._*` holds macOS's attributes on exFAT.
+NOT_THE_MODEL = (JOURNAL, f"{STAGING}*", ".DS_Store", "._*")
+
+
+def read_journal(folder: Path) -> dict:
+    """The journal of an unfinished conversion, or an empty table."""
+    path = folder / JOURNAL
+    return parse_json(path.read_bytes(), str(path)) if path.exists() else {}
 
 
 class Output:
-    """`settings` are whatever decides the bytes. Only a run with the same ones may continue."""
+    """The shards and small files of a plan, and how much of them `folder` already holds."""
 
-    def __init__(
-        self, folder: Path, plan: Plan, small_files: Mapping[str, bytes], settings: dict[str, str]
-    ) -> None:
-        self.folder, self.plan, self.settings = folder, plan, settings
+    def __init__(self, folder: Path, plan: Plan, small_files: Mapping[str, bytes]) -> None:
+        self.folder, self.plan = folder, plan
+        self.settings: dict[str, str] = {}  # decide the bytes: only the same ones may continue
+        self.notes: dict[str, str | None] = {}  # also go into the journal, but may differ
         self.headers, self.tensors = _lay_out(plan)
         self.sizes = {file: len(header) for file, header in self.headers.items()}
         for tensor in self.tensors.values():
@@ -44,20 +52,21 @@ class Output:
     def check(self) -> None:
         """Refuse a folder that is not empty or ours to continue. This changes nothing."""
         held = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
-        held = {name for name in held if not name.startswith("._")}  # macOS's attributes on exFAT
         if JOURNAL in held:
-            journal = parse_json((self.folder / JOURNAL).read_bytes(), str(self.folder / JOURNAL))
+            journal = read_journal(self.folder)
             expected = {"version": JOURNAL_VERSION, **self.settings}
             if other := [key for key, value in expected.items() if journal.get(key) != value]:
                 raise InputError(
                     f"{self.folder} holds an unfinished conversion with another {other[0]}: "
-                    "repeat the command that began it, or choose another --mlx-path"
+                    "repeat the command that began it, remove that folder, "
+                    "or choose another --mlx-path"
                 )
             if type(journal.get("done")) is not int or journal["done"] < 0:
                 raise InputError(f"{self.folder / JOURNAL} is damaged")
             self.done = journal["done"]
             held -= {*self.sizes, *self.small_files, STATISTICS, UNFINISHED_STATISTICS}
-        if foreign := sorted(held.difference(NOT_THE_MODEL)):
+        foreign = sorted(n for n in held if not any(fnmatch(n, each) for each in NOT_THE_MODEL))
+        if foreign:
             raise InputError(
                 f"{self.folder} already holds {foreign[0]!r}: choose another --mlx-path"
             )
@@ -85,6 +94,8 @@ class Output:
             except BlockingIOError:
                 raise InputError(f"another conversion is writing to {self.folder}") from None
             self.check()  # again, now that nobody else can change it
+            for abandoned in self.folder.glob(f"{STAGING}*"):
+                abandoned.unlink()
             try:
                 yield
             finally:
@@ -117,7 +128,8 @@ class Output:
         if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
             with contextlib.suppress(OSError):  # a network share may refuse it
                 fcntl.fcntl(self._directory, full_flush)
-        self._put(JOURNAL, encode_json({"version": JOURNAL_VERSION, **self.settings, "done": done}))
+        journal = {"version": JOURNAL_VERSION, **self.settings, **self.notes, "done": done}
+        self._put(JOURNAL, encode_json(journal))
         self.done = done
 
     def finish(self) -> None:
@@ -128,11 +140,8 @@ class Output:
         (self.folder / JOURNAL).unlink()
 
     def _put(self, file: str, data: bytes) -> None:
-        with open(self.folder / STAGING, "wb") as stream:
+        with atomic_write(self.folder / file) as stream:
             stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(self.folder / STAGING, self.folder / file)
         os.fsync(self._directory)
 
 
@@ -154,7 +163,7 @@ def _lay_out(plan: Plan) -> tuple[dict[str, bytes], dict[str, Tensor]]:
     """Each shard's header, and each tensor's place."""
     shards: list[dict[str, tuple[str, Shape]]] = []
     used = 0
-    for name, weight in plan.source.weights.items():
+    for name, weight in plan.weights.items():
         if not shards or used + plan.nbytes(weight) > SHARD_BYTES:
             shards.append({})
             used = 0

@@ -1,31 +1,31 @@
-"""The format of every output tensor, from a recipe or from the memory that it must fit."""
+"""The format of every output tensor under a recipe, and the memory that the result needs."""
 
-import bisect
 import functools
-import math
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlx_hyds.checkpoint.formats import AFFINE_GROUPS, Format
+from mlx_hyds.checkpoint.formats import AFFINE_GROUPS, FLOAT_MODES, Format
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.converter.classes import class_of, in_drafter, layer_of
-from mlx_hyds.converter.recipe import Recipe, load_recipe
+from mlx_hyds.converter.classes import class_of, layer_of
+from mlx_hyds.converter.recipe import Recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, keeps_float32
 from mlx_hyds.models.weights import is_router
-from mlx_hyds.settings import GIB
-
-LADDER = ("lossless", "6bit", "5bit", "4bit", "3bit", "2.5bit", "2bit", "smallest")  # best first
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A recipe applied to a source. `mac` is the one that it was fitted to, if any."""
+
     source: Source
     recipe: Recipe
     dtype: mx.Dtype
-    context: int = budget.DEFAULT_CONTEXT
+    context: int = budget.SHORT_CONTEXT
+    mac: Mac | None = None
+    streaming_limit: int | None = None  # the working set, if it was fitted to stream experts
 
     def __post_init__(self) -> None:
         layers = self.source.config.num_hidden_layers
@@ -33,9 +33,19 @@ class Plan:
             if (last := max(rule.layers or (0,))) >= layers:
                 raise InputError(f"the recipe names layer {last}, but the last one is {layers - 1}")
 
+    @property
+    def drafter(self) -> str | None:
+        return self.source.drafter if self.recipe.drafter else None
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Weight]:
+        """The source's weights that go into the output."""
+        weights = self.source.weights
+        return {n: w for n, w in weights.items() if self.drafter or not budget.in_drafter(n)}
+
     @functools.cached_property
     def formats(self) -> dict[str, Format]:
-        return {name: self._choose(weight) for name, weight in self.source.weights.items()}
+        return {name: self._choose(weight) for name, weight in self.weights.items()}
 
     def _choose(self, weight: Weight) -> Format:
         if keeps_float32(weight.name) or (is_router(weight.name) and self.dtype != mx.float32):
@@ -71,62 +81,54 @@ class Plan:
         return target.dtype in (held, mx.float32, mx.int32)
 
     def nbytes(self, weight: Weight) -> int:
-        return self.formats[weight.name].nbytes(weight.shape)
+        return self.sizes[weight.name]
 
     def bytes_per_token(self, weight: Weight) -> int:
-        """What one decode step reads of it, without drafts."""
-        config, size = self.source.config, self.nbytes(weight)
-        if in_drafter(weight):
-            return 0
-        if ".switch_mlp." in weight.name:
-            return size * config.num_experts_per_tok // config.n_routed_experts
-        looked_up = class_of(weight) == "embedding" and not config.tie_word_embeddings
-        return size // weight.rows if looked_up or weight.name.endswith("tid2eid") else size
+        return budget.bytes_per_token(self.source.config, {weight.name: self.nbytes(weight)})
 
     @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return {name: self.formats[name].nbytes(w.shape) for name, w in self.weights.items()}
+
+    @property
     def total_bytes(self) -> int:
-        return sum(map(self.nbytes, self.source.weights.values()))
+        return sum(self.sizes.values())
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(size for name, size in self.sizes.items() if budget.is_routed(name))
+
+    @property
+    def cache_size(self) -> budget.CacheSize:
+        return budget.cache_size(self.source.config, self.dtype, None, self.drafter)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The memory that no context changes: all weights, and scratch."""
+        return self.total_bytes + budget.scratch_bytes(self.source.config)
 
     @property
     def needed_bytes(self) -> int:
-        return budget.needed_bytes(self.source.config, self.total_bytes, self.context)
+        """The memory to run it in. If it is made to stream, its pool takes all that there is."""
+        if self.streaming_limit is not None:
+            return budget.usable_bytes(self.streaming_limit)
+        return self.fixed_bytes + self.cache_size(self.context)
+
+    def streams(self, limit: int) -> bool:
+        """Whether the loader would leave the experts on the SSD, under this working set."""
+        return budget.least_bytes(self.source.config, self.total_bytes) > budget.usable_bytes(limit)
+
+    def pool_bytes(self, limit: int) -> int:
+        """The memory that streamed experts would then get. It is negative if nothing is left."""
+        return budget.pool_bytes(self.source.config, self.sizes, budget.usable_bytes(limit))
+
+    @property
+    def portable(self) -> bool:
+        """Whether every format is one of MLX's own, which other programs read too."""
+        return all(each.mode in ("plain", "affine", *FLOAT_MODES) for each in self.formats.values())
 
     @property
     def fewest_bits(self) -> int | None:
-        """Of the matrices that this plan quantizes."""
-        quantized = filter(self.quantizes, self.source.weights.values())
+        """The bits of the narrowest matrix that this plan quantizes."""
+        quantized = filter(self.quantizes, self.weights.values())
         return min((self.formats[weight.name].bits for weight in quantized), default=None)
-
-
-def plan_to_fit(source: Source, gib: float, dtype: mx.Dtype, context: int) -> Plan:
-    """The best recipe that a Mac of `gib` can hold, with as many layers of the next as fit too.
-
-    The last layers go first: of the published low-bit mixes, those that favour them do best.
-    """
-    if not 0 < gib < math.inf:
-        raise InputError(f"--fit takes a Mac's memory in GB, not {gib}")
-    room = budget.largest_working_set(int(gib * GIB))
-    better = None
-    for recipe in map(load_recipe, LADDER):
-        plan = Plan(source, recipe, dtype, context)
-        if plan.needed_bytes <= room:
-            return plan if better is None else _fill(plan, better, room)
-        better = recipe
-    mac = budget.smallest_mac(plan.needed_bytes)
-    raise InputError(
-        f"nothing fits {gib:g} GB: the smallest recipe needs {plan.needed_bytes / GIB:.1f} GiB "
-        + (f"and so a {mac} GB Mac" if mac else "and so more than one Mac")
-        + "; without --fit, a model that is too large runs with its experts on the SSD"
-    )
-
-
-def smallest_plan(plan: Plan) -> Plan:
-    return replace(plan, recipe=load_recipe(LADDER[-1]))
-
-
-def _fill(plan: Plan, better: Recipe, room: int) -> Plan:
-    def raised(layers: int) -> Plan:
-        return replace(plan, recipe=plan.recipe.with_last_layers(layers, better))
-
-    counts = range(1, plan.source.config.num_hidden_layers + 1)
-    return raised(bisect.bisect_right(counts, room, key=lambda n: raised(n).needed_bytes))

@@ -80,6 +80,7 @@ class Recipe:
     name: str
     description: str
     rules: tuple[Rule, ...]
+    drafter: bool = True  # false leaves its tensors out
 
     def rule_for(self, tensor_class: str, layer: int | None, layer_count: int) -> Rule | None:
         covering = (r for r in reversed(self.rules) if r.covers(tensor_class, layer, layer_count))
@@ -95,10 +96,11 @@ class Recipe:
             if rule.tensors != ("drafter_experts",):  # the drafter is in no layer
                 rules.append(replace(rule, last_layers=last))
         description = f"{self.description}; the last {count} layers as in {better.name}"
-        return Recipe(f"{self.name}+", description, (*self.rules, *rules))
+        return Recipe(f"{self.name}+", description, (*self.rules, *rules), self.drafter)
 
     def as_toml(self) -> str:
-        tables = [{"version": VERSION, "description": self.description}, *map(asdict, self.rules)]
+        head = {"version": VERSION, "description": self.description}
+        tables = [head if self.drafter else head | {"drafter": False}, *map(asdict, self.rules)]
         lines = (
             (f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in t.items() if v is not None)
             for t in tables
@@ -114,14 +116,16 @@ def load_recipe(name_or_file: str | Path) -> Recipe:
         if path.stat().st_size > LARGEST_RECIPE:
             raise InputError("it is too large to be a recipe")
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        _refuse_unknown(table, ("version", "description", "rule"))
+        _refuse_unknown(table, ("version", "description", "drafter", "rule"))
         _choose("version", table.get("version"), (VERSION,))
         description, rules = table.get("description", path.name), table.get("rule", [])
         if not isinstance(description, str) or re.search(r"[\x00-\x1f\x7f-\x9f]", description):
             raise InputError("description must be one line of text")
         if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
             raise InputError("each rule must start with [[rule]]")
-        return Recipe(path.stem, description, tuple(map(_read_rule, rules)))
+        if not isinstance(drafter := table.get("drafter", True), bool):
+            raise InputError(f"drafter must be true or false, not {drafter!r}")
+        return Recipe(path.stem, description, tuple(map(_read_rule, rules)), drafter)
     except ValueError as error:  # ours, TOML's and Unicode's
         raise InputError(f"recipe {path}: {error}") from None
 

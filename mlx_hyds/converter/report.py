@@ -1,18 +1,22 @@
-"""A plan in words, for the terminal and for the model card."""
+"""A plan in words for the terminal and the model card, and in JSON for scripts."""
 
 import math
 from collections import defaultdict
 
 from rich.filesize import decimal
 
-from mlx_hyds import settings
+from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.classes import class_of
-from mlx_hyds.converter.plan import Plan, smallest_plan
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
+from mlx_hyds.tables import render_table
+
+JSON_VERSION = 1
 
 # Assumed speeds, per second, for the estimate of time. The progress bar measures the real one.
 DISK_BYTES = 1e9
@@ -23,7 +27,7 @@ QUANTIZED_WEIGHTS = 1e9
 def format_table(plan: Plan) -> list[list[str]]:
     """A heading, a row for each class of tensor and pair of formats, and the total."""
     groups: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
-    for name, weight in plan.source.weights.items():
+    for name, weight in plan.weights.items():
         formats = str(weight.stored_format), str(plan.formats[name])
         numbers = "unchanged" if plan.is_exact(weight) else "rounded"
         groups[class_of(weight), *formats, numbers].append(weight)
@@ -35,7 +39,7 @@ def format_table(plan: Plan) -> list[list[str]]:
     return [
         ["Tensors", "Source", "Output", "Numbers", "Size", "Read per token"],
         *([*key, *sizes(weights)] for key, weights in largest_first),
-        ["total", "", "", "", *sizes(list(plan.source.weights.values()))],
+        ["total", "", "", "", *sizes(list(plan.weights.values()))],
     ]
 
 
@@ -51,69 +55,137 @@ def caveats(plan: Plan) -> list[str]:
     return notes
 
 
-def describe(
-    plan: Plan, disk_bytes: int, fit: float | None, calibration: Calibration | None
-) -> str:
-    source, table = plan.source, format_table(plan)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        f"Source  {source.checkpoint.files.name}: {source.config.model_type}, "
-        f"{source.config.num_hidden_layers} layers, drafter {source.drafter or 'absent'}, "
-        f"{len(source.checkpoint.tensors):,} tensors, {decimal(_source_bytes(plan))}",
-        f"Recipe  {plan.recipe.name}: {plan.recipe.description}",
-        *([f"Scales  calibrated with {calibration}"] if calibration else []),
-        "",
-    ]
-    for row in table:
-        cells = (f"{cell:{'<<<<>>'[i]}{widths[i]}}" for i, cell in enumerate(row))
-        lines.append("  ".join(cells))
-    time = _time(plan, passes=2 if calibration and not calibration.saved else 1)
-    lines += ["", f"Disk    {decimal(disk_bytes)}", f"Time    {time}", *_memory(plan, fit)]
-    return "\n".join([*lines, *(f"Note    {note}" for note in caveats(plan))])
+def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dict:
+    """What `--dry-run --json` prints."""
+    mac = plan.mac or Mac.this()
+    return {
+        "version": JSON_VERSION,
+        "source": plan.source.checkpoint.files.name,
+        "recipe": plan.recipe.name,
+        "drafter": plan.drafter,
+        "weight_bytes": plan.total_bytes,
+        "bytes_per_token": budget.bytes_per_token(plan.source.config, plan.sizes),
+        "needed_bytes": plan.needed_bytes,
+        "context": plan.context,
+        "wired_limit_mb": math.ceil(wired_limit(plan) / MIB),
+        "streams": plan.streams(mac.max_limit),
+        "portable": plan.portable,
+        "download_bytes": _download_bytes(plan) * _passes(calibration),
+        "disk_bytes": disk_bytes,
+        "seconds": math.ceil(_seconds(plan) * _passes(calibration)),
+    }
 
 
-def _source_bytes(plan: Plan) -> int:
-    return sum(tensor.nbytes for tensor in plan.source.checkpoint.tensors.values())
+def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> str:
+    source, passes = plan.source, _passes(calibration)
+    drafter = plan.drafter or ("left out" if source.drafter else "absent")
+    tensors = source.checkpoint.tensors.values()
+    download = _download_bytes(plan) * passes
+    above = {
+        "Source": f"{source.checkpoint.files.name}: {source.config.model_type}, "
+        f"{source.config.num_hidden_layers} layers, drafter {drafter}, "
+        f"{len(tensors):,} tensors, {decimal(sum(tensor.nbytes for tensor in tensors))}",
+        "Recipe": f"{plan.recipe.name}: {plan.recipe.description}",
+        "Scales": calibration and f"calibrated with {calibration}",
+    }
+    below = {
+        "Download": download and decimal(download),
+        "Disk": decimal(disk_bytes),
+        "Time": _time(plan, passes),
+        "Memory": _memory(plan),
+        "Mac": _mac(plan),
+        "Note": "\n".join(caveats(plan)),
+    }
+    table = render_table(format_table(plan), text_columns=4)
+    return "\n\n".join([_labelled(above), table, _labelled(below)])
+
+
+def wired_limit(plan: Plan) -> int:
+    """The working set that the plan needs. If its Mac's present one will do, it is that."""
+    needed, mac = plan.needed_bytes, plan.mac
+    if mac is None:
+        return budget.limit_for(needed)
+    if needed <= budget.usable_bytes(present := min(mac.limit, mac.max_limit)):
+        return present
+    return min(budget.limit_for(needed), mac.max_limit)
+
+
+def streaming_cost(plan: Plan, limit: int) -> str:
+    """What it means to stream this plan's experts under a working set of `limit`."""
+    held = min(max(plan.pool_bytes(limit), 0) / plan.expert_bytes, 1)
+    experts = {name: size for name, size in plan.sizes.items() if budget.is_routed(name)}
+    read = int((1 - held) * budget.bytes_per_token(plan.source.config, experts))
+    return (
+        f"{held:.0%} of the experts stay in memory, and a token reads about {decimal(read)} "
+        "from the SSD"
+    )
+
+
+def _labelled(rows: dict) -> str:
+    """A line for each label that has something to say."""
+    indent = "\n" + " " * 10
+    return "\n".join(f"{k:<10}{indent.join(text.splitlines())}" for k, text in rows.items() if text)
+
+
+def _passes(calibration: Calibration | None) -> int:
+    return 2 if calibration and not calibration.saved else 1
+
+
+def _tensors_read(plan: Plan) -> list[Tensor]:
+    pieces = (stored for weight in plan.weights.values() for stored, _ in weight.pieces)
+    names = {name for stored in pieces for name in stored.names}
+    return [plan.source.checkpoint.tensors[name] for name in names]
+
+
+def _download_bytes(plan: Plan) -> int:
+    """The bytes that one pass over the source fetches from the hub."""
+    checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
+    if not isinstance(files, HubFiles):
+        return 0
+    remote = {shard for shard in checkpoint.shards if not files.cached(shard)}
+    return sum(each.nbytes for each in _tensors_read(plan) if each.file in remote)
+
+
+def _seconds(plan: Plan) -> float:
+    """The time of one pass: that of the disk, the network or quantizing, whichever is slowest."""
+    quantized = filter(plan.quantizes, plan.weights.values())
+    return max(
+        (sum(tensor.nbytes for tensor in _tensors_read(plan)) + plan.total_bytes) / DISK_BYTES,
+        _download_bytes(plan) / NETWORK_BYTES,
+        sum(math.prod(weight.shape) for weight in quantized) / QUANTIZED_WEIGHTS,
+    )
 
 
 def _time(plan: Plan, passes: int) -> str:
-    checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
-    seconds = (_source_bytes(plan) + plan.total_bytes) / DISK_BYTES
     assumed = f"a disk of {decimal(int(DISK_BYTES))}/s"
-    if isinstance(files, HubFiles):
-        remote = sum(files.size(shard) for shard in checkpoint.shards if not files.cached(shard))
-        seconds = max(seconds, remote / NETWORK_BYTES)
-        assumed += f" and {decimal(remote)} to download at {decimal(int(NETWORK_BYTES))}/s"
-    quantized = filter(plan.quantizes, plan.source.weights.values())
-    seconds = max(seconds, sum(math.prod(w.shape) for w in quantized) / QUANTIZED_WEIGHTS)
-    minutes = math.ceil(passes * seconds / 60)
+    if isinstance(plan.source.checkpoint.files, HubFiles):
+        assumed += f" and a network of {decimal(int(NETWORK_BYTES))}/s"
     if passes > 1:
         assumed += ", read twice; the arithmetic of calibration comes on top"
+    minutes = math.ceil(passes * _seconds(plan) / 60)
     return f"about {f'{minutes} min' if minutes < 120 else f'{minutes / 60:.1f} h'}, with {assumed}"
 
 
-def _memory(plan: Plan, fit: float | None) -> list[str]:
-    needed = plan.needed_bytes
-    mac = budget.smallest_mac(needed)
-    lines = [
-        f"Memory  {needed / GIB:.1f} GiB with {plan.context:,} tokens of context",
-        f"Mac     {mac} GB or more" if mac else "Mac     no single Mac holds it",
-    ]
-    if (gib := fit or mac) and needed > budget.default_working_set(int(gib * GIB)):
-        command = budget.wired_limit_command(needed)
-        lines.append(f"        with {gib:g} GB, first run: {command}")
-    if fit is None and needed > (limit := settings.memory_limit()):
+def _memory(plan: Plan) -> str:
+    text = f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context"
+    if plan.streaming_limit is not None:
+        text += f"\nThe model is too large to hold: {streaming_cost(plan, plan.streaming_limit)}"
+    return text
+
+
+def _mac(plan: Plan) -> str:
+    gib = budget.smallest_mac(plan.needed_bytes)
+    if plan.mac:
+        lines, mac = [f"{plan.mac.ram / GIB:.0f} GB"], plan.mac
+    else:
+        lines = [f"{gib} GB or more" if gib else "no single Mac holds it"]
+        mac = Mac.with_memory(gib or MAC_SIZES[-1])
+    if (plan.mac or gib) and plan.needed_bytes > budget.usable_bytes(mac.limit):
+        command = wired_limit_command(min(wired_limit(plan), mac.max_limit))
+        lines.append(f"with {mac.ram / GIB:.0f} GB, run this after each restart: {command}")
+    if plan.mac is None and plan.streams((here := Mac.this()).max_limit):
         lines.append(
-            f"        This machine allows {limit / GIB:.1f} GiB, so it would read experts from the "
-            f"SSD. {_suggest_fit(plan)}"
+            f"This machine can use {budget.usable_bytes(here.max_limit) / GIB:.1f} GiB, so it "
+            "would read experts from the SSD. --fit makes the best model for it."
         )
-    return lines
-
-
-def _suggest_fit(plan: Plan) -> str:
-    least, ram = smallest_plan(plan).needed_bytes, settings.installed_memory()
-    if least <= budget.largest_working_set(ram):
-        return f"To avoid that, use --fit {ram / GIB:.0f}."
-    if mac := budget.smallest_mac(least):
-        return f"No recipe fits it; the smallest Mac that one fits is --fit {mac}."
-    return "No recipe fits any single Mac."
+    return "\n".join(lines)

@@ -51,7 +51,7 @@ def write_weights(
     plan: Plan, output: Output, importance: Importance | None, progress: Callable[[int], None]
 ) -> None:
     """Write every slice that the journal does not vouch for. `progress` gets the bytes so far."""
-    slices = [each for weight in plan.source.weights.values() for each in cut(weight)]
+    slices = [each for weight in plan.weights.values() for each in cut(weight)]
     lost = output.lost_shards()
     damaged = (i for i, each in enumerate(slices) if output.tensors[each.weight.name].file in lost)
     done = min(output.done, next(damaged, len(slices)))

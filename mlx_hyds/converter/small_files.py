@@ -56,6 +56,8 @@ def _without(table: dict, *keys: str) -> dict:
 def _config(plan: Plan) -> dict:
     config = _without(plan.source.raw_config, "quantization", "quantization_config", *_CODE_KEYS)
     config |= {key: dtype_name(plan.dtype) for key in ("dtype", "torch_dtype") if key in config}
+    if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
+        config["num_nextn_predict_layers"] = 0
     modules = {n.removesuffix(".weight"): f for n, f in plan.formats.items() if f.quantized}
     if modules:
         usual = Counter(modules.values()).most_common(1)[0][0]
@@ -90,7 +92,7 @@ Converted by mlx_hyds from {origin}.
 
 ## Run it
 
-Install mlx_hyds (`pip install .` in its repository), which adds this architecture to mlx-lm. Then:
+Install mlx_hyds (see its README), which adds this architecture to mlx-lm. Then:
 
 ```sh
 {try_it("FOLDER_OR_REPOSITORY")}

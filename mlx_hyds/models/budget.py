@@ -4,18 +4,22 @@ import functools
 import math
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Mapping
 
 import mlx.core as mx
 
 from mlx_hyds import settings
 from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.mac import MAC_SIZES, Mac
 from mlx_hyds.models import Config
 from mlx_hyds.models.cache_layout import TOKEN_IDS, RingShape, TapeShape
 from mlx_hyds.settings import GIB
 
-DEFAULT_CONTEXT = 32_768
-MAC_SIZES = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)  # GiB
+SHORT_CONTEXT = 32_768  # the least that a plan leaves room for, unless it is told
+LONG_CONTEXT = 131_072
+LONG_CONTEXT_COST = 0.04  # the share of the weights that a long context is worth
 
+_USABLE_PERCENT = 95
 _PREFILL_CHUNK = 2048  # mlx-lm's
 # An allowance, per token and hidden channel, for the temporaries of one layer: the float32
 # streams, every head's query and output, and the rows sorted by expert.
@@ -29,7 +33,7 @@ def usable_bytes(limit: int | None = None) -> int:
     `limit` is a working set, by default the present one. Past 95% of it, MLX empties its cache of
     buffers whenever it needs a new one (`gc_limit_` in its Metal allocator).
     """
-    return (settings.memory_limit() if limit is None else limit) * 95 // 100
+    return (settings.memory_limit() if limit is None else limit) * _USABLE_PERCENT // 100
 
 
 def scratch_bytes(config: Config, chunk: int = _PREFILL_CHUNK) -> int:
@@ -84,39 +88,60 @@ def cache_bytes(
     return cache_size(config, dtype, packing, drafter)(tokens)
 
 
-def needed_bytes(config: Config, weight_bytes: int, context: int = DEFAULT_CONTEXT) -> int:
-    """What running takes: the weights (the drafter's included), the cache and scratch."""
-    return weight_bytes + config.cache_bytes(context) + scratch_bytes(config)
-
-
 def least_bytes(config: Config, weight_bytes: int) -> int:
-    """What the loader insists on: no context, so that whatever `--fit` made passes."""
+    """What the loader needs to hold all weights. It counts no context, so all of `--fit` passes."""
     return weight_bytes + min(scratch_bytes(config), weight_bytes // 8)
 
 
-def streaming_reserve(config: Config, weight_bytes: int) -> int:
-    """What a cache of streamed experts leaves free. Both caps on size matter only to toy models."""
-    return min(needed_bytes(config, 0) + _INTERPRETER_BYTES, weight_bytes // 8)
+def streaming_context(config: Config, usable: int) -> int:
+    """The context that streamed experts leave room for: a long one, if that costs them little."""
+    extra = cache_bytes(config, LONG_CONTEXT) - cache_bytes(config, SHORT_CONTEXT)
+    context = LONG_CONTEXT if extra <= LONG_CONTEXT_COST * usable else SHORT_CONTEXT
+    return min(context, config.max_position_embeddings)
 
 
-def default_working_set(ram: int) -> int:
-    """What Metal lets a process wire out of the box. Newer versions of macOS allow more."""
-    return ram * 2 // 3 if ram <= 36 * GIB else ram * 3 // 4
+def streaming_reserve(config: Config, weight_bytes: int, usable: int) -> int:
+    """What streamed experts leave free. As in `least_bytes`, the cap matters only to toy models."""
+    cache = cache_bytes(config, streaming_context(config, usable))
+    return min(cache + scratch_bytes(config) + _INTERPRETER_BYTES, weight_bytes // 8)
 
 
-def largest_working_set(ram: int) -> int:
-    """The most that `iogpu.wired_limit_mb` should be raised to: macOS needs the rest."""
-    return max(default_working_set(ram), ram - max(12 * GIB, ram // 12))
+def pool_bytes(config: Config, sizes: Mapping[str, int], usable: int) -> int:
+    """The memory for streamed experts, given each parameter's bytes. It may be negative."""
+    resident = sum(size for name, size in sizes.items() if not is_routed(name))
+    return usable - resident - streaming_reserve(config, sum(sizes.values()), usable)
+
+
+def limit_for(needed: int, step: int = GIB) -> int:
+    """The smallest working set, in whole steps, of which `needed` bytes are usable."""
+    return math.ceil(needed * 100 / (_USABLE_PERCENT * step)) * step
 
 
 def smallest_mac(needed: int) -> int | None:
-    """The GiB of the smallest Mac that can wire this much, or None if there is none."""
-    return next((gib for gib in MAC_SIZES if needed <= largest_working_set(gib * GIB)), None)
+    """The GiB of the smallest Mac that can use this much, or None if there is none."""
+    fitting = (gib for gib in MAC_SIZES if needed <= usable_bytes(Mac.with_memory(gib).max_limit))
+    return next(fitting, None)
 
 
-def wired_limit_command(needed: int) -> str:
-    """Raises Metal's working set to the next whole GiB, until the Mac restarts."""
-    return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(needed / GIB) * 1024}"
+def is_routed(name: str) -> bool:
+    """Whether a parameter belongs to the routed experts."""
+    return ".switch_mlp." in name
+
+
+def in_drafter(name: str) -> bool:
+    return name.startswith(("mtp.", "model.mtp_layers."))
+
+
+def bytes_per_token(config: Config, sizes: Mapping[str, int]) -> int:
+    """The bytes of these parameters that one decode step reads, without drafts."""
+
+    def read(name: str, size: int) -> int:
+        if is_routed(name):
+            return size * config.num_experts_per_tok // config.n_routed_experts
+        embedding = name.startswith("model.embed_tokens.") and not config.tie_word_embeddings
+        return size // config.vocab_size if embedding or name.endswith("tid2eid") else size
+
+    return sum(read(name, size) for name, size in sizes.items() if not in_drafter(name))
 
 
 def cached_values_read(config: Config, context: int) -> int:

@@ -14,6 +14,7 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import MoE
+from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
 from mlx_hyds.offload.pool import PROJECTIONS, Pool
 from mlx_hyds.ops.sum_experts import sum_experts
@@ -67,10 +68,6 @@ class StreamedMoE(nn.Module):
             mx.concatenate(outputs), indices(places), weights.flatten(0, 1), shared
         )
         return summed.reshape(x.shape)
-
-
-def is_routed(name: str) -> bool:
-    return ".switch_mlp." in name
 
 
 @dataclass(frozen=True)

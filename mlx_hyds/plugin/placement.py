@@ -13,9 +13,10 @@ from mlx_hyds import settings
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft.ranked import ranked_engine
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.models.self_check import launchers_of
-from mlx_hyds.offload.streaming import is_routed, kinds_of, stream_experts
+from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.ops.runtime.dispatch import OPS, kernel_mode
 from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.tensor import Split, split_tensors
@@ -26,28 +27,32 @@ if TYPE_CHECKING:
 
 
 def stream_if_too_large(model: "Model", source: StoredParameters) -> None:
-    sizes = source.sizes
-    total, limit = sum(sizes.values()), settings.memory_limit()
-    _require_installed(min(total, limit))
-    if (whole := budget.least_bytes(model.config, total)) <= limit:
+    """Leaves the routed experts on the SSD if the model does not fit in the usable memory."""
+    config, sizes, usable = model.config, source.sizes, budget.usable_bytes()
+    total = sum(sizes.values())
+    _require_installed(min(total, usable))
+    if (whole := budget.least_bytes(config, total)) <= usable:
         return
-    resident = sum(size for name, size in sizes.items() if not is_routed(name))
-    reserved = budget.streaming_reserve(model.config, total)
-    least = resident + reserved + sum(kind.slot_bytes for kind in kinds_of(source.weights))
-    if least > limit:
-        raise InputError(
-            f"even with its experts on the SSD this model needs {_gib(least)}, and may use "
-            f"{_gib(limit)}{_advice(least)}"
-        )
-    room = limit - resident - reserved
+    room = budget.pool_bytes(config, sizes, usable)
+    if (missing := sum(kind.slot_bytes for kind in kinds_of(source.weights)) - room) > 0:
+        raise InputError(f"even with its experts on the SSD this model {_needs(usable + missing)}")
     model.pools, model.replays = stream_experts(model, source, room), None
-    mx.set_cache_limit(reserved // 8)  # by default MLX keeps freed buffers up to all of memory
+    # By default MLX keeps freed buffers up to all of memory.
+    mx.set_cache_limit(budget.streaming_reserve(config, total, usable) // 8)
+    _keep_wired()
+    experts = sum(size for name, size in sizes.items() if budget.is_routed(name))
+    comfortable = whole + budget.cache_bytes(config, budget.SHORT_CONTEXT)
     print(
-        f"mlx_hyds: this model needs {_gib(whole)} and may use {_gib(limit)}, so experts stream "
-        f"from the SSD through a cache of {_gib(min(room, total - resident))}"
-        + _advice(budget.needed_bytes(model.config, total)),
+        f"mlx_hyds: experts stream from the SSD through a pool of {_gib(min(room, experts))}, "
+        f"because this model {_needs(whole, comfortable)}",
         file=sys.stderr,
     )
+
+
+def _keep_wired() -> None:
+    """Wires memory for good. mlx-lm does so for one reply, after which macOS may swap the pool."""
+    if working_set := mx.device_info().get("max_recommended_working_set_size"):
+        mx.set_wired_limit(min(int(working_set), settings.memory_limit()))
 
 
 def split_by_tensor(model: "Model", group: Group, whole_experts: bool | None) -> None:
@@ -87,12 +92,11 @@ def split_by_layer(model: "Model", group: Group) -> None:
 
 
 def _require_room(model: "Model", weight_bytes: int, group: Group) -> None:
-    needed, limit = budget.least_bytes(model.config, weight_bytes), settings.memory_limit()
-    _require_installed(min(weight_bytes, limit))
-    if needed > limit:
+    needed, usable = budget.least_bytes(model.config, weight_bytes), budget.usable_bytes()
+    _require_installed(min(weight_bytes, usable))
+    if needed > usable:
         raise InputError(
-            f"rank {group.rank()} of {group.size()} needs {_gib(needed)} for its share of this "
-            f"model, and has {_gib(limit)}{_advice(needed)}"
+            f"for its share of this model, rank {group.rank()} of {group.size()} {_needs(needed)}"
         )
 
 
@@ -114,7 +118,7 @@ def _agree_on_kernels(model: "Model", group: Group) -> None:
     doubted = set(OPS) if mode == "off" else set()
     if mode == "auto" and not model.unloaded:
         doubted = {op.name for op, launcher in launchers_of(model) if not op.trusts(launcher)}
-    depth, names = settings.draft_depth(), sorted(OPS)
+    depth, names = model.draft_depth, sorted(OPS)
     mine = [-1 if depth is None else depth, *(name in doubted for name in names)]
     depths, *votes = zip(*_from_all_ranks(mine, group), strict=True)
     if len(set(depths)) > 1:
@@ -145,9 +149,14 @@ def _gib(size: int) -> str:
     return f"{Context(3, ROUND_CEILING).create_decimal(size / GIB).normalize():f} GiB"
 
 
-def _advice(needed: int) -> str:
-    """The command that raises Metal's limit, if that is the limit and this Mac has the memory."""
-    is_metals = settings.memory_limit() == mx.device_info().get("max_recommended_working_set_size")
-    if is_metals and needed <= budget.largest_working_set(settings.installed_memory()):
-        return f"; it would fit after `{budget.wired_limit_command(needed)}`"
-    return ""
+def _needs(needed: int, wanted: int = 0) -> str:
+    """Says what limit `needed` bytes take, and how to raise Metal's if this Mac has the memory.
+
+    The command makes room for `wanted` bytes too, as far as it can.
+    """
+    mac, limit = Mac.this(), _gib(settings.memory_limit())
+    text = f"needs {_gib(budget.limit_for(needed, 1))}, and may use {limit}"
+    if needed <= budget.usable_bytes(mac.max_limit):
+        raised = min(budget.limit_for(max(needed, wanted)), mac.max_limit)
+        text += f"; it would fit after `{wired_limit_command(raised)}`"
+    return text

@@ -17,10 +17,12 @@ from devtools.releases import RELEASES, load, published, sparse_community_hy4, s
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
-from mlx_hyds.converter.plan import Plan, plan_to_fit
+from mlx_hyds.converter.fit import plan_to_fit
+from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
 
@@ -113,36 +115,67 @@ def test_no_slice_of_the_largest_tensors_is_large(opened):
         assert max(part.stop - part.start for part in parts) * weight.shape[-1] <= 2**24
 
 
+def fitted(source, gib, context=None):
+    return plan_to_fit(source, Mac.with_memory(gib), mx.bfloat16, context)
+
+
 @pytest.mark.parametrize(
-    ("name", "gib", "expert_bits"),
+    ("name", "gib", "expert_bits", "drafter", "context"),
     [
-        ("flash", 128, {2, 3, 4}),
-        ("flash-0731", 128, {2, 3, 4}),
-        ("flash-0731", 192, {4}),
-        ("hy4", 256, {2}),
-        ("hy4-fp8", 512, {4, 5}),
-        ("pro-0813", 512, {2}),
+        ("flash-0731", 96, {2}, None, 2**17),
+        ("flash-0731", 128, {2, 3, 4}, "dspark", 2**17),
+        ("flash-0731", 192, {4}, "dspark", 2**18),
+        ("hy4-fp8", 256, {2}, "mtp", 2**15),
+        ("hy4-fp8", 512, {4, 5}, "mtp", 2**17),
+        ("pro-0813", 512, {2}, "dspark", 2**17),
     ],
 )
-def test_fit_fills_the_mac_and_no_more(opened, name, gib, expert_bits):
-    fitted = plan_to_fit(opened(name), gib, mx.bfloat16, budget.DEFAULT_CONTEXT)
-    room = budget.largest_working_set(gib * GIB)
-    assert fitted.needed_bytes <= room
-    assert fitted.needed_bytes > 0.98 * room or fitted.recipe.name == "lossless"
-    experts = [f for k, f in fitted.formats.items() if re.match(r"model\.layers.*switch_mlp", k)]
+def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
+    opened, name, gib, expert_bits, drafter, context
+):
+    made = fitted(opened(name), gib)
+    facts, text = report.summary(made, 0, None), report.describe(made, 0, None)
+    limit, config = facts["wired_limit_mb"] * 2**20, made.source.config
+    cache = budget.cache_bytes(config, facts["context"], drafter=drafter)
+    assert facts["weight_bytes"] + cache + budget.scratch_bytes(config) == facts["needed_bytes"]
+    assert 0.94 * limit < facts["needed_bytes"] <= 0.95 * limit <= 0.95 * (gib - 8) * GIB
+    assert limit == (gib - 8) * GIB or facts["context"] == config.max_position_embeddings
+    assert facts["context"] >= context
+    assert (facts["drafter"], facts["streams"], facts["portable"]) == (drafter, False, True)
+    experts = [f for k, f in made.formats.items() if re.match(r"model\.layers.*switch_mlp", k)]
     assert {target.bits for target in experts} == expert_bits
-
-    text = report.describe(fitted, 0, gib, None)
     assert ("nobody has measured" in text) == (2 in expert_bits)
-    limit = int(re.search(r"iogpu\.wired_limit_mb=(\d+)", text)[1]) * 2**20
-    assert fitted.needed_bytes <= limit < fitted.needed_bytes + GIB
+    assert f"iogpu.wired_limit_mb={facts['wired_limit_mb']}" in text
+
+
+def test_a_roomy_mac_needs_no_sysctl(opened):
+    made = fitted(opened("flash-0731"), 256)
+    assert made.context == 2**20
+    assert "sysctl" not in report.describe(made, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "recipe", "context"),
+    [("flash-0731", 64, "lossless", 2**17), ("hy4-fp8", 128, "4bit", 2**15)],
+)
+def test_where_nothing_fits_the_experts_stream(opened, name, gib, recipe, context):
+    made = fitted(opened(name), gib)
+    facts, config = report.summary(made, 0, None), made.source.config
+    assert (facts["streams"], facts["recipe"], facts["drafter"]) == (True, recipe, None)
+    limit = facts["wired_limit_mb"] * 2**20
+    held = made.total_bytes - made.expert_bytes + made.pool_bytes(limit)
+    assert facts["context"] == context
+    assert held + budget.cache_bytes(config, context) + budget.scratch_bytes(config) < 0.95 * limit
+    assert "from the SSD" in report.describe(made, 0, None)
 
 
 def test_a_longer_context_leaves_less_for_weights(opened):
-    short, long = (plan_to_fit(opened("hy4"), 512, mx.bfloat16, n) for n in (2**15, 2**19))
+    short, long = (fitted(opened("hy4-fp8"), 512, n) for n in (2**15, 2**19))
     assert short.total_bytes - long.total_bytes > 40 * GIB
-    with pytest.raises(InputError, match=r"nothing fits 192 GB.* a 256 GB Mac"):
-        plan_to_fit(opened("hy4"), 192, mx.bfloat16, 2**15)
+    with pytest.raises(InputError, match="nothing fits 192 GB with 524,288 tokens"):
+        fitted(opened("hy4-fp8"), 192, 2**19)
+    with pytest.raises(InputError, match="nothing fits 16 GB: "):
+        fitted(opened("hy4-fp8"), 16)
 
 
 def test_fast_leaves_the_experts_alone_and_reads_less(opened):
@@ -153,9 +186,7 @@ def test_fast_leaves_the_experts_alone_and_reads_less(opened):
     assert fewer < 0.75
 
 
-@pytest.mark.parametrize(
-    ("ram", "advice"), [(96, "one fits is --fit 256"), (384, "use --fit 384"), (640, None)]
-)
+@pytest.mark.parametrize(("ram", "advice"), [(384, "--fit makes the best model"), (640, None)])
 def test_the_plan_suggests_fit_if_it_is_too_large(
     opened, ram, advice, capsys, monkeypatch, tmp_path
 ):

@@ -5,20 +5,22 @@ from devtools.releases import HY4, TINY_DSPARK
 from devtools.tiny import CONFIGS
 from mlx_hyds.cache import Cache, Step
 from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.mac import MAC_SIZES, Mac
 from mlx_hyds.models import budget, build, read_config
 from mlx_hyds.settings import GIB
 
 
-def test_the_budget_is_weights_cache_and_scratch():
-    config = read_config(HY4)
-    assert budget.needed_bytes(config, 10**9, 1000) == 10**9 + 95_232_000 + 3 * GIB
+def test_95_percent_of_the_limit_is_usable(monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "100")
+    assert budget.usable_bytes() == 95 * GIB
+    assert (budget.limit_for(95 * GIB), budget.limit_for(95 * GIB + 1)) == (100 * GIB, 101 * GIB)
 
 
-@pytest.mark.parametrize("gib", budget.MAC_SIZES)
+@pytest.mark.parametrize("gib", MAC_SIZES)
 def test_each_mac_is_the_smallest_for_what_just_fills_it(gib):
-    room = budget.largest_working_set(gib * GIB)
-    assert budget.default_working_set(gib * GIB) <= room < gib * GIB
-    assert budget.smallest_mac(room) == gib
+    mac = Mac.with_memory(gib)
+    assert mac.max_limit == max(mac.limit, (gib - 8) * GIB)
+    assert budget.smallest_mac(room := budget.usable_bytes(mac.max_limit)) == gib
     assert budget.smallest_mac(room + 1) != gib
 
 

@@ -107,7 +107,7 @@ def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, 
     size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
     monkeypatch.setenv("MLX_HYDS_MEMORY_GB", str(0.9 * size / GIB))
     model = load(folder)
-    assert re.fullmatch(r"mlx_hyds: .* experts stream from the SSD .*\n", capsys.readouterr().err)
+    assert re.fullmatch(r"mlx_hyds: experts stream from the SSD .*\n", capsys.readouterr().err)
     assert generate(model) == expected and model.pools[0].residency.misses
 
     with pytest.raises(InputError, match="cannot save"):
@@ -203,14 +203,16 @@ def test_what_fit_makes_never_streams(tmp_path):
         quiet=True,
     )
     least = budget.least_bytes(plan.source.config, plan.total_bytes)
-    assert 0.8 * budget.largest_working_set(24 * GIB) < least <= plan.needed_bytes
+    assert 0.8 * budget.usable_bytes(16 * GIB) < least <= plan.needed_bytes
+    assert not plan.streams(16 * GIB)
 
 
 def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 96 * GIB})
     monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
-    assert "iogpu.wired_limit_mb=102400" in placement._advice(100 * GIB)
-    assert placement._advice(125 * GIB) == ""
+    assert "iogpu.wired_limit_mb=102400" in placement._needs(95 * GIB)
+    assert "iogpu.wired_limit_mb=122880" in placement._needs(95 * GIB, wanted=200 * GIB)
+    assert "iogpu" not in placement._needs(115 * GIB)
 
 
 @pytest.mark.parametrize(("scan", "kept"), [(HALF_LIFE - 8, {7, 8}), (2 * HALF_LIFE, set())])

@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from mlx_hyds.converter.calibration.default_text import default_passages
 from mlx_hyds.converter.calibration.statistics import VERSION, Arrays, Statistics, fingerprint
 from mlx_hyds.converter.calibration.watch import Watcher
 from mlx_hyds.converter.layerwise import Passage
-from mlx_hyds.converter.output import STAGING, STATISTICS, UNFINISHED_STATISTICS
+from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.source import Source
 from mlx_hyds.converter.text import Encoder, read_text
@@ -33,13 +34,13 @@ SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved aft
 
 def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None":
     """What the plan needs or the user asked for, if anything."""
-    targets = [plan.formats[name] for name, w in plan.source.weights.items() if plan.quantizes(w)]
+    targets = [plan.formats[name] for name, w in plan.weights.items() if plan.quantizes(w)]
     bits = [target.bits for target in targets if target.mode == "affine"]
     if given is not None and not bits:
         raise InputError("--calibration chooses affine scales, and this conversion makes none")
     if given is None and min(bits, default=math.inf) > CALIBRATED_BITS:
         return None
-    return Calibration(plan.source, given)
+    return Calibration(replace(plan.source, weights=plan.weights, drafter=plan.drafter), given)
 
 
 class Calibration:
@@ -87,7 +88,7 @@ class Calibration:
             statistics = Statistics.load(finished)[0]
         else:
             statistics = self._reused or self._gather(folder, progress)
-            statistics.save(finished, folder / STAGING)
+            statistics.save(finished)
         (folder / UNFINISHED_STATISTICS).unlink(missing_ok=True)
         return statistics
 
@@ -111,7 +112,7 @@ class Calibration:
             for passage in passages if layer in targets else ():
                 passage.kept[layer] = mx.array(np.array(passage.streams[:, :DRAFTER_TOKENS]))
             if time.monotonic() - saved_at >= SAVE_SECONDS:
-                statistics.save(unfinished, folder / STAGING, _state(layer + 1, passages))
+                statistics.save(unfinished, _state(layer + 1, passages))
                 saved_at = time.monotonic()
 
         for hidden in watcher.collapse(passages):

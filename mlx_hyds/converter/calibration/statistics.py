@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_hyds.atomic import atomic_write
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
@@ -72,7 +72,7 @@ class Statistics:
         if self.model != fingerprint(source):
             raise InputError(f"{path} is from another model than {source.checkpoint.files.name}")
 
-    def save(self, path: Path, staging: Path, state: Mapping[str, np.ndarray] = {}) -> None:
+    def save(self, path: Path, state: Mapping[str, np.ndarray] = {}) -> None:
         """Whole or not at all. `state` is whatever an unfinished calibration needs to go on."""
         about = json.dumps({"version": VERSION, "model": self.model, "tokens": self.tokens})
         sections = {"mean_squares": self.mean_squares, "choices": self.choices, "state": state}
@@ -81,11 +81,8 @@ class Statistics:
             for section, held in sections.items()
             for key in sorted(held)
         }
-        with open(staging, "wb") as stream:
+        with atomic_write(path) as stream:
             np.savez(stream, about=about, **arrays)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(staging, path)
 
     @staticmethod
     def load(path: Path) -> tuple["Statistics", Arrays]:

@@ -17,9 +17,9 @@ from mlx_hyds.draft import Stats
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.register import register
 from mlx_hyds.plugin.room import Room, unweighed
-from mlx_hyds.tools.folder import find_model
 
 Progress = Callable[[int, int], None]
 

@@ -192,7 +192,7 @@ def test_statistics_must_be_sound_and_this_models(source, calibrated, tmp_path, 
 
     saved, _ = statistics.Statistics.load(calibrated / STATISTICS)
     saved.mean_squares["lm_head"][0, 7] = np.nan
-    saved.save(tmp_path / "nan.npz", tmp_path / "staging")
+    saved.save(tmp_path / "nan.npz")
     refused(source, out, "damaged", calibration=tmp_path / "nan.npz")
     monkeypatch.setattr(statistics, "VERSION", 2)
     refused(source, out, "has version 1", calibration=calibrated)

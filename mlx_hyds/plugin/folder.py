@@ -5,40 +5,42 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.files import LocalFiles, parse_json
 from mlx_hyds.checkpoint.header import read_header
+from mlx_hyds.checkpoint.hub import explained, open_files
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, read_config
-from mlx_hyds.paths import user_path
 
 
 def find_model(path_or_repo: str | Path, *, to_run: bool = True) -> tuple[Path, Config]:
     """Downloads the model if need be, as mlx-lm would, and refuses one that is not ours."""
-    if to_run and not settings.enabled():
-        raise InputError("MLX_HYDS=off leaves these models to mlx-lm: unset it to run them here")
-    folder = user_path(path_or_repo)
-    if not folder.exists():
-        try:
-            folder = Path(snapshot_download(str(folder), allow_patterns=DEFAULT_ALLOW_PATTERNS))
-        except (HFValidationError, OSError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{folder} is no folder here, and the hub says: {cause}") from None
-    config = folder / "config.json"
-    if not config.is_file():
-        raise InputError(f"{folder} is not a model: it has no config.json")
-    checked = read_config(parse_json(config.read_bytes(), str(config)))
+    if to_run:
+        require_enabled()
+    files = open_files(path_or_repo)
+    if (raw_config := files.read_json("config.json")) is None:
+        raise InputError(f"{files.name} is not a model: it has no config.json")
+    checked = read_config(raw_config)  # before a download of hundreds of gigabytes
+    if isinstance(files, LocalFiles):
+        folder = files.folder
+    else:
+        with explained(files.name):
+            folder = Path(snapshot_download(files.name, allow_patterns=DEFAULT_ALLOW_PATTERNS))
     if to_run and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{folder / 'tokenizer.json'} is missing")
     _require_readable(LocalFiles(folder))
     return folder, checked
 
 
+def require_enabled() -> None:
+    if not settings.enabled():
+        raise InputError("MLX_HYDS=off leaves these models to mlx-lm: unset it to run them here")
+
+
 def _require_readable(files: LocalFiles) -> None:
-    """mlx-lm would answer with a traceback, and for the tokenizer only after loading weights."""
+    """Names a damaged file. mlx-lm would give a traceback, some only after loading the weights."""
     for file in files.listing():
         if fnmatch(file, "model*.safetensors"):
             read_header(files, file)

@@ -1,0 +1,188 @@
+"""One conversion: a plan and the folder that it goes to, to be shown, checked and carried out."""
+
+import contextlib
+import errno
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub as hub
+import mlx.core as mx
+from rich import progress
+from rich.console import Console
+
+from mlx_hyds.checkpoint.hub import HubFiles, explained
+from mlx_hyds.converter import fit, report, slices
+from mlx_hyds.converter.calibration.calibrate import Calibration, calibration_for
+from mlx_hyds.converter.layerwise import layer_bar
+from mlx_hyds.converter.output import NOT_THE_MODEL, STATISTICS, Output, read_journal, require_disk
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.small_files import card_section, small_files
+from mlx_hyds.converter.source import Source
+from mlx_hyds.errors import InputError
+from mlx_hyds.mac import Mac, kept_awake
+
+FORMATS = "recipe or dtype"  # the journal's key
+
+
+class Conversion:
+    """Making one changes nothing. `fitted_to` is what `--fit` was asked, if it made the plan."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        *,
+        calibration: str | Path | None = None,
+        keep_source: bool = False,
+        fitted_to: str | None = None,
+    ) -> None:
+        self.plan, self.fitted_to = plan, fitted_to
+        self.calibration = calibration_for(plan, calibration)
+        self.output = Output(folder, plan, small_files(plan))
+        self.downloads = _downloads(plan) if keep_source else {}
+
+    @property
+    def disk_bytes(self) -> int:
+        """The disk that it has yet to take."""
+        return self.output.bytes_to_write() + sum(self.downloads.values())
+
+    def describe(self) -> str:
+        return report.describe(self.plan, self.disk_bytes, self.calibration)
+
+    def summary(self) -> dict:
+        return report.summary(self.plan, self.disk_bytes, self.calibration)
+
+    def check(self) -> None:
+        """Refuses a calibration that cannot be used, a folder that is taken, or a full disk."""
+        output, cache = self.output, Path(hub.constants.HF_HUB_CACHE)
+        output.settings = _settings(self.plan, self.calibration)
+        output.notes = {"fit": self.fitted_to}
+        output.check()
+        downloads = sum(self.downloads.values())
+        require_disk([(output.folder, output.bytes_to_write()), (cache, downloads)])
+
+    def carry_out(self, upload_repo: str | None = None, quiet: bool = False) -> None:
+        """Writes the folder, or what an earlier run left of it to do."""
+        self.check()
+        if upload_repo:  # a bad name or token should not show up only after hours of work
+            with explained(upload_repo, verb="create"):
+                upload_repo = hub.create_repo(upload_repo, exist_ok=True).repo_id
+        try:
+            with kept_awake(), self.output.opened():
+                self._write(quiet)
+                if upload_repo:
+                    _upload(self.output.folder, upload_repo)
+                self.output.forget()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise InputError(
+                f"cannot write to {self.output.folder}: {error.strerror}; "
+                "make room, and the same command will continue"
+            ) from None
+
+    def _write(self, quiet: bool) -> None:
+        plan, output, files = self.plan, self.output, self.plan.source.checkpoint.files
+        for file in self.downloads:
+            assert isinstance(files, HubFiles)
+            files.download(file)
+        importance = _calibrate(self.calibration, output, quiet) if self.calibration else None
+        with _progress_bar(plan.total_bytes, quiet) as show:
+            slices.write_weights(plan, output, importance, show)
+        output.finish()
+
+
+def conversion_to_fit(
+    source: Source,
+    folder: Path,
+    mac: Mac,
+    dtype: mx.Dtype,
+    context: int | None = None,
+    *,
+    calibration: str | Path | None = None,
+    keep_source: bool = False,
+) -> Conversion:
+    """The conversion that fits `mac`. One that an earlier version began keeps its own formats."""
+    plan, request = fit.plan_to_fit(source, mac, dtype, context), f"{mac.max_limit} {context}"
+    journal = read_journal(folder)
+    begun = journal.get(FORMATS)
+    if begun not in (None, _formats_digest(plan)) and journal.get("fit", request) == request:
+        similar = fit.similar_plans(replace(plan, streaming_limit=None), mac)
+        if found := next((each for each in similar if _formats_digest(each) == begun), None):
+            plan = fit.with_spare_memory_as_context(found, mac)
+    return Conversion(
+        plan, folder, calibration=calibration, keep_source=keep_source, fitted_to=request
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _formats_digest(plan: Plan) -> str:
+    formats = {name: repr(target) for name, target in plan.formats.items()}
+    return _digest([formats, slices.SLICE_WEIGHTS])
+
+
+def _settings(plan: Plan, calibration: Calibration | None) -> dict[str, str]:
+    """Digests of all that decides the output's bytes, named as a refusal will name them."""
+    checkpoint = plan.source.checkpoint
+    versions = {shard: checkpoint.files.version(shard) for shard in checkpoint.shards}
+    return {
+        "source": _digest([plan.source.raw_config, versions]),
+        FORMATS: _formats_digest(plan),
+        "calibration": _digest(calibration and calibration.digest()),
+    }
+
+
+def _upload(folder: Path, repo: str) -> None:
+    with explained(repo, verb="upload to"):
+        hub.upload_folder(
+            repo_id=repo,
+            folder_path=folder,
+            ignore_patterns=[*NOT_THE_MODEL, STATISTICS],
+            # mlx-lm loads every shard that it finds, an earlier upload's too.
+            delete_patterns="model*.safetensors",
+        )
+
+
+def _downloads(plan: Plan) -> dict[str, int]:
+    """What --keep-source has yet to put into the hub's cache, with the sizes."""
+    checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
+    if not isinstance(files, HubFiles):
+        raise InputError(f"--keep-source is for hub repositories, and {files.name} is a folder")
+    wanted = dict.fromkeys([*files.small_files_read, *checkpoint.shards])
+    return {file: files.size(file) for file in wanted if not files.cached(file)}
+
+
+def _calibrate(calibration: Calibration, output: Output, quiet: bool) -> slices.Importance:
+    output.record(output.done)  # without a journal, the next run would refuse what this leaves
+    with layer_bar("Calibrating", calibration.source, quiet) as show:
+        statistics = calibration.run(output.folder, show)
+    if not quiet:
+        print(statistics.coverage(), flush=True)
+    output.small_files["README.md"] += card_section(
+        "Calibration", f"Scales were chosen with {calibration}. {statistics.coverage()}"
+    )
+    return statistics.importance
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, quiet: bool) -> Iterator[Callable[[int], None]]:
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
+
+        def show(written: int) -> None:
+            if not bar.task_ids:  # what an earlier run wrote must not count toward the speed
+                bar.add_task("", total=total, completed=written)
+            bar.update(bar.task_ids[0], completed=written)
+
+        yield show

@@ -1,0 +1,129 @@
+"""From what the user typed for `--model` to a folder that this Mac is ready to load.
+
+All output goes to standard error, and standard input is left alone: it may hold a prompt.
+"""
+
+import contextlib
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_hyds.converter import fit, report
+from mlx_hyds.converter.conversion import conversion_to_fit
+from mlx_hyds.converter.output import read_journal
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.source import open_source
+from mlx_hyds.errors import InputError
+from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
+from mlx_hyds.models import Config, budget
+from mlx_hyds.paths import user_path
+from mlx_hyds.plugin.folder import find_model, require_enabled
+
+ALIASES = {
+    "flash": "deepseek-ai/DeepSeek-V4-Flash-0731",
+    "pro": "deepseek-ai/DeepSeek-V4-Pro-0813",
+    "hy4": "tencent/Hy4-preview-FP8",  # half the download of the BF16 release
+}
+MODELS = "~/.cache/mlx_hyds/models"
+TERMINAL = "/dev/tty"
+
+
+def prepare_model(typed: str, *, yes: bool = False) -> Path:
+    """The folder to load for a folder, a hub id or one of `ALIASES`. `yes` asks nothing.
+
+    Call it before anything else: if the user raises Metal's limit, the process starts again.
+    """
+    require_enabled()
+    alone = mx.distributed.init().size() == 1
+    model: str | Path = typed
+    if typed in ALIASES and not Path(typed).is_dir():
+        model = user_path(MODELS) / ALIASES[typed].partition("/")[2]
+        if not (model / "config.json").exists():
+            if not alone:
+                raise InputError(
+                    f"--model {typed} is made to fit one Mac: for several, run `mlx_hyds convert "
+                    f"--hf-path {ALIASES[typed]}` and name its folder"
+                )
+            with contextlib.redirect_stdout(sys.stderr):
+                _convert(ALIASES[typed], model, yes)
+    elif read_journal(folder := user_path(typed)) and not (folder / "config.json").exists():
+        raise InputError(f"{folder} is an unfinished conversion: repeat the command that began it")
+    folder, config = find_model(model)
+    if alone:
+        _offer_a_higher_limit(folder, config, yes)
+    return folder
+
+
+def _convert(repo: str, folder: Path, yes: bool) -> None:
+    """Shows the plan, and carries it out if the user agrees, or did so before an interruption."""
+    print(f"Reading the headers of {repo}...")
+    source = open_source(repo)
+    with contextlib.closing(source.checkpoint):
+        conversion = conversion_to_fit(source, folder, Mac.this(), source.dtype)
+        print(f"{conversion.describe()}\n\nThe model goes into {folder}")
+        conversion.check()
+        if not yes and not read_journal(folder):
+            answer = _ask("Download and convert it? [y/N] ")
+            if answer is None:
+                raise InputError("there is no terminal to ask on: add --yes to accept this plan")
+            if answer.lower() not in ("y", "yes"):
+                raise InputError("nothing was downloaded")
+        print("If this is interrupted, the same command will continue.")
+        conversion.carry_out()
+
+
+def _offer_a_higher_limit(folder: Path, config: Config, yes: bool) -> None:
+    """If Metal's limit alone keeps the model from running well, says how to raise it."""
+    mac = Mac.this()
+    weight_bytes = sum(shard.stat().st_size for shard in folder.glob("model*.safetensors"))
+    cache = budget.cache_bytes(config, budget.SHORT_CONTEXT)
+    comfortable = budget.least_bytes(config, weight_bytes) + cache
+    if mac.limit >= mac.max_limit or comfortable <= budget.usable_bytes(mac.limit):
+        return
+    source = open_source(folder)
+    source.checkpoint.close()
+    plan = Plan(source, load_recipe("lossless"), source.dtype)
+    if not plan.streams(mac.max_limit):
+        plan = fit.with_spare_memory_as_context(plan, mac)
+        gain = f"To hold it, with {plan.context:,} tokens of context"
+    elif plan.pool_bytes(mac.limit) <= 0 < plan.pool_bytes(mac.max_limit):
+        plan, gain = replace(plan, mac=mac, streaming_limit=mac.max_limit), "To run it"
+    else:
+        return
+    print(
+        f"Metal's memory limit is too low for this model. {gain}, run this in another terminal "
+        f"(it lasts until the Mac restarts):\n\n"
+        f"    {wired_limit_command(report.wired_limit(plan))}\n\n"
+        f"Without it, {_cost_of_the_present_limit(plan, mac)}.",
+        file=sys.stderr,
+    )
+    if not yes:
+        before = wired_limit_setting()
+        _ask("Press Enter to go on, with or without it. ")
+        if wired_limit_setting() != before:
+            os.execv(sys.executable, sys.orig_argv)
+
+
+def _cost_of_the_present_limit(plan: Plan, mac: Mac) -> str:
+    if not plan.streams(mac.limit):
+        spare = budget.usable_bytes(mac.limit) - plan.fixed_bytes
+        return f"there is room for {plan.cache_size.max_tokens(spare):,} tokens"
+    if plan.pool_bytes(mac.limit) <= 0:
+        return "the model cannot run"
+    return report.streaming_cost(plan, mac.limit)
+
+
+def _ask(question: str) -> str | None:
+    """The line that the user types on the terminal, or None if nobody could see the question."""
+    if not sys.stderr.isatty():
+        return None
+    try:
+        with open(TERMINAL, errors="replace") as terminal:
+            print(question, end="", file=sys.stderr, flush=True)
+            return terminal.readline().strip()
+    except OSError:  # a process without a controlling terminal
+        return None

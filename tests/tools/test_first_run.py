@@ -1,0 +1,166 @@
+"""`--model flash`, from nothing to a folder, against a mock hub and a pretended Mac."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlx_hyds
+from devtools import hub_server
+from devtools.releases import load, sparse_release
+from mlx_hyds import cli, mac, settings
+from mlx_hyds.converter.output import Output
+from mlx_hyds.errors import InputError
+from mlx_hyds.settings import GIB
+from mlx_hyds.tools import first_run
+from mlx_hyds.tools.first_run import ALIASES, prepare_model
+
+SAMPLE = Path(mlx_hyds.__file__).with_name("samples") / "deepseek_v4"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with hub_server.serve(SAMPLE, tmp_path / "cache", monkeypatch, repo=ALIASES["flash"]) as state:
+        yield state
+
+
+@pytest.fixture
+def keyboard(monkeypatch, capsys):
+    """Types on a terminal that is not standard input."""
+    typing, terminal = pty.openpty()
+    monkeypatch.setattr(first_run, "TERMINAL", os.ttyname(terminal))
+
+    def type_on_it(text):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+        os.write(typing, text.encode())
+
+    yield type_on_it
+    os.close(typing)
+    os.close(terminal)
+
+
+def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path):
+    keyboard("Y\n")
+    folder = prepare_model("flash")
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    for part in ("Download ", "Disk ", "Time ", "tokens of context", str(folder), "[y/N]"):
+        assert part in printed.err
+    assert folder.is_relative_to(tmp_path / "home") and load(folder).drafter
+
+    hub.ranges.clear()
+    assert prepare_model("flash") == folder
+    assert (capsys.readouterr().err, hub.ranges) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"), [(None, "add --yes"), ("\n", "nothing was"), ("\x04", "nothing was")]
+)
+def test_without_consent_nothing_is_written(hub, keyboard, tmp_path, typed, cause):
+    if typed:
+        keyboard(typed)
+    with pytest.raises(InputError, match=cause):
+        prepare_model("flash")
+    assert not (tmp_path / "home").exists()
+
+
+def test_an_interrupted_first_run_continues_without_asking_again(hub, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Output, "finish", interrupt)
+        prepare_model("flash", yes=True)
+    monkeypatch.setattr(Output, "write", None)  # every weight is there already
+    assert load(prepare_model("flash")).drafter
+
+
+def test_a_folder_of_that_name_wins(hub, tmp_path):
+    (tmp_path / "flash").symlink_to(SAMPLE)
+    assert prepare_model("flash") == Path("flash")
+    assert not hub.ranges
+
+
+def test_fit_without_a_number_is_this_machine(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "2")
+    words = ["convert", "--hf-path", str(SAMPLE), "--mlx-path", str(tmp_path), "--fit", "--json"]
+    assert cli.main(words) == 1
+    assert "--json needs --dry-run" in capsys.readouterr().err
+    assert cli.main([*words, "--dry-run"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["wired_limit_mb"], plan["streams"], plan["recipe"]) == (2048, False, "lossless")
+    assert plan["bytes_per_token"] < plan["weight_bytes"] < plan["needed_bytes"]
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.startswith("mlx_hyds 0.")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """21 GiB of holes."""
+    folder = sparse_release(tmp_path_factory.mktemp("large"), "flash", num_hidden_layers=5)
+    (folder / "tokenizer.json").write_text("{}")
+    return str(folder)
+
+
+def pretend(monkeypatch, ram, limit):
+    device = {"device_name": "Apple M4 Max", "max_recommended_working_set_size": limit * GIB}
+    monkeypatch.setattr(mx, "device_info", lambda: device)
+    monkeypatch.setattr(settings, "installed_memory", lambda: ram * GIB)
+
+
+@pytest.mark.parametrize("after", ["0", "28672"])
+def test_a_low_limit_waits_for_enter_and_a_raised_one_restarts(
+    large, keyboard, monkeypatch, capsys, after
+):
+    pretend(monkeypatch, ram=36, limit=24)
+    values, restarts = iter(["0", after]), []
+    monkeypatch.setattr(first_run, "wired_limit_setting", lambda: next(values))
+    monkeypatch.setattr(os, "execv", lambda *args: restarts.append(args))
+    keyboard("\n")
+    assert prepare_model(large) == Path(large)
+    text = capsys.readouterr().err
+    assert "sudo sysctl iogpu.wired_limit_mb=" in text and "from the SSD" in text
+    assert "Press Enter" in text
+    assert restarts == ([] if after == "0" else [(sys.executable, sys.orig_argv)])
+
+
+@pytest.mark.parametrize(
+    ("ram", "limit", "told"), [(36, 24, True), (36, 28, False), (24, 16, False)]
+)
+def test_the_limit_is_mentioned_only_where_raising_it_helps(
+    large, monkeypatch, capsys, ram, limit, told
+):
+    pretend(monkeypatch, ram, limit)
+    prepare_model(large, yes=True)
+    text = capsys.readouterr().err
+    assert ("sysctl" in text) == told and "Enter" not in text
+
+
+def test_a_mac_stays_awake_for_as_long_as_it_converts(monkeypatch, tmp_path):
+    started, popen, finish = [], subprocess.Popen, Output.finish
+
+    def caffeinate(words):
+        assert words == ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
+        started.append(popen(["sleep", "60"]))
+        return started[0]
+
+    def finish_awake(output):
+        assert started[0].poll() is None
+        finish(output)
+
+    monkeypatch.setattr(mac, "sys", type("Darwin", (), {"platform": "darwin"}))
+    monkeypatch.setattr(subprocess, "Popen", caffeinate)
+    monkeypatch.setattr(Output, "finish", finish_awake)
+    mlx_hyds.convert(SAMPLE, tmp_path, quiet=True)
+    assert started[0].poll() is not None
