@@ -1,6 +1,5 @@
 """The samples' trained drafters through stock `mlx_lm.generate`, on newly drawn dialogues."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,14 +17,14 @@ def rows() -> Iterator[list[str]]:
     for model_type in TITLES:
         with tempfile.TemporaryDirectory() as scratch:
             model, tokenizer = mlx_lm.load(str(convert_sample(model_type, Path(scratch))))
-        os.environ["MLX_HYDS_DRAFT"] = "0"
+        model.draft_depth = 0
         plain = sample_replies(model, tokenizer, DIALOGUES)
-        for depth in ("1", "3", "5"):
-            os.environ["MLX_HYDS_DRAFT"] = depth
+        for depth in (1, 3, 5):
+            model.draft_depth = depth
             replies = sample_replies(model, tokenizer, DIALOGUES)
             stats, same = model.drafting.take_stats(), sum(map(str.__eq__, replies, plain))
             yield [
-                *(f"{model_type}, {type(model.drafter).__name__}", depth, str(stats.rounds)),
+                *(f"{model_type}, {type(model.drafter).__name__}", str(depth), str(stats.rounds)),
                 *(f"{stats.acceptance:.0%}", f"{1 + stats.accepted / stats.rounds:.2f}"),
                 f"{same} of {DIALOGUES}",
             ]

@@ -5,17 +5,23 @@ its real size, on blank weights.
 """
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from devtools.metalsim.intercept import Call, Kernel
-from devtools.metalsim.launch import Launch, execute
+from devtools.metalsim.launch import Launch, execute, survey
 
 from .launches import VIEWS
 from .placeholders import blank
 from .sizes import STATE, UPDATES
 from .tape import Array, Node
+
+SURVEYED_GROUPS = 64
 
 
 @dataclass
@@ -55,38 +61,80 @@ def _by_shape(node: Node) -> list[int]:
     return whole
 
 
-_runs: dict[tuple, list[int]] = {}
+def key_bytes_loaded(tape: list[Node]) -> int:
+    """The cache that attention kernels load, counted again for every threadgroup that loads it."""
+    total = 0
+    for node in tape:
+        if node.custom and node.name.startswith("attend"):
+            loaded = _once(node, _survey).bytes_loaded
+            inputs = zip(node.custom[0].input_names, node.inputs, strict=False)
+            total += sum(loaded[name] for name, x in inputs if x.owner.kind == "cache")
+    return total
+
+
+def matrix_flops(tape: list[Node]) -> Counter[str]:
+    """What each custom kernel that reads weights or cache issues in matrix products."""
+    flops: Counter[str] = Counter()
+    for node in tape:
+        if node.custom and any(array.owner.kind in STATE for array in node.inputs):
+            flops[node.name] += _once(node, _quick_survey).matrix_flops
+    return +flops
 
 
 def _simulated(node: Node) -> list[int]:
+    touched = _once(node, _whole).bytes_touched
+    return [touched[name] for name in node.custom[0].input_names]
+
+
+def _whole(kernel: Kernel, call: Call) -> Launch:
+    launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
+    execute(kernel, call, launch, checked=True, reverse=False)
+    return launch
+
+
+def _outputs(kernel: Kernel, call: Call) -> list[mx.array]:
+    launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
+    return execute(kernel, call, launch, checked=False, reverse=False)
+
+
+_survey = partial(survey, most=SURVEYED_GROUPS)
+_quick_survey = partial(survey, most=SURVEYED_GROUPS, checked=False)
+_runs: dict[tuple, Any] = {}
+
+
+def _once(node: Node, run: Callable[[Kernel, Call], Any]) -> Any:
+    """`run` on the node's call. Layers that make the same call share the result."""
     kernel, call = node.custom
-    cached = [x.shape[1] for x in node.inputs if x.owner.kind == "cache" and len(x.shape) == 3]
-    rows = max(cached, default=2**31 - 1)
-    inputs = [_sample(array, x, rows) for array, x in zip(node.inputs, call.inputs, strict=False)]
-    integers = [x.tolist() for x in inputs if x.dtype == mx.int32 and x.size <= 8]
-    key = (
-        kernel,
-        repr([(x.shape, x.dtype) for x in inputs]),
-        repr((call.template, call.grid, integers)),
-    )
+    given = list(zip(node.inputs, call.inputs, strict=False))
+    integers = [x.tolist() for array, x in given if array.owner.kind == "constant" and x.size <= 8]
+    shapes = [(array.shape, array.dtype) for array in node.inputs]
+    key = run, kernel, repr((shapes, call.template, call.grid, integers))
     if key not in _runs:
-        _runs[key] = _run(kernel, replace(call, inputs=inputs))
+        _runs[key] = run(kernel, replace(call, inputs=[_sample(node, *pair) for pair in given]))
     return _runs[key]
 
 
-def _run(kernel: Kernel, call: Call) -> list[int]:
-    launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
-    execute(kernel, call, launch, checked=True, reverse=False)
-    return [launch.bytes_touched[name] for name in kernel.input_names]
+def _sample(node: Node, array: Array, given: mx.array) -> mx.array:
+    """An input of `node`. Lengths and positions come from the host and are real.
 
-
-def _sample(array: Array, given: mx.array, rows: int) -> mx.array:
-    """Lengths and positions come from the host and are real. Indices are made up.
-
-    They all differ, unless the tokens of a verify choose more keys than the cache has `rows`.
+    What a router passes on is its own kernel's choice among random scores. Other indices are made
+    up: they all differ, unless the queries choose more keys than the cache has rows.
     """
     if array.owner.kind == "constant":
         return given
-    if array.owner.kind == "scratch" and array.dtype in (mx.int32, mx.uint32):
-        return mx.arange(array.size, dtype=array.dtype).reshape(array.shape) % rows
-    return blank(array.shape, array.dtype)
+    if array.owner.kind != "scratch":
+        return blank(array.shape, array.dtype)
+    if array.dtype not in (mx.int32, mx.uint32):
+        if node.name.startswith("route"):
+            return mx.random.normal(array.shape, array.dtype, key=mx.random.key(0))
+        return blank(array.shape, array.dtype)
+    maker = array.owner.maker
+    if maker.custom and maker.name != "top_k" and array.size == array.owner.size:
+        return _once(maker, _outputs)[maker.outputs.index(array.owner)].reshape(array.shape)
+    cached = [x.shape[1] for x in node.inputs if x.owner.kind == "cache" and len(x.shape) == 3]
+    limit = (
+        node.inputs[0].shape[-1]
+        if node.name.startswith("route")
+        else max(cached, default=2**31 - 1)
+    )
+    return mx.arange(array.size, dtype=array.dtype).reshape(array.shape) % limit

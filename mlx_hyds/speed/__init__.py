@@ -1,1 +1,1 @@
-"""Where a Mac's time goes: projected tokens a second, kernel by kernel. See docs/performance.md."""
+"""Projected speed: where a Mac's time would go, kernel by kernel. See docs/performance.md."""

@@ -1,0 +1,204 @@
+"""Other engines' published speeds, beside what our model projects for those engines.
+
+The model's rates are measurements of single kernels, and none is fitted to a whole model. But the
+figures in `SEEN` were looked at while choosing among them, so only `HELD_OUT` tests it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from devtools.releases import RELEASES
+from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.models import build, keeps_float32, read_config
+from mlx_hyds.models.weights import is_router
+from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX, Chip
+from mlx_hyds.speed.profile import Profile
+from mlx_hyds.speed.projection import DSPARK_CODE, Projection
+from mlx_hyds.speed.workload import Workload, is_routed
+
+from .checkpoints import COMMUNITY
+from .results import Results
+
+TOLERANCE = 0.15
+K = 1024
+M3_ULTRA_60 = replace(M3_ULTRA, name="M3 Ultra, 60 cores", cores=60)
+
+BF16, MXFP4, MXFP8 = Format.plain(mx.bfloat16), *map(Format.float_mode, ("mxfp4", "mxfp8"))
+Q2, Q4, Q8 = (Format("affine", mx.bfloat16, *size) for size in ((2, 128), (4, 64), (8, 64)))
+
+
+class Checkpoint(NamedTuple):
+    """A peer's formats, as the formats of ours that have their size."""
+
+    release: str
+    experts: Format
+    attention: Format
+    mlp: Format
+    head: Format
+    compressors: Format  # and indexers
+
+
+RELEASED = Checkpoint("flash-0731", MXFP4, MXFP8, MXFP8, BF16, BF16)
+MXFP4_Q8 = Checkpoint("flash-0731", MXFP4, Q8, Q8, Q8, BF16)
+MXFP4_Q4 = Checkpoint("flash-0731", MXFP4, Q4, Q4, Q4, Q4)
+Q2_Q8 = MXFP4_Q8._replace(experts=Q2)
+HY4_Q4 = Checkpoint("hy4", Q4, Q4, Q4, Q4, Q4)
+
+
+@cache
+def workload(checkpoint: Checkpoint) -> Workload:
+    def format_of(name: str) -> Format:
+        if keeps_float32(name) or is_router(name):
+            return BF16 if is_router(name) else Format.plain(mx.float32)
+        if is_routed(name):
+            return checkpoint.experts
+        if "compressor" in name or "indexer" in name:
+            return checkpoint.compressors
+        if "attn" in name:
+            return checkpoint.attention
+        return checkpoint.head if "lm_head" in name else checkpoint.mlp
+
+    raw, _, drafter = RELEASES[checkpoint.release]
+    arrays = tree_flatten(build(config := read_config(raw), drafter).parameters())
+    return Workload.of(config, {name: (x.shape, format_of(name)) for name, x in arrays})
+
+
+def _operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
+    """Assumed for every peer: MLX's 4-bit matvec, and 1.2 operations for each further row."""
+    return 4.3 + 1.2 * (rows - 1), 0
+
+
+# ds4 reports 1,100 launches for Flash's 43 layers at 3.9 µs each, and is not on MLX. It slows by
+# 110 µs a layer when its indexers start.
+DS4 = Profile(
+    _operations,
+    dependent_launches=1100 / 43,
+    prefill_launches=1100 / 43,
+    command_buffers=0,
+    key_loads=64,
+    launch_seconds=3.9e-6,
+    top_k_seconds=110e-6,
+)
+# Custom kernels on MLX, which we could not count. They are assumed to launch as often as ds4's.
+ON_MLX = replace(
+    DS4,
+    command_buffers=2,
+    launch_seconds=Profile.launch_seconds,
+    top_k_seconds=Profile.top_k_seconds,
+)
+TENSORFOLD = replace(ON_MLX, shares_noise=True)
+OMLX = replace(ON_MLX, indexer_share=0.66)
+GMLX = replace(ON_MLX, attends_on_tensor_units=True)
+
+
+def _mlx_vlm(model: str, context: int) -> Projection:
+    """Its launches are counted. It uses MLX's `gather_qmm`, at 387 GB/s (mlx#4509), and matmuls."""
+    checkpoint, recipe = (RELEASED, "lossless") if model == "Flash" else (HY4_Q4, COMMUNITY)
+    step = Results.read().step("mlx-vlm", model, recipe, context)
+    layers = workload(checkpoint).config.num_hidden_layers
+    profile = replace(
+        ON_MLX,
+        dependent_launches=step["chain"] / layers,
+        command_buffers=step["by_name"]["GatherQMM"] / layers,
+        key_loads=1,
+        top_k_seconds=0,
+        expert_share=387 / 692,
+    )
+    return Projection(workload(checkpoint), M3_ULTRA, profile)
+
+
+class Figure(NamedTuple):
+    engine: str
+    chip: Chip
+    work: str
+    published: float  # tokens a second
+    project: Callable[[], float]
+
+
+class Run(NamedTuple):
+    """Each method pairs a published speed with its projection."""
+
+    engine: str
+    chip: Chip
+    checkpoint: Checkpoint
+    profile: Profile
+
+    def _figure(self, work: str, published: float, speed: Callable[[Projection], float]) -> Figure:
+        def project() -> float:
+            return speed(Projection(workload(self.checkpoint), self.chip, self.profile))
+
+        return Figure(self.engine, self.chip, work, published, project)
+
+    def decode(self, context: int, published: float) -> Figure:
+        work = f"decode at {context:,}"
+        return self._figure(work, published, lambda p: p.decode(context).tokens_per_second)
+
+    def verify(self, rows: int, milliseconds: float) -> Figure:
+        work, published = f"verify {rows} rows", rows * 1e3 / milliseconds
+        return self._figure(work, published, lambda p: rows / p.passes.step(512, rows).total)
+
+    def chat(self, published: float) -> Figure:
+        return self._figure("chat, drafts", published, lambda p: p.chat(512).tokens_per_second)
+
+    def code(self, published: float) -> Figure:
+        return self._figure(
+            "code, drafts", published, lambda p: p.drafted(DSPARK_CODE, 512).tokens_per_second
+        )
+
+    def prefill(self, tokens: int, published: float, end: int | None = None) -> Figure:
+        """A whole prompt or, with `end`, the `tokens` before that position."""
+        start = (end or tokens) - tokens
+        work = f"prefill at {end:,}" if end else f"prefill {tokens:,}"
+        return self._figure(work, published, lambda p: p.prefill(tokens, start).tokens_per_second)
+
+
+def mlx_vlm(model: str, context: int, published: float) -> Figure:
+    def project() -> float:
+        return _mlx_vlm(model, context).decode(context).tokens_per_second
+
+    return Figure(f"mlx-vlm, {model}", M3_ULTRA, f"decode at {context:,}", published, project)
+
+
+# From antirez/ds4 (speed-bench/, docs/PERFORMANCE.md, and numbers 755 and 779), ashhart/TensorFold
+# (docs/recipes/deepseek-v4-flash.md), asher/gmlx (docs/benchmarks.md), jundot/omlx
+# (docs/experimental/deepseek_v4_ane_prefill.md) and Blaizzy/mlx-vlm (for Flash, number 2097).
+ds4 = Run("ds4, mxfp4", M3_ULTRA, MXFP4_Q8, DS4)
+ds4_2bit = Run("ds4, 2-bit", M3_ULTRA, Q2_Q8, DS4)
+ds4_m5 = ds4_2bit._replace(chip=M5_MAX)
+ds4_pro = ds4_2bit._replace(engine="ds4, Pro, 2-bit", checkpoint=Q2_Q8._replace(release="pro"))
+tensorfold = Run("TensorFold", M3_ULTRA_60, MXFP4_Q4, TENSORFOLD)
+omlx = Run("oMLX", M3_ULTRA, RELEASED, OMLX)
+gmlx = Run("gmlx, 2-bit", M5_MAX, Q2_Q8, GMLX)
+
+SEEN = [
+    *(ds4.decode(*figure) for figure in ((128, 45.7), (2 * K, 43.4), (8 * K, 38.7))),
+    tensorfold.decode(512, 45),
+    mlx_vlm("Flash", 512, 32.0),
+    ds4.prefill(2 * K, 662),
+    *(gmlx.prefill(*figure) for figure in ((200_000, 603), (300_000, 542), (500_000, 441))),
+]
+HELD_OUT = [
+    mlx_vlm("Flash", 8 * K, 27.6),
+    mlx_vlm("Hy4", 512, 13.8),
+    mlx_vlm("Hy4", 8 * K, 12.8),
+    *(ds4_2bit.decode(*figure) for figure in ((2 * K, 44.5), (64 * K, 34.5))),
+    ds4_m5.decode(2 * K, 45.3),
+    ds4_pro.decode(2 * K, 12.4),
+    *(gmlx.decode(*figure) for figure in ((512, 42.6), (4 * K, 38.8), (300_000, 27.6))),
+    *(tensorfold.verify(rows, 21 + 7 * (rows - 1)) for rows in (4, 6)),
+    tensorfold.chat(49),
+    tensorfold.code(70.8),
+    *(ds4.prefill(*figure) for figure in ((32, 112), (128, 276), (512, 513))),
+    ds4.prefill(2 * K, 593, end=8 * K),
+    ds4_2bit.prefill(2 * K, 391, end=64 * K),
+    *(omlx.prefill(*figure) for figure in ((4 * K, 636), (32 * K, 596))),
+    *(tensorfold.prefill(*figure) for figure in ((2 * K, 444), (32 * K, 362), (128 * K, 260))),
+    ds4_m5.prefill(2 * K, 790),
+    *(ds4_m5.prefill(2 * K, speed, end) for speed, end in ((557, 32 * K), (399, 64 * K))),
+    *(gmlx.prefill(*figure) for figure in ((4 * K, 784), (50_000, 766))),
+]

@@ -1,0 +1,41 @@
+"""The counts of our kernels that the projection keeps in mlx_hyds/speed/counted.json."""
+
+from devtools.arithmetic import matvecs
+from mlx_hyds.speed.command_buffers import LIMITS
+from mlx_hyds.speed.workload import keys_seen
+
+from .buffers import count_command_buffers
+from .ours import Ours
+from .sizes import measure_sizes
+from .traffic import key_bytes_loaded
+
+CONTEXT, CHUNK = 8192, 2048
+ROWS = {"project": (1, 2, 4, 6, 8), "experts": (1, 2, 4)}
+
+
+def count_profile(ours: Ours) -> dict[str, float]:
+    """The fields of `speed.profile.Profile` that are counts."""
+    config, session = ours.model.config, ours.at(CONTEXT)
+    layers = config.num_hidden_layers
+    chain = session.launches_per_token(1).chain
+    measure_sizes(tape := session.tape(1))
+    counts = {
+        "dependent_launches": chain / layers,
+        "prefill_launches": session.launches(1, CHUNK).chain / layers,
+        "command_buffers": count_command_buffers(tape, *LIMITS.values()) / layers,
+        "key_loads": key_bytes_loaded(tape) / (2 * keys_seen(config, CONTEXT).attended),
+    }
+    return {name: round(count, 2) for name, count in counts.items()}
+
+
+def count_operations(kernel: str, format_name: str) -> list[list[float]]:
+    """For each number of rows: that number, the operations a weight, and those for each output."""
+    form, table = matvecs.FORMATS[format_name], []
+    for rows in ROWS[kernel]:
+        if kernel == "project":
+            loop, whole = matvecs.of_project(form, rows, normed=True)
+        else:
+            loop, whole = matvecs.of_experts(form, rows)
+        per_output = (whole.operations - loop.operations) * matvecs.WIDTH
+        table.append([rows, round(loop.operations, 2), round(per_output)])
+    return table

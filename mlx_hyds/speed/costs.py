@@ -1,0 +1,140 @@
+"""The cost of a pass: for each kernel the larger of its bytes and arithmetic, plus fixed time.
+
+Every rate here is a published measurement of a kernel, taken as a share of what the chip can do.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.speed.chip import Chip
+from mlx_hyds.speed.profile import Profile
+from mlx_hyds.speed.workload import Keys, Matrices, Workload, keys_seen
+
+MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
+ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate
+MATMUL_SHARE = 0.725  # of the peak FLOPS: 20.5 TFLOPS on an M3 Ultra (mlx#4246)
+TENSOR_ATTENTION_SHARE = 0.38  # of the tensor units' peak: 25 TFLOPS on an M5 Max (gmlx)
+# A core can get 32 bytes a cycle from the L2 cache (metal-benchmarks). ds4's attention gets half.
+CACHE_BYTES_PER_CYCLE = 16
+COMMAND_BUFFER_SECONDS = 20e-6  # mlx#4521
+SINKHORN_SECONDS = 5e-6  # what ds4's 39 µs a layer leave for each, after launches and bytes
+# An estimate, for each token, layer and hidden channel: norms, streams, and rows sorted by expert.
+ELEMENTWISE_BYTES = 370
+
+MAX_MATVEC_ROWS = 8
+MATMUL_TILE = 32
+SORTED_FROM_ROWS = 4  # for each expert; with fewer, MLX does not share its weights between them
+KEY_BYTES = 2  # of one channel
+
+
+@dataclass
+class Costs:
+    """By kernel, or by kind of fixed cost."""
+
+    seconds: Counter[str] = field(default_factory=Counter)
+    nbytes: Counter[str] = field(default_factory=Counter)  # of weights and cache, each read once
+
+    def add(self, name: str, *bounds: float, nbytes: float = 0) -> None:
+        """Work that takes as long as the largest of its `bounds`."""
+        self.seconds.update({name: max(bounds)})
+        self.nbytes.update({name: nbytes})
+
+    def __add__(self, other: "Costs") -> "Costs":
+        return Costs(self.seconds + other.seconds, self.nbytes + other.nbytes)
+
+    @property
+    def total(self) -> float:
+        return self.seconds.total()
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Prices the passes of one model, by one engine, on one chip."""
+
+    workload: Workload
+    chip: Chip
+    profile: Profile
+
+    def step(self, context: int, rows: int = 1) -> Costs:
+        """Decoding a token, or with more rows verifying drafts."""
+        work, layers = self.workload, self.workload.config.num_hidden_layers
+        costs = self.products([*work.trunk, *work.head], rows) + self.fixed(layers)
+        return costs + self.attention(keys_seen(work.config, context), rows)
+
+    def chunk(self, start: int, tokens: int) -> Costs:
+        """Prefilling `tokens` after `start` cached ones."""
+        work, config = self.workload, self.workload.config
+        layers = config.num_hidden_layers
+        samples = [keys_seen(work.config, start + 1 + tokens * (2 * n + 1) // 16) for n in range(8)]
+        keys = Keys(*(round(fmean(counts)) for counts in zip(*samples, strict=True)))
+        costs = self.products(work.trunk, tokens) + self.attention(keys, tokens)
+        moved = tokens * layers * config.hidden_size * ELEMENTWISE_BYTES
+        costs.add("elementwise", moved / (MATVEC_SHARE * self.chip.bandwidth))
+        costs.add("launches", layers * self.profile.prefill_launches * self.profile.launch_seconds)
+        return costs
+
+    def products(self, matrices: Iterable[Matrices], rows: int) -> Costs:
+        """Multiplying `rows` consecutive tokens by `matrices`."""
+        config, costs = self.workload.config, Costs()
+        for part in matrices:
+            if part.routed:
+                copies, share = self.workload.distinct_experts(rows), self.profile.expert_share
+                choices = rows * config.num_experts_per_tok
+                each = choices / copies
+                padded = each + self.profile.expert_padding[self.chip.tensor_units]
+                matvec = (
+                    rows <= MAX_MATVEC_ROWS or choices < SORTED_FROM_ROWS * config.n_routed_experts
+                )
+                if matvec and rows > MAX_MATVEC_ROWS:  # each tile of rows reads its own experts
+                    copies = (
+                        self.workload.distinct_experts(MAX_MATVEC_ROWS) * rows / MAX_MATVEC_ROWS
+                    )
+                    each = choices / copies
+            else:
+                copies, share, each, matvec = 1, MATVEC_SHARE, rows, rows <= MAX_MATVEC_ROWS
+                padded = -(-rows // MATMUL_TILE) * MATMUL_TILE
+            arithmetic = self._matvec(part, each) if matvec else self._matmul(part, padded)
+            nbytes = copies * part.nbytes
+            memory = nbytes / (share * self.chip.bandwidth)
+            costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
+        return costs
+
+    def attention(self, keys: Keys, rows: int) -> Costs:
+        """Scoring, choosing and attending, for `rows` queries that each see `keys`."""
+        config, chip, profile, costs = self.workload.config, self.chip, self.profile, Costs()
+        decoding = rows <= MAX_MATVEC_ROWS
+
+        def add(name: str, channels: int, flops: float, share: float, loads: float) -> None:
+            tensor = chip.tensor_units and profile.attends_on_tensor_units and not decoding
+            rate = chip.peak_flops(tensor) * (TENSOR_ATTENTION_SHARE if tensor else share)
+            nbytes = channels * KEY_BYTES
+            loading = rows * nbytes * loads / (chip.cores * chip.clock * CACHE_BYTES_PER_CYCLE)
+            costs.add(name, nbytes / chip.bandwidth, loading, rows * flops / rate, nbytes=nbytes)
+
+        flops = 2 * config.num_attention_heads * (keys.attended + keys.values)
+        add("attend", keys.attended, flops, profile.attention_share, profile.key_loads * decoding)
+        flops = 2 * config.index_n_heads * keys.scored
+        add("index_scores", keys.scored, flops, profile.indexer_share, decoding)
+        costs.add("top_k", keys.selections * profile.top_k_seconds * -(-rows // chip.cores))
+        return costs
+
+    def fixed(self, layers: float) -> Costs:
+        """What decoding costs in that many layers however little they read."""
+        profile, costs = self.profile, Costs()
+        costs.add("launches", layers * profile.dependent_launches * profile.launch_seconds)
+        costs.add("command buffers", layers * profile.command_buffers * COMMAND_BUFFER_SECONDS)
+        if isinstance(self.workload.config, DeepseekV4Config):
+            costs.add("hyper_collapse", 2 * layers * SINKHORN_SECONDS)
+        return costs
+
+    def _matvec(self, part: Matrices, rows: float) -> float:
+        per_weight, per_output = self.profile.operations(part.format, rows, part.routed)
+        operations = part.weights * per_weight + part.outputs * per_output
+        return operations / (ISSUE_SHARE * self.chip.lane_operations)
+
+    def _matmul(self, part: Matrices, rows: float) -> float:
+        rate = MATMUL_SHARE * self.chip.peak_flops(self.chip.tensor_units)
+        return 2 * rows * part.weights / rate

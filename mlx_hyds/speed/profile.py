@@ -1,0 +1,64 @@
+"""How an engine's kernels do the work: the half of the projection that is about code."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.models import Config
+
+COUNTED = Path(__file__).with_name("counted.json")  # by `python -m benchmarks.performance.profile`
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The defaults are published measurements of kernels on an M3 Ultra, or estimates from them."""
+
+    # A matvec's operations for each weight and for each output, given its format, its rows of
+    # input and whether it is a routed expert.
+    operations: Callable[[Format, float, bool], tuple[float, float]]
+    # These three are for each layer. A launch is dependent if it waits for the one before.
+    dependent_launches: float
+    prefill_launches: float  # dependent ones too
+    command_buffers: float  # of a decoding step
+    key_loads: float  # by how many threadgroups each key is loaded, for one query
+
+    launch_seconds: float = 6e-6  # MLX, in a real layer: 5 to 7 µs (DankAttn)
+    top_k_seconds: float = 20e-6  # an estimate: one threadgroup, and over a dozen barriers
+    expert_share: float = 585 / 692  # of the bandwidth (ds4's speed-bench)
+
+    # Shares of the peak FLOPS without tensor units. oMLX's kernels reach 0.25 to 0.42, and 0.66.
+    attention_share: float = 0.35
+    indexer_share: float = 0.53
+    attends_on_tensor_units: bool = False
+    # Rows that a prefill wastes on each expert, without and with tensor units. MLX's sorted matmul
+    # reaches 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX).
+    expert_padding: tuple[float, float] = (19, 58)
+
+    # A round of drafts.
+    draft_head: Format | None = None  # None for the trunk's own
+    markov_candidates: int | None = None  # None for the whole vocabulary
+    shares_noise: bool = False  # whether drafts are drawn with the sampler's noise
+    idle_seconds: float = 4e-3  # an estimate: the GPU waits while the host builds the round
+
+
+@cache
+def counted() -> dict:
+    return json.loads(COUNTED.read_text("utf-8"))
+
+
+def our_profile(config: Config) -> Profile:
+    return Profile(_our_operations, **counted()["models"][config.model_type])
+
+
+def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
+    table: Mapping[str, list] = counted()["experts" if routed else "project"]
+    name = f"affine {form.bits}" if form.mode == "affine" else form.mode
+    counted_rows, *counts = zip(*table.get(name, table["bfloat16"]), strict=True)
+    tiles = max(rows / counted_rows[-1], 1)
+    per_weight, per_output = (tiles * float(np.interp(rows, counted_rows, n)) for n in counts)
+    return per_weight, per_output

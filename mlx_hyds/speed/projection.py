@@ -1,0 +1,107 @@
+"""Tokens a second: decoding, with drafts, from the SSD, and prefill."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.models.deepseek_v4.drafter import DSPARK_STAGES
+from mlx_hyds.speed.chip import Chip
+from mlx_hyds.speed.costs import Costs, Passes
+from mlx_hyds.speed.profile import Profile, our_profile
+from mlx_hyds.speed.workload import Workload
+
+CONTEXT = 8192
+CHUNK = 2048
+
+# The chance that each draft of a round is accepted, with all before it, when decoding greedily.
+DSPARK_CHAT = (0.74, 0.48, 0.26, 0.17, 0.13)  # vllm-ascend#13640
+DSPARK_CODE = tuple(0.83**n for n in range(1, 6))  # the middle of TensorFold's 3.2 to 4.7 a round
+MTP_CHAT = (0.775, 0.49, 0.31)  # Hy4's, from tenstorrent/tt-metal; Flash's is alike (omlx#2113)
+# What a draft keeps of that chance at temperature 1, from a trial on two small trained models.
+KEPT_WITH_NOISE, KEPT_BY_ARGMAX = 0.70 / 0.705, 0.53 / 0.705
+
+# Streaming is all estimates.
+SSD_BANDWIDTH = 5e9
+WAIT_SECONDS = 0.3e-3  # in each layer, the host must learn which experts to read
+HIT_EXPONENT = 0.27  # holding a share s of the experts finds s^0.27 of them, on Zipf's routing
+
+
+class Speed(NamedTuple):
+    """`costs` are those of all the `tokens`."""
+
+    tokens: float
+    costs: Costs
+    drafts: int = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.costs.total
+
+
+class Projection:
+    """One model on one chip, by our kernels unless another `profile` is given."""
+
+    def __init__(self, workload: Workload, chip: Chip, profile: Profile | None = None) -> None:
+        self.workload, self.profile = workload, profile or our_profile(workload.config)
+        self.passes = Passes(workload, chip, self.profile)
+
+    def decode(self, context: int = CONTEXT) -> Speed:
+        """Without drafts."""
+        return Speed(1, self.passes.step(context))
+
+    def streamed(self, held: float, context: int = CONTEXT) -> Speed:
+        """Without drafts, with a share `held` of the routed experts in memory."""
+        config, costs = self.workload.config, self.passes.step(context)
+        one_each = sum(part.nbytes for part in self.workload.trunk if part.routed)
+        missed = one_each * config.num_experts_per_tok * (1 - min(max(held, 0), 1) ** HIT_EXPONENT)
+        costs.add("SSD", missed / SSD_BANDWIDTH + config.num_hidden_layers * WAIT_SECONDS)
+        return Speed(1, costs)
+
+    def chat(self, context: int = CONTEXT) -> Speed:
+        """At temperature 1, with as many drafts as pay best."""
+        return self.drafted(DSPARK_CHAT if self.workload.markov_head else MTP_CHAT, context)
+
+    def drafted(self, accepted: Sequence[float], context: int = CONTEXT) -> Speed:
+        """As `chat`, for text of which the drafter gets the shares `accepted` right greedily."""
+        kept = KEPT_WITH_NOISE if self.profile.shares_noise else KEPT_BY_ARGMAX
+        speeds, tokens = [self.decode(context)], 1.0
+        for drafts, chance in enumerate(accepted if self.workload.drafter else (), 1):
+            tokens += chance * kept**drafts
+            speeds.append(Speed(tokens, self.round(drafts, context), drafts))
+        return max(speeds, key=lambda speed: speed.tokens_per_second)
+
+    def round(self, drafts: int, context: int = CONTEXT) -> Costs:
+        """Drafting, and verifying the drafts."""
+        drafting, costs = self.drafting(drafts), self.passes.step(context, 1 + drafts)
+        costs.add("drafter", drafting.total, nbytes=drafting.nbytes.total())
+        costs.add("host", self.profile.idle_seconds)
+        return costs
+
+    def drafting(self, drafts: int) -> Costs:
+        """DSpark drafts a block in one pass, and then runs its Markov head for each draft in turn.
+
+        MTP runs its layer and the head for each.
+        """
+        work, passes, config = self.workload, self.passes, self.workload.config
+        head = [part._replace(format=self.profile.draft_head or part.format) for part in work.head]
+        if not work.markov_head:
+            return sum(
+                [passes.products([*work.drafter, *head], 1), passes.fixed(1)] * drafts, Costs()
+            )
+        assert isinstance(config, DeepseekV4Config)
+        words = min(self.profile.markov_candidates or config.vocab_size, config.vocab_size)
+        markov = [
+            part._replace(weights=words * config.dspark_markov_rank, outputs=words)
+            for part in work.markov_head
+        ]
+        block = passes.products(work.drafter, config.dspark_block_size) + passes.products(
+            head, drafts
+        )
+        each = passes.products(markov, 1) + passes.fixed(1 / 2)  # it launches half as much
+        return sum([each] * drafts, block + passes.fixed(DSPARK_STAGES))
+
+    def prefill(self, tokens: int, start: int = 0, chunk: int = CHUNK) -> Speed:
+        """`tokens` of a prompt after `start` cached ones."""
+        end = start + tokens
+        chunks = (self.passes.chunk(at, min(chunk, end - at)) for at in range(start, end, chunk))
+        return Speed(tokens, sum(chunks, Costs()))

@@ -1,0 +1,142 @@
+"""What a pass over a model has to do, whatever the kernels: matrices to multiply, keys to read."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import mlx.nn as nn
+
+from mlx_hyds.checkpoint.formats import Format, Shape
+from mlx_hyds.models import Config
+from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
+
+# Of the experts that a row of a verify chooses, the share that no earlier row chose. Flash-0731's
+# first five rows choose 6, 9.67, 12.58, 15.16 and 17.53 (LOOP_LOG.md of
+# patrickbdevaney/deepseek-v4-flash-0731-cuda). That checkpoint is pruned, so we add a tenth.
+NEW_EXPERTS = (1.0, 0.673, 0.534, 0.473, 0.434)
+
+_LOOKED_UP = ("embed_tokens.weight", "markov_w1.weight", "tid2eid")
+
+
+class Matrices(NamedTuple):
+    """All that one kernel multiplies in one format. Of routed experts, one in each layer."""
+
+    kernel: str
+    format: Format
+    routed: bool
+    weights: int
+    outputs: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes((self.weights,))
+
+
+class Keys(NamedTuple):
+    """What one query reads in all layers, in channels."""
+
+    attended: int
+    values: int  # those of `attended` that are also values
+    scored: int  # by the indexers
+    selections: int  # the number of layers that choose among keys
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    trunk: list[Matrices]
+    head: list[Matrices]
+    drafter: list[Matrices]
+    markov_head: list[Matrices]  # only DSpark has one
+
+    @classmethod
+    def of(cls, config: Config, parameters: Mapping[str, tuple[Shape, Format]]) -> Self:
+        """From each parameter's name, shape and format, as a conversion plans them."""
+        sums: dict[tuple, list[int]] = defaultdict(lambda: [0, 0])
+        for name, (shape, form) in parameters.items():
+            if config.tie_word_embeddings and name == "model.embed_tokens.weight":
+                name = "lm_head.weight"
+            if kernel := _kernel(name, shape):
+                routed = is_routed(name)
+                total = sums[_part(name), kernel, form, routed]
+                total[0] += math.prod(shape[routed:])
+                total[1] += math.prod(shape[routed:-1])
+        parts: dict[str, list[Matrices]] = defaultdict(list)
+        for (part, kernel, form, routed), (weights, outputs) in sums.items():
+            parts[part].append(Matrices(kernel, form, routed, weights, outputs))
+        return cls(config, parts["trunk"], parts["head"], parts["drafter"], parts["markov_head"])
+
+    @classmethod
+    def of_model(cls, model: nn.Module) -> Self:
+        """From a loaded model that holds all its weights."""
+        return cls.of(model.config, dict(_parameters(model)))
+
+    def distinct_experts(self, rows: int) -> float:
+        """How many of a layer's routed experts `rows` consecutive tokens choose between them."""
+        chosen, experts = self.config.num_experts_per_tok, self.config.n_routed_experts
+        new = sum(NEW_EXPERTS[:rows]) + NEW_EXPERTS[-1] * max(rows - len(NEW_EXPERTS), 0)
+        at_random = experts * (1 - (1 - chosen / experts) ** rows)
+        return min(chosen * new, at_random)
+
+
+def keys_seen(config: Config, context: int) -> Keys:
+    """For a query that has `context` tokens to look back on."""
+    if isinstance(config, DeepseekV4Config):
+        window, candidates = (
+            min(context, config.sliding_window),
+            context // config.compress_rate_csa,
+        )
+        entries = {
+            SLIDING: 0,
+            SPARSE: min(candidates, config.index_topk),
+            HEAVY: context // config.compress_rate_hca,
+        }
+        rows = sum(window + entries[kind] for kind in config.layer_types)
+        indexers = config.layer_types.count(SPARSE)
+        width = value_width = config.head_dim
+    else:
+        rows = config.num_hidden_layers * min(context, config.index_topk)
+        indexers, candidates = config.indexer_types.count("full"), context
+        width, value_width = config.kv_lora_rank + config.qk_rope_head_dim, config.kv_lora_rank
+    selections = indexers if candidates > config.index_topk else 0
+    scored = selections * candidates * config.index_head_dim
+    return Keys(rows * width, rows * value_width, scored, selections)
+
+
+def is_routed(name: str) -> bool:
+    return ".switch_mlp." in name
+
+
+def in_drafter(name: str) -> bool:
+    return name.startswith(("mtp.", "model.mtp_layers."))
+
+
+def _part(name: str) -> str:
+    if in_drafter(name):
+        return "markov_head" if ".markov_head." in name else "drafter"
+    return "head" if name.startswith("lm_head") else "trunk"
+
+
+def _kernel(name: str, shape: Shape) -> str | None:
+    """None for norms, biases and tables, of which a token reads next to nothing."""
+    if name.endswith("fn"):
+        return "hyper_mix"
+    if len(shape) < 2 or not name.endswith(".weight") or name.endswith(_LOOKED_UP):
+        return None
+    if is_routed(name) or ".shared_experts." in name:
+        return "experts_down" if ".down_proj." in name else "experts_up"
+    return "project_groups" if len(shape) == 3 else "project"
+
+
+def _parameters(model: nn.Module) -> Iterator[tuple[str, tuple[Shape, Format]]]:
+    for path, module in model.named_modules():
+        if "scales" in module:
+            *rows, words = module.weight.shape
+            form = Format(module.mode, module.scales.dtype, module.bits, module.group_size)
+            yield f"{path}.weight", ((*rows, words * 32 // module.bits), form)
+        else:
+            for name, array in module.items():
+                if hasattr(array, "dtype"):
+                    yield f"{path}.{name}", (array.shape, Format.plain(array.dtype))

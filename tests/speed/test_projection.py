@@ -1,0 +1,73 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import mlx.core as mx
+import pytest
+
+from benchmarks.performance import published
+from benchmarks.performance.published import HY4_Q4, MXFP4_Q4, RELEASED, workload
+from devtools.tiny import tiny_model
+from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
+from mlx_hyds.speed.projection import Projection
+from mlx_hyds.speed.workload import Workload
+
+
+def speed(checkpoint, chip=M3_ULTRA):
+    return Projection(workload(checkpoint), chip)
+
+
+@pytest.mark.parametrize(("checkpoint", "gigabytes"), [(RELEASED, 11.43), (HY4_Q4, 27.7)])
+def test_a_token_reads_the_bytes_that_were_counted_on_the_graph(checkpoint, gigabytes):
+    read = speed(checkpoint).decode().costs.nbytes.total()
+    assert read == pytest.approx(gigabytes * 1e9, rel=0.005)
+
+
+def test_a_kernel_takes_the_larger_of_its_bytes_and_its_arithmetic():
+    def experts(chip):
+        return speed(RELEASED, chip).decode().costs.seconds["experts_down"]
+
+    many_cores, few_cores = replace(M3_ULTRA, cores=800), replace(M3_ULTRA, cores=8)
+    assert experts(replace(many_cores, cores=1600)) == experts(many_cores)
+    assert experts(replace(many_cores, bandwidth=346e9)) == pytest.approx(2 * experts(many_cores))
+    assert experts(replace(few_cores, bandwidth=1e13)) == experts(few_cores)
+    assert experts(replace(few_cores, cores=4)) == pytest.approx(2 * experts(few_cores))
+
+
+def test_rows_share_experts_as_published_and_never_choose_more_than_there_are():
+    distinct = [workload(RELEASED).distinct_experts(rows) for rows in range(1, 3000)]
+    assert distinct[0] == pytest.approx(6)
+    assert distinct[3] == pytest.approx(6 + 1.1 * (15.16 - 6), abs=0.01)
+    assert all(fewer <= more <= 256 for fewer, more in pairwise(distinct))
+
+
+def test_drafts_are_used_only_where_they_pay():
+    flash = speed(MXFP4_Q4)
+    assert flash.drafted([0.0] * 5).drafts == 0
+    assert flash.drafted([1.0] * 5).tokens_per_second > flash.decode().tokens_per_second
+
+
+def test_streaming_slows_with_every_expert_that_is_not_held():
+    speeds = [speed(RELEASED).streamed(held).tokens_per_second for held in (0, 0.1, 0.5, 1)]
+    assert speeds == sorted(set(speeds))
+    assert speeds[-1] < speed(RELEASED).decode().tokens_per_second
+
+
+def test_tensor_units_speed_up_prefill_and_not_decoding():
+    with_, without = speed(RELEASED, M5_MAX), speed(RELEASED, replace(M5_MAX, tensor_units=False))
+    assert with_.prefill(2048).tokens_per_second > 1.5 * without.prefill(2048).tokens_per_second
+    assert with_.decode() == without.decode()
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
+def test_a_loaded_model_has_all_its_matrices_in_the_workload(model_type):
+    model = tiny_model(model_type)
+    work = Workload.of_model(model)
+    assert sum(part.nbytes for part in work.head) == model.lm_head.weight.nbytes
+    kernels = {"hyper_mix", "project", "project_groups", "experts_up", "experts_down"}
+    assert {part.kernel for part in work.trunk} == kernels
+    assert mx.isfinite(Projection(work, M3_ULTRA).chat(100).tokens_per_second)
+
+
+def test_the_figures_that_chose_the_rates_are_met():
+    for figure in published.SEEN:
+        assert figure.project() == pytest.approx(figure.published, rel=published.TOLERANCE)
