@@ -10,7 +10,6 @@ from devtools.releases import small_release, sparse_community_hy4, sparse_releas
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
-from mlx_hyds.models.budget import cached_values_read
 
 RELEASE_OF = {"Flash": "flash", "Pro": "pro", "Hy4": "hy4-fp8"}
 COMMUNITY = "community 4-bit"
@@ -57,7 +56,7 @@ class Least:
         self.config = source.config
 
     def bytes(self, context: int) -> int:
-        return self.weights + 2 * cached_values_read(self.config, context)
+        return self.weights + 2 * self.config.cached_values_read(context)
 
 
 least = cache(Least)

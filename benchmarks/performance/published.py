@@ -15,11 +15,12 @@ from mlx.utils import tree_flatten
 from devtools.releases import RELEASES
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import build, keeps_float32, read_config
+from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.weights import is_router
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX, Chip
 from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.projection import DSPARK_CODE, Projection
-from mlx_hyds.speed.workload import Workload, is_routed
+from mlx_hyds.speed.workload import Workload
 
 from .checkpoints import COMMUNITY
 from .results import Results

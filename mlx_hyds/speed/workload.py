@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import Format, Shape
 from mlx_hyds.models import Config
+from mlx_hyds.models.budget import in_drafter, is_routed
 from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
 
 # Of the experts that a row of a verify chooses, the share that no earlier row chose. Flash-0731's
@@ -103,14 +104,6 @@ def keys_seen(config: Config, context: int) -> Keys:
     selections = indexers if candidates > config.index_topk else 0
     scored = selections * candidates * config.index_head_dim
     return Keys(rows * width, rows * value_width, scored, selections)
-
-
-def is_routed(name: str) -> bool:
-    return ".switch_mlp." in name
-
-
-def in_drafter(name: str) -> bool:
-    return name.startswith(("mtp.", "model.mtp_layers."))
 
 
 def _part(name: str) -> str:

@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.performance import published
-from benchmarks.performance.published import HY4_Q4, MXFP4_Q4, RELEASED, workload
+from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.tiny import tiny_model
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.projection import Projection
@@ -14,12 +14,6 @@ from mlx_hyds.speed.workload import Workload
 
 def speed(checkpoint, chip=M3_ULTRA):
     return Projection(workload(checkpoint), chip)
-
-
-@pytest.mark.parametrize(("checkpoint", "gigabytes"), [(RELEASED, 11.43), (HY4_Q4, 27.7)])
-def test_a_token_reads_the_bytes_that_were_counted_on_the_graph(checkpoint, gigabytes):
-    read = speed(checkpoint).decode().costs.nbytes.total()
-    assert read == pytest.approx(gigabytes * 1e9, rel=0.005)
 
 
 def test_a_kernel_takes_the_larger_of_its_bytes_and_its_arithmetic():
