@@ -144,7 +144,9 @@ def main() -> None:
         simulated = simulator((commands / "mlx_hyds").resolve().with_name("python"), scratch)
         (home := scratch / "home").mkdir()
         with running(Hub(scratch / "repository", REPO)) as hub:
-            env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_", "PYTHON"))}
+            env = {
+                k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_", "PYTHON"))
+            }
             env |= {"HOME": str(home), "PATH": f"{commands}{os.pathsep}{env['PATH']}"}
             env |= {"HF_ENDPOINT": hub.endpoint, "no_proxy": "127.0.0.1"}
             length = ["--max-tokens", str(args.tokens)]

@@ -14,7 +14,7 @@ from mlx_hyds.checkpoint.weights import BLOCK
 from mlx_hyds.models.weights import NAME_TABLES
 
 LAYOUTS = {"deepseek_v4": ("fp4", "base"), "hy_v4": ("mxfp8", "bf16")}
-LARGEST_FP8 = 448
+MAX_FP8 = 448
 _BLOCK_FP8 = {
     "activation_scheme": "dynamic",
     "fmt": "e4m3",
@@ -75,7 +75,7 @@ def write_shards(folder: Path, shards: list[dict[str, Labelled]], *, hollow: boo
 
 
 def _shard_key(name: str, layout: str) -> str:
-    """DeepSeek has a shard per layer. Hy4 spreads a layer over many, and so does this."""
+    """What the tensors of one shard share: DeepSeek's a layer, Hy4's a kind of module."""
     layer = re.match(r"(.*?\.\d+\.)?", name)
     assert layer is not None
     if layout in LAYOUTS["deepseek_v4"]:
@@ -137,7 +137,7 @@ def _quantize(name: str, array: mx.array, layout: str) -> dict[str, Labelled]:
     padded = mx.pad(array.astype(mx.float32), padding)
     blocks = padded.reshape(*stack, math.ceil(rows / BLOCK), BLOCK, -1, BLOCK)
     largest = mx.maximum(mx.abs(blocks).max(axis=(-3, -1), keepdims=True), 1e-4)
-    exponents = (mx.ceil(mx.log2(largest / LARGEST_FP8)) + 127).astype(mx.uint32)
+    exponents = (mx.ceil(mx.log2(largest / MAX_FP8)) + 127).astype(mx.uint32)
     powers = (exponents << 23).view(mx.float32)
     codes = mx.to_fp8(blocks / powers).reshape(padded.shape)[..., :rows, :width]
     label, scales = ("F32", powers) if layout == "base" else ("F8_E8M0", exponents.astype(mx.uint8))

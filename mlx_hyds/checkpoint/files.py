@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mlx_hyds.errors import InputError
 
-LARGEST_SMALL_FILE = 256 * 2**20  # a config, an index or a tokenizer; the real ones are below 20 MB
+MAX_SMALL_FILE = 256 * 2**20  # a config, an index or a tokenizer; the real ones are below 20 MB
 
 
 class Files(ABC):
-    """Files are named by their path within the checkpoint. Any thread may read."""
+    """The files of one checkpoint, named by their paths within it. Any thread may read."""
 
     name: str
 
@@ -30,10 +30,10 @@ class Files(ABC):
 
     @abstractmethod
     def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
-        """Fill the buffer, or raise."""
+        """Fill `buffer` with the file's bytes from `offset` on, or raise."""
 
     def close(self) -> None:  # noqa: B027 (a folder's reads end soon enough by themselves)
-        """Make the reads under way give up."""
+        """Cancel the reads under way."""
 
     def describe(self, file: str) -> str:
         return f"{self.name}/{file}"
@@ -47,7 +47,7 @@ class Files(ABC):
         """All of a file that is not a shard, or None if there is no such file."""
         if not self.exists(file):
             return None
-        if (size := self.size(file)) > LARGEST_SMALL_FILE:
+        if (size := self.size(file)) > MAX_SMALL_FILE:
             raise InputError(f"{self.describe(file)} is absurdly large: {size:,} bytes")
         data = self.read(file, 0, size)
         refuse_lfs_pointer(data, self.describe(file))

@@ -11,7 +11,7 @@ from mlx_hyds.checkpoint.files import Files, parse_json, refuse_lfs_pointer
 from mlx_hyds.checkpoint.formats import Shape
 from mlx_hyds.errors import InputError
 
-LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
+MAX_HEADER = 100_000_000  # the limit of the safetensors format
 INDEX = "model.safetensors.index.json"
 
 LABELS = {
@@ -48,11 +48,12 @@ class Tensor:
 
 
 def read_header(files: Files, file: str) -> dict[str, Tensor]:
+    """A shard's tensors by name, checked to lie end to end within the file."""
     size, where = files.size(file), files.describe(file)
     opening = files.read(file, 0, min(size, 64))
     refuse_lfs_pointer(opening, where)
     length = int.from_bytes(opening[:8], "little")
-    if length > LARGEST_HEADER:
+    if length > MAX_HEADER:
         raise InputError(f"{where} is no safetensors file: it claims a header of {length:,} bytes")
     start = 8 + length
     if start > size:

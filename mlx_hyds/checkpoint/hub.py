@@ -108,6 +108,8 @@ class HubFiles(Files):
     def size(self, file: str) -> int:
         if path := self.cached(file):
             return path.stat().st_size
+        if address := self._addresses.get(file):
+            return address.size
         with explained(self.describe(file)):
             return self._retries.run(lambda: self._address(file)).size
 

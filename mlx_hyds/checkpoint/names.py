@@ -9,7 +9,10 @@ Renames = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class NameTable:
-    """Renames replace plain text, in order; `^` and `$` stand for the ends of the name."""
+    """Maps every known spelling of a model's tensor names to ours, and ours to the release's.
+
+    Renames replace plain text, in order; `^` and `$` stand for the ends of the name.
+    """
 
     released: Renames  # from the release's spelling to ours; backwards it writes a release
     aliases: Renames  # from any other spelling to one of those two
@@ -26,7 +29,7 @@ class NameTable:
         return _rename(name, ((ours, theirs) for theirs, ours in reversed(self.released)))
 
     def drafter_kind(self, names: Iterable[str]) -> str | None:
-        """Configs announce drafters that are absent or of another kind, so only names count."""
+        """The drafter that these tensors hold. A config may announce another, or an absent one."""
         drafter = [self.ours(name) for name in names if "mtp" in name]
         for prefix, kind in self.drafters.items():
             if any(name.startswith(prefix) for name in drafter):

@@ -17,7 +17,7 @@ READS_IN_FLIGHT = 16
 
 @dataclass(frozen=True)
 class Pending:
-    """Rows whose bytes are on their way."""
+    """Rows of a weight that are being read. `result` waits for them."""
 
     _rows: Packed
     _reads: list[Future]
@@ -101,7 +101,7 @@ def _read_index(files: Files) -> dict[str, str] | None:
 
 
 def _list_shards(files: Files) -> list[str]:
-    """Without an index: the files that mlx-lm would load, and those their numbering implies."""
+    """The shards of a checkpoint with no index: mlx-lm's pick, and any that their names imply."""
     shards = {file for file in files.listing() if re.fullmatch(r"model.*\.safetensors", file)}
     if not shards:
         raise InputError(f"{files.name} holds no model*.safetensors file")

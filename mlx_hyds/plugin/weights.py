@@ -61,7 +61,7 @@ def quantize_like(model: nn.Module, weights: dict[str, mx.array]) -> None:
 
 
 def _check_block_scales(weight: Weight, arrays: dict[str, mx.array]) -> None:
-    """Base keeps its scales as floats. They are a few kilobytes, so they are read at once."""
+    """Refuse a float block scale, as Base has, that is no power of two. This reads them."""
     blocks = dict.fromkeys(stored.names[1] for stored, _ in weight.pieces if stored.block_scaled)
     if names := [name for name in blocks if arrays[name].dtype != mx.uint8]:
         exponents = scale_bytes(mx.stack([arrays[name] for name in names]))

@@ -71,9 +71,9 @@ def synthetic_model(name: str, **changes: Any) -> Model:
 
 
 def runnable_model(name: str) -> Model:
-    """Small enough for any Mac: fewer experts and tokens, which leaves a layer's work as it is.
+    """A synthetic model with random weights, and few enough experts and tokens for any Mac.
 
-    Each matrix repeats a few random rows. That is as slow to read, and quick to make.
+    A layer's work stays as it is. Each matrix repeats a few random rows, which are quick to make.
     """
     model, draw = synthetic_model(name, n_routed_experts=16, vocab_size=4096), Draw()
     for path, module in model.named_modules():
