@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import mlx.core as mx
 
-from mlx_hyds.draft.lookahead import speculate
 from mlx_hyds.draft.policy import DraftPlan, DraftSource
 from mlx_hyds.models.network import Network
 
@@ -28,7 +27,10 @@ def drafting_at(
         return Network.__call__(model, model.in_vocabulary(ids), cache)
 
     def round_(ids: mx.array) -> mx.array:
-        return speculate(model, cache, ids, DraftPlan(source, depth), [1] * depth).logits
+        plan = DraftPlan(source, depth)
+        _, logits = model.drafting.verify(model, cache, ids, plan, [1] * depth)
+        cache.trim(depth)
+        return logits
 
     with patch.dict(os.environ, MLX_HYDS_DRAFT="auto"):
         session.forward = step

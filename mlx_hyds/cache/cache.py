@@ -38,6 +38,14 @@ class Row:
     def length(self) -> int:
         return self.computed + self.pending
 
+    def points_up_to(self, target: int) -> tuple[ResumePoint, ...]:
+        """The resume points as a trim to `target` positions leaves them."""
+        return tuple(
+            ResumePoint(range(at.start, min(at.stop, target + 1)), rings)
+            for at, rings in self.resume_points
+            if at.start <= target
+        )
+
 
 class Cache:
     """Buffers indexed by position, and an offset for each row."""
@@ -127,12 +135,7 @@ class Cache:
         longest = max(row.length for row in self.rows)
         for index, row in enumerate(self.rows):
             target = max(row.length - n, 0)
-            if row.resume_points:
-                row.resume_points = tuple(
-                    ResumePoint(range(at.start, min(at.stop, target + 1)), rings)
-                    for at, rings in row.resume_points
-                    if at.start <= target
-                )
+            row.resume_points = row.points_up_to(target)
             if target < row.min_rewind:
                 self._rewind(index, target)
             row.computed = min(row.computed, target)
@@ -157,13 +160,19 @@ class Cache:
         """Whether a long trim must restore rings. A drafter's stale row only spoils a draft."""
         return any(not name.startswith(DRAFTER) for name in self._rings())
 
+    def reusable(self, target: int, index: int = 0) -> int:
+        """How many of a row's first `target` positions a trim to there would not recompute."""
+        row, interval = self.rows[index], self.store.snapshot_interval
+        if target >= row.min_rewind or not self._rewinds():
+            return min(target, row.computed)
+        points = (point.positions[-1] for point in row.points_up_to(target))
+        return max([target // interval * interval, *points])
+
     def _rewind(self, index: int, target: int) -> None:
         """Puts a row's rings back to the latest resume point or snapshot up to `target`."""
-        row, interval = self.rows[index], self.store.snapshot_interval
-        position = target // interval * interval if self._rewinds() else target
-        points = [each for each in row.resume_points if each.positions[-1] >= position]
-        if points:
-            positions, rings = max(points, key=lambda each: each.positions[-1])
+        row, position = self.rows[index], self.reusable(target, index)
+        if point := next((x for x in row.resume_points if x.positions[-1] == position), None):
+            positions, rings = point
             for name, ring in self._rings().items():
                 if name in rings:
                     ring.parts[0][index] = rings[name][0]
@@ -185,7 +194,7 @@ class Cache:
         row.computed = row.min_rewind = position
 
     def recompute_pending(self, forward: Callable[[Step], object]) -> None:
-        """Runs the positions that a long trim left pending, each row alone so that no other pays."""
+        """Runs the positions that a long trim left pending, each row alone: no other pays."""
         if not any(row.pending for row in self.rows):
             return
         singles = [self.select([index]) for index in range(len(self.rows))]

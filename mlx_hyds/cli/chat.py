@@ -1,11 +1,17 @@
+"""`mlx_hyds chat`."""
+
 import argparse
+import sys
+from contextlib import closing
 
 import mlx.core as mx
 
 from mlx_hyds.cli import generating
 from mlx_hyds.engine.options import Sampling
+from mlx_hyds.errors import InputError
+from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import user_path
-from mlx_hyds.tools.conversation import Conversation, Engine, storage
+from mlx_hyds.tools.conversation import Conversation, storage
 from mlx_hyds.tools.repl import Repl
 
 HISTORY = "~/.cache/mlx_hyds/chat_history"
@@ -13,6 +19,9 @@ HISTORY = "~/.cache/mlx_hyds/chat_history"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_arguments(parser)
+    parser.add_argument(
+        "-p", "--prompt", metavar="TEXT", help="answer this, with standard input appended, and exit"
+    )
     parser.add_argument("--system", "--system-prompt", help="the system text")
     parser.add_argument("--resume", metavar="PATH", help="take up a saved conversation")
     parser.add_argument("--seed", type=int, help="makes the replies repeatable")
@@ -20,23 +29,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    changes = generating.sampling_changes(args)
     # Loading takes minutes, so find the user's slips first.
-    Sampling().changed(**changes)
-    if args.resume:
+    Sampling().changed(**generating.sampling_changes(args))
+    if args.resume and ranks.is_first():
         storage.read(user_path(args.resume))
 
-    engine = Engine(
-        args.model, adapter_path=args.adapter_path, kv_bits=args.kv_bits, pipeline=args.pipeline
-    )
-    chat = Conversation(engine)
-    repl = Repl(chat, None if args.no_history else user_path(HISTORY))
-    if args.resume:
-        repl.resume(args.resume)
-    chat.sampling = chat.sampling.changed(**changes)
+    with closing(generating.open_engine(args)) as engine:
+        if not ranks.is_first():
+            engine.follow()
+            return 0
+        once = args.prompt is not None
+        repl = Repl(Conversation(engine), None if args.no_history or once else user_path(HISTORY))
+        if args.resume:
+            repl.resume(args.resume)
+        _apply_options(args, repl.conversation)
+        if not once:
+            return repl.run()
+        repl.answer_once("\n\n".join(filter(None, [args.prompt, _piped_text()])))
+        return 0
+
+
+def _apply_options(args: argparse.Namespace, chat: Conversation) -> None:
+    chat.sampling = chat.sampling.changed(**generating.sampling_changes(args))
     for name in ("system", "effort", "max_tokens"):
         if getattr(args, name) is not None:
             setattr(chat, name, getattr(args, name))
     if args.seed is not None:
         mx.random.seed(args.seed % 2**64)
-    return repl.run()
+
+
+def _piped_text() -> str:
+    if sys.stdin.isatty():
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").rstrip()
+    except UnicodeDecodeError:
+        raise InputError("standard input is not UTF-8 text") from None

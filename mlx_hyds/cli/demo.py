@@ -16,7 +16,7 @@ from mlx_hyds.tools.demo import TITLES, Turn, convert_sample, exchange
 NOTICE = (
     "These are tiny samples, not DeepSeek's or Tencent's weights: they know only the few made-up "
     "tasks that they were trained on. They have the real architectures and file layouts. Each is "
-    "converted now, and stock mlx-lm generates its replies."
+    "converted now, and then asked a few questions."
 )
 
 

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.messages import EFFORTS
+from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 
 
@@ -25,9 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pipeline", action="store_true", help="under mlx.launch, split by layer, not by tensor"
     )
+    parser.add_argument(
+        "--prefill-step-size",
+        type=positive,
+        metavar="TOKENS",
+        help="the size of a prompt's chunks (default: as large as memory and time allow)",
+    )
     sampling = parser.add_argument_group("sampling (default: the checkpoint's)")
     for field in fields(Sampling):
         sampling.add_argument(f"--{field.name.replace('_', '-')}", type=type(field.default))
+
+
+def open_engine(args: argparse.Namespace) -> Engine:
+    options = ("adapter_path", "kv_bits", "pipeline", "prefill_step_size")
+    return Engine(args.model, **{name: getattr(args, name) for name in options})
 
 
 def sampling_changes(args: argparse.Namespace) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Run:
             self.history.append(int(token.item()))  # type: ignore[arg-type]
         self.unread.clear()
 
+    def wait(self) -> None:
+        """Reads the token that the GPU is still choosing."""
+        self.read()
+        self.steps = 0
+
 
 class Lookahead(Speculator):
     """Answers one-token calls, from the logits of an earlier round where it can."""
@@ -80,13 +85,9 @@ class Lookahead(Speculator):
         else:
             self.time_step(run.steps, context, seconds)
 
-        plan, found = self.plan(network, run.history, context)
-        if plan.depth and run.unread:
-            run.read()  # a round has to wait for the token, which may end the match
-            hoped, run.steps = plan, 0
-            plan, found = self.plan(network, run.history, context)
-            if not plan.depth:
-                self.policy.judged(hoped, accepted=0)
+        plan, found = self.plan(
+            network, run.history, context, wait=run.wait if run.unread else None
+        )
         if not plan.depth:
             return self._step(network, cache, token, run)
         run.began, run.steps = self.clock(), 0
@@ -101,12 +102,3 @@ class Lookahead(Speculator):
         run.steps += 1
         self.stats.steps += 1
         return Network.__call__(network, network.in_vocabulary(token), cache)
-
-
-def speculate(
-    network: Network, cache: Cache, token: mx.array, plan: DraftPlan, found: Any
-) -> Round:
-    ids, logits = Speculator().verify(network, cache, token, plan, found)
-    cache.trim(plan.depth)
-    mx.async_eval(logits)
-    return Round(plan, ids, logits)

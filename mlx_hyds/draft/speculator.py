@@ -54,9 +54,29 @@ class Speculator:
         return stats
 
     def plan(
-        self, network: Network, history: History, context: int, wanted: int = MAX_DRAFTS
+        self,
+        network: Network,
+        history: History,
+        context: int,
+        wanted: int = MAX_DRAFTS,
+        wait: Callable[[], None] | None = None,
     ) -> tuple[DraftPlan, list[int]]:
-        """How to draft at most `wanted` tokens next, and the drafts that the context offers."""
+        """How to draft at most `wanted` tokens next, and the drafts that the context offers.
+
+        If `history` lacks a token that the GPU is still choosing, `wait` must add it. Only a round
+        waits for that token, which may then end the match.
+        """
+        plan, found = self._plan(network, history, context, wanted)
+        if plan.depth and wait is not None:
+            wait()
+            hoped, (plan, found) = plan, self._plan(network, history, context, wanted)
+            if not plan.depth:
+                self.policy.judged(hoped, accepted=0)
+        return plan, found
+
+    def _plan(
+        self, network: Network, history: History, context: int, wanted: int
+    ) -> tuple[DraftPlan, list[int]]:
         fixed, room = network.draft_depth, network.config.max_position_embeddings - context - 1
         deepest = min(MAX_DRAFTS if fixed is None else fixed, room, wanted)
         if deepest <= 0:

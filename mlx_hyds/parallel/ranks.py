@@ -29,6 +29,14 @@ def all_min(number: int) -> int:
     return int(mx.distributed.all_min(mx.array(number, mx.int64), stream=mx.cpu))
 
 
+def broadcast(data: bytes) -> bytes:
+    """Rank 0's `data`, on every rank."""
+    mx.synchronize()  # collectives on two streams would mix on the sockets
+    size = -all_min(-len(data) if is_first() else 0)
+    mine = mx.array(np.frombuffer(data, np.uint8)) if is_first() else mx.zeros(size, mx.uint8)
+    return np.array(mx.distributed.all_sum(mine, stream=mx.cpu)).tobytes()
+
+
 def any_rank(condition: bool) -> bool:
     return all_min(0 if condition else 1) == 0
 

@@ -10,6 +10,15 @@ from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.errors import InputError
 
 
+def packing_for(bits: int, group_size: int = 64) -> Packing:
+    """The cache format that `--kv-bits` and `--kv-group-size` ask for."""
+    if bits not in (2, 3, 4, 5, 6, 8):
+        raise InputError(f"--kv-bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
+    if group_size not in (32, 64, 128):
+        raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
+    return Packing(group_size, bits)
+
+
 class HydsCache(Cache):
     """A `Cache` with the methods that mlx-lm calls. Saved caches name it, so its name must stay."""
 
@@ -49,11 +58,7 @@ class HydsCache(Cache):
         return cache
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> Self:
-        if bits not in (2, 3, 4, 5, 6, 8):
-            raise InputError(f"--kv-bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
-        if group_size not in (32, 64, 128):
-            raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
-        self.pack(Packing(group_size, bits))
+        self.pack(packing_for(bits, group_size))
         return self
 
     def select(self, rows: Sequence[int]) -> Self:

@@ -184,18 +184,19 @@ def test_a_later_cache_format_is_refused():
 
 
 @both_models
-def test_an_interrupted_call_leaves_the_cache_as_it_was(model_type):
+def test_an_interrupted_call_leaves_the_cache_as_it_was(model_type, monkeypatch):
     model, tokens = tiny_model(model_type), random_tokens(150)
-    cache, last = model.make_cache(), model.layers[-1]
+    cache = model.make_cache()
     model(tokens[:, :60], cache)
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model.layers[-1] = interrupt
-    with pytest.raises(KeyboardInterrupt):
-        model(random_tokens(80, seed=1), cache)
-    model.layers[-1] = last
+    for length in (80, 20):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(type(model.model), "collapse", interrupt)
+            model(random_tokens(length, seed=1), cache)
+    assert cache[0].rows[0].computed == 60
     assert relative_error(model(tokens[:, 60:], cache), model(tokens)[:, 60:]) < 1e-4
 
 

@@ -1,9 +1,11 @@
+import gc
 import json
-import os
 import random
+import weakref
 
 import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
 import mlx_hyds
 from devtools.stand_ins import write_babbler
@@ -59,23 +61,23 @@ def test_whatever_is_done_the_next_reply_is_that_of_a_cold_start(chat, folder, t
     chat.send("Hi")
     for action in [chat.retract_reply, *actions]:
         action()
-        assert chat.engine.tokens == chat.engine.cache[0].tokens().tolist()
-        cold.engine.forget()
+        cold.engine.call(lambda scheduler: scheduler.prefix_cache.shrink(0))
         cold.system, cold.messages = chat.system, list(chat.messages)
-        chat.send("And?"), cold.send("And?")
-        assert chat.engine.tokens == cold.engine.tokens
+        warm, expected = chat.send("And?"), cold.send("And?")
+        assert warm.content == expected.content and not expected.statistics.reused_tokens
 
 
 def test_a_stopped_prefill_is_kept_and_a_retry_reads_one_token(chat):
-    assert not list(chat.stream("x" * 100, lambda done, total: done and chat.stop()))
+    assert not list(chat.stream("x" * 500, lambda done, total: done and chat.stop()))
     assert [message["role"] for message in chat.messages] == ["user"]
-    assert chat.send().statistics.reused_tokens == CHUNK
+    assert chat.last_reply.statistics.finish_reason == "interrupted"
+    assert chat.send().statistics.reused_tokens >= CHUNK
     chat.retract_reply()
     statistics = chat.send().statistics
     assert statistics.prompt_tokens - statistics.reused_tokens == 1
 
 
-def test_an_exception_in_mid_step_costs_only_the_cache(chat, monkeypatch):
+def test_an_exception_in_the_caller_ends_only_that_reply(chat):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -85,7 +87,7 @@ def test_an_exception_in_mid_step_costs_only_the_cache(chat, monkeypatch):
 
 
 def test_refused_messages_are_not_kept(chat):
-    for text, cause in [("x" * 70_000, "context length"), (" ", "nothing"), (None, "nothing")]:
+    for text, cause in [("x" * 70_000, "context holds"), (" ", "nothing"), (None, "nothing")]:
         with pytest.raises(InputError, match=cause):
             chat.send(text)
     chat.sampling = Sampling(top_k=320)
@@ -94,26 +96,36 @@ def test_refused_messages_are_not_kept(chat):
     assert chat.messages == []
 
 
-def test_generating_wires_memory(chat, monkeypatch):
-    limits = []
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**30})
+def test_the_weights_stay_wired_between_replies_and_nothing_is_printed(folder, monkeypatch, capsys):
+    limits, size = [], {"max_recommended_working_set_size": 2**34}
+    monkeypatch.setattr(mx, "device_info", lambda: size)
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or 0)
-    chat.send("Hi")
-    assert limits == [2**30, 0]
+    gc.collect()
+    limits.clear()
+    chat = opened(folder)
+    chat.send("Hi"), chat.send("Again")
+    assert limits == [2**34]
+    chat.engine.close()
+    assert limits == [2**34, 0] and capsys.readouterr().out == ""
+    with pytest.raises(RuntimeError, match="closed"):
+        chat.send("Still there?")
 
 
-def test_weights_that_fill_metals_limit_print_nothing(chat, monkeypatch, capsys):
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1})
-    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
+def test_an_engine_that_is_dropped_frees_its_thread_and_its_model(folder):
+    chat = opened(folder)
     chat.send("Hi")
-    assert capsys.readouterr().out == ""
+    model = weakref.ref(chat.engine.model)
+    del chat
+    gc.collect()
+    assert model() is None
 
 
 def test_a_quantized_cache_is_smaller_and_resumes(chat, folder, tmp_path):
     small = opened(folder, kv_bits=4)
     chat.send("Hi"), small.send("Hi")
-    assert small.engine.cache[0].nbytes < chat.engine.cache[0].nbytes
-    small.save(tmp_path / "chat")
+    small.save(tmp_path / "chat"), chat.save(tmp_path / "large")
+    sizes = [(tmp_path / f"{name}.cache.safetensors").stat().st_size for name in ("chat", "large")]
+    assert sizes[0] < sizes[1] and "another model" in chat.resume(tmp_path / "chat")
     assert small.resume(tmp_path / "chat") is None
     assert small.send("More").statistics.reused_tokens > 0
 
@@ -135,11 +147,15 @@ class TestSaved:
         assert reply.statistics.reused_tokens > len("Sé breve")
         assert reply.content == chat.send("More").content
 
-    def test_the_text_outlives_its_cache(self, chat, saved, folder):
+    def test_the_text_outlives_its_cache(self, chat, saved, folder, tmp_path):
         prompt, cache = chat.prompt(), saved.with_name("chat.json.cache.safetensors")
-        os.utime(folder / "model.safetensors", ns=(0, cache.stat().st_mtime_ns))
-        other = opened(folder)
+        other = opened(write_babbler(tmp_path / "other", chat.engine.config.model_type, seed=1))
         assert "another model" in other.resume(saved)
+        whole = cache.read_bytes()
+        start = 8 + int.from_bytes(whole[:8], "little")
+        for place in random.Random(0).sample(range(start, len(whole)), 8):
+            cache.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+            assert chat.resume(saved) is not None
         cache.write_bytes(cache.read_bytes()[:-100])
         assert "cannot be read" in chat.resume(saved)
         cache.unlink()
@@ -167,9 +183,8 @@ class TestSaved:
         chat.undo()
         chat.save(saved)
         assert chat.resume(saved) is None
-        for ids in (chat.engine.tokens, chat.engine.cache[0].tokens().tolist()):
-            text = chat.engine.tokenizer.decode(ids)
-            assert "Hi" in text and "secret" not in text
+        text = chat.engine.tokenizer.decode(load_prompt_cache(str(cache))[0].tokens().tolist())
+        assert "Hi" in text and "secret" not in text
         chat.messages = []
         chat.save(saved)
         assert not cache.exists()
@@ -179,6 +194,23 @@ class TestSaved:
         with pytest.raises(InputError, match="another name"):
             chat.save(tmp_path / "notes")
         assert (tmp_path / "notes").read_text() == "mine"
+        chat.send("Hi")
+        for messages in (chat.messages, []):  # which would replace it, and delete it
+            chat.messages = messages
+            save_prompt_cache(
+                str(theirs := tmp_path / "a.cache.safetensors"), chat.engine.model.make_cache()
+            )
+            before = theirs.read_bytes()
+            with pytest.raises(InputError, match="another name"):
+                chat.save(tmp_path / "a")
+            assert theirs.read_bytes() == before and not (tmp_path / "a").exists()
+
+    def test_saves_are_private_and_go_through_a_symlink(self, chat, saved, tmp_path):
+        (link := tmp_path / "link").symlink_to(saved)
+        chat.send("More")
+        chat.save(link)
+        assert link.is_symlink() and "More" in saved.read_text()
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)
@@ -191,4 +223,4 @@ def test_a_sample_thinks_calls_a_tool_and_reads_only_the_result(model_type):
     second = chat.send()
     assert (second.reasoning, second.content) == ("The tool says windy.", "It is windy in Lima.")
     before = first.statistics
-    assert second.statistics.reused_tokens == before.prompt_tokens + before.reply_tokens
+    assert second.statistics.reused_tokens >= before.prompt_tokens + before.reply_tokens - 1

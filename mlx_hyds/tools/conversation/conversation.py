@@ -1,25 +1,31 @@
-"""The public face of a chat."""
+"""A chat from Python. The REPL is built on it too."""
 
-from collections.abc import Generator
-from contextlib import closing
+import queue
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
+from mlx_hyds.chat import events
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message
+from mlx_hyds.chat.parser import ParsedReply
+from mlx_hyds.chat.prompt import Prompt, chat_prompt
+from mlx_hyds.engine.engine import Engine, Ticket
+from mlx_hyds.engine.events import Done, Event, Failed, Progress, Request, Token
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
-from mlx_hyds.tools.conversation.engine import Engine, Progress
-from mlx_hyds.tools.conversation.reply import Piece, Reply, ReplyReader
+from mlx_hyds.tools.conversation.reply import Piece, Reply
 
 
 class Conversation:
     """A chat with DeepSeek-V4 or Hy4.
 
-    `messages` and the settings are plain attributes, to be changed at will: each reply rewinds
-    the cache to where the prompt first differs from the last one, and prefills the rest.
+    `messages` and the settings are plain attributes, to be changed at will: the engine runs
+    only the part of a prompt that it has not seen. Each reply's seed comes from `mx.random`.
     """
 
     def __init__(
@@ -42,6 +48,7 @@ class Conversation:
         self.sampling = Sampling.of_checkpoint(self.engine.folder).changed(**sampling)
         self.messages: list[Message] = []
         self.last_reply = Reply()
+        self._running: Ticket | None = None
 
     def send(self, text: str | None = None) -> Reply:
         """Adds a user message, if there is one, and returns the reply."""
@@ -50,41 +57,61 @@ class Conversation:
         return self.last_reply
 
     def stream(
-        self, text: str | None = None, on_progress: Progress | None = None
+        self, text: str | None = None, on_progress: Callable[[int, int], object] | None = None
     ) -> Generator[Piece, None, None]:
         """As `send`, piece by piece. If it is left early, what was said so far is kept."""
         asked = [] if text is None else [{"role": "user", "content": text}]
         if not (text.strip() if text is not None else self._awaits_reply()):
             raise InputError("there is nothing to reply to")
-        prompt = self.prompt(*asked)
-        self.engine.check(prompt, self.sampling)  # so that a refused message is not kept
-        self.messages += asked
-        reply = self.last_reply = Reply()
-        reader = ReplyReader(self.engine.tokenizer, prompt, self.tools)
-        texts = self.engine.generate(
-            prompt, self.sampling, self.max_tokens, reply.statistics, on_progress
+        prompt, seed = self._prompt(*asked), int(mx.random.randint(0, 2**31 - 1))
+        request = Request(
+            prompt.tokens, self.sampling, max_tokens=self.max_tokens or None, seed=seed
         )
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._running = ticket = self.engine.submit(request, inbox.put)
+        self.messages += asked  # only now, so that a refused message is not kept
+        reply = self.last_reply = Reply()
+        parser, parsed, tokens = prompt.parser(), ParsedReply(), 0
         try:
-            with closing(texts):
-                for generated in texts:
-                    yield from reader.feed(generated)
+            while not isinstance(event := inbox.get(), Done | Failed):
+                if isinstance(event, Progress) and on_progress is not None:
+                    on_progress(event.done, event.total)
+                elif isinstance(event, Token):
+                    tokens += 1
+                    yield from _pieces(parsed, parser.feed(event.text))
+        except BaseException:
+            ticket.cancel()
+            raise
+        else:
+            if isinstance(event, Failed):
+                raise event.error
+            reply.statistics = event.statistics
         finally:
-            held_back = reader.finish(reply)
-            if reply.statistics.reply_tokens:
+            held_back = list(_pieces(parsed, parser.finish()))
+            reply.reasoning, reply.content = parsed.reasoning, parsed.content
+            reply.tool_calls, reply.statistics.reply_tokens = parsed.tool_calls, tokens
+            reply.statistics.prompt_tokens = len(prompt.tokens)
+            if tokens:
                 self.messages.append(reply.to_message())
         yield from held_back
 
     def stop(self) -> None:
-        """Ends the running reply at the next token or chunk. Safe from a signal handler."""
-        self.engine.stopping = True
+        """Ends the running reply at the next token or layer. Safe from a signal handler."""
+        if self._running is not None:
+            self._running.cancel()
 
     def prompt(self, *further: Message) -> list[int]:
+        """The tokens that the next reply would continue, after any `further` messages."""
+        return self._prompt(*further).tokens
+
+    def _prompt(self, *further: Message, limit: int | None = None) -> Prompt:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return self.engine.tokenizer.apply_chat_template(
+        return chat_prompt(
+            self.engine.tokenizer,
             [*system, *self.messages, *further],
+            limit=limit or self.engine.memory.context,
             tools=self.tools,
-            reasoning_effort=self.effort,
-            add_generation_prompt=True,
+            effort=self.effort,
         )
 
     def add_tool_result(self, call_id: str, result: str) -> None:
@@ -107,10 +134,14 @@ class Conversation:
 
     def save(self, path: str | Path) -> None:
         """Writes the conversation as JSON, and its cache beside it."""
-        # What was taken back must not reach the disk.
-        self.engine.rewind_to(self.prompt() if self.messages else [])
         saved = storage.Saved(**{name: getattr(self, name) for name in storage.FIELDS})
-        storage.save(user_path(path), saved, self.engine)
+        # A full context must not stand in the way of saving.
+        tokens = (
+            self._prompt(limit=2 * self.engine.config.max_position_embeddings).tokens
+            if self.messages
+            else []
+        )
+        storage.save(user_path(path), saved, self.engine, tokens)
 
     def resume(self, path: str | Path) -> str | None:
         """Takes up a saved conversation. If its cache cannot be used, returns the reason."""
@@ -118,7 +149,15 @@ class Conversation:
         saved = storage.read(path)
         for name in storage.FIELDS:
             setattr(self, name, getattr(saved, name))
-        return storage.restore_cache(path, self.engine)
+        return storage.offer_cache(path, self.engine)
 
     def _awaits_reply(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
+
+
+def _pieces(parsed: ParsedReply, new: list[events.Event]) -> Iterable[Piece]:
+    """Adds events to a reply, and returns its new text."""
+    parsed.add(new)
+    kinds: dict[type, Any] = {events.Reasoning: "reasoning", events.Content: "content"}
+    texts = (each for each in new if isinstance(each, events.Reasoning | events.Content))
+    return [Piece(kinds[type(each)], each.text) for each in texts]

@@ -4,23 +4,24 @@ The cache is only a shortcut. It carries its own tokens, so the JSON may be edit
 """
 
 import json
-import os
-import tempfile
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
-
+from mlx_hyds.atomic import atomic_write
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
 from mlx_hyds.checkpoint.files import parse_json
+from mlx_hyds.engine.cache_files import (
+    ForeignCache,
+    is_conversation_cache,
+    restore_cache,
+    save_cache,
+)
+from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
-from mlx_hyds.tools.conversation.engine import Engine
 
 VERSION_KEY, VERSION = "mlx_hyds_conversation", 1
 
@@ -38,17 +39,27 @@ class Saved:
 FIELDS = [field.name for field in fields(Saved)]
 
 
-def save(path: Path, saved: Saved, engine: Engine) -> None:
-    ranks.on_first(lambda: _write_text(path, saved))
-    if engine.tokens and not ranks.is_distributed():
-        about = {"model": engine.fingerprint, "tokens": json.dumps(engine.tokens)}
-        _replace(_cache_path(path), lambda new: save_prompt_cache(str(new), engine.cache, about))
-    else:  # an earlier save's would still hold the earlier text
-        ranks.on_first(lambda: _cache_path(path).unlink(missing_ok=True))
+def save(path: Path, saved: Saved, engine: Engine, tokens: list[int]) -> None:
+    """Writes both files, for their owner's eyes only. The cache holds no more than `tokens`."""
+    cache = _cache_path(path)
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}")
+    if path.exists():
+        try:
+            _read_json(path)
+        except InputError:
+            raise InputError(f"{path} exists and is no conversation: choose another name") from None
+    if cache.exists() and not is_conversation_cache(cache):
+        raise InputError(f"{cache} exists and is no conversation's cache: choose another name")
+    text = json.dumps({VERSION_KEY: VERSION, **asdict(saved)}, ensure_ascii=False, indent=1)
+    with atomic_write(path, private=True) as stream:
+        stream.write(f"{text}\n".encode(errors="replace"))
+    if ranks.is_distributed() or not save_cache(engine, tokens, cache):
+        cache.resolve().unlink(missing_ok=True)  # an earlier save's would hold the earlier text
 
 
 def read(path: Path) -> Saved:
-    stored = ranks.on_first(lambda: _read_json(path))
+    stored = _read_json(path)
     try:
         return _checked(Saved(**{name: stored[name] for name in FIELDS}))
     except KeyError as missing:
@@ -57,48 +68,22 @@ def read(path: Path) -> Saved:
         raise InputError(f"{path}: {error}") from None
 
 
-def restore_cache(path: Path, engine: Engine) -> str | None:
+def offer_cache(path: Path, engine: Engine) -> str | None:
     """Gives the engine the saved cache, or returns why not."""
     file = _cache_path(path)
     if ranks.is_distributed() or not file.exists():
         return "no cache was saved with it"
     try:
-        cache, about = load_prompt_cache(str(file), return_metadata=True)
-        if about["model"] != engine.fingerprint:
-            return "its cache is from another model"
-        engine.forget()  # there may be no room for both
-        mx.eval([part.state for part in cache])
-        engine.cache, engine.tokens = cache, json.loads(about["tokens"])
-    except (KeyError, RuntimeError, ValueError) as error:
+        restore_cache(engine, file)
+    except ForeignCache:
+        return "its cache is from another model"
+    except Exception as error:  # damage can make mlx-lm's reader raise anything
         return f"its cache cannot be read ({error})"
     return None
 
 
 def _cache_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.cache.safetensors")
-
-
-def _write_text(path: Path, saved: Saved) -> None:
-    if path.exists():
-        try:
-            _read_json(path)
-        except InputError:
-            raise InputError(f"{path} exists and is no conversation: choose another name") from None
-    text = json.dumps({VERSION_KEY: VERSION, **asdict(saved)}, ensure_ascii=False, indent=1)
-    _replace(path, lambda new: new.write_text(text + "\n", "utf-8", errors="replace"))
-
-
-def _replace(path: Path, write: Callable[[Path], Any]) -> None:
-    """A full disk or an interruption must leave the earlier save whole."""
-    if not path.parent.is_dir():
-        raise InputError(f"there is no folder {path.parent}")
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as scratch:
-        new = Path(scratch, path.name)
-        try:
-            write(new)
-        except RuntimeError as error:  # MLX's
-            raise InputError(f"cannot write {path}: {error}") from None
-        os.replace(new, path)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

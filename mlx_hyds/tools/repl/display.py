@@ -24,9 +24,9 @@ _ENDINGS = {"interrupted": "stopped", "length": "cut off at the token limit"}
 class Display:
     """Answers go to standard output and all else to standard error, so a pipe gets only them."""
 
-    def __init__(self, quiet: bool = False) -> None:
-        self.answers = Console(quiet=quiet, highlight=False)
-        self.notes = Console(quiet=quiet, highlight=False, stderr=True)
+    def __init__(self) -> None:
+        self.answers = Console(highlight=False)
+        self.notes = Console(highlight=False, stderr=True)
         self._prefill: Progress | None = None
 
     def note(self, text: str, style: str = "dim") -> None:
@@ -46,7 +46,7 @@ class Display:
                 texts = (visible(piece.text) for piece in run)
                 if self.answers.is_terminal:
                     self._formatted(texts, reasoning=kind == "reasoning")
-                elif not self.answers.quiet:
+                else:
                     _plain(texts, reasoning=kind == "reasoning")
 
     def statistics(self, turn: Statistics, context: int) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from mlx_hyds.chat.messages import effort_level, to_json
 from mlx_hyds.errors import InputError
-from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import Conversation, Piece
 from mlx_hyds.tools.repl.display import Display
@@ -40,13 +39,13 @@ def command(name: str, usage: str, summary: str) -> Callable[[Callable[..., None
 
 
 class Repl:
+    """Reads messages and commands from the keyboard or a pipe, and shows the replies."""
+
     def __init__(self, conversation: Conversation, history: Path | None = None) -> None:
         self.conversation = conversation
-        self.display = Display(quiet=not ranks.is_first())
+        self.display = Display()
         usages = {name: entry.usage for name, entry in COMMANDS.items()}
-        self.input = (
-            Keyboard(usages, history) if ranks.is_first() and sys.stdin.isatty() else Pipe()
-        )
+        self.input = Keyboard(usages, history) if sys.stdin.isatty() else Pipe()
         self._files: list[str] = []  # they go with the next message
         self._draft = ""
         self._effort_before_off: str | None = None
@@ -59,7 +58,7 @@ class Repl:
             self.display.note(f"{self.conversation.engine.folder.resolve().name}", "bold")
             self.display.note(f"/help lists the commands\n{KEYS}")
         while self._running:
-            line = ranks.on_first(lambda: self.input.read(self._draft))
+            line = self.input.read(self._draft)
             if line is None:
                 break
             self._draft = ""
@@ -69,11 +68,15 @@ class Repl:
                 raise
             # MLX running out of memory must not cost the conversation.
             except (InputError, OSError, RuntimeError) as error:
-                if isinstance(error, RuntimeError) and ranks.is_distributed():
-                    raise  # the other ranks have not seen it
+                if self.conversation.engine.failure is not None:
+                    raise InputError(str(error)) from error
                 self.display.error(error)
                 failed = True
         return int(failed and not self.input.interactive)
+
+    def answer_once(self, text: str) -> None:
+        """Sends `text` as it is, even if it looks like a command."""
+        self._answer(text)
 
     def _handle(self, line: str) -> None:
         if match := _COMMAND.fullmatch(line.rstrip()):
@@ -95,11 +98,11 @@ class Repl:
         reply = self.conversation.last_reply
         for call in reply.tool_calls:
             self.display.note(f"calls {call['name']} with {to_json(call['arguments'])}")
-        self.display.statistics(reply.statistics, self.conversation.engine.room.context)
+        self.display.statistics(reply.statistics, self.conversation.engine.memory.context)
 
     @contextmanager
     def _ctrl_c_stops(self) -> Iterator[None]:
-        """An exception in mid-step would cost the cache, so the first Ctrl-C only asks."""
+        """The first Ctrl-C asks the engine to stop, and a second does not wait for it."""
 
         def ask(*_: Any) -> None:
             self.conversation.stop()
@@ -109,7 +112,7 @@ class Repl:
         try:
             yield
         except KeyboardInterrupt:
-            if not self.input.interactive or ranks.is_distributed():
+            if not self.input.interactive:
                 raise
         finally:
             asked = signal.signal(signal.SIGINT, previous) is not ask
@@ -172,9 +175,9 @@ class Repl:
     @command("/file", "PATH", "send a text file with the next message")
     def add_file(self, name: str) -> None:
         path, engine = _path(name), self.conversation.engine
-        text = ranks.on_first(lambda: _read_text(path, engine.room.context * _BYTES_PER_TOKEN))
+        text = _read_text(path, engine.memory.context * _BYTES_PER_TOKEN)
         tokens = len(engine.tokenizer.encode_text(text))
-        engine.room.for_reply(tokens + 1)
+        engine.memory.reply_limit(tokens + 1)
         self._files.append(f"<file name={to_json(path.name)}>\n{text.rstrip()}\n</file>\n\n")
         self.display.note(f"{path.name} ({tokens:,} tokens) goes with the next message")
 

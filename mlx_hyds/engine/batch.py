@@ -1,0 +1,141 @@
+"""Generations that decode together, one row of a cache each."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import mlx.core as mx
+
+from mlx_hyds.draft.policy import DraftPlan
+from mlx_hyds.engine.events import Logprobs
+from mlx_hyds.engine.generation import Generation
+from mlx_hyds.engine.sampling import Scores, Slot, sample, score
+from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.model import Model
+
+
+class Sampled(NamedTuple):
+    """Tokens [N] that the GPU may still be choosing, and their logprobs if any are wanted."""
+
+    tokens: mx.array
+    scores: Scores | None
+
+    def read(self) -> list[tuple[int, Logprobs | None]]:
+        tokens: Any = self.tokens.tolist()
+        logprobs = self.scores.read() if self.scores else [None] * len(tokens)
+        return list(zip(tokens, logprobs, strict=True))
+
+
+class Batch:
+    """Decodes a step ahead of the host: each step is queued before the last one's tokens are read.
+
+    Once it is flushed, each row of the cache holds all of its generation's tokens but the last.
+    """
+
+    def __init__(self, model: Model, generations: list[Generation], cache: HydsCache) -> None:
+        self.model, self.generations, self.cache = model, generations, cache
+        self._unread: Sampled | None = None
+        self._passes = 0
+        self._steps_in_a_row, self._step_began = 0, 0.0
+
+    @property
+    def longest(self) -> int:
+        return max(generation.length for generation in self.generations)
+
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> Self:
+        """One batch of all the rows of flushed `batches`."""
+        generations = [each for batch in batches for each in batch.generations]
+        return cls(batches[0].model, generations, HydsCache.joined([b.cache for b in batches]))
+
+    def part(self, rows: Sequence[int]) -> Self:
+        """A batch of these rows of a flushed one."""
+        if len(rows) == len(self.generations):
+            return self
+        cache = self.cache.select(rows)
+        mx.async_eval(cache.arrays())  # or it would keep the whole batch's buffers alive
+        return type(self)(self.model, [self.generations[row] for row in rows], cache)
+
+    def advance(self) -> None:
+        """Runs a step or, if the batch is one generation and drafts pay, a round."""
+        # A drafter starts from the features that a pass has left it.
+        drafting = len(self.generations) == 1 and self._passes and self.model.draft_depth != 0
+        self._passes += 1
+        if not drafting:
+            self._step()
+            # These have been waiting since they were submitted.
+            if not all(each.statistics.reply_tokens for each in self.generations):
+                self.flush()
+            return
+
+        (generation,), speculator = self.generations, self.model.drafting
+        counts, context, now = generation.statistics.drafts, self.cache.offset, speculator.clock()
+        counts.step_seconds, speculator.stats = speculator.stats.step_seconds, counts
+        speculator.time_step(self._steps_in_a_row, context, now - self._step_began)
+        unread = self._unread is not None
+        wanted, wait = generation.remaining - 1 - unread, self.flush if unread else None
+        plan, found = speculator.plan(self.model, generation.history, context, wanted, wait)
+        if generation.ended:
+            return
+        if plan.depth:
+            self._round(generation, plan, found)
+        else:
+            self._step_began = now
+            self._step()
+            counts.steps += 1
+            speculator.policy.tokens += 1
+
+    def flush(self) -> None:
+        """Waits for the step in flight, and hands out its tokens."""
+        self._hand_out()
+        self._steps_in_a_row = 0
+
+    def _hand_out(self) -> None:
+        if (unread := self._unread) is not None:
+            self._unread = None
+            for generation, sampled in zip(self.generations, unread.read(), strict=True):
+                if not generation.ended:
+                    generation.add(*sampled)
+
+    def _step(self) -> None:
+        if self._unread is None:
+            ids = mx.array([[each.history.tokens[-1]] for each in self.generations], mx.uint32)
+        else:
+            ids = self._unread.tokens[:, None]
+        with self.cache.advancing(ids.shape, ids) as step:
+            logits = self.model.forward(step)
+        self._steps_in_a_row += 1
+        sampled = self._sample(logits, self.generations)
+        self._hand_out()
+        self._unread = sampled
+
+    def _round(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> None:
+        """Samples after the last token and after each draft, and keeps all up to a wrong draft."""
+        speculator, context = self.model.drafting, self.cache.offset
+        began, token = speculator.clock(), mx.array([[generation.history.tokens[-1]]], mx.uint32)
+        choose = generation.sampler.draft
+        ids, logits = speculator.verify(self.model, self.cache, token, plan, found, choose)
+        sampled = self._sample(logits, [generation]).read()
+        drafts: Any = ids.tolist()
+        pairs = enumerate(zip(drafts[0][1:], sampled, strict=False))
+        accepted = next((n for n, (draft, (token, _)) in pairs if draft != token), plan.depth)
+        speculator.policy.tokens += 1 + accepted
+        speculator.count_round(plan, accepted, context, speculator.clock() - began)
+        for each in sampled[: accepted + 1]:
+            if not generation.ended:
+                generation.add(*each)
+        self.cache.trim(self.cache.offset - min(generation.length, context + 1 + accepted))
+
+    def _sample(self, logits: mx.array, generations: Sequence[Generation]) -> Sampled:
+        """Queues a choice for each row of `logits` [B, L, V], which end the cache's rows."""
+        slots = []
+        for row, generation in enumerate(generations):
+            sampler, end = generation.sampler, self.cache.rows[row].length + 1
+            for position in range(end - logits.shape[1], end):
+                earlier = self.cache.tokens(row)[:position] if sampler.processors else None
+                slots.append(Slot(sampler, position, earlier))
+        logits = logits.flatten(0, 1)
+        tokens = sample(logits, slots)
+        tops = [top for each in generations if (top := each.request.top_logprobs) is not None]
+        sampled = Sampled(tokens, score(logits, tokens, max(tops)) if tops else None)
+        mx.async_eval(sampled)
+        return sampled

@@ -1,0 +1,127 @@
+"""A loaded model that takes requests from any thread."""
+
+import itertools
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+from mlx_lm.utils import load, sharded_load
+
+from mlx_hyds.engine.events import Listener, Request
+from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.options import require_whole
+from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.engine.worker import Call, Cancel, Close, Submit, Worker
+from mlx_hyds.errors import InputError
+from mlx_hyds.parallel import ranks
+from mlx_hyds.plugin.cache import packing_for
+from mlx_hyds.plugin.register import register
+from mlx_hyds.tools.folder import find_model
+
+T = TypeVar("T")
+
+
+class Ticket(NamedTuple):
+    """A submitted request."""
+
+    worker: Worker
+    number: int
+
+    def cancel(self) -> None:
+        """Ends it soon, with `Done`. Safe from any thread, and after it has ended."""
+        self.worker.post(Cancel(self.number))
+
+
+class Engine:
+    """Loads a model and runs requests on it, batched, on a thread of its own.
+
+    `kv_bits` quantizes the caches. `prefill_step_size` fixes the size of a prompt's chunks. Under
+    `mlx.launch` every rank makes an engine: rank 0 submits, and the others `follow`.
+    """
+
+    def __init__(
+        self,
+        path_or_repo: str | Path,
+        *,
+        adapter_path: str | None = None,
+        kv_bits: int | None = None,
+        pipeline: bool = False,
+        prefill_step_size: int | None = None,
+    ) -> None:
+        register()
+        if prefill_step_size is not None:
+            require_whole("prefill_step_size", prefill_step_size, 1, 2**16)
+        self.packing = None if kv_bits is None else packing_for(kv_bits)
+        self.folder, self.config = find_model(path_or_repo)
+        self.adapter_path = adapter_path
+        self.model, self.tokenizer = _load(self.folder, adapter_path, pipeline)
+        mx.eval(self.model.parameters())  # an unevaluated array belongs to this thread
+        self.memory = MemoryBudget.measure(self.model, self.packing)
+        scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size)
+        self._numbers = itertools.count()
+        self._worker = Worker(scheduler, self.tokenizer)
+        self._worker.start()
+        self._close = weakref.finalize(self, _stop, self._worker)
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What has stopped the engine as a whole, such as the loss of another rank."""
+        return self._worker.failure
+
+    def check(self, request: Request) -> Request:
+        """The request with its seed and its limit filled in. Raises if it cannot run here."""
+        max_tokens = self.memory.reply_limit(len(request.tokens), request.max_tokens)
+        vocabulary = self.config.vocab_size
+        for what, ids in (("prompt", request.tokens), ("logit_bias", request.penalties.logit_bias)):
+            if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+                raise InputError(f"{what} has a token id outside the vocabulary of {vocabulary:,}")
+        if request.sampling.top_k >= vocabulary:
+            raise InputError(f"top_k must be less than the vocabulary, {vocabulary:,}")
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        return replace(request, tokens=list(request.tokens), max_tokens=max_tokens, seed=seed)
+
+    def submit(self, request: Request, listener: Listener) -> Ticket:
+        """Queues a request. The engine's thread calls `listener` with each event: keep it quick."""
+        if not ranks.is_first():
+            raise InputError("only rank 0 takes requests: call the engine's follow() on the others")
+        ticket = Ticket(self._worker, next(self._numbers))
+        self._worker.post(Submit(ticket.number, self.check(request), listener))
+        return ticket
+
+    def call(self, function: Callable[[Scheduler], T]) -> T:
+        """Runs `function` on this rank's engine thread, between two ticks."""
+        result: Future[T] = Future()
+        self._worker.post(Call(function, result))
+        return result.result()
+
+    def follow(self) -> None:
+        """On a rank other than 0: waits until rank 0 closes its engine."""
+        self._worker.join()
+        if self.failure is not None:
+            raise InputError(f"generation has failed: {self.failure}")
+
+    def close(self) -> None:
+        """Ends the thread, and fails any request that is still running."""
+        self._close()
+
+
+def _stop(worker: Worker) -> None:
+    worker.post(Close())
+    if ranks.is_first() and worker is not threading.current_thread():
+        worker.join()
+
+
+def _load(folder: Path, adapter_path: str | None, pipeline: bool) -> tuple[Any, Any]:
+    if not ranks.is_distributed():
+        return load(str(folder), adapter_path=adapter_path)
+    if adapter_path:
+        raise InputError("adapters cannot be split over ranks: merge them with mlx_lm.fuse")
+    group = mx.distributed.init()
+    groups = (group, None) if pipeline else (None, group)
+    return sharded_load(str(folder), *groups, tokenizer_config={"trust_remote_code": False})

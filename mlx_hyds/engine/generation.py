@@ -1,0 +1,93 @@
+"""One request on its way through the engine."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from mlx_hyds.draft.lookup import History
+from mlx_hyds.engine.events import (
+    Done,
+    Failed,
+    FinishReason,
+    Listener,
+    Logprobs,
+    Request,
+    Statistics,
+    Token,
+)
+from mlx_hyds.engine.sampling import Sampler
+
+
+class Generation:
+    """A request's tokens so far, and the events that it sends. It holds no cache.
+
+    The request's `seed` and `max_tokens` must be numbers.
+    """
+
+    def __init__(self, request: Request, tokenizer: Any, send: Listener) -> None:
+        assert request.seed is not None and request.max_tokens is not None
+        self.request, self.send = request, send
+        self.history = History(np.array(request.tokens))
+        self.statistics = Statistics(prompt_tokens=len(request.tokens))
+        self.remaining = request.max_tokens
+        self.ended = False
+        self.alone = False  # true once a batch has failed with it: it may be the cause
+        self.admitted: float | None = None  # when it first was
+
+        self._stop_tokens = tokenizer.eos_token_ids
+        newline = tokenizer.encode("\n", add_special_tokens=False)
+        protected = [*newline, *self._stop_tokens]
+        self.sampler = Sampler(request.sampling, request.penalties, request.seed, protected)
+        self._first_token = 0.0
+        self._detokenizer = tokenizer.detokenizer
+        # mlx-lm drops a space at the very start of a text, which a continuation must keep.
+        for token in newline:
+            self._detokenizer.add_token(token)
+        _ = self._detokenizer.last_segment
+
+    @property
+    def length(self) -> int:
+        return len(self.history.tokens)
+
+    def tokens(self) -> np.ndarray:
+        """A copy of the prompt and the reply so far."""
+        return np.array(self.history.tokens, np.uint32)
+
+    def add(self, token: int, logprobs: Logprobs | None = None) -> None:
+        """Appends a sampled token, sends it, and ends the reply if it is the last."""
+        self.history.append(token)
+        self.remaining -= 1
+        self._count_token()
+        stop = token in self._stop_tokens
+        if not stop:
+            self._detokenizer.add_token(token)
+        if stop or not self.remaining:
+            self._detokenizer.finalize()
+        if logprobs is not None:  # a batch computes as many as any of its requests wants
+            top = self.request.top_logprobs
+            logprobs = None if top is None else logprobs._replace(top=logprobs.top[:top])
+        self.send(Token(token, self._detokenizer.last_segment, logprobs))
+        if stop or not self.remaining:
+            self.finish("stop" if stop else "length")
+
+    def finish(self, reason: FinishReason) -> None:
+        if not self.ended:
+            self.ended, self.statistics.finish_reason = True, reason
+            self.send(Done(self.statistics))
+
+    def fail(self, error: Exception) -> None:
+        if not self.ended:
+            self.ended = True
+            self.send(Failed(error))
+
+    def _count_token(self) -> None:
+        counts, now = self.statistics, time.perf_counter()
+        if counts.reply_tokens:
+            counts.decode_speed = counts.reply_tokens / (now - self._first_token)
+        else:
+            assert self.admitted is not None
+            self._first_token = now
+            run = counts.prompt_tokens - counts.reused_tokens
+            counts.prefill_speed = run / (now - self.admitted)
+        counts.reply_tokens += 1

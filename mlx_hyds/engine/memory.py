@@ -1,0 +1,60 @@
+"""How the memory that the weights leave is shared between caches and scratch."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import mlx.core as mx
+
+from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.cache.cache import MAX_RESUME_POINTS
+from mlx_hyds.errors import ContextOverflow, InputError
+from mlx_hyds.models import Config, architecture_of, budget
+from mlx_hyds.models.network import Network
+from mlx_hyds.parallel import ranks
+
+MIN_PREFIX_CACHE_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """The same figures on every rank, so that all admit and evict alike."""
+
+    config: Config
+    cache_size: budget.CacheSize
+    cache_budget: int  # the bytes for all caches together
+    prefix_cache_budget: int  # the most of those that finished requests may keep
+    context: int  # the tokens of one conversation
+
+    @classmethod
+    def measure(cls, network: Network, packing: Packing | None = None) -> Self:
+        """Shares out what is free. Call it once the weights are loaded."""
+        config, held = network.config, mx.get_active_memory()
+        # A pipeline's drafter is on one stage only.
+        kinds = sorted(architecture_of(config).drafters)
+        kind = ranks.all_min(kinds.index(network.drafter_kind) if network.drafter else len(kinds))
+        drafter = [*kinds, None][kind] if network.draft_depth != 0 else None
+        size = budget.CacheSize(config, network.model.norm.weight.dtype, packing, drafter)
+        free = max(budget.usable_bytes() - held, 0)
+        for_caches = ranks.all_min(free - min(budget.scratch_bytes(config), free // 2))
+        # A small model on a large Mac has no business filling it with old conversations.
+        for_prefixes = ranks.all_min(min(for_caches, max(held, MIN_PREFIX_CACHE_BYTES)))
+        return cls(config, size, for_caches, for_prefixes, size.max_tokens(for_caches))
+
+    def row_bytes(self, tokens: int, resume_points: int = MAX_RESUME_POINTS) -> int:
+        return self.cache_size(tokens) + resume_points * self.cache_size.ring_bytes
+
+    def batch_bytes(self, rows: int, longest: int) -> int:
+        """Each row is as long as the longest, and all are copied whenever one joins or leaves."""
+        return rows * (self.row_bytes(longest) + (self.cache_size(longest) if rows > 1 else 0))
+
+    def reply_limit(self, prompt_tokens: int, wanted: int | None = None) -> int:
+        """The most tokens that may follow a prompt. Raises if the prompt leaves room for none."""
+        if prompt_tokens == 0:
+            raise InputError("the prompt is empty")
+        if prompt_tokens >= self.context:
+            bound = "the model's maximum context length is"
+            if self.context < self.config.max_position_embeddings:
+                bound = "memory (MLX_HYDS_MEMORY_GB) allows a maximum context length of"
+            message = f"the prompt has {prompt_tokens:,} tokens; {bound} {self.context:,}"
+            raise ContextOverflow(message, prompt_tokens, self.context)
+        return min(self.context - prompt_tokens, self.context if wanted is None else wanted)

@@ -1,0 +1,103 @@
+"""Runs a prompt in chunks, and pauses between a chunk's layers so that others need not wait."""
+
+from collections.abc import Callable, Generator, Iterator
+
+import mlx.core as mx
+
+from mlx_hyds.cache import Step
+from mlx_hyds.cache.buffers import SLACK
+from mlx_hyds.engine.events import Logprobs, Progress, PromptLogprobs
+from mlx_hyds.engine.generation import Generation
+from mlx_hyds.engine.sampling import score
+from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.model import Model
+
+SHORT_CHUNK = 128  # tokens; up to here a chunk is quick, and goes to the GPU whole
+SCORED_CHUNK = 128  # where every position needs its logits
+# Tokens that another prompt shared and that still had to be run. From so many on, the place where
+# the two part gets a resume point, so that a third prompt need not run them again.
+MIN_BRANCH = 256
+
+
+class Prefill:
+    """Brings a one-row cache up to all of a generation's tokens but the last, which decoding runs.
+
+    `chunk_size` is asked before each chunk. `shared` is where the prompt parts from a known one.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        generation: Generation,
+        cache: HydsCache,
+        shared: int,
+        chunk_size: Callable[["Prefill"], int],
+    ) -> None:
+        self.model, self.generation, self.cache = model, generation, cache
+        self.tokens = generation.tokens()
+        self.start, self.end = cache.offset, generation.length - 1
+        self.chunk = 0  # the size of the chunk under way
+        self._branch = shared if self.start + MIN_BRANCH <= shared < self.end - SLACK else 0
+        self._work = self._run(chunk_size)
+
+    @property
+    def left(self) -> int:
+        return self.end - self.cache.offset
+
+    def advance(self) -> bool:
+        """Runs a layer of a long chunk, or all of a short one. Tells whether the prompt is done."""
+        return next(self._work, True)
+
+    def stop(self) -> None:
+        """Abandons the chunk under way. The cache keeps those before it."""
+        self._work.close()
+
+    def _run(self, chunk_size: Callable[["Prefill"], int]) -> Generator[bool, None, None]:
+        cache, generation = self.cache, self.generation
+        starting = not generation.statistics.reply_tokens  # rather than resuming after a pause
+        scored: list[Logprobs] | None = [] if starting and generation.request.score_prompt else None
+        if self.left > SLACK:
+            cache.add_resume_point()
+        chunks = 0
+        while self.left:
+            done = cache.offset
+            stop = self._branch if done < self._branch else self.end
+            self.chunk = min(chunk_size(self) if scored is None else SCORED_CHUNK, stop - done)
+            ids = mx.array(self.tokens[None, done : done + self.chunk])
+            with cache.advancing(ids.shape, ids) as step:
+                if scored is not None:
+                    following = mx.array(self.tokens[done + 1 : done + 1 + self.chunk])
+                    top = generation.request.top_logprobs or 0
+                    scored += score(self.model.forward(step)[0], following, top).read()
+                elif self.chunk <= SHORT_CHUNK or self.model.stage is not None:
+                    self.model.forward(step)  # its logits are never computed
+                else:
+                    yield from self._layer_by_layer(step)
+                (mx.async_eval if self.chunk <= SHORT_CHUNK else mx.eval)(cache.arrays())
+            self.chunk, chunks = 0, chunks + 1
+            if cache.offset == self._branch:
+                cache.add_resume_point()
+            if starting:
+                total = self.end - self.start
+                generation.send(Progress(total - self.left, total, self.start))
+            if self.left and chunks % self._chunks_in_a_row() == 0:
+                yield False
+        cache.add_resume_point()
+        if scored is not None:
+            generation.send(PromptLogprobs(scored))
+
+    def _layer_by_layer(self, step: Step) -> Iterator[bool]:
+        """Keeps one layer queued behind the running one: the GPU is busy, and scratch bounded."""
+        running = None
+        for block, output in enumerate(self.model.walk(step)):
+            # Of the last block, only what the cache takes is ever computed.
+            if isinstance(output, Streams) and block < len(self.model.layers) - 1:
+                mx.async_eval(output.branch)
+                mx.eval(running)
+                running = output.branch
+                yield False
+
+    def _chunks_in_a_row(self) -> int:
+        """A pipeline's stages work at once only on different chunks, and a pause drains them."""
+        return 1 if self.model.stage is None else 2 * self.model.stage.group.size()

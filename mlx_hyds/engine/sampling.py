@@ -1,0 +1,152 @@
+"""Chooses tokens: mlx-lm's penalties and filters, and then the Gumbel-max trick.
+
+The noise for a position depends on the request's seed and that position alone. So neither batching
+nor drafts change a reply, and a drafter that adds the same noise agrees with the model more often.
+"""
+
+import hashlib
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.sample_utils import (
+    apply_min_p,
+    apply_top_k,
+    apply_top_p,
+    apply_xtc,
+    make_logits_processors,
+)
+
+from mlx_hyds.engine.events import Logprobs
+from mlx_hyds.engine.options import Penalties, Sampling
+
+MIN_TEMP = 1e-6  # anything colder is greedy
+
+
+class Sampler:
+    """One request's settings and seed. XTC never removes the `protected` tokens."""
+
+    def __init__(
+        self, sampling: Sampling, penalties: Penalties, seed: int, protected: list[int]
+    ) -> None:
+        self.sampling, self.penalties, self.protected = sampling, penalties, protected
+        self.greedy = sampling.temp < MIN_TEMP
+        self._seed = seed % 2**64
+        self.processors = make_logits_processors(
+            {token: float(bias) for token, bias in penalties.logit_bias.items()},
+            penalties.repetition_penalty,
+            penalties.repetition_context_size,
+            penalties.presence_penalty,
+            penalties.presence_context_size,
+            penalties.frequency_penalty,
+            penalties.frequency_context_size,
+        )
+
+    def _random_words(self, position: int) -> tuple[int, ...]:
+        digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=12).digest()
+        return struct.unpack("<III", digest)
+
+    def key(self, position: int) -> tuple[int, ...]:
+        """MLX's random key for the token at `position`."""
+        return self._random_words(position)[:2]
+
+    def xtc_threshold(self, position: int) -> float | None:
+        """The threshold of "exclude top choices", at the positions where it applies."""
+        chance = self.penalties.xtc_probability
+        applies = chance and self._random_words(position)[2] < chance * 2**32
+        return self.penalties.xtc_threshold if applies else None
+
+    def draft(self, logits: mx.array, position: int) -> mx.array:
+        """A drafter's choice [1, 1] from its logits [1, 1, V], under that position's noise."""
+        if self.greedy:
+            return mx.argmax(logits, axis=-1)
+        return _draw(logits[0], self.sampling.temp, [self.key(position)])[None]
+
+
+class Slot(NamedTuple):
+    """A token to be chosen."""
+
+    sampler: Sampler
+    position: int
+    earlier: mx.array | None  # all tokens before it, if the sampler has `processors`
+
+
+def sample(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
+    """A token [N] for each row of `logits` [N, V]. Rows with equal settings share launches."""
+    if any(slot.sampler.processors for slot in slots):
+        logits = mx.concatenate([_penalized(logits[n : n + 1], x) for n, x in enumerate(slots)])
+    groups = defaultdict(list)
+    for n, (sampler, position, _) in enumerate(slots):
+        settings = None if sampler.greedy else (sampler.sampling, sampler.xtc_threshold(position))
+        groups[settings].append(n)
+    if len(groups) == 1:
+        return _choose(logits, slots)
+    tokens = mx.zeros(len(slots), mx.uint32)
+    for rows in groups.values():
+        index = mx.array(rows)
+        tokens[index] = _choose(logits[index], [slots[n] for n in rows])
+    return tokens
+
+
+def _penalized(logits: mx.array, slot: Slot) -> mx.array:
+    for processor in slot.sampler.processors:
+        logits = processor(slot.earlier, logits)
+    return logits
+
+
+def _choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
+    sampler, position, _ = slots[0]
+    if sampler.greedy:
+        return mx.argmax(logits, axis=-1)
+    sampling = sampler.sampling
+    if 0 < sampling.top_p < 1:
+        # As an array, since mlx-lm would compile the filter anew for each number.
+        logits = apply_top_p(_log_softmax(logits), mx.array(max(sampling.top_p, 1e-30)))
+    if sampling.min_p:
+        logits = apply_min_p(logits, sampling.min_p)
+    if (threshold := sampler.xtc_threshold(position)) is not None:
+        logits = apply_xtc(logits, 1.0, threshold, sampler.protected)
+    if sampling.top_k:
+        logits = apply_top_k(logits, sampling.top_k)
+    return _draw(logits, sampling.temp, [slot.sampler.key(slot.position) for slot in slots])
+
+
+def _draw(logits: mx.array, temp: float, keys: list[tuple[int, ...]]) -> mx.array:
+    return _gumbel_max(logits, mx.array(temp, mx.float32), mx.array(keys, mx.uint32))
+
+
+@mx.compile
+def _gumbel_max(logits: mx.array, temp: mx.array, keys: mx.array) -> mx.array:
+    """For each row, an exact draw from softmax(logits / temp)."""
+    noise = mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
+    return mx.argmax(logits + temp * noise, axis=-1)
+
+
+def _log_softmax(logits: mx.array) -> mx.array:
+    return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+
+
+class Scores(NamedTuple):
+    """Logprobs that are still on the GPU."""
+
+    chosen: mx.array  # [N, 1]
+    top_ids: mx.array  # [N, top]
+    top: mx.array
+
+    def read(self) -> list[Logprobs]:
+        rows: Any = (array.tolist() for array in self)
+        return [
+            Logprobs(chosen, sorted(zip(ids, top, strict=True), key=lambda pair: -pair[1]))
+            for (chosen,), ids, top in zip(*rows, strict=True)
+        ]
+
+
+def score(logits: mx.array, tokens: mx.array, top: int) -> Scores:
+    """The logprobs of `tokens` [N] under `logits` [N, V], and of the `top` likeliest."""
+    logprobs = _log_softmax(logits)
+    top = min(top, logits.shape[1])
+    ids = mx.argpartition(-logprobs, top - 1)[:, :top] if top else tokens[:, None][:, :0]
+    chosen, best = (mx.take_along_axis(logprobs, x, axis=-1) for x in (tokens[:, None], ids))
+    return Scores(chosen, ids, best)

@@ -1,0 +1,280 @@
+"""Continuous batching: which requests run, in which batches, and which wait for memory.
+
+Nothing here reads a clock to decide, so ranks that make the same calls stay in step.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.engine.batch import Batch
+from mlx_hyds.engine.chunks import ChunkSizes
+from mlx_hyds.engine.events import Progress
+from mlx_hyds.engine.generation import Generation
+from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.prefill import MIN_BRANCH, SHORT_CHUNK, Prefill
+from mlx_hyds.engine.prefix_cache import PrefixCache, shared_length
+from mlx_hyds.engine.reuse import best_reuse
+from mlx_hyds.parallel import ranks
+from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.model import Model
+
+MAX_RUNNING = 64
+CHECK_INTERVAL = 32  # decoding passes between two checks of memory
+HEADROOM = 512  # tokens that a running reply has room for, which outlast that interval
+
+
+class Scheduler:
+    """Takes generations from `waiting` through `prefills` to `batches`.
+
+    Requests share one batch unless their lengths differ so much that it would not fit.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        memory: MemoryBudget,
+        packing: Packing | None = None,
+        prefill_step_size: int | None = None,
+    ) -> None:
+        self.model, self.memory, self.packing = model, memory, packing
+        self.prefix_cache = PrefixCache(memory)
+        self.waiting: deque[Generation] = deque()
+        self.prefills: list[Prefill] = []
+        self.batches: list[Batch] = []
+        self._chunks = ChunkSizes(model, prefill_step_size)
+        self._joining: list[Batch] = []  # those of `batches` that have just been prefilled
+        self._leaders: dict[Generation, Prefill] = {}  # prompts that a waiting one begins like
+        self._prefill_turns = self._decode_turns = 0
+        self._changed = False  # whether a waiting request may have become able to start
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.prefills or self.batches)
+
+    @property
+    def may_admit(self) -> bool:
+        return self._changed and bool(self.waiting)
+
+    def add(self, generation: Generation) -> None:
+        self.waiting.append(generation)
+        self._changed = True
+
+    def cancel(self, generation: Generation) -> None:
+        """Ends a generation wherever it is. What was computed stays in the prefix cache."""
+        generation.finish("interrupted")
+        self._changed = True
+        if generation in self.waiting:
+            self.waiting.remove(generation)
+            self._leaders.pop(generation, None)
+        for each in self._running():
+            if generation in _generations(each):
+                with self._failure_boundary(each):
+                    self._set_aside(each, [generation])
+
+    def admit(self) -> None:
+        """Starts waiting requests, in the order they came, for as long as their caches fit."""
+        if not self.may_admit:
+            return
+        self._changed = False
+        for generation in list(self.waiting):
+            if self._leaders.get(generation) in self.prefills:
+                continue
+            running = sum(len(_generations(each)) for each in self._running())
+            needed = self._needed() + self.memory.row_bytes(generation.length + 2 * HEADROOM)
+            if running and (running >= MAX_RUNNING or needed > self.memory.cache_budget):
+                break
+            with self._failure_boundary(generation):
+                self._start(generation)
+        self._make_room()
+
+    def prefill(self) -> None:
+        """Runs a little of one prompt: the shortest, but every fourth time the oldest."""
+        self._prefill_turns += 1
+        prefill = self.prefills[0]
+        if self._prefill_turns % 4:
+            prefill = min(self.prefills, key=lambda each: each.left)
+        with self._failure_boundary(prefill):
+            if prefill.advance():
+                self._begin_decoding(prefill)
+
+    def decode(self) -> None:
+        """Gives each running reply a token or more."""
+        self._decode_turns += 1
+        if self._joining:
+            self._join()
+        for batch in list(self.batches):
+            with self._failure_boundary(batch):
+                batch.advance()
+                self._retire_ended(batch)
+        if self._decode_turns % CHECK_INTERVAL == 0:
+            self._make_room()
+
+    def flush(self) -> None:
+        """Hands out the tokens of the steps in flight."""
+        for batch in list(self.batches):
+            with self._failure_boundary(batch):
+                batch.flush()
+                self._retire_ended(batch)
+
+    def _running(self) -> list[Prefill | Batch]:
+        return [*self.prefills, *self.batches]
+
+    def _start(self, generation: Generation) -> None:
+        first_time = not generation.statistics.reply_tokens
+        scored = first_time and generation.request.score_prompt
+        tokens = generation.tokens()[: 0 if scored else -1]
+        reuse = best_reuse(tokens, self.prefix_cache, self.batches)
+        reusable, shared = (reuse.reusable, reuse.shared) if reuse else (0, 0)
+        self._leaders.pop(generation, None)
+        for other in self.prefills:
+            gain = shared_length(tokens, other.tokens) - reusable
+            if gain >= MIN_BRANCH and other.left <= 2 * gain:  # it is quicker to wait for it
+                self._leaders[generation] = other
+                return
+
+        cache = reuse.take() if reuse and reusable else self._new_cache()
+        self.waiting.remove(generation)
+        prefill = Prefill(self.model, generation, cache, shared, self._chunk_size)
+        self.prefills.append(prefill)
+        if first_time:
+            generation.admitted = time.perf_counter()
+            generation.statistics.reused_tokens = prefill.start
+            generation.send(Progress(0, prefill.left, prefill.start))
+
+    def _new_cache(self) -> HydsCache:
+        cache = self.model.make_cache()[0]
+        if self.packing is not None:
+            cache.pack(self.packing)
+        return cache
+
+    def _chunk_size(self, prefill: Prefill) -> int:
+        spare = self.memory.cache_budget - self._needed() - self.prefix_cache.nbytes
+        return self._chunks.largest(prefill.cache.offset, spare)
+
+    def _begin_decoding(self, prefill: Prefill) -> None:
+        generation = prefill.generation
+        if prefill.end - prefill.start > SHORT_CHUNK:
+            mx.clear_cache()  # of buffers that are too large for decoding to reuse
+        if not generation.remaining:
+            generation.finish("length")
+            self._set_aside(prefill, [generation])
+            return
+        batch = Batch(self.model, [generation], prefill.cache)
+        self._replace(prefill, batch)
+        if not generation.alone:
+            self._joining.append(batch)
+
+    def _join(self) -> None:
+        """Puts newly prefilled requests into the first batch, as far as memory allows."""
+        self.flush()
+        joining, self._joining = self._joining, []
+        members = [each for each in self.batches if not each.generations[0].alone][:1]
+        if not members:
+            return
+        others = self._needed() - self._bytes(members[0])
+        for batch in (each for each in joining if each in self.batches and each not in members):
+            rows = sum(len(each.generations) for each in members) + 1
+            longest = max(each.longest for each in (*members, batch)) + 2 * HEADROOM
+            joined = self.memory.batch_bytes(rows, longest)
+            if others - self._bytes(batch) + joined <= self.memory.cache_budget:
+                members.append(batch)
+                others -= self._bytes(batch)
+        if len(members) > 1:
+            self.batches = [Batch.joined(members), *(b for b in self.batches if b not in members)]
+            self._make_room()
+
+    def _bytes(self, running: Prefill | Batch) -> int:
+        if isinstance(running, Batch):
+            return self.memory.batch_bytes(len(running.generations), running.longest + HEADROOM)
+        cache = self.memory.row_bytes(running.generation.length + HEADROOM)
+        return cache + self._chunks.extra_bytes(running.chunk)
+
+    def _needed(self) -> int:
+        return sum(map(self._bytes, self._running()))
+
+    def _make_room(self) -> None:
+        """Keeps all caches within the budget as replies grow.
+
+        The prefix cache gives way first. Then batches are split, which frees their padding. Last,
+        the newest reply is paused, to continue when the others leave it room.
+        """
+        while (over := self._needed() - self.memory.cache_budget) > 0 and self.batches:
+            self.prefix_cache.shrink(0)
+            self.flush()
+            if wide := next((each for each in self.batches if len(each.generations) > 1), None):
+                self._replace(wide, *(wide.part([row]) for row in range(len(wide.generations))))
+            elif len(self._running()) > 1:
+                newest = max(self._running(), key=lambda x: _generations(x)[0].admitted or 0)
+                self._set_aside(newest, _generations(newest))
+                self.waiting.extendleft(_generations(newest))
+            else:
+                break
+        self.prefix_cache.shrink(-over, spare=int(not self._running()))
+
+    def _retire_ended(self, batch: Batch) -> None:
+        if any(each.ended for each in batch.generations):
+            self._set_aside(batch, [])
+
+    def _set_aside(self, running: Prefill | Batch, leaving: list[Generation]) -> None:
+        """Moves the caches of those `leaving`, and of all that have ended, to the prefix cache."""
+        if isinstance(running, Prefill):
+            running.stop()
+            self._replace(running)
+            caches = [(running.generation, running.cache)]
+        else:
+            running.flush()
+            rows = list(enumerate(running.generations))
+            gone = {row: each for row, each in rows if each.ended or each in leaving}
+            caches = [(each, running.part([row]).cache) for row, each in gone.items()]
+            staying = [row for row, _ in rows if row not in gone]
+            self._replace(running, *([running.part(staying)] if staying else []))
+        for generation, cache in caches:
+            tokens = generation.tokens()[: cache.offset]
+            self.prefix_cache.keep(tokens, cache, generation.statistics.prompt_tokens)
+        free = self.memory.cache_budget - self._needed()
+        self.prefix_cache.shrink(free, spare=int(not self._running()))
+
+    def _replace(self, old: Prefill | Batch, *new: Batch) -> None:
+        self._changed = True
+        if isinstance(old, Prefill):
+            self.prefills.remove(old)
+            self.batches += new
+        else:
+            place = self.batches.index(old)
+            self.batches[place : place + 1] = new
+
+    @contextmanager
+    def _failure_boundary(self, at_risk: Generation | Prefill | Batch) -> Iterator[None]:
+        """Confines an exception to the request that caused it.
+
+        The cache is dropped. If several requests shared it, each starts again in a batch of its
+        own, where only the culprit fails.
+        """
+        try:
+            yield
+        except Exception as error:
+            if ranks.is_distributed():
+                raise  # the other ranks may not have seen it
+            generations = [each for each in _generations(at_risk) if not each.ended]
+            if isinstance(at_risk, Generation):
+                if at_risk in self.waiting:
+                    self.waiting.remove(at_risk)
+            elif at_risk in self._running():
+                self._replace(at_risk)
+            if len(_generations(at_risk)) > 1:
+                for generation in generations:
+                    generation.alone = True
+                self.waiting.extendleft(reversed(generations))
+            elif generations:
+                generations[0].fail(error)
+
+
+def _generations(of: Generation | Prefill | Batch) -> list[Generation]:
+    if isinstance(of, Batch):
+        return of.generations
+    return [of.generation if isinstance(of, Prefill) else of]

@@ -1,0 +1,162 @@
+"""The engine's thread, which alone runs the model."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+from pydantic import TypeAdapter
+
+from mlx_hyds.engine.chunks import MAX_CHUNK
+from mlx_hyds.engine.events import Done, Event, Failed, Listener, Request
+from mlx_hyds.engine.generation import Generation
+from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.engine.turns import Turns
+from mlx_hyds.models import budget
+from mlx_hyds.parallel import ranks
+
+# To agree on a tick, ranks must let the GPU run dry. So they decode several tokens in each.
+PASSES_PER_TICK_ON_RANKS = 8
+HEARTBEAT_SECONDS = 0.5  # idle ranks agree this often, which shows if one has died
+
+
+class Submit(NamedTuple):
+    number: int
+    request: Request
+    listener: Listener
+
+
+class Cancel(NamedTuple):
+    number: int
+
+
+class Call(NamedTuple):
+    function: Callable[[Scheduler], Any]
+    result: Future
+
+
+class Close(NamedTuple):
+    pass
+
+
+@dataclass
+class Tick:
+    """Rank 0's decisions for one turn of the loop."""
+
+    arrivals: dict[int, Request] = field(default_factory=dict)
+    cancelled: list[int] = field(default_factory=list)
+    decode: bool = False
+    closing: bool = False
+
+
+class Worker(threading.Thread):
+    """Runs a scheduler on the messages that other threads `post`."""
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Any) -> None:
+        super().__init__(name="mlx_hyds engine", daemon=True)
+        self.failure: BaseException | None = None  # what ended it, if not `Close`
+        self._scheduler, self._tokenizer = scheduler, tokenizer
+        self._mail: queue.SimpleQueue[Submit | Cancel | Call | Close] = queue.SimpleQueue()
+        self._posting, self._open = threading.RLock(), True
+        self._listeners: dict[int, Listener] = {}
+        self._generations: dict[int, Generation] = {}
+
+    def post(self, message: Submit | Cancel | Call | Close) -> None:
+        """Safe from any thread, and from a signal handler."""
+        with self._posting:
+            if self._open:
+                self._mail.put(message)
+            elif isinstance(message, Submit | Call):
+                raise self._stopped()
+
+    def run(self) -> None:
+        try:
+            with _memory_settings(self._scheduler):
+                self._loop()
+        except BaseException as error:
+            self.failure = error
+        with self._posting:
+            self._open = False
+        self._read_mail(0)
+        for number in list(self._listeners):
+            self._send(number, Failed(self._stopped()))
+        del self._scheduler
+        self._generations.clear()
+        mx.clear_streams()  # left to the thread's exit, this can race the program's and abort it
+
+    def _loop(self) -> None:
+        scheduler, turns, distributed = self._scheduler, Turns(), ranks.is_distributed()
+        wire = TypeAdapter(Tick) if distributed else None
+        patience = HEARTBEAT_SECONDS if distributed else None
+        while True:
+            tick = self._read_mail(patience if scheduler.idle and ranks.is_first() else 0)
+            tick.decode = turns.decodes_next(scheduler, arriving=bool(tick.arrivals))
+            if wire is not None:
+                tick = wire.validate_json(ranks.broadcast(wire.dump_json(tick)))
+            if tick.closing:
+                return
+            for number, request in tick.arrivals.items():
+                generation = Generation(request, self._tokenizer, partial(self._send, number))
+                self._generations[number] = generation
+                scheduler.add(generation)
+            for number in tick.cancelled:
+                if number in self._generations:
+                    scheduler.cancel(self._generations[number])
+            scheduler.admit()
+            turns.take(scheduler, tick.decode, PASSES_PER_TICK_ON_RANKS if distributed else 1)
+
+    def _read_mail(self, patience: float | None) -> Tick:
+        """Takes all messages, waiting so many seconds for the first."""
+        tick = Tick()
+        with suppress(queue.Empty):
+            while True:
+                match self._mail.get(timeout=patience):
+                    case Submit(number, request, listener):
+                        tick.arrivals[number], self._listeners[number] = request, listener
+                    case Cancel(number):
+                        tick.cancelled.append(number)
+                    case Call(function, result):
+                        try:
+                            result.set_result(function(self._scheduler))
+                        except Exception as error:
+                            result.set_exception(error)
+                    case Close():
+                        tick.closing = True
+                patience = 0
+        return tick
+
+    def _send(self, number: int, event: Event) -> None:
+        listener = self._listeners.get(number)  # only rank 0 has any
+        if isinstance(event, Done | Failed):
+            self._listeners.pop(number, None)
+            self._generations.pop(number, None)
+        try:
+            if listener is not None:
+                listener(event)
+        except Exception:  # nobody is listening any more
+            self.post(Cancel(number))
+
+    def _stopped(self) -> Exception:
+        return RuntimeError(f"the engine has stopped: {self.failure or 'it was closed'}")
+
+
+@contextmanager
+def _memory_settings(scheduler: Scheduler) -> Iterator[None]:
+    """Keeps the weights wired, between requests too, and bounds MLX's cache of freed buffers."""
+    wired = maybe_set_recommended_wired_limit()
+    bound = budget.scratch_bytes(scheduler.model.config, MAX_CHUNK)
+    cached = mx.set_cache_limit(bound)
+    mx.set_cache_limit(min(cached, bound))
+    try:
+        yield
+        mx.synchronize()
+    finally:
+        mx.set_cache_limit(cached)
+        if wired is not None:
+            mx.set_wired_limit(wired)

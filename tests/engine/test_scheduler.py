@@ -1,0 +1,239 @@
+"""Whatever else is running, a request gets the reply that it would get alone and from cold."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+
+from devtools.drafting import DRAFTERS, drafting_model, script
+from devtools.engines import GREEDY, Client, count_tokens_run, run, tick
+from devtools.tiny import CONFIGS, random_tokens, tiny_model
+from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.engine import prefill
+from mlx_hyds.engine.events import Progress, PromptLogprobs, Token
+from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.options import Penalties, Sampling
+from mlx_hyds.engine.scheduler import Scheduler
+
+TEXT = random_tokens(1200, seed=2)[0].tolist()
+WARM = Sampling(temp=0.8, top_p=0.95)
+both_models = pytest.mark.parametrize("model_type", CONFIGS)
+
+
+@cache
+def model_of(model_type):
+    model = tiny_model(model_type, num_hidden_layers=3, compress_rate_hca=16)
+    model.draft_depth = 0
+    return model
+
+
+def scheduler_of(model, packing=None, chunk=None, **memory):
+    return Scheduler(model, replace(MemoryBudget.measure(model, packing), **memory), packing, chunk)
+
+
+def ask(scheduler, tokens, *args, **options):
+    client = Client(scheduler, tokens, *args, **options)
+    run(scheduler)
+    return client
+
+
+def alone(model, tokens, *args, packing=None, **options):
+    return ask(scheduler_of(model, packing), tokens, *args, **options).reply
+
+
+@both_models
+def test_a_greedy_reply_is_stock_mlx_lm_s(model_type):
+    model = model_of(model_type)
+    for length in (1, 2, 150):
+        steps = generate_step(mx.array(TEXT[:length]), model, max_tokens=8)
+        assert alone(model, TEXT[:length]) == [token for token, _ in steps]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "packing"),
+    [("deepseek_v4", None), ("hy_v4", None), ("deepseek_v4", Packing(32, 8))],
+)
+def test_requests_that_come_go_and_share_prefixes_reply_as_alone(model_type, packing):
+    model, rng = model_of(model_type), random.Random(0)
+    scheduler, asked, widest = scheduler_of(model, packing, chunk=48), [], 0
+    while len(asked) < 14 or not scheduler.idle:
+        if len(asked) < 14 and rng.random() < 0.5:
+            tokens, earlier = TEXT[: rng.choice([0, 5, 70])], rng.choice([None, *asked])
+            if earlier:
+                tokens = (earlier[1] + earlier[0].reply)[: rng.choice([20, 60, 200])]
+            tokens = tokens + rng.sample(range(320), rng.choice([1, 3, 40]))
+            options = {
+                "max_tokens": rng.randint(1, 12),
+                "sampling": rng.choice([GREEDY, WARM]),
+                "seed": rng.randrange(3),
+                "penalties": Penalties(repetition_penalty=rng.choice([0, 1.5])),
+            }
+            asked.append((Client(scheduler, tokens, **options), tokens, options))
+        if asked and rng.random() < 0.1:
+            scheduler.cancel(rng.choice(asked)[0].generation)
+        tick(scheduler)
+        widest = max([widest, *(len(batch.generations) for batch in scheduler.batches)])
+    assert widest > 2 and any(client.statistics.reused_tokens for client, *_ in asked)
+    for client, tokens, options in asked:
+        expected = alone(model, tokens, packing=packing, **options)
+        if client.statistics.finish_reason == "interrupted":
+            expected = expected[: len(client.reply)]
+        assert client.reply == expected
+
+
+@pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
+@pytest.mark.parametrize("sampling", [GREEDY, WARM])
+def test_drafts_change_no_reply_and_leave_the_cache_right(model_type, kind, sampling, monkeypatch):
+    options = {"sampling": sampling, "seed": 5, "penalties": Penalties(presence_penalty=1.0)}
+    model, counts = drafting_model(model_type, kind, 0), random.Random(1)
+    text = TEXT[:20] + alone(model, TEXT[:20], 24, **options)
+    model.draft_depth = 4
+    assert alone(model, TEXT[:20], 6, **options) == text[20:26]
+    script(monkeypatch, model, text, lambda _: counts.randrange(6))
+    scheduler = scheduler_of(model)
+    first = ask(scheduler, TEXT[:20], 18, **options)
+    second = ask(scheduler, text[:38], 6, **options)
+    assert first.reply + second.reply == text[20:]
+    assert first.statistics.drafts.accepted > 5 and second.statistics.reused_tokens == 37
+
+
+@both_models
+def test_a_retry_and_the_next_turn_run_nothing_that_they_share(model_type, monkeypatch):
+    model, prompt = model_of(model_type), TEXT[:268]
+    scheduler, lengths = scheduler_of(model), count_tokens_run(monkeypatch)
+    first = ask(scheduler, prompt, 40)
+    for tokens, passes in [(prompt, [1]), (prompt[:-1] + TEXT[300:310], [9, 1])]:
+        lengths.clear()
+        again = ask(scheduler, tokens, 1)
+        assert (again.statistics.reused_tokens, lengths) == (267, passes)
+        assert again.reply == (first.reply[:1] if tokens == prompt else alone(model, tokens, 1))
+
+
+def test_reused_tokens_are_those_not_run_and_a_branch_is_run_once(monkeypatch):
+    scheduler, lengths = scheduler_of(model_of("deepseek_v4")), count_tokens_run(monkeypatch)
+    reused = []
+    for start in (400, 500, 600):
+        lengths.clear()
+        client = ask(scheduler, TEXT[:260] + TEXT[start : start + 40], 1)
+        reused.append(client.statistics.reused_tokens)
+        assert sum(lengths) == 300 - reused[-1]
+    assert reused == [0, 0, 260]
+    assert client.reply == alone(scheduler.model, TEXT[:260] + TEXT[600:640], 1)
+
+
+def test_prompts_that_arrive_together_run_their_common_start_once(monkeypatch):
+    scheduler, lengths = scheduler_of(model_of("hy_v4")), count_tokens_run(monkeypatch)
+    prompts = [TEXT[:300] + TEXT[start : start + 10] for start in (400, 500, 600)]
+    clients = [Client(scheduler, prompt, 4) for prompt in prompts]
+    run(scheduler)
+    assert sum(lengths) < 350
+    assert clients[2].reply == alone(scheduler.model, prompts[2], 4)
+
+
+@both_models
+def test_a_short_request_runs_between_the_layers_of_a_long_one_s_chunk(model_type):
+    scheduler = scheduler_of(model_of(model_type))
+    long = Client(scheduler, TEXT[:200], 3)
+    tick(scheduler)
+    short = Client(scheduler, TEXT[500:505], 1)
+    tick(scheduler)
+    assert len(short.reply) == 1 and long.events == [Progress(0, 199, 0)]
+    run(scheduler)
+    assert long.reply == alone(scheduler.model, TEXT[:200], 3)
+
+
+@both_models
+def test_a_cancel_in_mid_chunk_keeps_the_chunks_before(model_type, monkeypatch):
+    monkeypatch.setattr(prefill, "SHORT_CHUNK", 8)
+    scheduler = scheduler_of(model_of(model_type), chunk=50)
+    client = Client(scheduler, TEXT[:140])
+    while Progress(50, 139, 0) not in client.events:
+        tick(scheduler)
+    tick(scheduler)
+    assert scheduler.prefills[0].chunk == 50
+    scheduler.cancel(client.generation)
+    assert scheduler.idle and client.statistics.finish_reason == "interrupted"
+    again = ask(scheduler, TEXT[:140])
+    assert (again.statistics.reused_tokens, again.reply) == (50, alone(scheduler.model, TEXT[:140]))
+
+
+@pytest.mark.parametrize("when", ["prefill", "decode"])
+def test_a_failure_ends_only_its_own_request(when, monkeypatch):
+    model = model_of("deepseek_v4")
+    expected, scheduler = alone(model, TEXT[:9], 12), scheduler_of(model)
+    expected_bad = alone(model, TEXT[20:33], 3)
+    assert expected_bad[2] not in expected
+    good, bad = Client(scheduler, TEXT[:9], 12), Client(scheduler, TEXT[20:33], 12)
+    forward = type(model).forward
+
+    def failing(self, step, *args, **options):
+        ids = step.tokens.tolist()
+        poisoned = [TEXT[20:32]] == ids if when == "prefill" else [expected_bad[2]] in ids
+        if poisoned:
+            raise RuntimeError("no such luck")
+        return forward(self, step, *args, **options)
+
+    monkeypatch.setattr(type(model), "forward", failing)
+    run(scheduler)
+    assert good.reply == expected
+    with pytest.raises(RuntimeError, match="no such luck"):
+        _ = bad.statistics
+
+
+def test_replies_that_outgrow_memory_take_turns_and_say_the_same(monkeypatch):
+    monkeypatch.setattr("mlx_hyds.engine.scheduler.HEADROOM", 4)
+    monkeypatch.setattr("mlx_hyds.engine.scheduler.CHECK_INTERVAL", 2)
+    model = model_of("hy_v4")
+    budget = int(2.5 * MemoryBudget.measure(model).row_bytes(250))
+    scheduler, paused = scheduler_of(model, cache_budget=budget), False
+    prompts = [TEXT[start : start + 240] for start in (0, 300, 600)]
+    clients = [Client(scheduler, prompt, 24, WARM) for prompt in prompts]
+    while not scheduler.idle:
+        tick(scheduler)
+        held = sum(each.cache.nbytes for each in (*scheduler.prefills, *scheduler.batches))
+        assert held + scheduler.prefix_cache.nbytes <= budget
+        paused |= any(each.statistics.reply_tokens for each in scheduler.waiting)
+    assert paused
+    assert [each.reply for each in clients] == [alone(model, each, 24, WARM) for each in prompts]
+
+
+def test_short_requests_do_not_push_out_a_long_conversation_but_time_does():
+    model = model_of("deepseek_v4")
+    memory = MemoryBudget.measure(model)
+    room = memory.row_bytes(300, 2) + 2 * memory.row_bytes(20, 1)
+    scheduler = scheduler_of(model, prefix_cache_budget=room)
+
+    def kept():
+        match = scheduler.prefix_cache.find(np.array(TEXT[:299], np.uint32))
+        return match is not None and match.reusable == 299
+
+    ask(scheduler, TEXT[:300], 1)
+    lasted = 0
+    while kept():
+        ask(scheduler, TEXT[400 + lasted : 420 + lasted], 1)
+        assert scheduler.prefix_cache.nbytes <= room
+        lasted += 1
+    assert 10 < lasted < 100
+
+
+@both_models
+def test_logprobs_are_the_model_s_own_for_the_prompt_and_the_reply(model_type):
+    model = model_of(model_type)
+    scheduler = scheduler_of(model)
+    ask(scheduler, TEXT[:140], 1)
+    other = Client(scheduler, TEXT[200:205], 9)
+    client = ask(scheduler, TEXT[:140], 4, WARM, top_logprobs=3, score_prompt=True)
+    (prompt,) = (event.logprobs for event in client.events if isinstance(event, PromptLogprobs))
+    found = prompt + [event.logprobs for event in client.events if isinstance(event, Token)]
+    tokens = mx.array(TEXT[:140] + client.reply)
+    expected = nn.log_softmax(model(tokens[None, :-1])[0])
+    chosen = mx.take_along_axis(expected, tokens[1:, None], axis=1)[:, 0]
+    assert [each.chosen for each in found] == pytest.approx(chosen.tolist(), abs=1e-3)
+    assert [token for token, _ in found[-1].top] == mx.argsort(-expected[-1])[:3].tolist()
+    assert all(event.logprobs is None for event in other.events if isinstance(event, Token))
+    assert ask(scheduler, TEXT[:5], 0).statistics.finish_reason == "length"
