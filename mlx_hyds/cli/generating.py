@@ -7,6 +7,7 @@ from typing import Any
 from mlx_hyds.chat.messages import EFFORTS
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
+from mlx_hyds.tools.first_run import ALIASES, prepare_model
 
 
 def positive(text: str) -> int:
@@ -16,7 +17,12 @@ def positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a folder, or an id on the hub")
+    parser.add_argument(
+        "--model",
+        required=True,
+        help=f"a folder, an id on the hub, or one of {', '.join(ALIASES)}, made to fit this Mac",
+    )
+    parser.add_argument("--yes", action="store_true", help="accept the plan for a first download")
     parser.add_argument("--adapter-path", help="LoRA adapters to apply")
     parser.add_argument("--effort", choices=EFFORTS, help="how hard to think; none turns it off")
     parser.add_argument(
@@ -38,8 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_engine(args: argparse.Namespace) -> Engine:
+    """Loads `--model`, after converting it if it names a release that this Mac lacks."""
     options = ("adapter_path", "kv_bits", "pipeline", "prefill_step_size")
-    return Engine(args.model, **{name: getattr(args, name) for name in options})
+    return Engine(
+        prepare_model(args.model, yes=args.yes), **{name: getattr(args, name) for name in options}
+    )
 
 
 def sampling_changes(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,28 +1,50 @@
 """The size of a prompt's chunks. Larger ones give each expert more rows, and so run faster."""
 
 from mlx_hyds.models import budget
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.model import Model
+from mlx_hyds.speed.chip import M3_ULTRA, this_chip
+from mlx_hyds.speed.projection import Projection
+from mlx_hyds.speed.workload import Workload, keys_seen
 
-MAX_CHUNK = 8192
+MIN_CHUNK, MAX_CHUNK = 256, 8192
 BASE_CHUNK = 2048  # what the memory budget always leaves scratch for
 PIPELINE_CHUNK = 1024  # a pipeline runs several in a row without a pause
+# Two layers are in flight, so a new request or a cancellation waits for twice this at most.
+MAX_LAYER_SECONDS = 1.0
 
 
 class ChunkSizes:
-    """Chooses each chunk by the memory that is free, unless the user has `fixed` the size."""
+    """Chooses each chunk by the free memory and the projected time, unless the size is `fixed`.
+
+    A projection, unlike a clock, gives the same chunks in every run and on every rank.
+    """
 
     def __init__(self, model: Model, fixed: int | None) -> None:
         self._config = model.config
         self._fixed = fixed or (PIPELINE_CHUNK if model.stage else None)
+        if not self._fixed:
+            chip = M3_ULTRA if ranks.is_distributed() else this_chip() or M3_ULTRA
+            self._projection = Projection(Workload.of_model(model), chip)
 
-    def largest(self, context: int, spare_bytes: int) -> int:
-        """The size of the chunk that follows `context` tokens."""
-        if self._fixed:
-            return self._fixed
+    def largest(self, context: int, left: int, spare_bytes: int) -> int:
+        """The size of the chunk that follows `context` tokens, when `left` remain to be run."""
+        if self._fixed or left <= MIN_CHUNK:
+            return min(self._fixed or left, left)
         size = MAX_CHUNK
-        while size > BASE_CHUNK and self.extra_bytes(size) > spare_bytes:
+        while size > MIN_CHUNK and (
+            self.extra_bytes(min(size, left)) > max(spare_bytes, 0)
+            or self.layer_seconds(context, min(size, left)) > MAX_LAYER_SECONDS
+        ):
             size //= 2
-        return size
+        return min(size, left)
+
+    def layer_seconds(self, context: int, size: int) -> float:
+        """Projected for the slowest layer. A long context's cost falls on those with indexers."""
+        first, later = (self._projection.prefill(size, at, size).costs.total for at in (0, context))
+        layers = self._config.num_hidden_layers
+        indexers = keys_seen(self._config, context + size).selections or layers
+        return first / layers + (later - first) / indexers
 
     def extra_bytes(self, size: int) -> int:
         """The scratch that a chunk needs beyond what the budget has set aside."""

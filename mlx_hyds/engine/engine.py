@@ -21,8 +21,8 @@ from mlx_hyds.engine.worker import Call, Cancel, Close, Submit, Worker
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
+from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.register import register
-from mlx_hyds.tools.folder import find_model
 
 T = TypeVar("T")
 

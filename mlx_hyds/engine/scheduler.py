@@ -154,7 +154,7 @@ class Scheduler:
 
     def _chunk_size(self, prefill: Prefill) -> int:
         spare = self.memory.cache_budget - self._needed() - self.prefix_cache.nbytes
-        return self._chunks.largest(prefill.cache.offset, spare)
+        return self._chunks.largest(prefill.cache.offset, prefill.left, spare)
 
     def _begin_decoding(self, prefill: Prefill) -> None:
         generation = prefill.generation

@@ -14,12 +14,11 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
-from mlx_hyds.models.budget import CacheSize
+from mlx_hyds.models.budget import CacheSize, is_routed
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
 from mlx_hyds.offload.pool import Pool
-from mlx_hyds.offload.streaming import is_routed
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
 from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
