@@ -1,60 +1,55 @@
-// What decode and prefill attention share: which keys a query sees, and the query's scale.
+// What attend.metal reads: which keys a query sees, their channels, and the query's own size.
 #pragma once
 
 #include "weights.h"
 
-constant constexpr int IN_WINDOW = 0, IN_ENTRIES = 1;
+constant constexpr int STEP = LANES;  // keys at a time: in the softmax a lane has one
+constant constexpr int RUN = 16;  // consecutive channels that a lane loads of a key
 
-// Loads COUNT channels of a row, whatever the reader's chunk.
-template <int COUNT, typename Reader>
-METAL_FUNC void load_channels(Reader row, int at, thread float* values) {
-  static_assert(COUNT % Reader::CHUNK == 0, "channels come in whole chunks");
-  UNROLL for (int i = 0; i < COUNT; i += Reader::CHUNK) decode(row, uint(at + i), values + i);
-}
-
-// One query's keys, in two parts of numbered slots. The first part is the WINDOW positions up to
-// `last`. The second is the `choices` entries in `chosen` or, if none, the first `visible` ones.
-template <int WIDTH, int WINDOW, typename Ring, typename Entries, typename Chosen>
-struct Keys {
-  Ring ring;
-  int ring_rows, last;
-  Entries entries;
+// One query's keys, as numbered slots. First come the WINDOW positions up to `last`, padded to
+// whole steps. Then come the `choices` entries in `chosen` or, if none, the first `visible` ones.
+template <int WINDOW, typename Chosen>
+struct Slots {
+  MEMBER_CONSTANT int FIRST_ENTRY = (WINDOW + STEP - 1) / STEP * STEP;
+  int last, ring_rows;
   Chosen chosen;
   int choices, visible;
 
-  METAL_FUNC int slots(int part) const thread {
-    return part == IN_WINDOW ? WINDOW : choices > 0 ? choices : visible;
-  }
+  METAL_FUNC int end() const thread { return FIRST_ENTRY + (choices > 0 ? choices : visible); }
+  METAL_FUNC bool in_window(int slot) const thread { return WINDOW > 0 && slot < FIRST_ENTRY; }
 
-  // The row that holds a slot's key, or -1 if there is none.
-  METAL_FUNC int find(int part, int slot) const thread {
-    if (slot >= slots(part)) return -1;
-    if (part == IN_ENTRIES) return choices > 0 ? int(chosen[slot]) : slot;
-    const int position = last - (WINDOW - 1) + slot;
-    return position < 0 ? -1 : position % ring_rows;
-  }
-
-  // A branch around a load would make the next one wait for it. So row -1 reads as row 0, and
-  // channels past the end as the last ones: they meet a query of zeros, and are never stored.
-  template <int COUNT>
-  METAL_FUNC void load(int part, int row, int at, thread float* values) const thread {
-    const size_t first = size_t(metal::max(row, 0)) * WIDTH;
-    at = metal::min(at, WIDTH - COUNT);
-    if (part == IN_WINDOW) {
-      load_channels<COUNT>(ring.skip(first), at, values);
-    } else {
-      load_channels<COUNT>(entries.skip(first), at, values);
+  // The row of the ring, or of the entries, that holds a slot's key. -1 if the slot is empty.
+  METAL_FUNC int find(int slot) const thread {
+    if (in_window(slot)) {
+      const int position = last - (WINDOW - 1) + slot;
+      return slot >= WINDOW || position < 0 ? -1 : int(uint(position) % uint(ring_rows));
     }
+    if (slot >= end()) return -1;
+    return choices > 0 ? int(chosen[slot - FIRST_ENTRY]) : slot - FIRST_ENTRY;
   }
 };
 
-template <int WIDTH, int WINDOW, typename Ring, typename Entries, typename Chosen>
-METAL_FUNC Keys<WIDTH, WINDOW, Ring, Entries, Chosen> keys_of(
-    size_t batch, Ring ring, int ring_rows, int last,
-    Entries entries, int entry_rows, Chosen chosen, int choices, int visible) {
-  return {
-      ring.skip(batch * ring_rows * WIDTH), ring_rows, last,
-      entries.skip(batch * entry_rows * WIDTH), chosen, choices, visible};
+// `chosen` is `constant` or `device` according to its size, so its type is deduced.
+template <int WINDOW, typename Chosen>
+METAL_FUNC Slots<WINDOW, Chosen> slots_of(
+    int last, int ring_rows, Chosen chosen, int choices, int visible) {
+  return {last, ring_rows, chosen, choices, visible};
+}
+
+// RUN channels, from `at` on, of the row that begins at value `start` of a plain buffer.
+template <typename Value>
+METAL_FUNC void load_run(const device Value* rows, size_t start, int at, thread Value* run) {
+  const device Value* from = rows + start + at;
+  UNROLL for (int c = 0; c < RUN; c++) run[c] = from[c];
+}
+
+// The same from a quantized buffer, through its reader in weights.h.
+template <typename Value, typename Reader, int CHUNK = Reader::CHUNK>
+METAL_FUNC void load_run(Reader rows, size_t start, int at, thread Value* run) {
+  static_assert(RUN % CHUNK == 0, "a run is whole chunks");
+  float values[RUN];
+  UNROLL for (int c = 0; c < RUN; c += CHUNK) decode(rows.skip(start), uint(at + c), values + c);
+  UNROLL for (int c = 0; c < RUN; c++) run[c] = static_cast<Value>(values[c]);
 }
 
 // The factor by which an unweighted RMS norm scales a head. A whole simdgroup calls it.

@@ -24,12 +24,9 @@ METAL_FUNC float2 turned(float2 pair, int at, Turns turns) {
       metal::fma(pair.x, cosine, -pair.y * sine), metal::fma(pair.y, cosine, pair.x * sine));
 }
 
-// Loads COUNT channels of `row` and turns them.
-template <int WIDTH, int PAIRS, int COUNT, typename Value, typename Turns>
-METAL_FUNC void load_turned(const device Value* row, int at, Turns turns, thread float* values) {
-  UNROLL for (int i = 0; i < COUNT; i += 2) {
-    const float2 pair = turned<WIDTH, PAIRS>(load_pair(row + at + i), at + i, turns);
-    values[i] = pair.x;
-    values[i + 1] = pair.y;
-  }
+// One channel of `row`, turned.
+template <int WIDTH, int PAIRS, typename Value, typename Turns>
+METAL_FUNC float turned_channel(const device Value* row, int channel, Turns turns) {
+  const float2 pair = turned<WIDTH, PAIRS>(load_pair(row + (channel & ~1)), channel & ~1, turns);
+  return channel % 2 == 0 ? pair.x : pair.y;
 }

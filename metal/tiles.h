@@ -28,6 +28,8 @@ METAL_FUNC int tile_row(int lane, int i) {
 // The first of a lane's four consecutive columns.
 METAL_FUNC int tile_column(int lane) { return (lane & 8) | ((lane & 1) << 2); }
 
+#define EACH_OF_TILE(i, j) UNROLL for (int i = 0; i < 2; i++) UNROLL for (int j = 0; j < 4; j++)
+
 // In a Tile, `at[i][j]` is row tile_row(lane, i) and column tile_column(lane) + j. `= {}` clears.
 template <typename T, bool FLIPPED = false>
 struct Tile {
@@ -50,6 +52,13 @@ using DotTile = Tile<T, !TENSOR_UNITS>;
 // each of its two rows, from 4 x tile_column(lane) on, and give four to each of four tiles. Of
 // those 64 channels, this is the one that tile `t` then has in `column`.
 METAL_FUNC int run_channel(int t, int column) { return 4 * (column & 12) + 4 * t + (column & 3); }
+
+// For each of a lane's columns, the sum of `values` over the 8 lanes that share the column.
+METAL_FUNC float4 sum_over_rows(float4 values) {
+  values += simd_shuffle_xor(values, ushort(2));
+  values += simd_shuffle_xor(values, ushort(4));
+  return values + simd_shuffle_xor(values, ushort(16));
+}
 
 #if TENSOR_UNITS
 

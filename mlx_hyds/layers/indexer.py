@@ -1,11 +1,11 @@
-"""The choice of keys that both models' indexers end in."""
+"""The lightning indexer's choice of keys, which both models share."""
 
 import mlx.core as mx
 
 from mlx_hyds.cache.buffers import capacity_for
-from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.attend_keys import Entries
 from mlx_hyds.ops.index_scores import index_scores
-from mlx_hyds.ops.runtime.tiles import in_tiles, slice_seq
+from mlx_hyds.ops.runtime.slices import in_slices, slice_seq
 from mlx_hyds.ops.top_k import top_k
 
 
@@ -19,11 +19,12 @@ def choose_keys(
     if keys.length <= k:
         return None
     buffer = keys.buffer.data
-    # Scores of a new size at every token would each be parked in MLX's pool.
+    # Rounded up, because MLX's pool would keep a buffer of scores for every size it has seen.
     length = min(capacity_for(keys.length - 1), buffer.shape[1])
 
-    def choose(q: mx.array, span: slice) -> mx.array:
-        turns, gains, visible = (slice_seq(span, x) for x in (rotation, weights, keys.visible))
+    def choose(q: mx.array, queries: slice) -> mx.array:
+        turns, gains, visible = (slice_seq(queries, x) for x in (rotation, weights, keys.visible))
         return top_k(index_scores(q, turns, gains, buffer, visible, length), k)
 
-    return in_tiles(choose, q.reshape(*weights.shape, -1), length)
+    flops = 2 * q.shape[2] * length
+    return in_slices(choose, q.reshape(*weights.shape, -1), scratch=length, flops=flops)

@@ -1,88 +1,33 @@
-"""Sparse attention: many heads read one shared row per key, by index, with a sink."""
+"""Sparse attention with a sink, in which all heads share one vector per key as key and value."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise, product
 
 import mlx.core as mx
 
-from mlx_hyds.ops.norm_rope import WIDEST, draw_rotation, rotate
+from mlx_hyds.ops.attend_keys import Entries, Keys, Window, gather_keys, key_count
+from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.matrix import Format, Matrix
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.tiles import EVERYTHING, in_tiles, slice_seq
+from mlx_hyds.ops.runtime.slices import in_slices, slice_seq
+from mlx_hyds.ops.runtime.tensor_units import TILE, tile_variants
 
-MAX_DECODE_QUERIES = 8  # in each row of a batch
-DECODE_SIMDGROUPS = 8
-# Entries for one decode threadgroup. Every released top-k fits, so only heavily compressed layers
-# past 262,144 tokens take a second launch. A multiple of the threadgroup's size.
-SPAN = 2048
-# With more threadgroups than this, two heads share one, which halves the reads of keys.
-ENOUGH_GROUPS = 64
-PREFILL_HEADS = 16
-
-
-class Window(NamedTuple):
-    """Each query sees the `size` positions up to its `last`, as far as they are not negative."""
-
-    ring: mx.array  # [B, N, D], position p at row p % N
-    last: mx.array  # int32 [B, L]
-    size: int
-
-
-class Entries(NamedTuple):
-    """Each query sees its `chosen` entries or, without a choice, the first `visible` ones."""
-
-    buffer: Matrix  # [B, N, D], N >= length
-    visible: mx.array  # int32 [B, L]
-    length: int  # no less than any of `visible`
-    chosen: mx.array | None = None  # int32 [B, L, k], -1 for none
+MAX_DECODE_QUERIES = 16  # in each row of a batch: one token, or a verify
+STEP = LANES  # keys that the kernel takes at a time
 
 
 @dataclass(frozen=True)
 class Heads:
-    scale: float
+    """What a layer does to each head, around the softmax."""
+
+    scale: float  # of the logits
     value_dims: int  # a value is the first channels of its key
     query_eps: float | None = None  # of an unweighted RMS norm on each query head
     unrotate: bool = False  # values that carry their key's rotation are turned back
-
-
-@dataclass
-class Keys:
-    rows: mx.array  # float32 [B, L, K, D], or [B, 1, K, D] if all queries share them
-    index: mx.array  # [B, L, K]: the position or entry that each row holds, -1 if unseen
-
-
-def _unpacked(buffer: Matrix, index: tuple[mx.array | slice, ...]) -> mx.array:
-    """The rows at `index` in float32. Packed ones are not rounded to their scales' type first."""
-    data, *factors = (array[index] for array in buffer.arrays)
-    if not factors:
-        return data.astype(mx.float32)
-    scales, biases = (factor.astype(mx.float32) for factor in factors)
-    return mx.dequantize(data, scales, biases, buffer.group_size, buffer.bits)
-
-
-def gather_keys(window: Window | None, entries: Entries | None, span: slice) -> list[Keys]:
-    """What the queries in `span` see: the window first, then the entries."""
-    keys = []
-    if window is not None:
-        batch = mx.arange(len(window.ring))[:, None, None]
-        positions = window.last[:, span, None] + mx.arange(1 - window.size, 1)
-        rows = window.ring[batch, positions % window.ring.shape[1]]
-        keys.append(Keys(rows.astype(mx.float32), mx.maximum(positions, -1)))
-    if entries is not None and entries.chosen is not None:
-        batch = mx.arange(len(entries.chosen))[:, None, None]
-        chosen = mx.stop_gradient(entries.chosen)[:, span]
-        keys.append(Keys(_unpacked(entries.buffer, (batch, mx.maximum(chosen, 0))), chosen))
-    elif entries is not None and entries.length:
-        rows = _unpacked(entries.buffer, (slice(None), slice(entries.length)))[:, None]
-        index = mx.arange(entries.length)
-        seen = index < entries.visible[:, span, None]
-        keys.append(Keys(rows, mx.where(seen, index, -1)))
-    return keys
 
 
 def attention_weights(
@@ -102,14 +47,6 @@ def attention_weights(
     return [weights[..., start:end] for start, end in pairwise(ends)]
 
 
-def _key_count(window: Window | None, entries: Entries | None) -> int:
-    """The most keys that a query may see."""
-    count = 0 if window is None else window.size
-    if entries is None:
-        return count
-    return count + (entries.length if entries.chosen is None else entries.chosen.shape[2])
-
-
 @Op
 def attend(
     q: mx.array,
@@ -119,23 +56,40 @@ def attend(
     window: Window | None,
     entries: Entries | None,
 ) -> mx.array:
-    """[B, L, H, value_dims] for queries [B, L, H, D] that are not yet normed or rotated."""
+    """Attention's result [B, L, H, value_dims] for queries [B, L, H, D], not yet normed or rotated.
 
-    def mix(q: mx.array, span: slice) -> mx.array:
-        keys = gather_keys(window, entries, span)
-        weights = attention_weights(q, rotation[:, span], sinks, heads, keys)
+    The kernel's matrix products take the rotated query, the keys and the softmax's weights in q's
+    dtype, as the released models' own kernels do, and sum in float32.
+    """
+
+    def mix(q: mx.array, queries: slice) -> mx.array:
+        keys = gather_keys(window, entries, queries)
+        weights = attention_weights(q, rotation[:, queries], sinks, heads, keys)
         parts = [w @ k.rows[..., : heads.value_dims] for w, k in zip(weights, keys, strict=True)]
         out = sum(parts[1:], parts[0])
         if heads.unrotate:
-            out = rotate(out, rotation[:, span], inverse=True)
+            out = rotate(out, rotation[:, queries], inverse=True)
         return out.astype(q.dtype)
 
-    return in_tiles(mix, q, _key_count(window, entries) * (q.shape[2] + q.shape[3]))
+    return in_slices(mix, q, scratch=key_count(window, entries) * (q.shape[2] + q.shape[3]))
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """All that is compiled into a layer's kernel."""
+
+    dtype: mx.Dtype
+    head_count: int
+    width: int
+    pairs: int  # of channels that RoPE turns
+    heads: Heads
+    window: int  # 0 without one
+    stored: Format | None  # of the entries, None without any
 
 
 @attend.launcher
 class Attend(Launcher):
-    """`sharing` is the number of heads that a threadgroup owns, and tells prefill from decode."""
+    """With a `span`, for decoding, each threadgroup takes that many keys, and a merge follows."""
 
     @staticmethod
     def key(
@@ -146,70 +100,59 @@ class Attend(Launcher):
         window: Window | None,
         entries: Entries | None,
     ) -> tuple | None:
-        batch, length, count, width = q.shape
-        if width % 32 or heads.value_dims % 32 or width > WIDEST:
+        _, length, count, width = q.shape
+        if width % 32 or heads.value_dims % 32 or width > MAX_WIDTH:
             return None
-        ring = None if window is None else (window.size, window.ring.dtype)
-        form = entries.buffer.format if entries is not None and entries.buffer.data.size else None
-        if entries is not None and form is not None and entries.buffer.few_scales:
+        if window is not None and window.ring.dtype != q.dtype:
             return None
-        split = length <= MAX_DECODE_QUERIES and _key_count(None, entries) > SPAN
-        paired = count % 2 == 0 and (split or batch * length * count > ENOUGH_GROUPS)
-        sharing = PREFILL_HEADS if length > MAX_DECODE_QUERIES else 1 + paired
-        return q.dtype, count, width, rotation.shape[2], heads, ring, form, sharing, split
+        stored = None
+        if entries is not None and entries.buffer.data.size:
+            stored = entries.buffer.format
+            if stored.dtype != q.dtype or entries.buffer.few_scales:
+                return None
+        size = 0 if window is None else window.size
+        layout = AttentionLayout(q.dtype, count, width, rotation.shape[2], heads, size, stored)
+        return layout, length <= MAX_DECODE_QUERIES
+
+    @staticmethod
+    def race(layout: AttentionLayout, decoding: bool) -> Race:
+        name = f"{layout.head_count}x{layout.width} window {layout.window} {layout.stored}"
+        if not decoding:
+            return Race(f"prefill {name}", [*tile_variants(layout.dtype), PLAIN])
+        # Either default makes 40 to 150 threadgroups of a released model's sparse layer.
+        span = 64 if layout.window else 128
+        longer = tile_variants(layout.dtype, span=2 * span)[0]
+        return Race(f"decode {name}", [*tile_variants(layout.dtype, span=span), longer, PLAIN])
 
     def __init__(
-        self,
-        dtype: mx.Dtype,
-        count: int,
-        width: int,
-        pairs: int,
-        heads: Heads,
-        ring: tuple[int, mx.Dtype] | None,
-        form: Format | None,
-        sharing: int,
-        split: bool,
+        self, layout: AttentionLayout, decoding: bool, *, tensor_units: bool, span: int = 0
     ) -> None:
-        self.dtype, self.count, self.width, self.pairs = dtype, count, width, pairs
-        self.heads, self.ring, self.form, self.sharing = heads, ring, form, sharing
-        self.prefill = sharing == PREFILL_HEADS
-        self.simdgroups = ceil_div(width, 64) if self.prefill else DECODE_SIMDGROUPS
-        window_size, ring_dtype = ring or (0, dtype)
-        latest, stored = Format("dense", ring_dtype), form or Format("dense", dtype)
-        queries = ["q", "rotation", "sinks"]
+        self.layout, self.span = layout, span
+        dtype, heads = layout.dtype, layout.heads
+        stored = layout.stored or Format("dense", dtype)
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
+        reader = "entries" if stored.mode == "dense" else stored.reader("entries")
         self.kernel = Kernel(
-            "attend_prefill" if self.prefill else "attend_decode",
-            queries + keys,
+            "attend",
+            ["q", "rotation", "sinks", *keys],
             ["out"],
-            {"RING": latest.reader("ring"), "ENTRIES": stored.reader("entries")},
+            {"TENSOR_UNITS": int(tensor_units), "ENTRIES": reader},
             Value=dtype,
-            Out=mx.float32 if split else dtype,
-            HEADS=count,
-            WIDTH=width,
+            HEADS=layout.head_count,
+            WIDTH=layout.width,
             VALUE_WIDTH=heads.value_dims,
-            PAIRS=pairs,
+            PAIRS=layout.pairs,
             SCALE=float(heads.scale),
             NORMED=heads.query_eps is not None,
             EPS=float(heads.query_eps or 0),
             UNROTATE=heads.unrotate,
-            WINDOW=window_size,
-            HAS_ENTRIES=form is not None,
-            SHARING=sharing,
-            SIMDGROUPS=self.simdgroups,
-            RUN=8 if stored.bits in (0, 8) else 16,  # as many channels as are decoded together
-            SPAN=SPAN,
-            SPLIT=split,
+            WINDOW=layout.window,
+            HAS_ENTRIES=layout.stored is not None,
+            SPAN=span,
         )
-        self.merge = None
-        if split:
+        if decoding:
             self.merge = Kernel(
-                "attend_merge",
-                ["parts"],
-                ["out"],
-                Out=dtype,
-                VALUE_WIDTH=heads.value_dims,
-                THREADS=self.simdgroups * LANES,
+                "attend_merge", ["spans"], ["out"], Out=dtype, VALUE_WIDTH=heads.value_dims
             )
 
     def __call__(
@@ -221,83 +164,68 @@ class Attend(Launcher):
         window: Window | None,
         entries: Entries | None,
     ) -> mx.array:
-        if not self.prefill:
-            return self._launch(q, rotation, sinks, window, entries, EVERYTHING)
-        # Nothing here needs scratch, but macOS interrupts long launches: 2^29 logits each at most.
-        return in_tiles(
-            lambda q, span: self._launch(
-                q, slice_seq(span, rotation), sinks, window, entries, span
-            ),
-            q,
-            _key_count(window, entries) * self.count // 8 + 1,
-        )
+        batch, _, count, width = q.shape
+        values, threads = heads.value_dims, threads_for_pairs(width)
+        slots = ceil_div(self.layout.window, STEP) * STEP + key_count(None, entries)
 
-    def _launch(
-        self,
-        q: mx.array,
-        rotation: mx.array,
-        sinks: mx.array,
-        window: Window | None,
-        entries: Entries | None,
-        span: slice,
-    ) -> mx.array:
-        inputs = [q, rotation, sinks, *_key_inputs(q, window, entries, span)]
-        batch, length, count, _ = q.shape
-        tokens, width = batch * length, self.heads.value_dims
-        shape = (batch, length, count, width)
-        groups, threads = ceil_div(count, self.sharing), self.simdgroups * LANES
-        if self.merge is None:
-            return self.kernel(inputs, [shape], [self.dtype], (groups, tokens, 1), threads)[0]
-        spans = ceil_div(_key_count(None, entries), SPAN)
-        each = (batch, length, count, spans, width + 1)
-        parts = self.kernel(inputs, [each], [mx.float32], (groups, tokens, spans), threads)
-        return self.merge(parts, [shape], [self.dtype], (tokens * count, 1, 1), threads)[0]
+        def launch(q: mx.array, queries: slice) -> mx.array:
+            keys = _key_inputs(q, window, entries, queries)
+            inputs = [q, slice_seq(queries, rotation), sinks, *keys]
+            shape, tokens = (*q.shape[:3], values), batch * q.shape[1]
+            if not self.span:
+                groups = (ceil_div(count, TILE), tokens, 1)
+                return self.kernel(inputs, [shape], [q.dtype], groups, threads)[0]
+            groups = (ceil_div(count, TILE), tokens, max(ceil_div(slots, self.span), 1))
+            each = (*q.shape[:3], groups[2], values + 2)
+            spans = self.kernel(inputs, [each], [mx.float32], groups, threads)
+            return self.merge(spans, [shape], [q.dtype], (tokens * count, 1, 1), values // 2)[0]
+
+        scratch = count * values * (slots // self.span + 1) if self.span else 1
+        return in_slices(launch, q, scratch=scratch, flops=2 * count * (width + values) * slots + 1)
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
-        if self.prefill:
-            sizes = [(2, MAX_DECODE_QUERIES + 1, 21)]
-        elif self.merge is not None:
-            sizes = [(1, 1, SPAN + 9)]
-        else:
-            sizes = [(1, 1, 301), (ENOUGH_GROUPS // (2 * self.count) + 1, 2, 21)]
-        for batch, length, count in sizes:
-            for choosing in (False, True):
-                window = entries = None
-                if self.ring is not None:
-                    size, dtype = self.ring
-                    last = draw.integers([batch, length], 0, 2 * size)
-                    window = Window(draw.normal([batch, size + 3, self.width], dtype), last, size)
-                if self.form is not None:
-                    buffer = draw.matrix([batch, count + 2, self.width], self.form)
-                    visible = draw.integers([batch, length], 0, count)
-                    visible[-1, -1] = count
-                    chosen = draw.integers([batch, length, count], -1, count) if choosing else None
-                    entries = Entries(buffer, visible, count, chosen)
-                yield Sample(
-                    draw.normal([batch, length, self.count, self.width], self.dtype),
-                    draw_rotation(draw, batch, length, self.pairs),
-                    draw.normal([self.count], scale=3.0),
-                    self.heads,
-                    window,
-                    entries,
-                )
+        layout, dtype = self.layout, self.layout.dtype
+        decode_sizes = [(1, 1, self.span + 45), (2, 4, 21)]
+        sizes = decode_sizes if self.span else [(1, MAX_DECODE_QUERIES + 1, 45)]
+        for (batch, length, count), choosing in product(sizes, (False, True)):
+            window = entries = None
+            if layout.window:
+                ring = draw.normal([batch, layout.window + 3, layout.width], dtype)
+                last = draw.integers([batch, length], 0, 2 * layout.window)
+                window = Window(ring, last, layout.window)
+            if layout.stored is not None:
+                buffer = draw.matrix([batch, count + 2, layout.width], layout.stored)
+                visible = draw.integers([batch, length], 0, count)
+                visible[-1, -1] = count
+                chosen = draw.integers([batch, length, count], -1, count) if choosing else None
+                entries = Entries(buffer, visible, count, chosen)
+            elif choosing:
+                continue
+            yield Sample(
+                draw.normal([batch, length, layout.head_count, layout.width], dtype, scale=2.0),
+                draw_rotation(draw, batch, length, layout.pairs),
+                draw.normal([layout.head_count], scale=3.0),
+                layout.heads,
+                window,
+                entries,
+            )
 
 
 def _key_inputs(
-    q: mx.array, window: Window | None, entries: Entries | None, span: slice
+    q: mx.array, window: Window | None, entries: Entries | None, queries: slice
 ) -> list[mx.array]:
-    """The ring, `last`, the entries, `visible`, `chosen` and its width.
+    """The kernel's inputs `ring`, `last`, `entries`, `visible`, `chosen` and `choices`.
 
-    Arrays that are at hand stand in for absent ones, which the kernels do not read.
+    Arrays that are at hand stand in for absent ones, which the kernel does not read.
     """
     if entries is None or not entries.buffer.data.size:
         assert window is not None
-        last = slice_seq(span, window.last)
+        last = slice_seq(queries, window.last)
         return [window.ring, last, q, last, last, scalar(0)]
-    visible = slice_seq(span, entries.visible)
-    ring, last = (q, visible) if window is None else (window.ring, slice_seq(span, window.last))
+    visible = slice_seq(queries, entries.visible)
+    ring, last = (q, visible) if window is None else (window.ring, slice_seq(queries, window.last))
     if entries.chosen is None:
         chosen, choices = visible, 0
     else:
-        chosen, choices = slice_seq(span, entries.chosen), entries.chosen.shape[2]
+        chosen, choices = slice_seq(queries, entries.chosen), entries.chosen.shape[2]
     return [ring, last, *entries.buffer.arrays, visible, chosen, scalar(choices)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.norm_rope import WIDEST, draw_rotation, rotate, threads_for_pairs
+from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
@@ -61,7 +61,7 @@ class CompressKv(Launcher):
         first_channel: int = 0,
     ) -> tuple | None:
         dims = norm["weight"].size
-        if dims > WIDEST or dims % 2:
+        if dims > MAX_WIDTH or dims % 2:
             return None
         return dtype, dims, *position_bias.shape, rotation.shape[2], norm.eps, first_channel
 

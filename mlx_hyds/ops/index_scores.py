@@ -1,19 +1,23 @@
-"""The indexer's score of every key for every query."""
+"""The lightning indexer's score of every key for every query."""
 
 from collections.abc import Iterator
 
 import mlx.core as mx
 
+from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.norm_rope import draw_rotation, rotate
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.kernel import LANES, Constant, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.tiles import in_tiles
+from mlx_hyds.ops.runtime.slices import in_slices
+from mlx_hyds.ops.runtime.tensor_units import TILE, tile_variants
 
 SIMDGROUPS = 4
-# Few queries each get threadgroups of their own. Many share the keys, this many at a time.
-RUN = 8
+OWNED_KEYS = SIMDGROUPS * 2 * TILE  # by a threadgroup
+# In decoding each query has threadgroups of its own. In prefill this many share the keys.
+RUN = 16
+ROPE_THREADS = 256
 
 
 @Op
@@ -29,17 +33,17 @@ def index_scores(
 
     q is [B, L, H, D], not yet rotated, `weights` float32 [B, L, H], and `keys` the whole buffer
     [B, N, D], N >= length. Keys from `visible` [B, L] on score -inf. The models' constant positive
-    scale changes no ranking, so it is left out.
+    scale changes no ranking, so it is left out. The rotated q is rounded to its own dtype.
     """
     keys = keys[:, :length].astype(mx.float32).swapaxes(1, 2)
 
-    def score(q: mx.array, span: slice) -> mx.array:
-        q = rotate(q.astype(mx.float32), rotation[:, span])
+    def score(q: mx.array, queries: slice) -> mx.array:
+        q = rotate(q.astype(mx.float32), rotation[:, queries]).astype(q.dtype)
         per_head = (q.flatten(1, 2) @ keys).reshape(*q.shape[:3], length)
-        scores = (weights[:, span, None] @ mx.maximum(per_head, 0)).squeeze(2)
-        return mx.where(mx.arange(length) < visible[:, span, None], scores, -mx.inf)
+        scores = (weights[:, queries, None] @ mx.maximum(per_head, 0)).squeeze(2)
+        return mx.where(mx.arange(length) < visible[:, queries, None], scores, -mx.inf)
 
-    return in_tiles(score, q, q.shape[2] * length)
+    return in_slices(score, q, scratch=q.shape[2] * length)
 
 
 @index_scores.launcher
@@ -53,22 +57,39 @@ class IndexScores(Launcher):
         visible: mx.array,
         length: int,
     ) -> tuple | None:
-        _, _, heads, width = q.shape
-        return None if width % 32 else (q.dtype, heads, width, rotation.shape[2])
+        _, count, heads, width = q.shape
+        if width % TILE or keys.dtype != q.dtype:
+            return None
+        return q.dtype, heads, width, rotation.shape[2], count <= MAX_DECODE_QUERIES
 
-    def __init__(self, dtype: mx.Dtype, heads: int, width: int, pairs: int) -> None:
+    @staticmethod
+    def race(dtype: mx.Dtype, heads: int, width: int, pairs: int, decoding: bool) -> Race:
+        name = f"{'decode' if decoding else 'prefill'} {heads}x{width}"
+        return Race(name, [*tile_variants(dtype), PLAIN])
+
+    def __init__(
+        self,
+        dtype: mx.Dtype,
+        heads: int,
+        width: int,
+        pairs: int,
+        decoding: bool,
+        *,
+        tensor_units: bool,
+    ) -> None:
         self.dtype, self.heads, self.width, self.pairs = dtype, heads, width, pairs
-        held = 16 if width <= 128 else 8  # at most 64 registers, up to a width of 256
-        self.owned_keys = SIMDGROUPS * held
+        self.decoding = decoding
+        shape: dict[str, Constant] = {"Value": dtype, "HEADS": heads, "WIDTH": width}
+        if not decoding:
+            names = ["q", "rotation"], ["out"]
+            self.rope = Kernel("rope", *names, None, **shape, PAIRS=pairs, THREADS=ROPE_THREADS)
         self.kernel = Kernel(
             "index_scores",
             ["q", "rotation", "weights", "keys", "visible", "length", "run"],
             ["scores"],
-            Value=dtype,
-            HEADS=heads,
-            WIDTH=width,
-            PAIRS=pairs,
-            HELD_KEYS=held,
+            {"TENSOR_UNITS": int(tensor_units)},
+            **shape,
+            PAIRS=pairs if decoding else 0,
             SIMDGROUPS=SIMDGROUPS,
         )
 
@@ -82,14 +103,18 @@ class IndexScores(Launcher):
         length: int,
     ) -> mx.array:
         batch, count = visible.shape
-        run = 1 if count <= RUN else RUN
+        run = 1 if self.decoding else RUN
+        if not self.decoding:
+            tokens = (batch * count, 1, 1)
+            (q,) = self.rope([q, rotation], [q.shape], [q.dtype], tokens, ROPE_THREADS)
         inputs = [q, rotation, weights, keys, visible, scalar(length), scalar(run)]
-        groups = (ceil_div(count, run), ceil_div(length, self.owned_keys), batch)
+        groups = (ceil_div(count, run), ceil_div(length, OWNED_KEYS), batch)
         shape = (batch, count, length)
         return self.kernel(inputs, [shape], [mx.float32], groups, SIMDGROUPS * LANES)[0]
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
-        for batch, count, length in ((1, 1, 203), (2, 2, 70), (1, 11, 41)):
+        sizes = [(1, 1, 203), (2, 4, 70)] if self.decoding else [(1, RUN + 3, 41)]
+        for batch, count, length in sizes:
             visible = draw.integers([batch, count], 0, length)
             visible[-1, -1] = length
             yield Sample(

@@ -10,7 +10,7 @@ from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
-WIDEST = 1024  # a thread takes a pair of channels, and a threadgroup has at most 512 threads
+MAX_WIDTH = 768  # a thread takes a pair of channels, and a threadgroup has at most 384 threads
 
 
 def rotate(x: mx.array, rotation: mx.array, *, inverse: bool = False) -> mx.array:
@@ -49,7 +49,7 @@ class NormRope(Launcher):
     @staticmethod
     def key(x: mx.array, rotation: mx.array, norm: nn.RMSNorm | nn.LayerNorm) -> tuple | None:
         width, normed = x.shape[-1], norm["weight"].size
-        if x.ndim != 3 or width > WIDEST or width % 2 or normed % 2:
+        if x.ndim != 3 or width > MAX_WIDTH or width % 2 or normed % 2:
             return None
         centred = isinstance(norm, nn.LayerNorm)
         return x.dtype, width, rotation.shape[2], normed, norm.eps, centred, "bias" in norm

@@ -10,7 +10,7 @@ from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
-THREADS = 512
+THREADS = 256
 # One threadgroup gets through this many scores in about the time that a second launch would add.
 LONGEST_WHOLE_ROW = 16384
 # From this many rows on, a threadgroup for each keeps the GPU busy.

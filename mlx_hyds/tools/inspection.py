@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_hyds.models.network import Network
-from mlx_hyds.ops.attend import Entries, Heads, Window, attend, attention_weights, gather_keys
+from mlx_hyds.ops.attend import Heads, attend, attention_weights
+from mlx_hyds.ops.attend_keys import Entries, Window, gather_keys
 from mlx_hyds.ops.hyper_connection import hyper_connect
 from mlx_hyds.ops.route import route
 from mlx_hyds.ops.runtime.dispatch import recording
-from mlx_hyds.ops.runtime.tiles import in_tiles
+from mlx_hyds.ops.runtime.slices import in_slices
 
 
 @dataclass
@@ -68,14 +69,16 @@ def _attention(
     window: Window | None,
     entries: Entries | None,
 ) -> Layer:
-    def weigh(q: mx.array, span: slice) -> mx.array:
-        keys = gather_keys(window, entries, span)
-        return mx.concatenate(attention_weights(q, rotation[:, span], sinks, heads, keys), axis=-1)
+    def weigh(q: mx.array, queries: slice) -> mx.array:
+        keys = gather_keys(window, entries, queries)
+        return mx.concatenate(
+            attention_weights(q, rotation[:, queries], sinks, heads, keys), axis=-1
+        )
 
     tokens = 0 if window is None else q.shape[1]
     first, *rest = (keys.index for keys in gather_keys(window, entries, slice(None)))
     keys = mx.concatenate([first, *(mx.where(i < 0, -1, tokens + i) for i in rest)], axis=-1)
-    weights = in_tiles(weigh, q, keys.shape[-1] * q.shape[-1]).swapaxes(1, 2)
+    weights = in_slices(weigh, q, scratch=keys.shape[-1] * q.shape[-1]).swapaxes(1, 2)
     if entries is None:
         return Layer(keys, weights, tokens, None)
     return Layer(keys, weights, tokens + entries.length, entries.chosen)

@@ -6,16 +6,18 @@ import pytest
 
 from devtools.metalsim import simulate
 from devtools.metalsim.intercept import HAS_GPU
-from mlx_hyds.ops.attend import SPAN, Entries, Heads, Window, attend
+from mlx_hyds.ops.attend import Heads, attend
+from mlx_hyds.ops.attend_keys import Entries, Window
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.runtime import tiles
+from mlx_hyds.ops.runtime import slices
+from mlx_hyds.ops.runtime.dispatch import forcing
 from mlx_hyds.ops.runtime.matrix import Format, Matrix
 from mlx_hyds.ops.runtime.samples import Draw
-from tests.ops.compare import assert_matches_definition
+from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 
 pytestmark = pytest.mark.usefixtures("metal")
 both_types = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
-decode_and_prefill = pytest.mark.parametrize("length", [2, 11], ids=["decode", "prefill"])
+decode_and_prefill = pytest.mark.parametrize("length", [2, 19], ids=["decode", "prefill"])
 counts_bytes = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
 
 
@@ -85,21 +87,27 @@ def runs(starts, length):
 def test_real_decode_sizes(model, dtype, metal):
     with simulate(checked=False):
         assert_matches_definition(attend, *arguments(REAL[model], dtype, [[9000]]))
-    assert [(launch.name, launch.threadgroups) for launch in metal.log] == [("attend_decode", 64)]
+    assert metal.launches == {"attend": 1, "attend_merge": 1}
+    assert 40 <= metal.log[0].threadgroups <= 150
 
 
 @pytest.mark.parametrize("model", ["flash", "hy4"])
-def test_real_widths_in_prefill(model, metal):
-    layer = replace(REAL[model], heads=16, top_k=12)
-    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, runs([6], 9)))
-    assert metal.launches == {"attend_prefill": 1}
+@pytest.mark.parametrize("length", [1, 17], ids=["decode", "prefill"])
+def test_every_variant_at_real_widths(model, length):
+    layer = replace(REAL[model], heads=16, top_k=37 if length > 1 else 300)
+    starts = [25 if length > 1 else 900]
+    assert_variants_match_definition(attend, *arguments(layer, mx.bfloat16, runs(starts, length)))
 
 
 @both_types
 @decode_and_prefill
 @pytest.mark.parametrize("kind", RAGGED)
 def test_ragged_sizes(kind, length, dtype):
-    assert_matches_definition(attend, *arguments(RAGGED[kind], dtype, runs([0, 400], length)))
+    args = arguments(RAGGED[kind], dtype, runs([0, 400], length))
+    assert_matches_definition(attend, *args)
+    if dtype != mx.float32:
+        with forcing(tensor_units=True):
+            assert_matches_definition(attend, *args)
 
 
 @decode_and_prefill
@@ -120,15 +128,14 @@ def test_packed_caches(bits, group, length):
 
 
 def test_a_packed_cache_at_real_width():
-    layer, form = replace(REAL["hy4"], heads=2), Format("affine", mx.bfloat16, 4, 64)
-    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, [[9000]], form))
+    layer, form = replace(REAL["hy4"], heads=2, top_k=300), Format("affine", mx.bfloat16, 4, 64)
+    assert_variants_match_definition(attend, *arguments(layer, mx.bfloat16, [[9000]], form))
 
 
 def test_a_long_past_is_spread_over_threadgroups(metal):
     layer = Layer(2, 512, 512, 32, window=128, entries=8192)
     assert_matches_definition(attend, *arguments(layer, mx.bfloat16, [[2**20]]))
-    assert metal.launches == {"attend_decode": 1, "attend_merge": 1}
-    assert metal.log[0].threadgroups == 8192 // SPAN
+    assert metal.log[0].threadgroups == (128 + 8192) // 64
 
 
 @decode_and_prefill
@@ -155,49 +162,54 @@ def alone(args, b, n):
     return q[query], rotation[query], sinks, heads, window, entries
 
 
-@both_types
+@pytest.mark.parametrize(
+    ("dtype", "tensor_units"),
+    [(mx.float32, False), (mx.bfloat16, False), (mx.bfloat16, True)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("layer", "starts"),
     [
-        (replace(RAGGED["sparse"], heads=10, top_k=20), [0, 17]),
-        (replace(RAGGED["latent"], heads=10), [34, 70]),
-        (replace(RAGGED["heavy"], heads=2, entries=2 * SPAN + 9), [5, SPAN - 2, 2 * SPAN - 2]),
+        (replace(RAGGED["sparse"], top_k=20), [0, 17]),
+        (RAGGED["latent"], [30]),
+        (RAGGED["heavy"], [5, 56, 250]),
     ],
     ids=["past top-k", "latent", "past a span"],
 )
-def test_a_row_does_not_depend_on_its_company(layer, starts, dtype):
-    args = arguments(layer, dtype, runs(starts, 4))
-    with simulate(checked=False):
+def test_a_row_does_not_depend_on_its_company(layer, starts, dtype, tensor_units):
+    args = arguments(layer, dtype, runs(starts, 16))
+    with forcing(tensor_units=tensor_units):
         together = attend(*args)
-        for b, n in np.ndindex(len(starts), 4):
+        for b, n in np.ndindex(len(starts), 16):
             assert mx.array_equal(attend(*alone(args, b, n))[0, 0], together[b, n])
 
 
 @counts_bytes
 @decode_and_prefill
 def test_only_chosen_keys_are_read(length, metal):
-    layer = Layer(32, 256, 256, 8, window=0, entries=4000, top_k=16)  # no lane is past the end
+    layer = Layer(32, 256, 256, 8, window=0, entries=4000, top_k=32)  # no lane is past the end
     args = arguments(layer, mx.bfloat16, runs([3000], length))
     attend(*args)
-    (launch,) = metal.log
+    launch = metal.log[0]
     row_bytes = 2 * layer.width
     distinct = len(np.unique(np.array(args[-1].chosen)))
     assert launch.bytes_touched["entries"] == distinct * row_bytes
     assert launch.bytes_read["entries"] == launch.threadgroups * layer.top_k * row_bytes
-    assert launch.threadgroups == length * (2 if length > 8 else 32)
+    assert launch.threadgroups == length * layer.heads // 16
 
 
 def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
-    args = arguments(RAGGED["sparse"], mx.float32, runs([0, 40], 11))
+    args = arguments(RAGGED["sparse"], mx.float32, runs([0, 40], 19))
     whole = attend(*args)
-    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 170)
+    monkeypatch.setattr(slices, "MAX_LAUNCH_FLOPS", 1_300_000)
     assert mx.array_equal(attend(*args), whole)
-    assert metal.launches == {"attend_prefill": 1 + 3}
+    assert metal.launches == {"attend": 1 + 3}
+    assert [launch.threadgroups for launch in metal.log] == [38, 14, 14, 10]
 
 
-@pytest.mark.parametrize("positions", [[[5]], runs([5], 8), runs([5], 9), [[3000]]], ids=str)
+@pytest.mark.parametrize("positions", [[[5]], runs([5], 17)], ids=["decode", "prefill"])
 def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     layer = Layer(10, 32, 32, 4, window=6, entries=3000)
-    with simulate(checked=False):
-        assert attend.trusts(attend.launcher_for(*arguments(layer, mx.bfloat16, positions)))
+    for launcher in attend.launchers_for(*arguments(layer, mx.bfloat16, positions)):
+        assert attend.trusts(launcher)

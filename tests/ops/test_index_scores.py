@@ -17,7 +17,8 @@ def arguments(heads, width, pairs, dtype, visible, length):
     batch, count = visible.shape
     return (
         draw.normal([batch, count, heads, width], dtype),
-        draw_rotation(draw, batch, count, pairs),
+        # Short cosines make exact products, so that both sides round the same rotated query.
+        draw_rotation(draw, batch, count, pairs).astype(mx.bfloat16).astype(mx.float32),
         draw.normal([batch, count, heads]),
         draw.normal([batch, length + 40, width], dtype),
         visible,
@@ -26,21 +27,28 @@ def arguments(heads, width, pairs, dtype, visible, length):
 
 
 def assert_same_scores(*args):
-    assert index_scores.launcher_for(*args) is not None
-    actual = index_scores(*args)
+    launchers = index_scores.launchers_for(*args)
+    assert launchers
     with plain():
         expected = index_scores(*args)
     hidden = mx.isneginf(expected)
-    assert mx.array_equal(mx.isneginf(actual), hidden)
-    assert_close(mx.where(hidden, 0, actual), mx.where(hidden, 0, expected))
+    for actual in (launcher(*args) for launcher in launchers):
+        assert mx.array_equal(mx.isneginf(actual), hidden)
+        assert_close(mx.where(hidden, 0, actual), mx.where(hidden, 0, expected))
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
 @pytest.mark.parametrize(("heads", "seen"), [(64, 2049), (32, 4100)], ids=["deepseek", "hy4"])
 def test_real_decode_sizes(heads, seen, dtype, metal):
     assert_same_scores(*arguments(heads, 128, 32, dtype, [[seen]], seen + 255))
-    assert metal.launches == {"index_scores": 1}
-    assert metal.log[0].threadgroups > 32
+    assert set(metal.launches) == {"index_scores"}
+    assert metal.log[0].threadgroups * metal.log[0].threads_per_group > 64 * 32
+
+
+@pytest.mark.parametrize("heads", [64, 32], ids=["deepseek", "hy4"])
+def test_real_widths_in_prefill(heads, metal):
+    assert_same_scores(*arguments(heads, 128, 32, mx.bfloat16, [np.arange(120, 139)], 141))
+    assert metal.launches["rope"] == metal.launches["index_scores"]
 
 
 @pytest.mark.parametrize(
@@ -55,25 +63,25 @@ def test_ragged_sizes(count, heads, width, pairs, dtype):
 
 
 def test_a_row_does_not_depend_on_its_company():
-    *queries, keys, visible, length = arguments(11, 160, 80, mx.float32, [np.arange(60, 70)], 77)
+    *queries, keys, visible, length = arguments(11, 160, 80, mx.float32, [np.arange(53, 70)], 77)
     together = index_scores(*queries, keys, visible, length)
-    for n in (0, 9):
+    for n in (0, 16):
         one = [x[:, n : n + 1] for x in queries]
         alone = index_scores(*one, keys, visible[:, n : n + 1], 70)
         assert mx.array_equal(alone[0, 0], together[0, n, :70])
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
-@pytest.mark.parametrize(("count", "passes"), [(1, 1), (16, 2)])
+@pytest.mark.parametrize(("count", "passes"), [(1, 1), (32, 2)])
 def test_visible_keys_are_read_once_and_heads_are_not_stored(count, passes, metal):
     index_scores(*arguments(3, 32, 5, mx.bfloat16, [[160] * count], 256))
-    (launch,) = metal.log
+    launch = metal.log[-1]
     assert launch.bytes_read["keys"] == passes * 160 * 32 * 2
     assert launch.bytes_written == {"scores": count * 256 * 4}
 
 
 def test_the_self_check_passes(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert index_scores.trusts(
-        index_scores.launcher_for(*arguments(3, 32, 5, mx.bfloat16, [[9]], 9))
-    )
+    for visible in ([[9]], [[9] * 19]):
+        for launcher in index_scores.launchers_for(*arguments(3, 32, 5, mx.bfloat16, visible, 9)):
+            assert index_scores.trusts(launcher)

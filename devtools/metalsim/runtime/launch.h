@@ -1,6 +1,7 @@
 // One launch as Python describes it (see ../launch.py), and the state of the running threadgroup.
 #pragma once
 #include "calls.h"
+#include "tensor_lane.h"
 
 extern "C" {
 int snprintf(char*, unsigned long, const char*, ...);
@@ -48,13 +49,14 @@ struct Launch {
   char fault[400];
 };
 
-enum State { Ready, AtShuffle, AtReduce, AtMultiply, AtSimdBarrier, AtBarrier, Done };
+enum State { Ready, AtShuffle, AtReduce, AtMultiply, AtTensorMultiply, AtSimdBarrier, AtBarrier, Done };
 
 struct Thread {
   void* stack_pointer;
   State state;
   int line;
   u32 arguments[6];
+  TensorLane* tensor;
   u64 result;
   Place place;
 };

@@ -63,9 +63,9 @@ static bool run_simdgroup(u32 simdgroup, u32 count) {
       case AtReduce: finish_reduce(lanes, count, *first); break;
       case AtSimdBarrier: clock.simd_barrier(simdgroup, first->arguments[0]); break;
       case AtMultiply:
+      case AtTensorMultiply:
         if (active < simd_width) return fail_waiting(*first, "a matrix product needs all 32 lanes");
-        finish_multiply(lanes);
-        launch->matrix_flops += 2 * 8 * 8 * 8;
+        (first->state == AtMultiply ? finish_multiply : finish_tensor_multiply)(lanes);
         break;
       default: return true;
     }

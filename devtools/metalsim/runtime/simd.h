@@ -1,7 +1,6 @@
 // Simd operations: each lane leaves its arguments and parks; the scheduler then finishes them all.
 #pragma once
 #include "launch.h"
-#include "tensor_lane.h"
 
 namespace sim {
 
@@ -48,31 +47,27 @@ inline void finish_reduce(Thread* lanes, u32 count, const Thread& first) {
     for (u32 i = 0; i < count; i++) lanes[i].result = total;
 }
 
-inline u64 matrix_flops;                       // of all launches so far
-inline TensorLane* tensor_lanes[max_threads];  // null unless the last product was matmul2d
-
-inline void finish_tensor_multiply(TensorLane* const* lanes) {
+inline void finish_tensor_multiply(Thread* lanes) {
   float a[16][16], b[16][32], c[16][32];
   for (u32 i = 0; i < simd_width; i++)
     for (u32 n = 0; n < 16; n++) {
       u32 row = tensor_row(i, n), column = tensor_column(i, n), first = n / 8 * 16;
-      if (n < 8) a[row][column] = lanes[i]->left[n];
-      (lanes[0]->transposes_right ? b[column][first + row] : b[row][first + column]) = lanes[i]->right[n];
-      c[row][first + column] = lanes[i]->sums[n];
+      if (n < 8) a[row][column] = lanes[i].tensor->left[n];
+      float& right = lanes->tensor->transposes_right ? b[column][first + row] : b[row][first + column];
+      right = lanes[i].tensor->right[n];
+      c[row][first + column] = lanes[i].tensor->sums[n];
     }
   for (u32 row = 0; row < 16; row++)
     for (u32 k = 0; k < 16; k++)
       for (u32 column = 0; column < 32; column++) c[row][column] += a[row][k] * b[k][column];
   for (u32 i = 0; i < simd_width; i++)
     for (u32 n = 0; n < 16; n++)
-      lanes[i]->sums[n] = c[tensor_row(i, n)][n / 8 * 16 + tensor_column(i, n)];
-  matrix_flops += 2 * 16 * 32 * 16;
+      lanes[i].tensor->sums[n] = c[tensor_row(i, n)][n / 8 * 16 + tensor_column(i, n)];
+  launch->matrix_flops += 2 * 16 * 32 * 16;
 }
 
 inline void finish_multiply(Thread* lanes) {
-  if (TensorLane** waiting = tensor_lanes + (lanes - threads); *waiting)
-    return finish_tensor_multiply(waiting);
-  matrix_flops += 2 * 8 * 8 * 8;
+  launch->matrix_flops += 2 * 8 * 8 * 8;
   float a[8][8], b[8][8], c[8][8];
   for (u32 i = 0; i < simd_width; i++)
     for (u32 j = 0; j < 2; j++) {
@@ -106,17 +101,14 @@ u32 sim_reduce(u32 bits, Number number, Combine how, Scan scan, int line) {
 }
 
 u64 sim_multiply_accumulate(float a0, float a1, float b0, float b1, float c0, float c1, int line) {
-  tensor_lanes[running - threads] = nullptr;
   return park_with(AtMultiply, line, as_bits(a0), as_bits(a1), as_bits(b0), as_bits(b1),
                    as_bits(c0), as_bits(c1));
 }
 
 void sim_tensor_multiply(TensorLane* lane, int line) {
-  tensor_lanes[running - threads] = lane;
-  park(AtMultiply, line);
+  running->tensor = lane;
+  park(AtTensorMultiply, line);
 }
-
-u64 sim_matrix_flops() { return matrix_flops; }
 
 void sim_simdgroup_barrier(int fences, int line) { park_with(AtSimdBarrier, line, fences); }
 void sim_threadgroup_barrier(int fences, int line) { park_with(AtBarrier, line, fences); }

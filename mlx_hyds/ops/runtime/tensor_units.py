@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_hyds.ops.runtime.launcher import Variant
 
+TILE = 16  # rows and columns
 FIRST_GENERATION = 17  # of GPUs with tensor units, by MLX's own rule. Older ones emulate them.
 
 

@@ -1,0 +1,12 @@
+// RoPE on every head of a query, rounded once.
+//
+// A threadgroup owns one token, and a thread one pair of channels at a time.
+#include "rope.h"
+
+// KERNEL
+const size_t token = threadgroup_position_in_grid.x, start = token * HEADS * WIDTH;
+const auto turns = rotation + token * 2 * PAIRS;
+for (int at = 2 * int(thread_index_in_threadgroup); at < HEADS * WIDTH; at += 2 * THREADS) {
+  const float2 pair = turned<WIDTH, PAIRS>(load_pair(q + start + at), at % WIDTH, turns);
+  store_pair<Value>(out + start + at, pair);
+}
