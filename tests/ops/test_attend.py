@@ -1,18 +1,17 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from devtools.attention.layers import REAL, Layer, attend_arguments
 from devtools.metalsim import simulate
 from devtools.metalsim.intercept import HAS_GPU
-from mlx_hyds.ops.attend import Heads, attend
+from mlx_hyds.ops.attend import attend
 from mlx_hyds.ops.attend_keys import Entries, Window
-from mlx_hyds.ops.norm_rope import draw_rotation
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import forcing
 from mlx_hyds.ops.runtime.matrix import Format, Matrix
-from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 
 pytestmark = pytest.mark.usefixtures("metal")
@@ -21,61 +20,12 @@ decode_and_prefill = pytest.mark.parametrize("length", [2, 19], ids=["decode", "
 counts_bytes = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
 
 
-@dataclass(frozen=True)
-class Layer:
-    """With a window it is DeepSeek's kind, and without one Hy4's."""
-
-    heads: int
-    width: int
-    values: int
-    pairs: int
-    window: int
-    entries: int
-    top_k: int = 0
-
-
-REAL = {
-    "flash": Layer(64, 512, 512, 32, window=128, entries=2048, top_k=512),
-    "pro": Layer(128, 512, 512, 32, window=128, entries=2048, top_k=1024),
-    "hy4": Layer(64, 576, 512, 32, window=0, entries=4096, top_k=2048),
-}
 RAGGED = {
     "sparse": Layer(6, 96, 96, 5, window=13, entries=50, top_k=7),
     "heavy": Layer(3, 32, 32, 16, window=40, entries=301),
     "sliding": Layer(18, 64, 64, 8, window=5, entries=0),
     "latent": Layer(5, 352, 288, 16, window=0, entries=90, top_k=37),
 }
-
-
-def arguments(layer, dtype, positions, form=None, seed=0):
-    """Position p sees p + 1 entries, or all that there are."""
-    draw, positions = Draw(seed), np.array(positions, np.int32)
-    batch, length = positions.shape
-    window = entries = None
-    if layer.window:
-        ring = draw.normal([batch, layer.window + 31, layer.width], dtype)
-        window = Window(ring, mx.array(positions), layer.window)
-    if layer.entries:
-        buffer = draw.matrix(
-            [batch, layer.entries + 9, layer.width], form or Format("dense", dtype)
-        )
-        visible = np.minimum(positions + 1, layer.entries)
-        entries = Entries(buffer, mx.array(visible), int(visible.max()))
-        if layer.top_k and entries.length > layer.top_k:
-            chosen = np.full((batch, length, layer.top_k), -1, np.int32)
-            for row, seen in np.ndenumerate(visible):
-                picks = draw.host.permutation(seen)[: layer.top_k]
-                chosen[row][: len(picks)] = np.sort(picks)
-            entries = entries._replace(chosen=mx.array(chosen))
-    deepseek = bool(layer.window)
-    return (
-        draw.normal([batch, length, layer.heads, layer.width], dtype, scale=2.0),
-        draw_rotation(draw, batch, length, layer.pairs),
-        draw.normal([layer.heads], scale=3.0),
-        Heads(2 * layer.width**-0.5, layer.values, 1e-6 if deepseek else None, deepseek),
-        window,
-        entries,
-    )
 
 
 def runs(starts, length):
@@ -86,7 +36,7 @@ def runs(starts, length):
 @pytest.mark.parametrize("model", REAL)
 def test_real_decode_sizes(model, dtype, metal):
     with simulate(checked=False):
-        assert_matches_definition(attend, *arguments(REAL[model], dtype, [[9000]]))
+        assert_matches_definition(attend, *attend_arguments(REAL[model], dtype, [[9000]]))
     assert metal.launches == {"attend": 1, "attend_merge": 1}
     assert 40 <= metal.log[0].threadgroups <= 150
 
@@ -95,15 +45,17 @@ def test_real_decode_sizes(model, dtype, metal):
 @pytest.mark.parametrize("length", [1, 17], ids=["decode", "prefill"])
 def test_every_variant_at_real_widths(model, length):
     layer = replace(REAL[model], heads=16, top_k=37 if length > 1 else 300)
-    starts = [25 if length > 1 else 900]
-    assert_variants_match_definition(attend, *arguments(layer, mx.bfloat16, runs(starts, length)))
+    starts = [25 * layer.ratio if length > 1 else 2000]
+    assert_variants_match_definition(
+        attend, *attend_arguments(layer, mx.bfloat16, runs(starts, length))
+    )
 
 
 @both_types
 @decode_and_prefill
 @pytest.mark.parametrize("kind", RAGGED)
 def test_ragged_sizes(kind, length, dtype):
-    args = arguments(RAGGED[kind], dtype, runs([0, 400], length))
+    args = attend_arguments(RAGGED[kind], dtype, runs([0, 400], length))
     assert_matches_definition(attend, *args)
     if dtype != mx.float32:
         with forcing(tensor_units=True):
@@ -114,7 +66,7 @@ def test_ragged_sizes(kind, length, dtype):
 def test_float16_in_reverse_order(length):
     with simulate(reverse=True):
         assert_matches_definition(
-            attend, *arguments(RAGGED["sparse"], mx.float16, runs([3], length))
+            attend, *attend_arguments(RAGGED["sparse"], mx.float16, runs([3], length))
         )
 
 
@@ -124,24 +76,26 @@ def test_packed_caches(bits, group, length):
     layer = Layer(2, 192, 128, 32, window=4 * (bits % 3), entries=40, top_k=11)
     layer = replace(layer, values=192) if layer.window else layer
     form = Format("affine", mx.float32, bits, group)
-    assert_matches_definition(attend, *arguments(layer, mx.float32, runs([2, 30], length), form))
+    assert_matches_definition(
+        attend, *attend_arguments(layer, mx.float32, runs([2, 30], length), form)
+    )
 
 
 def test_a_packed_cache_at_real_width():
     layer, form = replace(REAL["hy4"], heads=2, top_k=300), Format("affine", mx.bfloat16, 4, 64)
-    assert_variants_match_definition(attend, *arguments(layer, mx.bfloat16, [[9000]], form))
+    assert_variants_match_definition(attend, *attend_arguments(layer, mx.bfloat16, [[9000]], form))
 
 
 def test_a_long_past_is_spread_over_threadgroups(metal):
     layer = Layer(2, 512, 512, 32, window=128, entries=8192)
-    assert_matches_definition(attend, *arguments(layer, mx.bfloat16, [[2**20]]))
+    assert_matches_definition(attend, *attend_arguments(layer, mx.bfloat16, [[2**20]]))
     assert metal.log[0].threadgroups == (128 + 8192) // 64
 
 
 @decode_and_prefill
 @pytest.mark.parametrize("sink", [0.0, -mx.inf, 80.0])
 def test_extreme_logits_and_rows_without_keys(sink, length):
-    q, rotation, sinks, heads, _, entries = arguments(
+    q, rotation, sinks, heads, _, entries = attend_arguments(
         RAGGED["latent"], mx.float32, runs([80], length)
     )
     sinks = mx.full(sinks.shape, sink)
@@ -177,7 +131,7 @@ def alone(args, b, n):
     ids=["past top-k", "latent", "past a span"],
 )
 def test_a_row_does_not_depend_on_its_company(layer, starts, dtype, tensor_units):
-    args = arguments(layer, dtype, runs(starts, 16))
+    args = attend_arguments(layer, dtype, runs(starts, 16))
     with forcing(tensor_units=tensor_units):
         together = attend(*args)
         for b, n in np.ndindex(len(starts), 16):
@@ -188,7 +142,7 @@ def test_a_row_does_not_depend_on_its_company(layer, starts, dtype, tensor_units
 @decode_and_prefill
 def test_only_chosen_keys_are_read(length, metal):
     layer = Layer(32, 256, 256, 8, window=0, entries=4000, top_k=32)  # no lane is past the end
-    args = arguments(layer, mx.bfloat16, runs([3000], length))
+    args = attend_arguments(layer, mx.bfloat16, runs([3000], length))
     attend(*args)
     launch = metal.log[0]
     row_bytes = 2 * layer.width
@@ -199,7 +153,7 @@ def test_only_chosen_keys_are_read(length, metal):
 
 
 def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
-    args = arguments(RAGGED["sparse"], mx.float32, runs([0, 40], 19))
+    args = attend_arguments(RAGGED["sparse"], mx.float32, runs([0, 40], 19))
     whole = attend(*args)
     monkeypatch.setattr(slices, "MAX_LAUNCH_FLOPS", 1_300_000)
     assert mx.array_equal(attend(*args), whole)
@@ -211,5 +165,5 @@ def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
 def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     layer = Layer(10, 32, 32, 4, window=6, entries=3000)
-    for launcher in attend.launchers_for(*arguments(layer, mx.bfloat16, positions)):
+    for launcher in attend.launchers_for(*attend_arguments(layer, mx.bfloat16, positions)):
         assert attend.trusts(launcher)
