@@ -10,6 +10,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Yarn:
+    """YaRN: slows the low frequencies by `factor`, for contexts past `original_length`."""
+
     factor: float
     original_length: int
     beta_fast: float
@@ -19,6 +21,8 @@ class Yarn:
 
 @dataclass(frozen=True)
 class Rope:
+    """RoPE on the last `dims` channels of a head."""
+
     dims: int
     theta: float
     yarn: Yarn | None = None
@@ -40,7 +44,7 @@ class Rope:
         return frequencies * (1 - slowed + slowed / yarn.factor)
 
     def __call__(self, positions: np.ndarray) -> mx.array:
-        """Float32 [B, L, pairs, 2]: cosines and sines.
+        """The cosines and sines of `positions` [B, L], as float32 [B, L, pairs, 2].
 
         Taken on the host in float64: near position one million, a float32 angle is off by up to
         0.03 radians, and Metal has nothing wider.

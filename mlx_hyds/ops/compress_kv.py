@@ -1,4 +1,4 @@
-"""DeepSeek's compressor: pools each finished group of tokens into one entry."""
+"""The KV compressor of CSA and HCA: pools each finished group of tokens into one entry."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 @Op
 def compress_kv(
-    slots: mx.array,
+    kv_gate: mx.array,
     starts: mx.array,
     position_bias: mx.array,
     norm: nn.RMSNorm,
@@ -24,19 +24,19 @@ def compress_kv(
 ) -> mx.array:
     """The entries [B, n, D] of the groups whose first positions are `starts` [B, n].
 
-    `slots` is a float32 ring [B, N, C] with position p at row p % N. From `first_channel` on, a
+    `kv_gate` is a float32 ring [B, N, C] with position p at row p % N. From `first_channel` on, a
     row has W values and then W gates. `position_bias` is [ratio, W]. With W = 2D the groups
     overlap: an entry also pools the group before it, from the first half of the channels, and its
     own from the second.
     """
     ratio, width = position_bias.shape
     dims = norm.weight.size
-    slots = slots[..., first_channel : first_channel + 2 * width]
-    rows = mx.arange(slots.shape[0])[:, None, None]
+    kv_gate = kv_gate[..., first_channel : first_channel + 2 * width]
+    rows = mx.arange(kv_gate.shape[0])[:, None, None]
 
     def group(first: mx.array, channels: slice) -> tuple[mx.array, mx.array]:
         positions = first[..., None] + mx.arange(ratio)
-        values, gates = mx.split(slots[rows, positions % slots.shape[1]], 2, axis=-1)
+        values, gates = mx.split(kv_gate[rows, positions % kv_gate.shape[1]], 2, axis=-1)
         gates = mx.where(positions[..., None] >= 0, gates + position_bias, -mx.inf)
         return values[..., channels], gates[..., channels]  # [B, n, ratio, D]
 
@@ -52,7 +52,7 @@ def compress_kv(
 class CompressKv(Launcher):
     @staticmethod
     def key(
-        slots: mx.array,
+        kv_gate: mx.array,
         starts: mx.array,
         position_bias: mx.array,
         norm: nn.RMSNorm,
@@ -72,7 +72,7 @@ class CompressKv(Launcher):
         self.pairs, self.eps, self.first = pairs, eps, first
         self.kernel = Kernel(
             "compress_kv",
-            ["slots", "starts", "position_bias", "weight", "rotation"],
+            ["kv_gate", "starts", "position_bias", "weight", "rotation"],
             ["out"],
             Out=dtype,
             WIDTH=dims,
@@ -85,7 +85,7 @@ class CompressKv(Launcher):
 
     def __call__(
         self,
-        slots: mx.array,
+        kv_gate: mx.array,
         starts: mx.array,
         position_bias: mx.array,
         norm: nn.RMSNorm,
@@ -94,7 +94,7 @@ class CompressKv(Launcher):
         first_channel: int = 0,
     ) -> mx.array:
         batch, count = starts.shape
-        inputs = [slots, starts, position_bias, norm["weight"], rotation]
+        inputs = [kv_gate, starts, position_bias, norm["weight"], rotation]
         shape, threads = (batch, count, self.dims), threads_for_pairs(self.dims)
         return self.kernel(inputs, [shape], [dtype], (count, batch, 1), threads)[0]
 
@@ -106,5 +106,5 @@ class CompressKv(Launcher):
             batch, count = starts.shape
             shape = [batch, 2 * self.ratio + 3, self.first + 2 * self.width]
             rotation = draw_rotation(draw, batch, count, self.pairs)
-            slots = draw.normal(shape, scale=3.0)
-            yield Sample(slots, starts, bias, norm, rotation, self.dtype, self.first)
+            kv_gate = draw.normal(shape, scale=3.0)
+            yield Sample(kv_gate, starts, bias, norm, rotation, self.dtype, self.first)

@@ -12,14 +12,14 @@ from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS = 256
 # One threadgroup gets through this many scores in about the time that a second launch would add.
-LONGEST_WHOLE_ROW = 16384
+MAX_WHOLE_ROW = 16384
 # From this many rows on, a threadgroup for each keeps the GPU busy.
 ENOUGH_ROWS = 32
 
 
 @Op
 def top_k(scores: mx.array, k: int) -> mx.array:
-    """Int32 [B, L, k]: the indices of the k highest of float32 `scores` [B, L, N], N >= k.
+    """The int32 indices [B, L, k] of the k highest of float32 `scores` [B, L, N], N >= k.
 
     Ties go to the lowest index. Indices come in rising order, so that attention sums in an order
     that does not depend on how they were found. A score of -inf is never chosen: -1 fills the end.
@@ -33,9 +33,9 @@ def top_k(scores: mx.array, k: int) -> mx.array:
 
 
 def _segments(scores: mx.array, k: int) -> int:
-    """Into how many a row is cut: so many that the second launch has as much to do as the first."""
+    """The number of segments in a row: one, or so many that two launches share the work evenly."""
     batch, count, length = scores.shape
-    if length <= LONGEST_WHOLE_ROW or batch * count >= ENOUGH_ROWS:
+    if length <= MAX_WHOLE_ROW or batch * count >= ENOUGH_ROWS:
         return 1
     return math.isqrt(length // k)
 
@@ -69,7 +69,7 @@ class TopK(Launcher):
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         k = self.k
-        lengths = (k + 1, k + 4099) if self.second is None else (4 * k + LONGEST_WHOLE_ROW + 1,)
+        lengths = (k + 1, k + 4099) if self.second is None else (4 * k + MAX_WHOLE_ROW + 1,)
         for length in lengths:
             distinct = draw.normal([length])
             tied = draw.integers([length], -3, 2) * draw.integers([length], -1, 2).astype(

@@ -1,4 +1,4 @@
-"""Compressed entries, and the lightning indexer that chooses among them."""
+"""The KV compressor of CSA and HCA, and the lightning indexer that chooses CSA's entries."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,12 +6,16 @@ import mlx.nn as nn
 from mlx_hyds.cache import Step
 from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.attend_keys import Entries
 from mlx_hyds.ops.compress_kv import compress_kv
 
 
 class Compressor(nn.Module):
-    """Pools every `ratio` tokens into one entry, by a softmax over them for each channel."""
+    """Pools every `ratio` tokens into one entry of `dims` channels.
+
+    Each channel is a mean of the tokens' `wkv`, weighted by a softmax of their `wgate` plus the
+    position bias `ape`. With `overlap`, as in CSA, an entry also pools the group before its own.
+    """
 
     def __init__(
         self, config: DeepseekV4Config, name: str, dims: int, ratio: int, *, overlap: bool
@@ -27,15 +31,22 @@ class Compressor(nn.Module):
 
     @property
     def projections(self) -> tuple[nn.Module, nn.Module]:
+        """The layers that make `kv_gate`. The attention runs them, in one launch with its own."""
         return self.wkv, self.wgate
 
-    def remember(self, slots: mx.array, step: Step) -> mx.array:
-        """A ring of the `projections` of the new tokens and of those still to be pooled."""
+    def buffer_kv_gate(self, kv_gate: mx.array, step: Step) -> mx.array:
+        """Appends this step's KV and gate projections [B, L, C] to the compressor's ring buffer.
+
+        Returns the ring [B, N, C], which also holds the earlier tokens that are yet to be pooled.
+        """
         history = self.overlap + self.ratio - 1
-        return step.ring(f"{self.name}.slots", slots, history, snapshot=self.overlap)
+        return step.ring(f"{self.name}.slots", kv_gate, history, snapshot=self.overlap)
 
     def __call__(self, ring: mx.array, step: Step, *, first: int = 0, packable: bool) -> Entries:
-        """All entries so far. This compressor's channels of the ring begin at `first`."""
+        """Compresses the groups that this step completes, caches them, and returns all entries.
+
+        This compressor's channels of `ring` begin at `first`. A `packable` cache may be quantized.
+        """
         closing = step.closing(self.ratio)
         dtype = self.norm.weight.dtype
         if closing.length:
@@ -46,7 +57,9 @@ class Compressor(nn.Module):
         return step.tape(self.name, new, self.ratio, packable=packable)
 
 
-class Indexer(nn.Module):
+class LightningIndexer(nn.Module):
+    """Scores CSA's entries with small heads, against narrower keys from a compressor of its own."""
+
     def __init__(self, config: DeepseekV4Config, name: str) -> None:
         super().__init__()
         heads, dims = config.index_n_heads, config.index_head_dim
@@ -58,7 +71,11 @@ class Indexer(nn.Module):
     def __call__(
         self, q: mx.array, weights: mx.array, ring: mx.array, step: Step
     ) -> mx.array | None:
-        """The layer's two compressors share a `ring`, and so one write. This one's part is last."""
+        """The top-k entries [B, L, k] for queries [B, L, H x D] and head weights [B, L, H].
+
+        None while there are no more than k. The layer's two compressors share one `ring`, which
+        spares a write, and the indexer's channels are the last.
+        """
         first = ring.shape[2] - 2 * self.compressor.ape.shape[1]
         keys = self.compressor(ring, step, first=first, packable=False)
         return choose_keys(q, weights, step.rotation(self.compressor.rope), keys, self.top_k)
