@@ -10,7 +10,7 @@ import torch
 
 from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.ops import hyper_connection
-from mlx_hyds.ops.runtime.dispatch import recording
+from mlx_hyds.ops.runtime.dispatch import forcing, recording
 from tests.oracle import transformers_logits
 
 TOLERANCE = 1e-4
@@ -82,8 +82,10 @@ def test_bfloat16_on_the_plain_path(model_type):
 
 
 @both_models
-def test_bfloat16_on_the_kernels(model_type, metal):
-    ours, theirs = bfloat16_errors(model_type)
+@pytest.mark.parametrize("tensor_units", [False, True])
+def test_bfloat16_on_the_kernels(model_type, tensor_units, metal):
+    with forcing(tensor_units=tensor_units):
+        ours, theirs = bfloat16_errors(model_type)
     assert ours < 1.5 * theirs
 
 
