@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from devtools.metalsim import simulate
-from mlx_hyds.ops.runtime.dispatch import forget_verdicts
+from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, override
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -16,6 +16,15 @@ def plain_unless_asked():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.metal, "is_available", lambda: False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def kernel_settings_of_its_own():
+    """They hold for a whole process, so one test's would reach the next."""
+    _setting.cache_clear()
+    yield
+    _setting.cache_clear()
+    override(Overrides())
 
 
 @pytest.fixture

@@ -4,13 +4,15 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import mlx.core as mx
 
 from .intercept import HAS_GPU, Call, Kernel, intercept
 from .launch import Launch, execute
+from .staging import staged
 
 
 @dataclass
@@ -40,12 +42,13 @@ _records: list[Record] = []
 
 
 @contextmanager
-def simulate(checked: bool = True, reverse: bool = False) -> Iterator[Record]:
+def simulate(checked: bool = True, reverse: bool = False, traced: bool = False) -> Iterator[Record]:
     """Run custom Metal kernels on the CPU; on a Mac, leave them on the GPU and only count.
 
     `checked=False` skips the checks of memory accesses, and is several times faster. `reverse`
-    runs threadgroups and threads last to first. When nested, the innermost options hold and every
-    record sees the launch.
+    runs threadgroups and threads last to first. `mx.compile` is off, unless `traced`: then what is
+    compiled inside the block runs as a real trace. When nested, the innermost options hold and
+    every record sees the launch.
     """
 
     def run(kernel: Kernel, call: Call) -> list[mx.array]:
@@ -59,13 +62,14 @@ def simulate(checked: bool = True, reverse: bool = False) -> Iterator[Record]:
             record.log.append(launch)
         return outputs
 
-    # A compiled function would hand kernels tracers, which have no values to run on.
-    mx.disable_compile()
     _records.append(Record())
-    try:
-        with intercept(run):
-            yield _records[-1]
-    finally:
-        _records.pop()
-        if not _records and "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()
+    with ExitStack() as stack:
+        stack.callback(_records.pop)
+        if len(_records) == 1 and "MLX_DISABLE_COMPILE" not in os.environ:
+            stack.callback(mx.enable_compile)
+        if not traced:  # a compiled function would hand kernels tracers, which have no values
+            mx.disable_compile()
+        elif not HAS_GPU:
+            stack.enter_context(patch.object(mx, "compile", lambda f: staged(f, run)))
+        stack.enter_context(intercept(run))
+        yield _records[-1]

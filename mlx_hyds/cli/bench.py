@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from mlx_lm.utils import load
 
 from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.plugin.register import register
+from mlx_hyds.tables import render_table
 from mlx_hyds.tools.bench import GPU_CONTEXTS, GPU_TOKENS, Report, bench
 from mlx_hyds.tools.bench.drafts import Drafts
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model
@@ -47,18 +47,12 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"version": JSON_VERSION, "model": name, **asdict(report)}, indent=2))
         return
     title = f"{name} on {report.machine}: kernels {report.kernel_mode}"
-    parts = [title, _speeds(report), _contests(report, tuned=not args.no_tune)]
+    parts = [title, _speeds(report)]
     if args.model is None:
         parts.append("These speeds are of three layers, not of a whole model.")
     else:
         parts.append(_drafts(report.drafts))
     print("\n\n".join(parts))
-
-
-def _table(head: str, rows: Sequence[tuple[str, ...]]) -> str:
-    lines = [tuple(head.split("|")), *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
 def _speeds(report: Report) -> str:
@@ -73,25 +67,9 @@ def _speeds(report: Report) -> str:
         )
         for speed in report.speeds
     ]
-    table = _table("Context|Prefill tok/s|Decode tok/s|GB a token|Bandwidth|Peak GB", rows)
+    heading = "Context", "Prefill tok/s", "Decode tok/s", "GB a token", "Bandwidth", "Peak GB"
+    table = render_table([heading, *rows], text_columns=0)
     return f"{table}\nBandwidth is a share of the {report.bandwidth / 1e9:,.0f} GB/s measured here."
-
-
-def _contests(report: Report, tuned: bool) -> str:
-    if not report.contests:
-        reason = "that needs Metal and MLX_HYDS_KERNELS=auto" if tuned else "--no-tune"
-        return f"Kernels were not timed on and off ({reason})."
-    rows = [
-        (
-            contest.op,
-            f"{contest.kernel.prefill / contest.plain.prefill:.2f}x",
-            f"{contest.kernel.decode / contest.plain.decode:.2f}x",
-            "kernel" if contest.kept else "plain MLX",
-        )
-        for contest in report.contests
-    ]
-    table = _table("Op|Prefill gain|Decode gain|Winner", rows)
-    return f"{table}\nThe winners are stored for this machine, and every tool now uses them."
 
 
 def _drafts(drafts: Drafts | None) -> str:

@@ -1,43 +1,47 @@
-"""Builds a decode or verify step a few times, and from then on has MLX copy its graph.
+"""Builds a decode or verify step a few times, traces it, and from then on replays the trace.
 
-Building a token's graph in Python takes several times longer than copying it. Steps share a trace
-if they agree in all that the host decides: shapes, the groups that close, and rounded lengths.
-Weights, buffers and all that is derived from positions are inputs, so no trace goes stale.
+Building a token's graph in Python takes several times longer than having MLX copy it. Steps share
+a trace if they agree in all that the host decides: shapes, the groups that close, and rounded
+lengths. Weights, buffers and all that is derived from positions are inputs of the trace. Anything
+else about a module is baked in, so all traces are dropped when any of that changes.
+
+A module's class may say whether it is `traceable`. One that must be called at every step, or that
+reads values on the host, is not. That is assumed of any class from outside `_LIBRARIES`.
 """
 
+import warnings
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from operator import getitem, is_
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 
 from mlx_hyds.cache.cache import TOKENS
 from mlx_hyds.cache.positions import Script
 from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.ops.runtime.dispatch import kernel_mode
 
-Forward = Callable[[Any, Step], mx.array]
+Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or tuple of them
 
 # A trace costs about this many builds, so a kind of step must first show that it recurs. Those
 # builds also check its kernels and make its buffers, neither of which a trace can do.
 BUILDS_BEFORE_TRACING = 3
-MAX_KINDS = 24  # each trace holds a few megabytes of kernel source
+MAX_KINDS = 24  # of one function. Each trace holds a few megabytes of kernel source
+MAX_CHANGES = 32  # steps in a row that find the model changed, before we say what that costs
+# Of the largest output. A fused step may round differently and so choose another expert, whereas
+# a broken trace gives noise.
+TOLERANCE = 2**-3
 
-# Layers from anywhere else may expect to be called at every step, or read values on the host.
-TRACEABLE = (
-    "mlx.nn.",
-    "mlx_lm.",
-    "mlx_hyds.layers.",
-    "mlx_hyds.models.",
-    "mlx_hyds.plugin.",
-    "mlx_hyds.parallel.tensor",
-)
+_LIBRARIES = ("mlx", "mlx_lm", "mlx_hyds")
 
 
-class _Untraceable(Exception):
-    pass
+class TracingWarning(UserWarning):
+    """Steps are built in Python instead of being replayed, which slows decoding."""
 
 
 @dataclass
@@ -46,75 +50,196 @@ class _Kind:
     trace: Callable | None = None
 
 
+@dataclass
+class _Function:
+    """The traces of one forward function."""
+
+    script: Script = field(default_factory=dict)
+    kinds: dict[Hashable, _Kind] = field(default_factory=dict)  # least recently used first
+
+
 class Replays:
-    """The traces of one model."""
+    """The traces of one model. Set `model.replays = None` to build every step."""
 
     def __init__(self) -> None:
-        self._script: Script = {}
-        self._kinds: dict[Hashable, _Kind] = {}  # least recently used first
+        self._functions: dict[Forward, _Function] = defaultdict(_Function)
+        self._modules: _Modules | None = None
+        self._changes = 0
+        self.verdicts: dict[Forward, bool] = {}  # whether a replay has agreed with a build
 
     def __reduce__(self) -> tuple:
         return Replays, ()  # a copy of a model starts afresh
 
     def __call__(
-        self, model: nn.Module, forward: Forward, step: Step, setting: Hashable
-    ) -> mx.array:
-        """`forward(model, step)`, for a `step.replayable`. `setting` is all else that it heeds."""
-        store = step.store
+        self, model: nn.Module, forward: Forward, step: Step, setting: Hashable, *inputs: mx.array
+    ) -> Any:
+        """`forward(model, step, *inputs)`, for a `step.replayable`.
+
+        `forward` is the same function at every call, and `setting` holds whatever else its graph
+        depends on. It may be called twice for one step, so it writes only through the step.
+        """
+        if not self._watch(model).traceable or self.verdicts.get(forward) is False:
+            return forward(model, step, *inputs)
+        store, function = step.store, self._functions[forward]
         assert store is not None
-        arrays, facts = step.prepare(self._script)
+        arrays, facts = step.prepare(function.script)
         buffers = {name: buffer for name, buffer in store.buffers.items() if name != TOKENS}
         parts = [buffer.parts for buffer in buffers.values()]
-        key = setting, facts, (*buffers,), (*[group[0].size for group in parts],), store.packing
+        sizes = (*[group[0].size for group in parts], *[x.shape for x in inputs])
+        key = setting, facts, (*buffers,), sizes, store.packing
         # It goes back only after a step that ends well: MLX keeps an interrupted trace, half made.
-        kind = self._kinds.pop(key, None) or _Kind()
+        kind = function.kinds.pop(key, None) or _Kind()
 
-        if kind.trace is not None:
-            try:
-                logits, parts = kind.trace(model, parts, arrays, step.tokens)
-            except _Untraceable:
-                kind.trace = None
-            else:
-                for buffer, group in zip(buffers.values(), parts, strict=True):
-                    buffer.parts = group
-                logits = step.after_writes(logits)
-        if kind.trace is None:
+        if (trace := kind.trace) is None:
             count = len(store.buffers)
-            logits = forward(model, step)
-            if step.note(self._script) or len(store.buffers) > count:
-                return logits  # it needed more than the key says
+            result = forward(model, step, *inputs)
+            if step.note(function.script) or len(store.buffers) > count:
+                return result  # it needed more than the key says
             kind.builds += 1
             if kind.builds == BUILDS_BEFORE_TRACING:
-                kind.trace = _trace(
-                    model, forward, replace(store, buffers=buffers), self._script, facts
-                )
+                own = replace(store, buffers=buffers)
+                kind.trace = _trace(model, forward, type(step), own, function.script, facts)
+        elif forward not in self.verdicts and kernel_mode() == "auto":
+            result, self.verdicts[forward] = _check(
+                lambda: trace(model, parts, arrays, step.tokens, inputs)[0],
+                lambda: forward(model, step, *inputs),
+            )
+        else:
+            result, written = trace(model, parts, arrays, step.tokens, inputs)
+            for buffer, group in zip(buffers.values(), written, strict=True):
+                buffer.parts = group
+            result = tree_map(step.after_writes, result)
 
-        self._kinds[key] = kind
-        if len(self._kinds) > MAX_KINDS:
-            del self._kinds[next(iter(self._kinds))]
-        return logits
+        function.kinds[key] = kind
+        if len(function.kinds) > MAX_KINDS:
+            del function.kinds[next(iter(function.kinds))]
+        return result
+
+    def _watch(self, model: nn.Module) -> "_Modules":
+        """Drops every trace if a module has been changed, added or replaced since the last step."""
+        if self._modules is not None and self._modules.unchanged(model):
+            self._changes = 0
+            return self._modules
+        self._functions.clear()
+        self._modules = _Modules(model)
+        self._changes += 1
+        if self._changes == MAX_CHANGES:
+            _warn("an attribute of one of its modules changes at every step")
+        return self._modules
+
+
+class _Modules:
+    """A snapshot of what a trace bakes in: a model's modules, their classes and attributes.
+
+    It is compared at every step, so all its loops run in C. It holds no reference to the model.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._top = list(_children(model))
+        links = [link for _, child in self._top for link in _links(child)]
+        self._parents, self._keys, self._nodes = ([link[n] for link in links] for n in range(3))
+        self._containers = self._nodes + [child for _, child in self._top]
+        self._lengths = [len(model), *map(len, self._containers)]
+        self._modules = [node for node in self._containers if isinstance(node, nn.Module)]
+        self._classes = [type(model), *map(type, self._modules)]
+        self._attributes = [_own_attributes(model), *(vars(x).copy() for x in self._modules)]
+        self.traceable = all(map(_traceable, dict.fromkeys(self._classes)))
+
+    def unchanged(self, model: nn.Module) -> bool:
+        try:
+            return (
+                all(model[key] is child for key, child in self._top)
+                and all(map(is_, map(getitem, self._parents, self._keys), self._nodes))
+                and self._lengths == [len(model), *map(len, self._containers)]
+                and self._classes == [type(model), *map(type, self._modules)]
+                and self._attributes == [_own_attributes(model), *map(vars, self._modules)]
+            )
+        except (LookupError, ValueError):  # a module is gone, or a NumPy array was replaced
+            return False
+
+
+def _own_attributes(model: nn.Module) -> dict[str, Any]:
+    """All but its traces: a cycle of references would keep a dropped model's weights alive."""
+    return {name: value for name, value in vars(model).items() if not isinstance(value, Replays)}
+
+
+def _children(node: dict | list) -> Iterator[tuple[Any, Any]]:
+    """The modules and containers in one. MLX itself notices a change in any other item."""
+    return ((key, child) for key, child in _items(node) if isinstance(child, dict | list))
+
+
+def _items(node: dict | list) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def _links(node: dict | list) -> Iterator[tuple[Any, Any, Any]]:
+    """Parent, key and child, for all modules and containers below `node`."""
+    for key, child in _children(node):
+        yield node, key, child
+        yield from _links(child)
+
+
+def _traceable(kind: type) -> bool:
+    if kind.__module__.partition(".")[0] in _LIBRARIES:
+        return getattr(kind, "traceable", True)
+    if "traceable" not in vars(kind):
+        _warn(f"{kind.__name__} is a class of your own; set its `traceable` to True or False")
+    return vars(kind).get("traceable", False)
+
+
+def _warn(reason: str) -> None:
+    message = f"mlx_hyds cannot trace this model's steps, so it decodes more slowly: {reason}"
+    warnings.warn(message, TracingWarning, stacklevel=2)
+
+
+def _check(replay: Callable[[], Any], build: Callable[[], Any]) -> tuple[Any, bool]:
+    """The self-check of a trace: the result of `build`, and whether `replay` agrees with it.
+
+    The replay's writes are dropped, and it finishes first, so that the build can write in place.
+    """
+    try:
+        replayed = replay()
+        mx.eval(replayed)
+    except Exception as error:  # whatever MLX or the GPU objects to
+        _warn(f"a traced step failed the self-check: {error}")
+        return build(), False
+    built = build()
+    for (_, got), (_, wanted) in zip(tree_flatten(replayed), tree_flatten(built), strict=True):
+        if mx.issubdtype(wanted.dtype, mx.floating):  # a near tie may change a token
+            bound = TOLERANCE * mx.where(mx.isfinite(wanted), mx.abs(wanted), 0).max().item()  # type: ignore[operator]
+            if not mx.allclose(got, wanted, rtol=0, atol=bound, equal_nan=True):
+                _warn("a traced step failed the self-check: it differs from an untraced one")
+                return built, False
+    return built, True
 
 
 def _trace(
-    model: nn.Module, forward: Forward, store: Store, script: Script, facts: tuple
+    model: nn.Module, forward: Forward, kind: type[Step], store: Store, script: Script, facts: tuple
 ) -> Callable:
-    """Holds neither the model nor its cache, which would keep gigabytes alive."""
+    """Compiles `forward`, holding neither the model nor its cache, which are gigabytes."""
     owner, empty = weakref.ref(model), _refilled(store, [[]] * len(store.buffers))
 
-    def run(weights: dict, parts: list, arrays: list, tokens: mx.array) -> tuple[mx.array, list]:
+    def run(weights: dict, parts: list, arrays: list, tokens: mx.array, inputs: tuple) -> tuple:
         model: Any = owner()
-        if not all(type(layer).__module__.startswith(TRACEABLE) for layer in model.modules()):
-            raise _Untraceable
         # Not `parameters()`, which leaves out the arrays whose names begin with an underscore.
         store, real = _refilled(empty, parts), tree_map(lambda leaf: leaf, model)
         try:
-            model.update(weights)
-            logits = forward(model, Step.traced(script, facts, arrays, tokens, store))
+            _put_arrays(model, weights)
+            result = forward(model, kind.traced(script, facts, arrays, tokens, store), *inputs)
         finally:
-            model.update(real)
-        return logits, [buffer.parts for buffer in store.buffers.values()]
+            _put_arrays(model, real)
+        return result, [buffer.parts for buffer in store.buffers.values()]
 
     return mx.compile(run)
+
+
+def _put_arrays(node: Any, tree: dict | list) -> None:
+    """`node.update(tree)`, which would refuse a module that holds a list of numbers."""
+    for key, value in _items(tree):
+        if isinstance(value, dict | list):
+            _put_arrays(node[key], value)
+        elif mx.array in map(type, value if isinstance(value, tuple) else [value]):
+            node[key] = value
 
 
 def _refilled(store: Store, parts: list[list[mx.array]]) -> Store:

@@ -1,4 +1,4 @@
-"""Hyper-connections: several residual streams, read and written with learned weights."""
+"""Hyper-connections (mHC): several residual streams, read and written with learned weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
+from mlx_hyds.ops.runtime.kernel import LANES, MAX_THREADS, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
@@ -137,7 +137,8 @@ class HyperConnect(Launcher):
         self.mixes = sum([count, count, count * count][:parts])
         width = 2 * LANES if dims % (2 * LANES) == 0 else LANES
         self.slices = dims // width
-        mixing, collapsing = min(self.mixes + 1, 9), min(ceil_div(dims, 4 * LANES), 16)
+        mixing = min(self.mixes + 1, 9)
+        collapsing = min(ceil_div(dims, 4 * LANES), MAX_THREADS // LANES)
         self.mix_threads, self.collapse_threads = mixing * LANES, collapsing * LANES
         self.mix_dtypes = [mx.float32, dtype][: 2 if pending else 1]
         self.collapse_dtypes = [dtype, mx.float32, mx.float32][:parts]
@@ -205,7 +206,7 @@ class HyperConnect(Launcher):
         fn = draw.normal([self.mixes, count * dims], scale=(count * dims) ** -0.5)
         base, scale = draw.normal([self.mixes]), 1 + draw.normal([self.parts], scale=0.2)
         norm = None if self.norm_eps is None else draw.norm(dims, dtype, self.norm_eps)
-        for rows in (1, 4, 2 * TILE + 3):
+        for rows in (1, 4, 2 * TILE + 3):  # `post` is `constant` for one
             streams = Streams(draw.normal([1, rows, count, dims], dtype))
             if self.pending:
                 comb = draw.normal([1, rows, count, count]) if self.pending > 1 else None

@@ -1,8 +1,10 @@
-"""Checks what can differ from one installation to the next: the hook, and the Metal kernels."""
+"""Checks what can differ from one installation to the next: the hook, kernels and tracing."""
 
+import shlex
 import site
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +14,14 @@ from mlx_lm import utils
 from mlx_hyds import settings
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import launchers_of
+from mlx_hyds.models.tracing import BUILDS_BEFORE_TRACING, TracingWarning
 from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.dispatch import forget_verdicts, plain
+from mlx_hyds.ops.runtime.dispatch import Op, forget_verdicts, kernel_mode, plain
+from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
-from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
+from mlx_hyds.tools.synthetic import CONFIGS, runnable_model, synthetic_model
+
+_REPORT = "Update macOS, mlx and mlx_hyds; if it still fails, report this output."
 
 
 class Finding(NamedTuple):
@@ -33,12 +39,13 @@ def examine(folder: Path | None = None) -> Iterator[Finding]:
     if not mx.metal.is_available():
         return
     if folder is None:
-        for name in CONFIGS:
-            yield from kernels(name, synthetic_model(name))
+        yield from kernels({name: synthetic_model(name) for name in CONFIGS})
+        if kernel_mode() == "auto":
+            yield tracing(runnable_model("flash"))
     elif settings.enabled():
         with plain():  # or loading would start a check of its own
             model, _ = utils.load_model(folder, lazy=True)
-        yield from kernels(folder.name, model)
+        yield from kernels({folder.name: model})
 
 
 def hook() -> Finding:
@@ -48,8 +55,8 @@ def hook() -> Finding:
     if not hook_active():
         packages = site.getsitepackages()[0]
         advice = (
-            "Install with plain `pip install`, since Python skips hooks under --target. If macOS "
-            f"has hidden the hook, run: chflags nohidden '{packages}'/mlx_hyds.*\n"
+            "Install as the README says: Python skips hooks under `pip install --target`. If macOS "
+            f"has hidden the hook, run: chflags nohidden {shlex.quote(packages)}/mlx_hyds.*\n"
             "Until then, `import mlx_hyds` in your own program has the same effect."
         )
         return Finding(
@@ -68,23 +75,50 @@ def metal() -> Finding:
     return Finding("metal", True, verdicts.machine(), advice.get(settings.kernel_mode(), ""))
 
 
-def kernels(model: str, network: Network) -> Iterator[Finding]:
-    """Checks afresh, one op after another, and replaces the stored verdicts."""
-    by_op = defaultdict(list)
-    for op, launcher in launchers_of(network):
-        by_op[op].append(launcher)
-    for op, launchers in by_op.items():
-        subject = f"{model} {op.name}"
-        faults = [verdict for verdict in map(op.check, launchers) if verdict != verdicts.PASSED]
-        if faults:
-            advice = (
-                "Results stay right, but slower: plain MLX runs instead, unless MLX_HYDS_KERNELS "
-                "is on. Update macOS, mlx and mlx_hyds; if it still fails, report this output."
-            )
-            summary = f"{len(faults)} of {len(launchers)} failed: {faults[0]}"
-            yield Finding(subject, False, summary, advice)
-        else:
-            slower = op.name in verdicts.slower_ops()
-            note = "Not in use: `mlx_hyds bench` found plain MLX faster here." if slower else ""
-            yield Finding(subject, True, f"{len(launchers)} passed", note)
+def kernels(networks: Mapping[str, Network]) -> Iterator[Finding]:
+    """Checks every variant afresh, one op after another, and replaces the stored verdicts.
+
+    An op whose kernel has killed a process goes last, since it may do so again.
+    """
+    groups = defaultdict(list)
+    for model, network in networks.items():
+        for op, launcher in launchers_of(network):
+            groups[f"{model} {op.name}", op].append(launcher)
+    deadly = [
+        (subject, op)
+        for (subject, op), launchers in groups.items()
+        if verdicts.DIED in map(op.checker.verdict, launchers)
+    ]
+    for subject, op in sorted(groups, key=deadly.__contains__):
+        if (subject, op) in deadly:
+            yield Finding(subject, True, f"trying again, though {verdicts.DIED}")
+        yield _checked(subject, op, groups[subject, op])
+        mx.clear_cache()  # samples of real width would add up on a small Mac
     forget_verdicts()
+
+
+def _checked(subject: str, op: Op, launchers: list[Launcher]) -> Finding:
+    failed = [(x, verdict) for x in launchers if (verdict := op.check(x)) != verdicts.PASSED]
+    if faults := [verdict for launcher, verdict in failed if not launcher.variant.optional]:
+        advice = (
+            "Results stay right, but slower: another variant or plain MLX runs instead, unless "
+            f"MLX_HYDS_KERNELS is on. {_REPORT}"
+        )
+        summary = f"{len(faults)} of {len(launchers)} failed: {faults[0]}"
+        return Finding(subject, False, summary, advice)
+    lacking = "; ".join(sorted({launcher.variant.name for launcher, _ in failed}))
+    note = lacking and f"This Mac cannot run the optional variants {lacking}."
+    return Finding(subject, True, f"{len(launchers) - len(failed)} passed", note)
+
+
+def tracing(network: Network) -> Finding:
+    """Decodes until a step has been traced, which compares it with an untraced one."""
+    cache, token = network.new_cache(), mx.ones((1, 1), mx.uint32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TracingWarning)
+        for _ in range(4 * BUILDS_BEFORE_TRACING):
+            mx.eval(Network.__call__(network, token, cache))
+    if network.replays is not None and any(network.replays.verdicts.values()):
+        return Finding("tracing", True, "a traced step agrees with an untraced one")
+    reasons = (str(each.message) for each in caught if each.category is TracingWarning)
+    return Finding("tracing", False, next(reasons, "no step was traced"), _REPORT)

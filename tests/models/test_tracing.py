@@ -1,8 +1,9 @@
-"""The simulator turns `mx.compile` off, so there a trace's function runs each time, on what the
-trace would be given. The tests with `traces` have MLX really trace, on the plain ops."""
+"""Traces are evaluated for real: over simulated kernels, or with `traces` over the plain ops."""
 
 import copy
+import operator
 import shutil
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,14 +17,17 @@ from mlx_lm.tuner.lora import LoRALinear
 from devtools.metalsim import simulate
 from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.cache.buffers import Packing
-from mlx_hyds.models import network
+from mlx_hyds.models import network, tracing
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.tracing import TracingWarning
 from mlx_hyds.ops.runtime.dispatch import recording
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """For each pass through the layers, whether it was a trace's."""
+    if mx.default_device() == mx.cpu and not shutil.which("g++"):
+        pytest.skip("on the CPU, MLX traces nothing without g++")
     passes, build = [], Network._pass
 
     def counted(self, step, *rest):
@@ -36,8 +40,6 @@ def builds(monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch, builds):
-    if mx.default_device() == mx.cpu and not shutil.which("g++"):
-        pytest.skip("on the CPU, MLX traces nothing without g++")
     monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
     monkeypatch.setattr(network, "kernel_choice", lambda: "as if on Metal")
     return builds
@@ -52,26 +54,27 @@ class Twins:
         self.caches = [model.new_cache(), model.new_cache()]
         self.fed = 0
 
-    def errors(self, *lengths, batch=1):
+    def error(self, *lengths, batch=1):
+        """The largest over steps of these lengths, or NaN if any is."""
         found = []
         for length in lengths:
             self.fed += 1
             tokens = random_tokens(length, batch=batch, seed=self.fed)
             pairs = zip(self.models, self.caches, strict=True)
             found.append(relative_error(*(Network.__call__(m, tokens, c) for m, c in pairs)))
-        return found
+        return np.max(found)
 
 
 @pytest.mark.parametrize(("model_type", "drafter"), [("deepseek_v4", "dspark"), ("hy_v4", "mtp")])
 def test_replayed_kernels_give_the_same_bits(monkeypatch, builds, model_type, drafter):
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
     twins = Twins(tiny_model(model_type, drafter=drafter))
-    with simulate(checked=False):
-        assert not any(twins.errors(110, *[1] * 24, *[4] * 5))
+    with simulate(checked=False, traced=True):
+        assert twins.error(110, *[1] * 24, *[4] * 5) == 0
         for cache in twins.caches:
             cache.trim(3)
-        assert not any(twins.errors(4, 1))
-    assert sum(builds) > 10
+        assert twins.error(4, 1) == 0
+    assert sum(builds) and builds.count(False) < 2 * 32 - 10  # the other steps were replayed
     for name, buffer in twins.caches[1].store.buffers.items():
         assert mx.array_equal(buffer.parts[0], twins.caches[0].store.buffers[name].parts[0])
 
@@ -83,23 +86,23 @@ def test_a_recording_sees_every_step(metal):
         with recording() as calls:
             Network.__call__(model, random_tokens(1), cache)
         counts.append(len(calls))
-    assert len(set(counts)) == 1 and not model.replays._kinds
+    assert len(set(counts)) == 1 and not model.replays._functions
 
 
 def test_traces_are_few_while_buffers_grow_and_groups_close(traces):
     layers = {"num_hidden_layers": 1, "compress_ratios": [4], "hc_sinkhorn_iters": 1}
     twins = Twins(tiny_model("deepseek_v4", **layers))
-    assert max(twins.errors(990, *[1] * 70, batch=2)) < 1e-4
+    assert twins.error(990, *[1] * 70, batch=2) < 1e-4
     assert sum(traces) == 4  # closing a group or not, before and after 256 entries
     assert len(traces) < 71 + 30
 
 
 def test_a_trace_follows_weights_adapters_and_packing(traces):
     twins = Twins(tiny_model("hy_v4", num_hidden_layers=1))
-    assert max(twins.errors(20, *[1] * 6)) < 1e-4 and sum(traces) == 1
+    assert twins.error(20, *[1] * 6) < 1e-4 and sum(traces) == 1
     for model in twins.models:
         model.update(tree_map(lambda weight: weight * 1.5, model.parameters()))
-    assert max(twins.errors(1)) < 1e-4 and sum(traces) == 1
+    assert twins.error(1) < 1e-4 and sum(traces) == 1
 
     for model in twins.models:
         attention = model.model.layers[0].self_attn
@@ -107,11 +110,11 @@ def test_a_trace_follows_weights_adapters_and_packing(traces):
         adapter.lora_a, adapter.lora_b = (
             mx.full(x.shape, 0.1) for x in (adapter.lora_a, adapter.lora_b)
         )
-    assert max(twins.errors(1, 1)) < 1e-4 and sum(traces) == 2
+    assert twins.error(*[1] * 5) < 1e-4 and sum(traces) == 2
 
     for cache in twins.caches:
         cache.pack(Packing(32, 8))
-    assert max(twins.errors(*[1] * 6)) < 1e-2 and sum(traces) == 3
+    assert twins.error(*[1] * 6) < 1e-2 and sum(traces) == 3
 
     dropped = weakref.ref(twins.models[0])
     del twins, model
@@ -139,24 +142,121 @@ def test_a_trace_writes_in_place_and_serves_another_thread(traces):
 def test_an_interrupted_trace_leaves_the_model_whole(traces, monkeypatch):
     twins = Twins(tiny_model("hy_v4", num_hidden_layers=1))
     model, cache = twins.models[0], twins.caches[0]
-    twins.errors(20, *[1] * 4)
+    twins.error(20, *[1] * 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Network, "logits", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         Network.__call__(model, random_tokens(1), cache)
     assert traces[-1]
-    assert max(twins.errors(*[1] * 6)) < 1e-4
+    assert twins.error(*[1] * 6) < 1e-4
 
 
-def test_a_layer_of_the_users_own_is_called_at_every_step(traces):
+class Scaled(nn.Module):
+    traceable = True
+
+    def __init__(self, linear):
+        super().__init__()
+        self.linear, self.factors, self.table = linear, [1.0], np.ones(2)
+
+    def __call__(self, x):
+        return self.linear(x) * (self.factors[0] * self.table.sum().item())
+
+
+class Negated(Scaled):
+    traceable = True
+
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
+def attention_of(model):
+    return model.model.layers[0].self_attn
+
+
+CHANGES = {
+    "an adapter's scale": lambda model: setattr(attention_of(model).o_proj, "scale", 0),
+    "a norm's eps": lambda model: setattr(model.model.norm, "eps", 3.0),
+    "a number in a list": lambda model: operator.setitem(model.lm_head.factors, 0, 2.0),
+    "a NumPy array": lambda model: setattr(model.lm_head, "table", np.full(2, 3.0)),
+    "a module with the same weights": lambda m: setattr(m, "lm_head", Negated(m.lm_head.linear)),
+    "a class": lambda model: object.__setattr__(model.lm_head, "__class__", Scaled),
+}
+
+
+def test_no_attribute_goes_stale(traces):
+    model = tiny_model("hy_v4", num_hidden_layers=1)
+    model.lm_head = Scaled(model.lm_head)
+    attention_of(model).o_proj = adapter = LoRALinear.from_base(attention_of(model).o_proj).eval()
+    adapter.lora_b = mx.full(adapter.lora_b.shape, 0.1)
+    twins = Twins(model)
+    twins.error(20, *[1] * 6)
+    for count, (name, change) in enumerate(CHANGES.items(), 2):
+        for model in twins.models:
+            change(model)
+        assert twins.error(*[1] * 5) < 1e-4 and sum(traces) == count, name
+
+
+def test_a_model_that_never_holds_still_says_so(traces, monkeypatch):
+    monkeypatch.setattr(tracing, "MAX_CHANGES", 4)
+    model = tiny_model("hy_v4", num_hidden_layers=1)
+    cache = model.new_cache()
+    with pytest.warns(TracingWarning, match="changes at every step"):
+        for model.lm_head.calls in range(4):
+            Network.__call__(model, random_tokens(1), cache)
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_layer_of_the_users_own_is_called_at_every_step(traces, marked):
     seen = []
 
-    class Probe(nn.Linear):
+    class Probe(Scaled):
         def __call__(self, x):
             seen.append(x.sum().item())
             return super().__call__(x)
 
+    if marked:
+        Probe.traceable = False
     model = tiny_model("hy_v4", num_hidden_layers=1)
-    model.lm_head, cache = Probe(64, 320), model.new_cache()
-    for _ in range(9):
-        Network.__call__(model, random_tokens(1), cache)
+    model.lm_head, cache = Probe(model.lm_head), model.new_cache()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(9):
+            Network.__call__(model, random_tokens(1), cache)
     assert len(seen) == 9
+    assert ["Probe" in str(each.message) for each in caught] == [True] * (not marked)
+
+
+def test_any_function_of_a_step_can_be_traced(traces):
+    def both(model, step, factor):
+        logits = Network._pass(model, step)
+        return [logits * factor, logits.argmax(-1)]
+
+    twins = Twins(tiny_model("hy_v4", num_hidden_layers=1))
+    (model, twin), (cache, twins_cache) = twins.models, twins.caches
+    for seed in range(1, 8):
+        token, results = random_tokens(1, seed=seed), []
+
+        def forward(step, factor=seed, results=results):
+            results += model.replays(model, both, step, None, mx.array(factor))
+            return results[0]
+
+        cache.advance(forward, token.shape, token, True)
+        expected = Network.__call__(twin, token, twins_cache)
+        assert relative_error(results[0], seed * expected) < 1e-4
+        assert results[1] == expected.argmax()
+    assert sum(traces) == 1
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "raises"])
+def test_the_first_trace_is_checked_against_a_build(traces, monkeypatch, fault):
+    def faulty(self, step, *rest, build=Network._pass):
+        logits = build(self, step, *rest)
+        if traces[-1] and fault == "raises":
+            raise RuntimeError("too many buffers")
+        return -logits if traces[-1] and fault else logits
+
+    monkeypatch.setattr(Network, "_pass", faulty)
+    monkeypatch.setattr(tracing, "kernel_mode", lambda: "auto")
+    twins = Twins(tiny_model("hy_v4", num_hidden_layers=1))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert twins.error(20, *[1] * 12) < 1e-4
+    assert ["self-check" in str(each.message) for each in caught] == [True] * bool(fault)
+    assert (traces.count(False) == 2 * 13) == bool(fault)

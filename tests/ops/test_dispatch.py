@@ -1,11 +1,13 @@
 import math
+import subprocess
+import sys
 
 import mlx.core as mx
 import pytest
 
 from devtools.metalsim import CompileError
 from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, hyper_connect
+from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, Streams, hyper_connect
 from mlx_hyds.ops.route import Route, Routing, route
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.agreement import disagreement
@@ -13,8 +15,7 @@ from mlx_hyds.ops.runtime.dispatch import (
     KernelWarning,
     forget_verdicts,
     plain,
-    prefer_definitions,
-    preferring_definitions,
+    read_kernel_mode,
     recording,
 )
 from mlx_hyds.ops.runtime.samples import Draw
@@ -68,11 +69,11 @@ def test_on_neither_checks_nor_falls_back(metal, monkeypatch, tmp_path):
         mx.eval(choose())
 
 
-def test_off_and_plain_launch_nothing(metal, monkeypatch):
-    with plain(), plain(False):
+def test_plain_launches_nothing(metal):
+    with plain(), plain(when=False):
         assert launches(metal) == 0
-    monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
-    assert launches(metal) == 0
+    with plain(when=False):
+        assert launches(metal) == 1
 
 
 def test_a_check_leaves_no_trace_in_recordings_or_random_numbers(unchecked_mac):
@@ -88,16 +89,101 @@ def test_a_check_leaves_no_trace_in_recordings_or_random_numbers(unchecked_mac):
     assert unchecked_mac.launches["experts_down"] > 1
 
 
-def test_a_definition_can_be_preferred_for_a_while_or_for_good(unchecked_mac):
-    choose()
-    with preferring_definitions(["route"]):
+def test_the_setting_is_read_at_load_and_not_by_ops(metal, monkeypatch):
+    assert launches(metal) == 1
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
+    assert launches(metal) == 1
+    read_kernel_mode()
+    assert launches(metal) == 0
+
+
+def test_the_compilers_message_is_shown_and_kept(unchecked_mac, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError(
+            "[metal::Device] Unable to build metal library from source\n"
+            "program_source:9:3: error: no such thing\n"
+        )
+
+    with monkeypatch.context() as patch, pytest.warns(KernelWarning, match="no such thing"):
+        patch.setattr(Route, "__call__", refuse)
+        choose()
+    forget_verdicts()
+    with pytest.warns(KernelWarning, match="no such thing"):
         assert launches(unchecked_mac) == 0
-    assert launches(unchecked_mac) == 1
-    prefer_definitions(["route"])
-    assert verdicts.slower_ops() == {"route"}
-    assert launches(unchecked_mac) == 0
-    with preferring_definitions([]):
-        assert launches(unchecked_mac) == 1
+
+
+def test_a_kernel_that_killed_a_process_is_not_launched_again(unchecked_mac, monkeypatch):
+    """The mark is read while its maker lives, after Ctrl-C, and after a kill."""
+    launcher = route.launcher_for(mx.zeros((1, 3, 8)), RULE, bias=mx.zeros(8))
+    name = f"route-{launcher.digest}"
+
+    def interrupted(*_, **__):
+        (mark,) = verdicts.folder().iterdir()
+        assert mark.name.startswith(name) and verdicts.read(name) == ""
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Route, "__call__", interrupted)
+        choose()
+    assert not list(verdicts.folder().iterdir())
+
+    program = (
+        "import os, sys, pathlib; from mlx_hyds.ops.runtime import verdicts\n"
+        "verdicts.folder = lambda: pathlib.Path(sys.argv[1])\n"
+        "with verdicts.marked(sys.argv[2]): os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, verdicts.folder(), name]).returncode == -9
+    with pytest.warns(KernelWarning, match="hung or was killed"):
+        assert launches(unchecked_mac) == 0
+    assert route.check(launcher) == verdicts.PASSED == verdicts.read(name)  # as `doctor` does
+
+
+def connect(rows):
+    draw, rule = Draw(), Mixing(1e-6, 1e-6)
+    streams = Streams(draw.normal([1, rows, 2, 64]), draw.normal([1, rows, 2]))
+    streams = streams.add(draw.normal([1, rows, 64]))
+    return hyper_connect(streams, draw.normal([2, 128]), mx.zeros(2), mx.ones(1), rule, None)[0]
+
+
+@pytest.fixture
+def only_long_samples(monkeypatch):
+    """They never pass `post` in the `constant` address space, as a call of one row does."""
+    samples = HyperConnect.samples
+    monkeypatch.setattr(HyperConnect, "samples", lambda *args: list(samples(*args))[-1:])
+
+
+def test_a_pipeline_that_no_sample_reaches_is_checked_once(unchecked_mac, only_long_samples):
+    connect(9)
+    assert [launches(unchecked_mac, lambda: connect(1)) for _ in range(2)] == [4, 2]
+    forget_verdicts()
+    assert launches(unchecked_mac, lambda: connect(1)) == 2
+
+
+def test_a_fault_in_one_address_space_is_found(
+    unchecked_mac, only_long_samples, monkeypatch, tmp_path
+):
+    fault = "const float added", "const device float* weights = post; const float added"
+    plant(monkeypatch, tmp_path, "hyper_mix.metal", *fault)
+    connect(9)
+    assert launches(unchecked_mac, lambda: connect(9)) == 2
+    with pytest.warns(KernelWarning, match="hyper_connect"):
+        actual = connect(1)
+    with plain():
+        assert mx.array_equal(actual, connect(1))
+
+
+def test_an_unchecked_pipeline_is_left_out_of_a_users_trace(unchecked_mac, only_long_samples):
+    connect(9)
+    fn, rule = Draw().normal([2, 128]), Mixing(1e-6, 1e-6)
+
+    def step(values):
+        streams = Streams(values, mx.ones((1, 1, 2)), None, values[:, :, 0])
+        return hyper_connect(streams, fn, mx.zeros(2), mx.ones(1), rule, None)[0]
+
+    before = len(unchecked_mac.log)
+    mx.export_function(lambda _: None, step, mx.ones((1, 1, 2, 64)))
+    assert len(unchecked_mac.log) == before
+    assert launches(unchecked_mac, lambda: connect(9)) == 2
 
 
 def test_kernels_run_without_a_writable_home(unchecked_mac, tmp_path):

@@ -1,5 +1,4 @@
 import json
-import os
 
 import mlx.core as mx
 import pytest
@@ -9,13 +8,11 @@ from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.errors import InputError
-from mlx_hyds.models.budget import cached_values_read
 from mlx_hyds.ops.attend import attend, gather_keys
 from mlx_hyds.ops.index_scores import index_scores
-from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.dispatch import prefer_definitions, recording
+from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.tools import synthetic
-from mlx_hyds.tools.bench import bench, contest, traffic
+from mlx_hyds.tools.bench import bench, traffic
 
 pytestmark = pytest.mark.usefixtures("little_traffic")
 
@@ -66,7 +63,7 @@ def test_cached_values_are_those_that_a_step_sees(model_type, context):
             seen += sum((part.index >= 0).sum().item() for part in keys) * args[0].shape[-1]
         elif op is index_scores:
             seen += mx.isfinite(result).sum().item() * args[0].shape[-1]
-    assert cached_values_read(model.config, context) == seen
+    assert model.config.cached_values_read(context) == seen
 
 
 def test_a_token_reads_its_own_experts_and_neither_table_nor_drafter():
@@ -80,36 +77,11 @@ def test_a_token_reads_its_own_experts_and_neither_table_nor_drafter():
     assert read(vocab_size=321) - usual == row
 
 
-def test_a_slow_kernel_is_turned_off_and_can_win_its_place_back(unchecked_mac, monkeypatch):
-    monkeypatch.setattr(contest, "ROUNDS", 1)
-    model = tiny_model("hy_v4", num_hidden_layers=1, indexer_types=["full"])
-    prefer_definitions(["compress_kv", "attend"])
-
-    with recording() as calls:
-
-        def clock():
-            """An op takes a second. Attention's kernels save most of that, and top-k's lose."""
-            launches = unchecked_mac.launches
-            clock.reads += 1
-            return (
-                len(calls) + clock.reads + 5 * launches["top_k"] - 0.9 * launches["attend_decode"]
-            )
-
-        clock.reads = 0
-        report = bench(model, contexts=[30], tokens=2, clock=clock)
-    assert [entry.op for entry in report.contests if not entry.kept] == ["top_k"]
-    assert verdicts.slower_ops() == {"compress_kv", "top_k"}  # Hy4 says nothing of the first
-    unchecked_mac.launches.clear()
-    model(random_tokens(20))
-    assert "attend_prefill" in unchecked_mac.launches
-    assert "top_k" not in unchecked_mac.launches
-
-
 def test_tables(folder, capsys, monkeypatch):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     assert main(["bench", "--model", folder, "--contexts", "9", "--tokens", "1", "--no-tune"]) == 0
     text = capsys.readouterr().out
-    for part in ("Decode tok/s", "Peak GB", "not timed on and off (--no-tune)", "none were made"):
+    for part in ("Decode tok/s", "Peak GB", "none were made"):
         assert part in text
 
 
@@ -131,7 +103,7 @@ def test_json_with_drafts(folder, capsys, monkeypatch):
     assert (drafts["tokens"], drafts["acceptance"]) == (16, 1)
     assert drafts["tokens_per_pass"] > 2
     assert drafts["gain"] == pytest.approx(drafts["drafted"] / drafts["plain"])
-    assert os.environ["MLX_HYDS_DRAFT"] == "2"
+    assert model.draft_depth == 2
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)

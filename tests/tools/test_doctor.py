@@ -4,7 +4,7 @@ import pytest
 import mlx_hyds
 from devtools.graphcount.ours import hollow_conversion
 from devtools.releases import load, small_release, sparse_release
-from devtools.tiny import random_tokens
+from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.models.self_check import launchers_of
 from mlx_hyds.ops.runtime import verdicts
@@ -12,6 +12,8 @@ from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, p
 from mlx_hyds.tools import doctor
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
 from tests.ops.planting import plant
+
+ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
 
 @pytest.fixture(scope="module")
@@ -26,22 +28,25 @@ def digests(model):
     return {launcher.digest for _, launcher in launchers_of(model)}
 
 
-def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeypatch):
+def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeypatch, capsys):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     model = load(folder)
     stored = {path.name: path.read_text() for path in verdicts.folder().iterdir()}
     assert set(stored.values()) == {verdicts.PASSED}
-    assert {name.partition("-")[0] for name in stored} == set(OPS)
+    assert {name.partition("-")[0] for name in stored} == {"pipeline", *OPS}
+    assert "checking" in capsys.readouterr().err
 
     cache = model.make_cache()
     for length in (40, 1, 3, 7):
         mx.eval(model(random_tokens(length), cache))
-    assert {path.name for path in verdicts.folder().iterdir()} == set(stored)
+    new = {path.name for path in verdicts.folder().iterdir()} - set(stored)
+    assert all(name.startswith("pipeline") for name in new)
 
     forget_verdicts()
     before = len(unchecked_mac.log)
     load(folder)
     assert len(unchecked_mac.log) == before
+    assert not capsys.readouterr().err
 
 
 def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
@@ -82,9 +87,10 @@ def test_without_a_model_all_three_releases_are_checked(unchecked_mac, monkeypat
         "launchers_of",
         lambda model: [pair for pair in launchers_of(model) if pair[0].name == "route"],
     )
+    monkeypatch.setattr(doctor, "runnable_model", lambda _: tiny_model("hy_v4", **ONE_LAYER))
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
-    assert "hook: active" in output
+    assert "hook: active" in output and "ok   tracing: " in output
     assert all(f"ok   {name} route: " in output for name in CONFIGS)
 
 

@@ -1,19 +1,22 @@
-"""Chooses between an op's plain definition and its Metal kernel."""
+"""Chooses what runs an op: one variant of its Metal kernel, or its plain definition."""
 
 import functools
+import textwrap
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import mlx.core as mx
 
 from mlx_hyds import settings
 from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.agreement import disagreement
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Variant
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.checker import Checker, UncheckedPipeline, gated
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
+from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,160 +32,187 @@ class Call(NamedTuple):
 
 
 class KernelWarning(UserWarning):
-    """A kernel failed its self-check, and its definition runs instead."""
+    """A kernel failed its self-check, and something slower runs instead."""
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What takes the place of this Mac's own choice of variants."""
+
+    off: bool = False  # no kernels at all
+    winners: Mapping[str, str] | None = None  # instead of the stored ones
+    refused: frozenset[tuple[str, str]] = frozenset()  # names of an op and a variant never to run
+    forced: Mapping[str, Hashable] = field(default_factory=dict)  # see `forcing`
 
 
 OPS: dict[str, "Op"] = {}  # those that have kernels
 
-_mode: ContextVar[str | None] = ContextVar("mode", default=None)
+_plain: ContextVar[bool] = ContextVar("plain", default=False)
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
-_preferred: ContextVar[frozenset[str] | None] = ContextVar("preferred", default=None)
-_forced: dict[str, Hashable] = {}
-_epoch = 0
+_setting = functools.cache(settings.kernel_mode)
+_overrides = Overrides()
+_epoch = 0  # counts the times that ops may have changed their choices
 
 
 def kernel_mode() -> str:
     """MLX_HYDS_KERNELS, or `off` inside `plain`, without Metal, or with MLX moved to the CPU."""
-    if fixed := _mode.get():
-        return fixed
-    mode = settings.kernel_mode()
-    moved = mx.is_available(mx.gpu) and mx.default_device() != mx.gpu
-    return mode if mx.metal.is_available() and not moved else "off"
+    if _plain.get() or _overrides.off or not mx.metal.is_available():
+        return "off"
+    return "off" if mx.default_device() != mx.gpu and mx.is_available(mx.gpu) else _setting()
+
+
+def read_kernel_mode() -> None:
+    """Reads MLX_HYDS_KERNELS for the whole process. Loading a model does this."""
+    _setting.cache_clear()
+    _setting()
 
 
 class Op(Generic[P, R]):
     """Decorates a plain definition, which is the specification, the CPU and the training path."""
 
+    _kind: type[Launcher]
+
     def __init__(self, definition: Callable[P, R]) -> None:
         self.definition, self.name = definition, definition.__name__
         functools.update_wrapper(self, definition)
-        self._kind: type[Launcher] | None = None
+        self.key: Callable[..., Key | None] = lambda *args, **kwargs: None
         self._launchers: dict[tuple[Key, str], Launcher] = {}
-        self._chosen: dict[tuple[Key, str], Launcher | None] = {}
-        self._checked: dict[str, str] = {}  # by digest, since not every verdict gets stored
-        self._warned = False
+        self.forget()
 
     def launcher(self, kind: L) -> L:
         """Decorates the class that runs this op on Metal."""
-        self._kind = kind
+        self._kind, self.key = kind, kind.key
         OPS[self.name] = self
         return kind
 
+    def forget(self) -> None:
+        """Makes the next calls consult the stored verdicts and winners again."""
+        self.checker = Checker(self.name)
+        self._chosen: dict[tuple[Key, str], Launcher | None] = {}
+        self._warned = False
+
+    def withdraw(self) -> None:
+        """Runs the definition from now on in this process, whatever the verdicts say."""
+        self.key = lambda *args, **kwargs: None
+        _choose_again()
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        run: Callable[..., R] = self.definition
-        mode = _mode.get() or kernel_mode()
-        if mode != "off" and self._kind and (key := self._kind.key(*args, **kwargs)) is not None:
-            try:
-                run = self._chosen[key, mode] or run
-            except KeyError:
-                run = self._chosen.setdefault((key, mode), self._choose(key, mode)) or run
-        result = run(*args, **kwargs)
+        launcher, mode = None, kernel_mode()
+        if mode != "off" and (key := self.key(*args, **kwargs)) is not None:
+            launcher = self.choose(key, mode)
+        if launcher is None:
+            result = self.definition(*args, **kwargs)
+        elif mode == "on":
+            result = launcher(*args, **kwargs)
+        else:
+            result = self._run_checked(launcher, Sample(*args, **kwargs))
         if (calls := _calls.get()) is not None:
             calls.append(Call(self, args, kwargs, result))
         return result
 
-    def launcher_for(self, *args: P.args, **kwargs: P.kwargs) -> Launcher | None:
-        """The launcher that serves this call when nothing is checked, as in the mode `on`."""
-        key = self._kind.key(*args, **kwargs) if self._kind else None
-        return None if key is None else self._choose(key, "on")
+    def race(self, key: Key) -> Race:
+        """The variants for calls with this key, under a name that no other op's race has."""
+        name, variants = self._kind.race(*key)
+        return Race(f"{self.name} {name}".strip(), variants)
 
-    def launchers_for(self, *args: P.args, **kwargs: P.kwargs) -> list[Launcher]:
-        """A launcher for each variant that can serve this call."""
-        if self._kind is None or (key := self._kind.key(*args, **kwargs)) is None:
-            return []
-        variants = self._kind.race(*key).variants
-        return [self._plan(key, variant) for variant in variants if variant is not PLAIN]
-
-    def check(self, launcher: Launcher) -> str:
-        """Compares a launcher with the definition, and returns the verdict.
-
-        It is stored unless it is an error, which may say no more than that memory was short.
-        """
-        try:
-            verdict = lasting = self._first_fault(launcher) or verdicts.PASSED
-        except Exception as error:  # whatever Apple's compiler or the GPU objects to
-            verdict, lasting = f"it does not run: {error}", ""
-        verdicts.write(f"{self.name}-{launcher.digest}", lasting)
-        self._checked[launcher.digest] = verdict
-        return verdict
-
-    def trusts(self, launcher: Launcher) -> bool:
-        """Whether `auto` runs this launcher. Checks it first, if this Mac never has."""
-        preferred = _preferred.get()
-        if self.name in (verdicts.slower_ops() if preferred is None else preferred):
-            return False
-        known = self._checked.get(launcher.digest)
-        verdict = known or verdicts.read(f"{self.name}-{launcher.digest}") or self.check(launcher)
-        if verdict != verdicts.PASSED and not self._warned and not launcher.variant.optional:
-            self._warned = True
-            warnings.warn(
-                f"mlx_hyds runs {self.name} in plain MLX, which is slower, because its Metal "
-                f"kernel failed the self-check ({verdict.splitlines()[0]}). See `mlx_hyds doctor`.",
-                KernelWarning,
-                stacklevel=2,
-            )
-        return verdict == verdicts.PASSED
-
-    def withdraw(self) -> None:
-        """Runs the definition from now on in this process, whatever the verdicts say."""
-        self._kind = None
-        forget_verdicts()
-
-    def forget(self) -> None:
-        """Makes the next calls consult the stored verdicts again."""
-        self._chosen.clear()
-        self._checked.clear()
-        self._warned = False
-
-    def _plan(self, key: Key, variant: Variant) -> Launcher:
+    def plan(self, key: Key, variant: Variant) -> Launcher:
+        """The launcher of one variant for calls with this key, checked or not."""
         if (key, variant.name) not in self._launchers:
-            assert self._kind is not None
             launcher = self._launchers[key, variant.name] = self._kind(*key, **variant.options)
             launcher.variant = variant
         return self._launchers[key, variant.name]
 
-    def _choose(self, key: Key, mode: str) -> Launcher | None:
-        assert self._kind is not None
-        variants = self._kind.race(*key).variants
-        forced = [v for v in variants if _forced and _forced.items() <= v.options.items()]
-        for variant in forced or variants:
-            if variant is PLAIN:
-                break
-            if mode == "on" and (forced or not variant.optional):
-                return self._plan(key, variant)
-            if mode == "auto" and self.trusts(launcher := self._plan(key, variant)):
-                return launcher
-        return None
+    def candidates(self, key: Key, mode: str) -> Iterator[Launcher]:
+        """The launchers to try before the definition: the winner, then the declared order.
 
-    def _first_fault(self, launcher: Launcher) -> str | None:
-        compared = False
+        The mode `on` checks nothing, so it passes over optional variants and stored winners.
+        """
+        name, variants = self.race(key)
+        winners, wanted = _overrides.winners, _overrides.forced
+        if winners is None:
+            winners = verdicts.winners() if mode == "auto" else {}
+        forced = [each for each in variants if wanted and wanted.items() <= each.options.items()]
+        for variant in forced or sorted(variants, key=lambda each: each.name != winners.get(name)):
+            if variant is PLAIN:
+                return
+            risky = mode == "on" and variant.optional and not forced
+            if not risky and (self.name, variant.name) not in _overrides.refused:
+                yield self.plan(key, variant)
+
+    def choose(self, key: Key, mode: str) -> Launcher | None:
+        """The launcher that runs calls with this key, or None for the definition."""
+        try:
+            return self._chosen[key, mode]
+        except KeyError:
+            trusted = (x for x in self.candidates(key, mode) if mode == "on" or self.trusts(x))
+        return self._chosen.setdefault((key, mode), next(trusted, None))
+
+    def launcher_for(self, *args: P.args, **kwargs: P.kwargs) -> Launcher | None:
+        """The launcher that serves this call when nothing is checked, as in the mode `on`."""
+        key = self.key(*args, **kwargs)
+        return None if key is None else self.choose(key, "on")
+
+    def launchers_for(self, *args: P.args, **kwargs: P.kwargs) -> list[Launcher]:
+        """A launcher for each variant that can serve this call."""
+        if (key := self.key(*args, **kwargs)) is None:
+            return []
+        return [self.plan(key, each) for each in self.race(key).variants if each is not PLAIN]
+
+    def check(self, launcher: Launcher) -> str:
+        """Compares a launcher with the definition on its samples, and returns the verdict."""
         with plain(), recording():  # the samples are no part of anyone's recording
-            for sample in launcher.samples(Draw()):
-                twins = self.launchers_for(*sample.args, **sample.kwargs)
-                named = (twin for twin in twins if twin.variant.name == launcher.variant.name)
-                if (twin := next(named, None)) is None or twin.digest != launcher.digest:
-                    continue  # it would test some other instance
-                actual = twin(*sample.args, **sample.kwargs)
-                if fault := disagreement(actual, self.definition(*sample.args, **sample.kwargs)):
-                    return fault
-                compared = True
-        return None if compared else "none of its samples reaches it"
+            return self.checker.check_samples(launcher, self._trials(launcher))
+
+    def trusts(self, launcher: Launcher) -> bool:
+        """Whether `auto` may run this launcher. Checks it first, if this Mac never has."""
+        verdict = self.checker.verdict(launcher) or self.check(launcher)
+        if verdict == verdicts.PASSED:
+            return True
+        if not self._warned and (not launcher.variant.optional or verdict == verdicts.DIED):
+            self._warned = True
+            warnings.warn(
+                f"mlx_hyds runs {self.name} in a slower way, because a Metal kernel failed the "
+                f"self-check (`mlx_hyds doctor` tries it again): {textwrap.shorten(verdict, 1000)}",
+                KernelWarning,
+                stacklevel=2,
+            )
+        return False
+
+    def _trials(self, launcher: Launcher) -> Iterator[tuple[Launcher, Sample, R]]:
+        for sample in launcher.samples(Draw()):
+            for twin in self.launchers_for(*sample.args, **sample.kwargs):
+                if (twin.digest, twin.variant.name) == (launcher.digest, launcher.variant.name):
+                    yield twin, sample, self.definition(*sample.args, **sample.kwargs)
+
+    def _run_checked(self, launcher: Launcher, call: Sample) -> R:
+        """Launches, after a comparison on this very call if it needs a new pipeline."""
+        try:
+            return gated(self.checker.require_checked, launcher, call)
+        except UncheckedPipeline:
+            pass
+        with plain(), recording():
+            expected = self.definition(*call.args, **call.kwargs)
+        try:
+            mx.eval(arrays_in(expected))
+        except ValueError:  # inside the caller's `mx.compile`, arrays have no values to compare
+            return expected
+        with recording():
+            if self.checker.check_call(launcher, call, expected) != verdicts.PASSED:
+                _choose_again()
+            return self(*call.args, **call.kwargs)
 
 
 class plain:
-    """Runs every op by its definition. Kernels have no gradients, so training needs this.
+    """Runs every op by its definition, `when` asked. Kernels have no gradients: training must."""
 
-    With `wanted` false it only fixes the mode, which spares each op a look at the environment.
-    """
-
-    def __init__(self, wanted: bool = True) -> None:
-        self._wanted = wanted
+    def __init__(self, when: bool = True) -> None:
+        self._when = when
 
     def __enter__(self) -> None:
-        self._token = _mode.set("off" if self._wanted else kernel_mode())
+        self._token = _plain.set(self._when or _plain.get())
 
     def __exit__(self, *error: object) -> None:
-        _mode.reset(self._token)
+        _plain.reset(self._token)
 
 
 @contextmanager
@@ -196,35 +226,22 @@ def recording() -> Iterator[list[Call]]:
         _calls.reset(token)
 
 
+def override(overrides: Overrides) -> Overrides:
+    """Replaces the process's overrides, and returns those that it had."""
+    global _overrides
+    before, _overrides = _overrides, overrides
+    _choose_again()
+    return before
+
+
 @contextmanager
 def forcing(**options: Hashable) -> Iterator[None]:
     """Runs the variants that have these options, in every race that has any."""
-    global _forced
-    outer, _forced = _forced, options
-    forget_verdicts()
+    before = override(replace(_overrides, forced=options))
     try:
         yield
     finally:
-        _forced = outer
-        forget_verdicts()
-
-
-@contextmanager
-def preferring_definitions(names: Iterable[str]) -> Iterator[None]:
-    """In `auto`, runs these ops by their definitions, instead of those that are stored."""
-    token = _preferred.set(frozenset(names))
-    forget_verdicts()
-    try:
-        yield
-    finally:
-        _preferred.reset(token)
-        forget_verdicts()
-
-
-def prefer_definitions(names: Iterable[str]) -> None:
-    """Stores, for this Mac, the ops that `auto` is to run by their definitions."""
-    verdicts.store_slower_ops(names)
-    forget_verdicts()
+        override(before)
 
 
 def kernel_choice() -> Hashable | None:
@@ -237,7 +254,14 @@ def kernel_choice() -> Hashable | None:
 
 
 def forget_verdicts() -> None:
+    """Makes every op read the stored verdicts and winners again, as a new process would."""
+    for op in OPS.values():
+        op.forget()
+    _choose_again()
+
+
+def _choose_again() -> None:
     global _epoch
     _epoch += 1
     for op in OPS.values():
-        op.forget()
+        op._chosen.clear()

@@ -7,7 +7,8 @@ kernel's body. MLX writes the signature. The helpers and the body see the consta
 import hashlib
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _PACKAGE = Path(__file__).parents[2]
 SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
 
 LANES = 32
+MAX_THREADS = 384  # in a threadgroup: M1 and M2 allow more only to kernels with few registers
 MIN_ON_DEVICE = 8  # MLX passes an input of fewer elements in the `constant` address space
 TYPE_NAMES = {
     mx.float32: "float",
@@ -29,6 +31,11 @@ TYPE_NAMES = {
 
 Constant = bool | int | float | str | mx.Dtype
 Shape = tuple[int, ...]
+# Each input's type, and whether it is `constant`. MLX compiles a pipeline for each signature.
+Signature = tuple[tuple[mx.Dtype, bool], ...]
+
+# Sees each launch first, and may stop it by raising. The self-check sets it.
+gate: ContextVar[Callable[["Kernel", Signature], None] | None] = ContextVar("gate", default=None)
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.M)
 
@@ -72,6 +79,8 @@ class Kernel:
         threads: int,
     ) -> list[mx.array]:
         """Launches a grid of `groups` threadgroups, each a line of `threads` threads."""
+        if guard := gate.get():
+            guard(self, (*[(x.dtype, x.size < MIN_ON_DEVICE) for x in inputs],))
         return self._function(
             inputs=inputs,
             output_shapes=shapes,

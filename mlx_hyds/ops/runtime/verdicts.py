@@ -1,21 +1,27 @@
-"""What this Mac has shown about our kernels: which are right, and which are not worth running.
+"""What this Mac has shown about our kernels: which are right, and which are fastest.
 
 Each fact is a small file, so that several processes can check at once. The folder is named for
-the chip, the OS and MLX, and starts empty when any of them changes.
+the chip, the OS and MLX, and starts empty when any of them changes. Without a writable home
+nothing is kept, and the checks run again at the next load.
 """
 
+import fcntl
+import json
 import os
 import platform
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import mlx.core as mx
 
-VERSION = 1
+from mlx_hyds.atomic import atomic_write
+
+VERSION = 2
 PASSED = "passed"
-_SLOWER = "slower-than-plain"
+DIED = "a process hung or was killed during its first launch"
+_MARK, _WINNERS = ".launching", "winners.json"
 
 
 def machine() -> str:
@@ -30,6 +36,10 @@ def folder() -> Path:
 
 def read(name: str) -> str:
     """`PASSED`, the reason for a failure, or nothing if `name` has not been checked."""
+    with suppress(OSError), open(folder() / (name + _MARK), "rb") as mark:
+        fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its maker lives
+        if mark.read():
+            return DIED
     try:
         return (folder() / name).read_text("utf-8", errors="replace")
     except OSError:
@@ -37,18 +47,44 @@ def read(name: str) -> str:
 
 
 def write(name: str, verdict: str) -> None:
-    path = folder() / name
-    with suppress(OSError):  # without a writable home, the check runs again at the next load
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(verdict, "utf-8")
-        draft.replace(path)
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder() / name) as stream:
+            stream.write(verdict.encode())
 
 
-def slower_ops() -> frozenset[str]:
-    """The ops that run by their definitions here, because that was measured to be faster."""
-    return frozenset(read(_SLOWER).split())
+@contextmanager
+def marked(name: str) -> Iterator[None]:
+    """Leaves the verdict `DIED` on `name` if the process ends inside the block.
+
+    A kernel that hangs or aborts would otherwise do so at every load. The mark is a locked file
+    with something in it, and the system drops the lock when the process ends.
+    """
+    path = folder() / (name + _MARK)
+
+    def erase() -> None:
+        with suppress(OSError):
+            mark.truncate(0)  # for a reader that has it open
+            path.unlink()
+
+    with ExitStack() as stack:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            mark = stack.enter_context(open(path, "ab", buffering=0))
+            stack.callback(erase)
+            fcntl.flock(mark, fcntl.LOCK_SH)
+            mark.write(b"%d\n" % os.getpid())
+            os.fsync(mark.fileno())  # a stuck GPU may take the whole Mac with it
+        yield
 
 
-def store_slower_ops(names: Iterable[str]) -> None:
-    write(_SLOWER, "\n".join(sorted(names)))
+def winners() -> dict[str, str]:
+    """For each race in which the default lost here, the name of the variant that won."""
+    with suppress(ValueError):
+        if isinstance(stored := json.loads(read(_WINNERS)), dict):
+            return stored
+    return {}
+
+
+def store_winners(names: Mapping[str, str]) -> None:
+    write(_WINNERS, json.dumps(names, indent=1, sort_keys=True))

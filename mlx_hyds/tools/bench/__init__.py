@@ -13,8 +13,7 @@ from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.plugin.room import Room, unweighed
-from mlx_hyds.tools.bench import contest, traffic
-from mlx_hyds.tools.bench.contest import Contest
+from mlx_hyds.tools.bench import traffic
 from mlx_hyds.tools.bench.drafts import Drafts, measure_drafts, without_drafts
 from mlx_hyds.tools.bench.timing import Clock, Stopwatch
 
@@ -39,7 +38,6 @@ class Report:
     kernel_mode: str
     bandwidth: float  # bytes a second
     speeds: list[Speed] = field(default_factory=list)
-    contests: list[Contest] = field(default_factory=list)
     drafts: Drafts | None = None
 
 
@@ -70,11 +68,9 @@ def bench(
     with wired_limit(unweighed(model), [generation_stream]):
         announce("memory bandwidth")
         report = Report(verdicts.machine(), kernel_mode(), traffic.bandwidth(clock))
-        with without_drafts():
+        with without_drafts(model):
             announce("warming up")
             watch.turn(model.make_cache(), min(WARM_UP_TOKENS, contexts[0]), 1)
-            if tune and report.kernel_mode == "auto":
-                report.contests = contest.tune(watch, contexts[-1], tokens, announce)
             cache = model.make_cache()
             for context in contexts:
                 announce(f"context of {context:,}")

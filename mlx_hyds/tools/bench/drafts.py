@@ -1,6 +1,5 @@
 """What drafting gains on a real reply."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,15 +27,12 @@ class Drafts:
 
 
 @contextmanager
-def without_drafts() -> Iterator[None]:
-    before = os.environ.get("MLX_HYDS_DRAFT")
-    os.environ["MLX_HYDS_DRAFT"] = "0"
+def without_drafts(model: Model) -> Iterator[None]:
+    depth, model.draft_depth = model.draft_depth, 0
     try:
         yield
     finally:
-        del os.environ["MLX_HYDS_DRAFT"]
-        if before is not None:
-            os.environ["MLX_HYDS_DRAFT"] = before
+        model.draft_depth = depth
 
 
 def measure_drafts(model: Model, tokenizer: Any, tokens: int, clock: Clock) -> Drafts | None:
@@ -51,7 +47,7 @@ def measure_drafts(model: Model, tokenizer: Any, tokens: int, clock: Clock) -> D
         steps = stream_generate(unweighed(model), tokenizer, prompt, tokens, prompt_cache=cache)
         return [clock() for _ in steps]
 
-    with without_drafts():
+    with without_drafts(model):
         plain = reply()
     reply()  # compiles the verify kernels, and lets `auto` find its depth
     model.drafting.take_stats()

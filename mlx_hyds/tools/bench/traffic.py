@@ -3,7 +3,6 @@
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_hyds.models.budget import cached_values_read
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.tools.bench.timing import Clock
 
@@ -30,7 +29,7 @@ def bytes_per_token(model: Model, context: int) -> int:
     config, trunk = model.config, model.model
     head = trunk.embed_tokens if config.tie_word_embeddings else model.lm_head
     used = [part.parameters() for part in (*trunk.layers, trunk.hc_head, trunk.norm, head)]
-    total = cached_values_read(config, context) * trunk.norm.weight.itemsize
+    total = config.cached_values_read(context) * trunk.norm.weight.itemsize
     for name, array in dict(tree_flatten(used)).items():
         if ".switch_mlp." in name:
             total += array.nbytes // len(array) * config.num_experts_per_tok
