@@ -89,12 +89,12 @@ def test_a_check_leaves_no_trace_in_recordings_or_random_numbers(unchecked_mac):
     assert unchecked_mac.launches["experts_down"] > 1
 
 
-def test_the_setting_is_read_at_load_and_not_by_ops(metal, monkeypatch):
-    assert launches(metal) == 1
+def test_the_setting_is_read_at_load_and_not_by_ops(unchecked_mac, monkeypatch):
+    choose()
     monkeypatch.setenv("MLX_HYDS_KERNELS", "off")
-    assert launches(metal) == 1
+    assert launches(unchecked_mac) == 1
     read_kernel_mode()
-    assert launches(metal) == 0
+    assert launches(unchecked_mac) == 0
 
 
 def test_the_compilers_message_is_shown_and_kept(unchecked_mac, monkeypatch):
