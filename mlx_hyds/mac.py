@@ -28,7 +28,6 @@ class Mac:
     ram: int
     limit: int
     max_limit: int
-    chip: str = ""
 
     @classmethod
     def with_memory(cls, gib: float) -> Self:
@@ -43,11 +42,10 @@ class Mac:
     def this(cls) -> Self:
         """This machine as it is now. Under MLX_HYDS_MEMORY_GB, or without Metal, nothing rises."""
         ram, limit, device = settings.installed_memory(), settings.memory_limit(), mx.device_info()
-        chip = str(device.get("device_name", ""))
         if limit != device.get("max_recommended_working_set_size"):
-            return cls(ram, min(limit, ram), min(limit, ram), chip)
+            return cls(ram, min(limit, ram), min(limit, ram))
         # A limit that the user has raised even further would be gone after a restart.
-        return cls(ram, limit, cls.with_memory(ram / GIB).max_limit, chip)
+        return cls(ram, limit, cls.with_memory(ram / GIB).max_limit)
 
 
 def wired_limit_command(limit: int) -> str:

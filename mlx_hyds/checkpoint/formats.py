@@ -1,5 +1,6 @@
 """The number formats that MLX stores matrices in, and rows held in one of them."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,10 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Format:
-    """`dtype` is that of the values if the mode is `plain`, and otherwise that of the scales."""
+    """How a matrix is stored. `dtype` is the values' if the mode is `plain`, else the scales'.
+
+    Journals of unfinished conversions hold a hash of its `repr`, which therefore must not change.
+    """
 
     mode: str
     dtype: mx.Dtype
@@ -57,6 +61,7 @@ class Format:
             **({f"{module}.biases": per_group} if self.mode == "affine" else {}),
         }
 
+    @functools.lru_cache(1024)  # noqa: B019 (there are only a few formats to keep alive)
     def nbytes(self, shape: Shape) -> int:
         return sum(dtype.size * math.prod(dims) for dtype, dims in self.arrays("", shape).values())
 

@@ -1,7 +1,6 @@
 """The checkpoint that a model was loaded from, for reading parts of its parameters."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,8 @@ import mlx.core as mx
 
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
-from mlx_hyds.checkpoint.reader import Checkpoint, Pending
+from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
+from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.checkpoint.weights import Weight
 
 SLICE_BYTES = 2**24
@@ -66,18 +66,18 @@ class StoredParameters:
 
     def _slices(self, weight: Weight, cut: Cut) -> Iterator[Packed]:
         most = max(SLICE_BYTES // weight.lossless.nbytes((1, weight.shape[-1])), 1)
-        reading: deque[Pending] = deque()
-        for start, stop in _row_ranges(weight.shape, cut):
-            for first in range(start, stop, most):
-                reading.append(self.checkpoint.start(weight, first, min(first + most, stop)))
-                if len(reading) == SLICES_AHEAD:
-                    yield reading.popleft().result()
-        while reading:
-            yield reading.popleft().result()
+        rows = (1, *weight.shape)[-2]
+        slices = (
+            Slice(weight, first // rows, first, min(first + most, stop))
+            for start, stop in _row_ranges(weight.shape, cut)
+            for first in range(start, stop, most)
+        )
+        for _, pending in read_ahead(self.checkpoint, slices, SLICES_AHEAD * SLICE_BYTES):
+            yield pending.result()
 
 
 def _row_ranges(shape: Shape, cut: Cut) -> list[tuple[int, int]]:
-    """A cut across columns needs every row: its pieces are smaller than what a disk reads."""
+    """The rows to read for a cut. One across columns takes all: a disk reads no less."""
     if cut.axis == len(shape) - 1:
         return [(0, math.prod(shape[:-1]))]
     size, inner = shape[cut.axis], math.prod(shape[cut.axis + 1 : -1])

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 
+from mlx_hyds.tables import render_table
 from mlx_hyds.tools.compare import DEFAULT_TOKENS, Comparison, Estimate, Scores, compare
 
 JSON_VERSION = 1
@@ -56,9 +57,8 @@ def _table(result: Comparison) -> str:
     }
     table = [("", "All positions", "Past the top-k")]
     table += [(name, show(result.all), show(result.past_top_k)) for name, show in rows.items()]
-    lines = [f"{name:<21}  {everywhere:>22}  {past:>22}" for name, everywhere, past in table]
     note = (
         f"Passages of {result.context:,} tokens; the indexer chooses from position "
         f"{result.indexer_reach:,} on. +/- is one standard error."
     )
-    return "\n".join([*lines, "", note])
+    return f"{render_table(table)}\n\n{note}"

@@ -1,5 +1,6 @@
 """The classes of tensor that recipes name and that the plan is shown by."""
 
+import functools
 import re
 
 from mlx_hyds.checkpoint.weights import Weight
@@ -31,9 +32,12 @@ CLASSES: dict[str, tuple[str, ...]] = {
 
 
 def class_of(weight: Weight) -> str:
-    if not weight.quantizable:
-        return FIXED
-    return next(name for name, pattern in _PATTERNS.items() if re.search(pattern, weight.name))
+    return _class_of_matrix(weight.name) if weight.quantizable else FIXED
+
+
+@functools.cache  # --fit makes dozens of plans
+def _class_of_matrix(name: str) -> str:
+    return next(kind for kind, pattern in _PATTERNS.items() if re.search(pattern, name))
 
 
 def layer_of(weight: Weight) -> int | None:

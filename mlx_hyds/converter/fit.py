@@ -46,6 +46,8 @@ def plan_to_fit(source: Source, mac: Mac, dtype: mx.Dtype, context: int | None =
 
 def with_spare_memory_as_context(plan: Plan, mac: Mac) -> Plan:
     """The plan with the longest context that fits, under the present limit if it is long enough."""
+    if plan.streams(mac.max_limit):
+        return _streamed(replace(plan, mac=mac), mac.max_limit)
     spare = budget.usable_bytes(min(mac.limit, mac.max_limit)) - plan.fixed_bytes
     wanted = min(budget.LONG_CONTEXT, plan.source.config.max_position_embeddings)
     if plan.cache_size.max_tokens(spare) < wanted:
@@ -93,19 +95,26 @@ def _filled(plan: Plan, better: Recipe, room: int) -> Plan:
     return _mixed(plan, better, count)
 
 
+def _streamed(plan: Plan, limit: int) -> Plan:
+    context = budget.streaming_context(plan.source.config, budget.usable_bytes(limit))
+    return replace(plan, context=context, streaming_limit=limit)
+
+
 def _best_streamed(start: Plan, mac: Mac, context: int | None) -> Plan:
-    """There is no drafter: a rejected draft would read its experts from the disk for nothing."""
-    config, experts = start.source.config, start.source.config.n_routed_experts
+    """The best recipe that leaves a pool of two waves of experts, under the lower limit if it can.
+
+    It has no drafter: a rejected draft would read its experts from the disk for nothing.
+    """
+    experts = start.source.config.n_routed_experts
     for plan in _rungs(start, STREAMED_LADDER):
         routed = [name for name in plan.formats if budget.is_routed(name)]
         if any(not 0 < plan.formats[name].bits <= MAX_STREAMED_BITS for name in routed):
             continue
         one_expert = 3 * max((plan.sizes[name] for name in routed), default=0) // experts
         for limit in (min(mac.limit, mac.max_limit), mac.max_limit):
-            kept = budget.streaming_context(config, budget.usable_bytes(limit))
-            streamed = replace(plan, context=kept, streaming_limit=limit)
+            streamed = _streamed(plan, limit)
             roomy = streamed.pool_bytes(limit) >= 2 * WAVE * one_expert
-            if roomy and streamed.streams(limit) and kept >= (context or 0):
+            if roomy and streamed.streams(limit) and streamed.context >= (context or 0):
                 return streamed
     least = replace(plan, context=budget.SHORT_CONTEXT).needed_bytes - plan.expert_bytes
     room = budget.usable_bytes(mac.max_limit)

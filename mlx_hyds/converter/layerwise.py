@@ -17,20 +17,19 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mlx_hyds.cache import Step
-from mlx_hyds.converter.slices import Slice, read_ahead, require_sound
-from mlx_hyds.converter.source import Source
+from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
+from mlx_hyds.converter.source import Source, require_sound
 from mlx_hyds.layers.moe import MoE
-from mlx_hyds.models import build
+from mlx_hyds.models import architecture_of, build
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.weights import NAME_TABLES
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.swiglu import swiglu
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EXPERT_ROWS = 8192  # per matmul: a popular expert gets most tokens
-EMBEDDING = "model.embed_tokens."
-COLLAPSE = ("model.hc_head.", "model.norm.")
+EMBEDDING_PREFIX = "model.embed_tokens."
+COLLAPSE_PREFIXES = ("model.hc_head.", "model.norm.")
 
 
 @dataclass
@@ -84,7 +83,7 @@ class DeferredMoE(nn.Module):
 
 
 class Runner:
-    """Call `embed`, then `run_layer` for each layer, then `collapse`."""
+    """Runs a source layer by layer: call `embed`, `run_layer` for each layer, then `collapse`."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -100,7 +99,7 @@ class Runner:
         return network
 
     def _read(self, slices: list[Slice]) -> Iterator[mx.array]:
-        for each, pending in read_ahead(self.source.checkpoint, slices):
+        for each, pending in read_ahead(self.source.checkpoint, slices, READ_AHEAD_BYTES):
             stored = pending.result()
             require_sound(self.source.config, each, stored)
             integers = each.weight.lossless.dtype == mx.int32
@@ -109,7 +108,7 @@ class Runner:
             yield values
 
     def embed(self, passages: list[list[int]]) -> list[Passage]:
-        trunk = self.load(EMBEDDING).model
+        trunk = self.load(EMBEDDING_PREFIX).model
         tokens = [mx.array([ids]) for ids in passages]
         streams = [trunk.spread(trunk.embed(ids)).values for ids in tokens]
         mx.eval(streams)
@@ -118,7 +117,7 @@ class Runner:
     def run_layer(self, index: int, passages: list[Passage]) -> None:
         prefix = f"model.layers.{index}."
         network = self.load(prefix)
-        postponed = self.prepare(network, prefix)
+        deferred = self.prepare(network, prefix)
         outputs = []
         for passage in passages:
             step = Step([0], passage.tokens.shape[1], passage.tokens)
@@ -127,8 +126,8 @@ class Runner:
                 streams, passage.chosen = block(Streams(passage.streams), passage.chosen, step)
             passage.streams = streams.values
             outputs.append(streams)
-            self.evaluate(streams, passage.chosen, [moe.latest_call() for moe in postponed])
-        for moe in postponed:  # it is a block's last branch, so nothing has read its output yet
+            self.evaluate(streams, passage.chosen, [moe.latest_call() for moe in deferred])
+        for moe in deferred:  # it is a block's last branch, so nothing has read its output yet
             outputs = list(map(Streams.add, outputs, self.run_experts(moe)))
         for passage in passages:
             passage.streams = outputs.pop(0).merged()
@@ -136,7 +135,7 @@ class Runner:
 
     def collapse(self, passages: list[Passage]) -> list[mx.array]:
         """Each passage's final hidden state [1, L, D]."""
-        trunk = self.load(*COLLAPSE).model
+        trunk = self.load(*COLLAPSE_PREFIXES).model
         with plain():
             hidden = [trunk.collapse(Streams(passage.streams)) for passage in passages]
         for each in hidden:
@@ -145,9 +144,9 @@ class Runner:
 
     def run_drafter(self, passages: list[Passage], length: int) -> None:
         """Run the drafter over the first `length` positions, for whoever watches it."""
-        prefix = NAME_TABLES[self.source.config.model_type].drafter_prefix
-        network = self.load(prefix, EMBEDDING, *COLLAPSE)
-        postponed, drafter = self.prepare(network, prefix), network.drafter
+        prefix = architecture_of(self.source.config).names.drafter_prefix
+        network = self.load(prefix, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES)
+        deferred, drafter = self.prepare(network, prefix), network.drafter
         assert drafter is not None
         last, inputs = self.source.config.num_hidden_layers - 1, []
         for passage in passages:
@@ -157,24 +156,24 @@ class Runner:
                 features = drafter.features(outputs, network.model.collapse(outputs[last]))
             inputs.append((features, passage.tokens[:, :length]))
         # A stage reads the experts of the one before, so each round gets one stage further.
-        for stage, moe in enumerate(postponed):
+        for stage, moe in enumerate(deferred):
             for features, tokens in inputs:
                 with plain():
                     drafter(features, tokens)
-                for later in postponed[stage + 1 :]:
+                for later in deferred[stage + 1 :]:
                     later.take_calls()
                 self.evaluate(moe.latest_call(), under=f"{prefix}{stage}.")
             moe.answer(self.run_experts(moe))
 
     def prepare(self, network: Network, prefix: str) -> list[DeferredMoE]:
         """Replace each MoE under `prefix`, and return the stand-ins in the order they run."""
-        postponed = []
+        deferred = []
         for path, parent in network.named_modules():
             for key, child in parent.children().items():
                 if isinstance(child, MoE) and f"{path}.".startswith(prefix):
                     parent[key] = DeferredMoE(f"{path}.{key}.switch_mlp", child)
-                    postponed.append(parent[key])
-        return sorted(postponed, key=lambda moe: moe.path)
+                    deferred.append(parent[key])
+        return sorted(deferred, key=lambda moe: moe.path)
 
     def run_experts(self, moe: DeferredMoE) -> list[mx.array]:
         """The output of each call that `moe` has noted."""
@@ -208,14 +207,14 @@ class Runner:
             yield Expert(number, next(matrices), next(matrices), next(matrices), moe.limit)
 
     def evaluate(self, *arrays: object, under: str = "") -> None:
-        """The end of a piece of work, of which only the modules `under` this path count."""
+        """Evaluates `arrays`. A subclass also takes what it saw in the modules `under` a path."""
         mx.eval(arrays)
 
     def expert_ran(self, moe: DeferredMoE, expert: Expert, x: mx.array, hidden: mx.array) -> None:
-        """A hook: the expert took the rows `x`, and its last matrix the rows `hidden`."""
+        """Called with the rows `x` that an expert took, and its down projection's inputs."""
 
     def expert_done(self, moe: DeferredMoE, expert: Expert, x: mx.array, chosen_by: int) -> None:
-        """A hook: so many of the layer's tokens `x` chose the expert."""
+        """Called after an expert, with all the layer's inputs `x` and how many chose it."""
 
 
 @contextlib.contextmanager

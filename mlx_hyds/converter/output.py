@@ -78,7 +78,7 @@ class Output:
         return max(0, total - sum(path.stat().st_blocks * 512 for path in begun))
 
     def lost_shards(self) -> set[str]:
-        """Those that are absent or cut short, whatever the journal says."""
+        """The shards that are absent or cut short, whatever the journal says."""
         paths = {file: self.folder / file for file in self.sizes}
         return {f for f, p in paths.items() if not p.exists() or p.stat().st_size != self.sizes[f]}
 
@@ -103,7 +103,7 @@ class Output:
                     os.close(self._descriptors.popitem()[1])
 
     def begin(self, done: int) -> None:
-        """Continue after `done` slices."""
+        """Open the shards, to continue after `done` slices."""
         self.record(done)
         (self.folder / "config.json").unlink(missing_ok=True)
         for file, header in self.headers.items():
@@ -146,7 +146,7 @@ class Output:
 
 
 def require_disk(needs: list[tuple[Path, int]]) -> None:
-    """Each folder, which need not exist yet, must have room. Some may share a disk."""
+    """Refuse if a folder, which need not exist yet, lacks room. Some may share a disk."""
     totals: dict[int, int] = {}
     for folder, size in needs:
         existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())

@@ -122,6 +122,10 @@ class Plan:
         """The memory that streamed experts would then get. It is negative if nothing is left."""
         return budget.pool_bytes(self.source.config, self.sizes, budget.usable_bytes(limit))
 
+    def share_held(self, limit: int) -> float:
+        """The share of the routed experts that this pool holds."""
+        return min(max(self.pool_bytes(limit), 0) / self.expert_bytes, 1)
+
     @property
     def portable(self) -> bool:
         """Whether every format is one of MLX's own, which other programs read too."""

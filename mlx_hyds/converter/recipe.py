@@ -16,13 +16,13 @@ from mlx_hyds.paths import user_path
 
 VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
-LARGEST_RECIPE = 2**20
+MAX_RECIPE_BYTES = 2**20
 MODES = ("affine", *FLOAT_MODES, "keep", "plain")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`keep` is the source's format and `plain` is unquantized. Sizes default as in mlx-lm."""
+    """A format for some classes of tensor. `keep` is the source's and `plain` is unquantized."""
 
     tensors: tuple[str, ...]
     mode: str = "affine"
@@ -65,7 +65,7 @@ class Rule:
         return any(tensor_class in CLASSES[name] for name in self.tensors)
 
     def format(self, dtype: mx.Dtype) -> Format | None:
-        """None means to keep what the source has."""
+        """The format to make, or None to keep the source's. Sizes default as in mlx-lm."""
         if self.mode == "affine":
             return Format("affine", dtype, self.bits or 4, self.group_size or 64)
         if self.mode in FLOAT_MODES:
@@ -75,7 +75,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The last rule that covers a tensor decides. A tensor that none covers is kept."""
+    """Rules, of which the last that covers a tensor decides. One that none covers is kept."""
 
     name: str
     description: str
@@ -113,7 +113,7 @@ def load_recipe(name_or_file: str | Path) -> Recipe:
     if not path.is_file():
         raise InputError(f"recipe {str(path)!r} is neither a file nor one of {', '.join(BUILT_IN)}")
     try:
-        if path.stat().st_size > LARGEST_RECIPE:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError("it is too large to be a recipe")
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         _refuse_unknown(table, ("version", "description", "drafter", "rule"))

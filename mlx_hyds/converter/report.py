@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from rich.filesize import decimal
 
+from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
@@ -14,6 +15,9 @@ from mlx_hyds.converter.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
+from mlx_hyds.speed.chip import M3_ULTRA, this_chip
+from mlx_hyds.speed.projection import Projection, Speed
+from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tables import render_table
 
 JSON_VERSION = 1
@@ -92,7 +96,8 @@ def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> st
         "Download": download and decimal(download),
         "Disk": decimal(disk_bytes),
         "Time": _time(plan, passes),
-        "Memory": _memory(plan),
+        "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
+        "Speed": _speed(plan),
         "Mac": _mac(plan),
         "Note": "\n".join(caveats(plan)),
     }
@@ -111,14 +116,32 @@ def wired_limit(plan: Plan) -> int:
 
 
 def streaming_cost(plan: Plan, limit: int) -> str:
-    """What it means to stream this plan's experts under a working set of `limit`."""
-    held = min(max(plan.pool_bytes(limit), 0) / plan.expert_bytes, 1)
-    experts = {name: size for name, size in plan.sizes.items() if budget.is_routed(name)}
-    read = int((1 - held) * budget.bytes_per_token(plan.source.config, experts))
+    """What it costs to stream this plan's experts under a working set of `limit`."""
+    (projection, chip), held = _projection(plan), plan.share_held(limit)
     return (
-        f"{held:.0%} of the experts stay in memory, and a token reads about {decimal(read)} "
-        "from the SSD"
+        f"{held:.0%} of the experts stay in memory and the rest are read from the SSD, for a "
+        f"projected {_rate(projection.streamed(held))} tokens/s on an {chip} instead of "
+        f"{_rate(projection.decode())}"
     )
+
+
+def _projection(plan: Plan) -> tuple[Projection, str]:
+    """The plan's speed on this Mac's chip, or on an M3 Ultra if it is not for this Mac."""
+    here = plan.mac is None or plan.mac.ram == settings.installed_memory()
+    chip = (this_chip() if here else None) or M3_ULTRA
+    parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
+    return Projection(Workload.of(plan.source.config, parameters), chip), chip.name
+
+
+def _rate(speed: Speed) -> str:
+    return f"{speed.tokens_per_second:,.{int(speed.tokens_per_second < 10)}f}"
+
+
+def _speed(plan: Plan) -> str:
+    if plan.streaming_limit is not None:
+        return streaming_cost(plan, plan.streaming_limit)
+    projection, chip = _projection(plan)
+    return f"a projected {_rate(projection.decode())} tokens/s on an {chip}, without drafts"
 
 
 def _labelled(rows: dict) -> str:
@@ -164,13 +187,6 @@ def _time(plan: Plan, passes: int) -> str:
         assumed += ", read twice; the arithmetic of calibration comes on top"
     minutes = math.ceil(passes * _seconds(plan) / 60)
     return f"about {f'{minutes} min' if minutes < 120 else f'{minutes / 60:.1f} h'}, with {assumed}"
-
-
-def _memory(plan: Plan) -> str:
-    text = f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context"
-    if plan.streaming_limit is not None:
-        text += f"\nThe model is too large to hold: {streaming_cost(plan, plan.streaming_limit)}"
-    return text
 
 
 def _mac(plan: Plan) -> str:

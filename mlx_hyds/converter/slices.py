@@ -5,22 +5,19 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 import mlx.core as mx
 
 from mlx_hyds.checkpoint.formats import Packed
-from mlx_hyds.checkpoint.reader import Checkpoint, Pending
+from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.output import Output
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.source import require_sound
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config
-from mlx_hyds.models.weights import require_known_experts
 
 SLICE_WEIGHTS = 2**24  # 64 MB in float32
-READ_AHEAD_BYTES = 256 * 2**20
 WRITES_BEHIND = 4
 RECORD_BYTES = 256 * 2**20  # of source or output: about the most that a crash can cost
 
@@ -28,17 +25,8 @@ RECORD_BYTES = 256 * 2**20  # of source or output: about the most that a crash c
 Importance = Callable[[Weight, int], mx.array | None]
 
 
-@dataclass(frozen=True)
-class Slice:
-    """Rows [start, stop) of a weight. They all belong to its matrix number `matrix`."""
-
-    weight: Weight
-    matrix: int
-    start: int
-    stop: int
-
-
 def cut(weight: Weight) -> Iterator[Slice]:
+    """A weight in slices of at most `SLICE_WEIGHTS`, none of which spans two matrices."""
     *_, rows, width = (1, *weight.shape)
     parts = math.ceil(rows / max(1, SLICE_WEIGHTS // width))
     for matrix in range(weight.rows // rows):
@@ -65,7 +53,7 @@ def write_weights(
     written = sum(map(size, slices[:done]))
     progress(written)
     with _small_buffer_pool(), _Writer(output, done) as writer:
-        for each, pending in read_ahead(plan.source.checkpoint, slices[done:]):
+        for each, pending in read_ahead(plan.source.checkpoint, slices[done:], READ_AHEAD_BYTES):
             rows = _convert(plan, each, pending.result(), importance)
             writer.write(each, rows, max(size(each), pending.nbytes))
             written += size(each)
@@ -74,35 +62,12 @@ def write_weights(
 
 @contextlib.contextmanager
 def _small_buffer_pool() -> Iterator[None]:
-    """With Metal, MLX would otherwise keep freed buffers of every size that it has seen."""
+    """Bounds MLX's buffer cache, which on Metal keeps freed buffers of every size it has seen."""
     limit = mx.set_cache_limit(READ_AHEAD_BYTES)
     try:
         yield
     finally:
         mx.set_cache_limit(limit)
-
-
-def read_ahead(checkpoint: Checkpoint, slices: list[Slice]) -> Iterator[tuple[Slice, Pending]]:
-    begun: deque[tuple[Slice, Pending]] = deque()
-    ahead = 0
-    for each in slices:
-        begun.append((each, checkpoint.start(each.weight, each.start, each.stop)))
-        ahead += begun[-1][1].nbytes
-        while ahead > READ_AHEAD_BYTES:
-            ahead -= begun[0][1].nbytes
-            yield begun.popleft()
-    while begun:
-        yield begun.popleft()
-
-
-def require_sound(config: Config, each: Slice, stored: Packed) -> None:
-    """Refuse rows that no model could run with."""
-    weight, name = each.weight, each.weight.stored_name(each.start)
-    mx.eval(stored.arrays)
-    if not stored.is_finite():
-        inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
-        raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
-    require_known_experts(config, weight, stored)
 
 
 def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:

@@ -37,7 +37,7 @@ def small_files(plan: Plan) -> dict[str, bytes]:
 
 
 def _copy(files: Files, file: str) -> bytes:
-    """The tokenizer's libraries cannot read a byte-order mark."""
+    """A file's bytes, less any byte-order mark, which the tokenizer's libraries cannot read."""
     data = (files.read_small(file) or b"").removeprefix(codecs.BOM_UTF8)
     if file.endswith(".json"):
         parse_json(data, files.describe(file))
@@ -45,7 +45,7 @@ def _copy(files: Files, file: str) -> bytes:
 
 
 def try_it(model: str) -> str:
-    """mlx-lm's own defaults are greedy, and would cut the reply off in mid-reasoning."""
+    """A first command to try. mlx-lm's defaults are greedy, and would stop in mid-reasoning."""
     return f'mlx_lm.generate --model {model} --prompt "Hello" --max-tokens 8192 --temp 1.0'
 
 
@@ -112,7 +112,7 @@ To repeat the conversion, save this as a file and pass it to `mlx_hyds convert -
 
 
 def card_section(title: str, text: str) -> bytes:
-    """To append to the card, for what is known only after the work."""
+    """A section to append to the model card, for what is known only after the work."""
     return f"\n## {title}\n\n{text}\n".encode()
 
 

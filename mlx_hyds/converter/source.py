@@ -5,17 +5,19 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.checkpoint.hub import open_files
+from mlx_hyds.checkpoint.read_ahead import Slice
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, build, read_config
-from mlx_hyds.models.weights import drafter_kind, find_weights
+from mlx_hyds.models.weights import drafter_kind, find_weights, require_known_experts
 
 
 @dataclass(frozen=True)
 class Source:
-    """`checkpoint.read(weights[name], start, stop)` gives any rows of any parameter."""
+    """A checkpoint to convert. `checkpoint.read(weights[name], start, stop)` gives any rows."""
 
     checkpoint: Checkpoint
     raw_config: dict
@@ -29,7 +31,7 @@ class Source:
 
 
 def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source:
-    """Every name, shape and dtype is checked here, before any weight is read."""
+    """Opens a folder or repository, and checks every name, shape and dtype. No weight is read."""
     files = open_files(path_or_repo, revision)
     if (raw_config := files.read_json("config.json")) is None:
         raise InputError(f"{files.describe('config.json')} is missing")
@@ -43,3 +45,13 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
     drafter = drafter_kind(checkpoint.tensors)
     weights = find_weights(build(config, drafter), config, checkpoint.tensors)
     return Source(checkpoint, raw_config, config, drafter, weights)
+
+
+def require_sound(config: Config, each: Slice, stored: Packed) -> None:
+    """Refuse rows that no model could run with."""
+    weight, name = each.weight, each.weight.stored_name(each.start)
+    mx.eval(stored.arrays)
+    if not stored.is_finite():
+        inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
+        raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
+    require_known_experts(config, weight, stored)

@@ -13,16 +13,17 @@ from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import Experts
 from mlx_hyds.offload.residency import Residency
+from mlx_hyds.offload.uncached import read_uncached
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # Prefill needs nearly every expert once. Reading a few at a time keeps it from emptying the pool.
 WAVE = 16
-# A chunk of a prompt says no more about the coming tokens than this many of them do.
+# For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
 MAX_TOKENS_COUNTED = 32
 
 
 class Pool:
-    """Serves the layers named `layers`, whose experts are stored alike.
+    """The slots shared by `layers`, whose experts all have one format.
 
     Expert e of the n-th of them is number n x experts + e.
     """
@@ -36,7 +37,7 @@ class Pool:
             [source.weights[f"{layer}.{projection}.weight"] for projection in PROJECTIONS]
             for layer in layers
         ]
-        self._checkpoint = source.checkpoint
+        self._folder, self._tensors = source.folder, source.checkpoint.tensors
         self._readers = ThreadPoolExecutor(READS_IN_FLIGHT, "experts")
         self._filling: dict[int, list[Future]] = {}
         self.in_use: list[mx.array] = []  # outputs whose computation reads the slots
@@ -88,8 +89,8 @@ class Pool:
                 wait(self._filling.get(slot, []))
                 reads = self._filling[slot] = []
                 for file, offset, memory in self.ranges(expert, slot):
-                    read = self._checkpoint.files.read_into
-                    reads.append(self._readers.submit(read, file, offset, memory))
+                    path = self._folder / file
+                    reads.append(self._readers.submit(read_uncached, path, offset, memory))
         except BaseException:  # an interrupt must not leave slots that claim what they lack
             self._abandon_reads(self.residency.slot_of[experts])
             raise
@@ -107,7 +108,7 @@ class Pool:
             piece, row = divmod(index * weight.shape[1], weight.rows // len(weight.pieces))
             stored, first = weight.pieces[piece]
             for name, slots in zip(stored.names, memory, strict=True):
-                tensor = self._checkpoint.tensors[name]
+                tensor = self._tensors[name]
                 yield (
                     tensor.file,
                     tensor.offset + (first + row) * tensor.row_bytes,

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-HALF_LIFE = 64  # in tokens, of what a use counts for
+HALF_LIFE = 64  # tokens after which a use counts half
 
 
 class Residency:
-    """Keeps the most used, with old uses fading.
+    """Which expert is in which slot: least-frequently-used eviction, with decay.
 
-    Not the most recent: a token walks through all layers in order, so a cache smaller than a
+    LRU would fail: a token walks through all layers in order, so a cache smaller than a
     token's experts would drop each just before its next use.
     """
 
@@ -16,12 +16,12 @@ class Residency:
         self.slot_of = np.full(experts, -1)
         self.expert_in = np.full(slots, -1)
         self.hits = self.misses = self.evictions = 0
-        # Also of the experts that are out, so that one which returns is not a stranger.
+        # Evicted experts keep their counts, so that a popular one is not evicted again at once.
         self._uses = np.zeros(experts)
         self._worth, self._growth = 1.0, 2 ** (1 / (HALF_LIFE * layers))
 
     def use(self, experts: np.ndarray, times: np.ndarray | float = 1.0) -> None:
-        """Notes one layer's distinct `experts`."""
+        """Counts a use of one layer's distinct `experts`."""
         self._worth *= self._growth  # new uses count for more, which spares fading all the old
         if self._worth > 1e100:
             self._uses, self._worth = self._uses / self._worth, 1.0

@@ -33,7 +33,10 @@ class HashPrefetch:
 
 
 class StreamedMoE(nn.Module):
-    """Each choice is computed alone and all are summed last, so hits and misses round alike."""
+    """A MoE layer whose routed experts come from a `Pool`.
+
+    Each choice is computed alone and all are summed last, so hits and misses round alike.
+    """
 
     def __init__(self, moe: MoE, pool: Pool, first: int) -> None:
         super().__init__()

@@ -3,7 +3,6 @@
 import atexit
 import sys
 from decimal import ROUND_CEILING, Context
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -15,6 +14,7 @@ from mlx_hyds.draft.ranked import ranked_engine
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
+from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import launchers_of
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.ops.runtime.dispatch import OPS, kernel_mode
@@ -22,11 +22,8 @@ from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.settings import GIB
 
-if TYPE_CHECKING:
-    from mlx_hyds.plugin.model import Model
 
-
-def stream_if_too_large(model: "Model", source: StoredParameters) -> None:
+def stream_if_too_large(model: Network, source: StoredParameters) -> None:
     """Leaves the routed experts on the SSD if the model does not fit in the usable memory."""
     config, sizes, usable = model.config, source.sizes, budget.usable_bytes()
     total = sum(sizes.values())
@@ -55,7 +52,7 @@ def _keep_wired() -> None:
         mx.set_wired_limit(min(int(working_set), settings.memory_limit()))
 
 
-def split_by_tensor(model: "Model", group: Group, whole_experts: bool | None) -> None:
+def split_by_tensor(model: Network, group: Group, whole_experts: bool | None) -> None:
     if (source := model.source) is None:
         raise InputError("only a model that mlx-lm has loaded with lazy=True can be split")
     model.require_loaded()
@@ -67,8 +64,8 @@ def split_by_tensor(model: "Model", group: Group, whole_experts: bool | None) ->
         _join(model, group, pipeline=False)
 
 
-def split_by_layer(model: "Model", group: Group) -> None:
-    """mlx-lm calls this twice, the first time to learn which shards to download."""
+def split_by_layer(model: Network, group: Group) -> None:
+    """Keeps this rank's layers. mlx-lm calls it twice, first to learn which shards to download."""
     sizes = None
     if model.source and not model.unloaded:
         sizes = layer_bytes(model.config, model.source.sizes)
@@ -91,7 +88,7 @@ def split_by_layer(model: "Model", group: Group) -> None:
     _join(model, group, pipeline=True)
 
 
-def _require_room(model: "Model", weight_bytes: int, group: Group) -> None:
+def _require_room(model: Network, weight_bytes: int, group: Group) -> None:
     needed, usable = budget.least_bytes(model.config, weight_bytes), budget.usable_bytes()
     _require_installed(min(weight_bytes, usable))
     if needed > usable:
@@ -101,7 +98,7 @@ def _require_room(model: "Model", weight_bytes: int, group: Group) -> None:
 
 
 def _require_installed(held: int) -> None:
-    """A limit above the machine's memory must not let weights swap it to a halt."""
+    """Refuses weights beyond the machine's memory, which would swap it to a halt."""
     if held > (installed := settings.installed_memory()):
         raise InputError(
             f"MLX_HYDS_MEMORY_GB would put {_gib(held)} of weights into this machine's "
@@ -109,10 +106,10 @@ def _require_installed(held: int) -> None:
         )
 
 
-def _agree_on_kernels(model: "Model", group: Group) -> None:
-    """What ranks compute alike must round alike, or they would choose different experts.
+def _agree_on_kernels(model: Network, group: Group) -> None:
+    """Withdraws an op's kernel on every rank if any rank distrusts it.
 
-    So an op leaves its kernel on every rank if it does on any.
+    What ranks compute alike must round alike, or they would choose different experts.
     """
     mode = kernel_mode()
     doubted = set(OPS) if mode == "off" else set()
@@ -129,7 +126,7 @@ def _agree_on_kernels(model: "Model", group: Group) -> None:
             model.replays = None  # tracing fuses a definition's steps, which changes their rounding
 
 
-def _join(model: "Model", group: Group, *, pipeline: bool) -> None:
+def _join(model: Network, group: Group, *, pipeline: bool) -> None:
     model.drafting = ranked_engine(group, pipeline=pipeline)
     # All must sample alike. A common seed is not enough: building a layer draws from it, and
     # which layers are built depends on the shards that a rank has downloaded.
@@ -145,7 +142,7 @@ def _from_all_ranks(values: list[int], group: Group) -> list[list[int]]:
 
 
 def _gib(size: int) -> str:
-    """Rounded up, so that the figure which is said to be needed is enough."""
+    """A size in words, rounded up so that the figure said to be needed is enough."""
     return f"{Context(3, ROUND_CEILING).create_decimal(size / GIB).normalize():f} GiB"
 
 

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.converter.layerwise import EMBEDDING, Runner, layer_bar
+from mlx_hyds.converter.layerwise import EMBEDDING_PREFIX, Runner, layer_bar
 from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config
-from mlx_hyds.models.weights import NAME_TABLES
+from mlx_hyds.models.budget import in_drafter
 from mlx_hyds.ops.runtime.dispatch import plain
 
 DEFAULT_TOKENS = 32_768
@@ -105,7 +104,7 @@ def compare(
             pair.append(open_source(name, commit))
             stack.callback(pair[-1].checkpoint.close)
         _require_same_model(*pair)
-        reach, limit = indexer_reach(pair[0].config), pair[0].config.max_position_embeddings
+        reach, limit = pair[0].config.indexer_reach, pair[0].config.max_position_embeddings
         least = reach + BLOCKS + 1  # one prediction past the reach for each block
         context = min(max(2 * reach, least), limit) if context is None else context
         if not least <= context <= limit:
@@ -126,27 +125,16 @@ def compare(
     return Comparison(str(source), str(converted), context, reach, everywhere, past)
 
 
-def indexer_reach(config: Config) -> int:
-    """The first position that has more keys before it than the indexer may choose."""
-    ratio = getattr(config, "compress_rate_csa", 1)
-    return (config.index_topk + 1) * ratio - 1
-
-
 def _require_same_model(*pair: Source) -> None:
-    """Either may lack the drafter, which changes no prediction."""
-    shapes = []
-    for source in pair:
-        drafter = NAME_TABLES[source.config.model_type].drafter_prefix
-        shapes.append(
-            {(n, w.shape) for n, w in source.weights.items() if not n.startswith(drafter)}
-        )
+    """Refuses two models with other parameters. Either may lack the drafter."""
+    shapes = [{(n, w.shape) for n, w in each.weights.items() if not in_drafter(n)} for each in pair]
     if different := shapes[0] ^ shapes[1]:
         first, second = (source.checkpoint.files.name for source in pair)
         raise InputError(f"{second} is no conversion of {first}: {min(different)[0]!r} differs")
 
 
 def _final_hidden(source: Source, passages: list[list[int]], title: str, quiet: bool) -> mx.array:
-    """[predictions, D]: a passage's last token has nothing to predict."""
+    """The hidden states [predictions, D] of all tokens but each passage's last."""
     runner = Runner(source)
     running = runner.embed([passage[:-1] for passage in passages])
     with layer_bar(title, source, quiet) as show:
@@ -163,7 +151,7 @@ def _measure(pair: list[Source], passages: list[list[int]], quiet: bool) -> _Per
     titled = zip(pair, ("Source", "Converted"), strict=True)
     hidden = [_final_hidden(source, passages, title, quiet) for source, title in titled]
     heads = [
-        Runner(source).load(EMBEDDING if source.config.tie_word_embeddings else "lm_head.")
+        Runner(source).load(EMBEDDING_PREFIX if source.config.tie_word_embeddings else "lm_head.")
         for source in pair
     ]
     targets = mx.array(list(itertools.chain.from_iterable(ids[1:] for ids in passages)))

@@ -6,7 +6,6 @@ All output goes to standard error, and standard input is left alone: it may hold
 import contextlib
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -87,16 +86,14 @@ def _offer_a_higher_limit(folder: Path, config: Config, yes: bool) -> None:
     source = open_source(folder)
     source.checkpoint.close()
     plan = Plan(source, load_recipe("lossless"), source.dtype)
-    if not plan.streams(mac.max_limit):
-        plan = fit.with_spare_memory_as_context(plan, mac)
-        gain = f"To hold it, with {plan.context:,} tokens of context"
-    elif plan.pool_bytes(mac.limit) <= 0 < plan.pool_bytes(mac.max_limit):
-        plan, gain = replace(plan, mac=mac, streaming_limit=mac.max_limit), "To run it"
-    else:
-        return
+    plan = fit.with_spare_memory_as_context(plan, mac)
+    if plan.streaming_limit and not plan.pool_bytes(mac.limit) <= 0 < plan.pool_bytes(
+        mac.max_limit
+    ):
+        return  # it streams either way
     print(
-        f"Metal's memory limit is too low for this model. {gain}, run this in another terminal "
-        f"(it lasts until the Mac restarts):\n\n"
+        f"Metal's memory limit is too low for this model. For {plan.context:,} tokens of context, "
+        "run this in another terminal (it lasts until the Mac restarts):\n\n"
         f"    {wired_limit_command(report.wired_limit(plan))}\n\n"
         f"Without it, {_cost_of_the_present_limit(plan, mac)}.",
         file=sys.stderr,

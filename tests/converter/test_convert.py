@@ -275,3 +275,13 @@ def test_convert_py_runs_from_any_folder_and_shows_plan_and_progress(release, tm
     assert "Read per token" in result.stdout
     assert "kB" in result.stderr
     assert load(tmp_path / "out").lm_head.bits == 4
+
+
+@pytest.mark.parametrize(("layout", "drafter"), [("fp4", "dspark"), ("mxfp8", "mtp")])
+def test_a_recipe_can_leave_the_drafter_out(release, tmp_path, layout, drafter):
+    (recipe := tmp_path / "recipe.toml").write_text("version = 1\ndrafter = false")
+    plan = mlx_hyds.convert(release(layout, drafter), tmp_path / "out", recipe=recipe, quiet=True)
+    assert "drafter = false" in (tmp_path / "out" / "README.md").read_text()
+    without, whole = load(tmp_path / "out"), load(release(layout, drafter))
+    assert without.drafter is None and whole.drafter and plan.drafter is None
+    assert mx.array_equal(without(mx.array([[1, 2]])), whole(mx.array([[1, 2]])))

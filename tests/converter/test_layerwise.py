@@ -3,7 +3,7 @@ import pytest
 
 from devtools.releases import small_release
 from devtools.tiny import random_tokens, relative_error
-from mlx_hyds.converter import layerwise, slices
+from mlx_hyds.converter import layerwise
 from mlx_hyds.converter.layerwise import Runner
 from mlx_hyds.converter.source import open_source
 from tests.converter.calibration.texts import whole_model
@@ -29,7 +29,7 @@ def test_a_layer_at_a_time_equals_the_whole_model(layout, release, tmp_path, mon
 
 
 def test_memory_is_flat_in_experts_and_layers(tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "READ_AHEAD_BYTES", 0)
+    monkeypatch.setattr(layerwise, "READ_AHEAD_BYTES", 0)
 
     def peak(experts, layers):
         folder = small_release(

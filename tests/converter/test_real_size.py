@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import re
+import shutil
 from collections import Counter
 from dataclasses import replace
 
@@ -17,7 +18,9 @@ from devtools.releases import RELEASES, load, published, sparse_community_hy4, s
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
+from mlx_hyds.converter.conversion import conversion_to_fit
 from mlx_hyds.converter.fit import plan_to_fit
+from mlx_hyds.converter.output import JOURNAL
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
@@ -25,6 +28,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
+from tests.converter.test_stored import STORED
 
 # The numbers of tensors and their bytes that the makers' own indexes give.
 TOTALS = {
@@ -176,6 +180,19 @@ def test_a_longer_context_leaves_less_for_weights(opened):
         fitted(opened("hy4-fp8"), 192, 2**19)
     with pytest.raises(InputError, match="nothing fits 16 GB: "):
         fitted(opened("hy4-fp8"), 16)
+
+
+def test_an_earlier_version_s_fit_keeps_its_formats_and_its_recipe_gives_them(opened, tmp_path):
+    source = opened("flash-0731")
+    from_card = plan(source, STORED / "fit-128.toml")
+    assert from_card.total_bytes == 121_630_149_640 > fitted(source, 128).total_bytes
+
+    def continued(gib):
+        return conversion_to_fit(source, tmp_path, Mac.with_memory(gib), mx.bfloat16).plan
+
+    shutil.copy(STORED / "fit-128.json", tmp_path / JOURNAL)
+    assert continued(128).formats == from_card.formats
+    assert continued(192).recipe.name == "lossless"  # which `check` then refuses
 
 
 def test_fast_leaves_the_experts_alone_and_reads_less(opened):

@@ -8,6 +8,7 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import save_model
 
@@ -213,6 +214,19 @@ def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
     assert "iogpu.wired_limit_mb=102400" in placement._needs(95 * GIB)
     assert "iogpu.wired_limit_mb=122880" in placement._needs(95 * GIB, wanted=200 * GIB)
     assert "iogpu" not in placement._needs(115 * GIB)
+
+
+def test_a_streamed_model_is_wired_for_good_and_stays_under_95_percent(folder, monkeypatch):
+    total = sum(load(folder, lazy=True).source.sizes.values())
+    limit = total * 9 // 10
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": limit})
+    monkeypatch.setattr(mx, "set_wired_limit", (wired := []).append)
+    model = load(folder)
+    assert wired == [limit]
+    parts = [model, *(pool.experts for pool in model.pools)]
+    held = sum(array.nbytes for part in parts for _, array in tree_flatten(part.parameters()))
+    reserved = budget.streaming_reserve(model.config, total, limit)
+    assert 0.9 * limit < held + reserved <= 0.95 * limit
 
 
 @pytest.mark.parametrize(("scan", "kept"), [(HALF_LIFE - 8, {7, 8}), (2 * HALF_LIFE, set())])

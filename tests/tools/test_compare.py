@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,7 +14,7 @@ from mlx_hyds.cli.compare import _table
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.converter.text import Encoder
 from mlx_hyds.tools import compare as module
-from mlx_hyds.tools.compare import Estimate, compare, indexer_reach
+from mlx_hyds.tools.compare import Estimate, compare
 from tests.converter.calibration.texts import TEXT, literate_release, whole_model
 
 
@@ -77,7 +78,7 @@ def test_the_table_keeps_a_ruined_models_figures_apart():
     huge = Estimate(1813397.82, 329006.562)
     scores = module.Scores(1, huge, 0, 0, huge, huge, huge, huge)
     table = _table(module.Comparison("a", "b", 64, 27, scores, scores))
-    assert "1813397.820 +/- 329006.562  1813397.820 +/- 329006.562" in table
+    assert re.search(r"source  +(1813397.820 \+/- 329006.562)  +\1\n", table)
 
 
 def test_a_tied_head_is_the_embedding(files, tmp_path):
@@ -94,7 +95,7 @@ def test_a_tied_head_is_the_embedding(files, tmp_path):
 def test_the_reach_is_where_the_top_k_first_matters(model_type):
     model, tokens = tiny_model(model_type), random_tokens(40)
     difference = mx.abs(model(tokens) - tiny_model(model_type, index_topk=64)(tokens)).max(axis=-1)
-    assert np.flatnonzero(difference[0] > 1e-4)[0] == indexer_reach(model.config)
+    assert np.flatnonzero(difference[0] > 1e-4)[0] == model.config.indexer_reach
 
 
 @pytest.mark.parametrize("run", [1, 25])

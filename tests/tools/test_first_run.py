@@ -51,7 +51,15 @@ def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_p
     folder = prepare_model("flash")
     printed = capsys.readouterr()
     assert printed.out == ""
-    for part in ("Download ", "Disk ", "Time ", "tokens of context", str(folder), "[y/N]"):
+    for part in (
+        "Download ",
+        "Disk ",
+        "Time ",
+        "tokens of context",
+        "projected",
+        str(folder),
+        "[y/N]",
+    ):
         assert part in printed.err
     assert folder.is_relative_to(tmp_path / "home") and load(folder).drafter
 

@@ -13,7 +13,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_hyds.converter.calibration.default_text import default_passages
-from mlx_hyds.converter.calibration.statistics import VERSION, Arrays, Statistics, fingerprint
+from mlx_hyds.converter.calibration.statistics import (
+    VERSION,
+    Arrays,
+    CalibrationStatistics,
+    fingerprint,
+)
 from mlx_hyds.converter.calibration.watch import Watcher
 from mlx_hyds.converter.layerwise import Passage
 from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS
@@ -21,6 +26,7 @@ from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.source import Source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import architecture_of
 from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
@@ -33,7 +39,7 @@ SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved aft
 
 
 def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None":
-    """What the plan needs or the user asked for, if anything."""
+    """The calibration that the plan needs or the user asked for, if any."""
     targets = [plan.formats[name] for name, w in plan.weights.items() if plan.quantizes(w)]
     bits = [target.bits for target in targets if target.mode == "affine"]
     if given is not None and not bits:
@@ -44,7 +50,7 @@ def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None
 
 
 class Calibration:
-    """`given` is a text file, saved statistics or the folder that has them, or None."""
+    """A run that gathers statistics. `given` is a text file, saved ones, their folder, or None."""
 
     def __init__(self, source: Source, given: str | Path | None) -> None:
         self.source = source
@@ -54,7 +60,7 @@ class Calibration:
                 raise InputError(f"{path} is a folder, but not that of a calibrated conversion")
             path /= STATISTICS
         self.saved = path if path is not None and path.suffix == ".npz" else None
-        self._reused = None if self.saved is None else Statistics.load(self.saved)[0]
+        self._reused = None if self.saved is None else CalibrationStatistics.load(self.saved)[0]
         self._text = None if path is None or self.saved else read_text(path, MAX_TOKENS)
 
     def __str__(self) -> str:
@@ -74,36 +80,38 @@ class Calibration:
         return encode.passages(encode(self._text)[:MAX_TOKENS], length)
 
     def digest(self) -> str:
-        """Of all that decides the statistics. Whatever cannot be used is refused here."""
+        """A hash of all that decides the statistics. Whatever cannot be used is refused here."""
         if self.saved and self._reused:
             self._reused.check(self.source, self.saved)
             with open(self.saved, "rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest()
         return hashlib.sha256(json.dumps([VERSION, self.passages]).encode()).hexdigest()
 
-    def run(self, folder: Path, progress: Callable[[int], None]) -> Statistics:
+    def run(self, folder: Path, progress: Callable[[int], None]) -> CalibrationStatistics:
         """Leave the statistics in `folder`, going on from what it has. `progress` gets layers."""
         finished = folder / STATISTICS
         if finished.exists():
-            statistics = Statistics.load(finished)[0]
+            statistics = CalibrationStatistics.load(finished)[0]
         else:
             statistics = self._reused or self._gather(folder, progress)
             statistics.save(finished)
         (folder / UNFINISHED_STATISTICS).unlink(missing_ok=True)
         return statistics
 
-    def _gather(self, folder: Path, progress: Callable[[int], None]) -> Statistics:
+    def _gather(self, folder: Path, progress: Callable[[int], None]) -> CalibrationStatistics:
         source, unfinished = self.source, folder / UNFINISHED_STATISTICS
         if unfinished.exists():
-            statistics, state = Statistics.load(unfinished)
+            statistics, state = CalibrationStatistics.load(unfinished)
             watcher = Watcher(source, statistics)
             done, passages = _restore(state, self.passages)
         else:
-            statistics = Statistics(fingerprint(source), sum(map(len, self.passages)), {}, {})
+            statistics = CalibrationStatistics(
+                fingerprint(source), sum(map(len, self.passages)), {}, {}
+            )
             watcher = Watcher(source, statistics)
             done, passages = 0, watcher.embed(self.passages)
 
-        targets = getattr(source.config, "dspark_target_layer_ids", ())
+        targets = architecture_of(source.config).drafter_inputs(source.config)
         saved_at = time.monotonic()
         for layer in range(done, source.config.num_hidden_layers):
             progress(layer)

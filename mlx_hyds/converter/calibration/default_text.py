@@ -93,15 +93,17 @@ def _sessions(chance: random.Random, model_type: str, added_tokens: list[str]) -
             {"role": "tool", "tool_call_id": "1", "content": result},
             {"role": "assistant", "content": answer},
         ]
-        if model_type == "hy_v4":
-            yield _hy4_turns(messages, added_tokens)
-        else:
-            text = deepseek_v4.Template(None)(messages, drop_thinking=False)
-            yield text.removeprefix(deepseek_v4.BOS)  # every passage is given one
+        yield TRANSCRIBERS[model_type](messages, added_tokens)
+
+
+def _deepseek_turns(messages: list[Message], added_tokens: list[str]) -> str:
+    """A conversation in DeepSeek's markup, less the opening token that every passage is given."""
+    text = deepseek_v4.Template(None)(messages, drop_thinking=False)
+    return text.removeprefix(deepseek_v4.BOS)
 
 
 def _hy4_turns(messages: list[Message], added_tokens: list[str]) -> str:
-    """Hy4's format is a Jinja template in the checkpoint, and converting runs nothing from one."""
+    """A conversation in Hy4's markup, without its Jinja template: converting runs no code."""
     markup = hy_v4.markup(added_tokens)
     suffix = markup.think_start.removeprefix("<think").removesuffix(">") if markup else ""
 
@@ -123,6 +125,9 @@ def _hy4_turns(messages: list[Message], added_tokens: list[str]) -> str:
         start, middle, end = (f"<｜hy_{name}{suffix}｜>" for name in ("start", "middle", "end"))
         turns.append(start + role + middle + text + end)
     return "".join(turns)
+
+
+TRANSCRIBERS = {"deepseek_v4": _deepseek_turns, "hy_v4": _hy4_turns}
 
 
 # A question, the reasoning, the tool and its arguments, its result, and the answer.

@@ -28,21 +28,21 @@ def input_of(name: str) -> str:
 
 
 def fingerprint(source: Source) -> str:
-    """Tells checkpoints apart, but not the formats of one: the last norm is the same in all."""
+    """A hash of the last norm, which tells checkpoints apart but not the conversions of one."""
     norm = source.checkpoint.read(source.weights["model.norm.weight"]).values()
     digest = hashlib.sha256(np.array(norm.astype(mx.bfloat16).view(mx.uint16)).tobytes())
     return f"{source.config.model_type} {digest.hexdigest()[:16]}"
 
 
 @dataclass
-class Statistics:
+class CalibrationStatistics:
     model: str  # its fingerprint
     tokens: int
     mean_squares: Arrays  # by `input_of`: float32 [experts, heads or 1, inputs]
     choices: Arrays  # by layer of experts: how many tokens chose each
 
     def importance(self, weight: Weight, matrix: int) -> mx.array | None:
-        """None for a table that is looked up, which has no inputs."""
+        """The mean square of each input [inputs], or None for a table that is looked up."""
         found = self.mean_squares.get(input_of(weight.name))
         return None if found is None else mx.array(found[matrix])
 
@@ -73,7 +73,7 @@ class Statistics:
             raise InputError(f"{path} is from another model than {source.checkpoint.files.name}")
 
     def save(self, path: Path, state: Mapping[str, np.ndarray] = {}) -> None:
-        """Whole or not at all. `state` is whatever an unfinished calibration needs to go on."""
+        """Writes the file atomically. `state` is what an unfinished calibration needs to go on."""
         about = json.dumps({"version": VERSION, "model": self.model, "tokens": self.tokens})
         sections = {"mean_squares": self.mean_squares, "choices": self.choices, "state": state}
         arrays: dict[str, Any] = {
@@ -85,7 +85,7 @@ class Statistics:
             np.savez(stream, about=about, **arrays)
 
     @staticmethod
-    def load(path: Path) -> tuple["Statistics", Arrays]:
+    def load(path: Path) -> tuple["CalibrationStatistics", Arrays]:
         """The statistics, and the state that was saved with them."""
         sections: dict[str, Arrays] = {"mean_squares": {}, "choices": {}, "state": {}}
         try:
@@ -100,7 +100,9 @@ class Statistics:
             raise InputError(f"{path} is damaged, or holds no calibration statistics") from None
         if version != VERSION:
             raise InputError(f"{path} has version {version!r}, and only {VERSION} can be read")
-        statistics = Statistics(model, tokens, sections["mean_squares"], sections["choices"])
+        statistics = CalibrationStatistics(
+            model, tokens, sections["mean_squares"], sections["choices"]
+        )
         if type(tokens) is not int or statistics.unsound():
             raise InputError(f"{path} is damaged, or holds no calibration statistics")
         return statistics, sections["state"]

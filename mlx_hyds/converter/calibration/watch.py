@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, Statistics
+from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, CalibrationStatistics
 from mlx_hyds.converter.layerwise import DeferredMoE, Expert, Runner
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
@@ -30,7 +30,7 @@ class Watched(nn.Module):
 class Watcher(Runner):
     """Adds what it has seen to `statistics` at each `finish`."""
 
-    def __init__(self, source: Source, statistics: Statistics) -> None:
+    def __init__(self, source: Source, statistics: CalibrationStatistics) -> None:
         super().__init__(source)
         self.statistics = statistics
         # Both are by matrix: its module's path, and its number in a stack of experts or heads.

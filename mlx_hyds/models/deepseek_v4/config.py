@@ -23,7 +23,7 @@ DSPARK_STAGES = 3
 
 @dataclass(frozen=True)
 class DeepseekV4Config:
-    """The defaults are transformers'."""
+    """The shape of a DeepSeek-V4 model. The defaults are transformers'."""
 
     model_type: ClassVar[str] = "deepseek_v4"
 
@@ -114,7 +114,7 @@ class DeepseekV4Config:
 
     @property
     def snapshot_interval(self) -> int:
-        """Snapshots fall on group boundaries, where no group is half filled."""
+        """The positions between ring snapshots: a multiple of the CSA and HCA groups."""
         group = math.lcm(self.compress_rate_csa, self.compress_rate_hca)
         return max(1, SNAPSHOT_INTERVAL // group) * group
 
@@ -208,7 +208,7 @@ def _target_layers(raw: Raw) -> tuple[int, ...]:
 
 
 def _ropes(raw: Raw, config: DeepseekV4Config) -> tuple[Rope, Rope]:
-    """For sliding layers and for compressed ones. Released YaRN settings apply to the latter."""
+    """The RoPE of sliding layers and of compressed ones. Released YaRN applies to the latter."""
     if (share := raw.get("partial_rotary_factor")) is None:
         dims = raw.get("qk_rope_head_dim")
         share = (

@@ -14,7 +14,7 @@ from mlx_hyds.ops.route import Routing
 
 @dataclass(frozen=True)
 class HyV4Config:
-    """The defaults are transformers', which describe a smaller model than the release."""
+    """The shape of a Hy4 model. The defaults are transformers', smaller than the release."""
 
     model_type: ClassVar[str] = "hy_v4"
     snapshot_interval: ClassVar[int] = SNAPSHOT_INTERVAL

@@ -10,7 +10,7 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint, save_checkpoint
 from mlx_hyds.cli import main
-from mlx_hyds.converter import slices
+from mlx_hyds.converter import layerwise, slices
 from mlx_hyds.converter.calibration import calibrate, statistics
 from mlx_hyds.converter.calibration.watch import Watcher
 from mlx_hyds.converter.output import JOURNAL, STATISTICS, UNFINISHED_STATISTICS
@@ -97,7 +97,8 @@ def test_from_a_hub_that_keeps_failing_it_resumes_to_the_same_bytes(
 ):
     monkeypatch.setattr(calibrate, "SAVE_SECONDS", 0)
     monkeypatch.setattr(calibrate, "DRAFTER_TOKENS", 16)
-    monkeypatch.setattr(slices, "READ_AHEAD_BYTES", 0)
+    for reader in (layerwise, slices):
+        monkeypatch.setattr(reader, "READ_AHEAD_BYTES", 0)
     options = {"recipe": None, "quantize": True, "q_bits": 3, "calibration": text}
     source = literate_release(tmp_path / "source", layout, drafter=drafter, **SMALLER[layout])
     expected = weights_of(convert(source, tmp_path / "local", **options))
@@ -190,7 +191,7 @@ def test_statistics_must_be_sound_and_this_models(source, calibrated, tmp_path, 
         other = literate_release(tmp_path / str(number), "bf16", **change)
         refused(other, out, "from another model", calibration=calibrated)
 
-    saved, _ = statistics.Statistics.load(calibrated / STATISTICS)
+    saved, _ = statistics.CalibrationStatistics.load(calibrated / STATISTICS)
     saved.mean_squares["lm_head"][0, 7] = np.nan
     saved.save(tmp_path / "nan.npz")
     refused(source, out, "damaged", calibration=tmp_path / "nan.npz")
