@@ -7,22 +7,23 @@ from mlx_hyds.chat.markup import Call, Kind, Markup
 from mlx_hyds.chat.messages import to_json
 
 TOKEN = "｜DSML｜"
-INVOKE, INVOKE_END = f'<{TOKEN}invoke name="', f"</{TOKEN}invoke>"
-PARAMETER, PARAMETER_END = f'<{TOKEN}parameter name="', f"</{TOKEN}parameter>"
+INVOKE, INVOKE_END = f'<{TOKEN}invoke name="{{name}}">', f"</{TOKEN}invoke>"
+PARAMETER = f'<{TOKEN}parameter name="{{name}}" string="{{string}}">'
+PARAMETER_END = f"</{TOKEN}parameter>"
 
 
 def write_calls(calls: Iterable[Call]) -> str:
     lines = [MARKUP.calls_start]
     for call in calls:
         parameters = "\n".join(_write_parameter(*item) for item in call["arguments"].items())
-        lines += [f'{INVOKE}{call["name"]}">', parameters, INVOKE_END]
+        lines += [INVOKE.format(name=call["name"]), parameters, INVOKE_END]
     return MARKUP.before_calls + "\n".join([*lines, MARKUP.calls_end])
 
 
 def _write_parameter(name: str, value: Any) -> str:
     raw = isinstance(value, str)
     text = value if raw else to_json(value)
-    return f'{PARAMETER}{name}" string="{to_json(raw)}">{text}{PARAMETER_END}'
+    return PARAMETER.format(name=name, string=to_json(raw)) + text + PARAMETER_END
 
 
 def _attribute(name: str) -> str:
@@ -55,8 +56,10 @@ MARKUP = Markup(
         (Kind.PARAMETER_END, f"{_CLOSE}{_REST}{_GAP}>"),
         (Kind.MALFORMED, f"</?{TOKEN}"),
     ),
+    call_tags=(INVOKE, INVOKE_END),
+    parameter_tags=(PARAMETER, PARAMETER_END),
     call_start=f"<{TOKEN}invoke",
-    begin_call=lambda name: f"\n{INVOKE}{name}" if name else f"\n<{TOKEN}",
+    begin_call=lambda name: f'\n<{TOKEN}invoke name="{name}' if name else f"\n<{TOKEN}",
     before_calls="\n\n",
     between_tags="\n",
     misspelled_blocks=tuple(

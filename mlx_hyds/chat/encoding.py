@@ -11,6 +11,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Self, SupportsIndex
 
+import numpy as np
+
 from mlx_hyds.errors import ContextOverflow
 
 _MASKS = {"<": "\ud800", "｜": "\ud801"}
@@ -59,6 +61,12 @@ class PromptText(str):
         return PromptText(self.masked[part])
 
 
+def control_tokens(tokenizer: Any) -> dict[str, int]:
+    return {
+        token: n for token, n in tokenizer.get_added_vocab().items() if _CONTROL.fullmatch(token)
+    }
+
+
 def encode(tokenizer: Any, text: str, limit: int | None = None) -> list[int]:
     """The tokens of `text`, with no BOS added. In a plain `str`, control tokens are real.
 
@@ -73,15 +81,21 @@ class _Encoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = tokenizer.get_added_vocab()
-        self._controls = {n for token, n in self._added.items() if _CONTROL.fullmatch(token)}
-        self._longest = max(map(len, tokenizer.get_vocab()))
+        self._controls = set(control_tokens(tokenizer).values())
+        vocabulary = tokenizer.get_vocab()
+        self._longest = max(map(len, vocabulary))
+        # The pairs of ASCII characters that no token holds, such as a letter and then a space.
+        spelled = self._backend.decoder.decode([f"{token}ÿ" for token in vocabulary])
+        self._apart = np.zeros((256, 256), bool)
+        self._apart[:128, :128] = True
+        self._apart[_pairs(spelled)] = False
         self._spelled = lru_cache(maxsize=4096)(self._spell)
 
     def encode(self, text: str, limit: int | None) -> list[int]:
-        if limit is not None and (least := -(-len(text) // self._longest)) > limit:
-            raise _overflow("at least ", least, limit)
         marks = text.masked if isinstance(text, PromptText) else None
         text = str(text) if marks else valid(text)
+        if limit is not None and len(text) > limit and (least := self._least(text)) > limit:
+            raise _overflow("at least ", least, limit)
         tokens: list[int] = []
         spans = self._spans(text)
         while batch := list(islice(spans, _PIECES_AT_ONCE)):
@@ -94,6 +108,10 @@ class _Encoder:
                 estimate = max(len(tokens) * len(text) // done, limit + 1)
                 raise _overflow("about " if done < len(text) else "", estimate, limit)
         return tokens
+
+    def _least(self, text: str) -> int:
+        """A lower bound on the text's tokens, at a small part of the cost of finding them."""
+        return max(len(text) // self._longest, int(np.count_nonzero(self._apart[_pairs(text)])))
 
     def _spans(self, text: str) -> Iterator[slice]:
         start = 0
@@ -127,6 +145,12 @@ class _Encoder:
 
 
 _encoder = lru_cache(maxsize=4)(_Encoder)
+
+
+def _pairs(text: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each byte of the text, and the byte after it."""
+    data = np.frombuffer(text.encode(), np.uint8)
+    return data[:-1], data[1:]
 
 
 def _overflow(how: str, tokens: int, limit: int) -> ContextOverflow:

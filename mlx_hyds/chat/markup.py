@@ -51,19 +51,15 @@ class Markup:
     # Patterns for the tags of calls, with the model's known slips; the first to match wins. Each
     # starts with "<", is of bounded length, and may have the groups `name`, `string` and `empty`.
     patterns: tuple[tuple[Kind, str], ...]
-    call_start: str
+    call_tags: tuple[str, str]  # the opener is a format string with `name`
+    parameter_tags: tuple[str, str]  # with `name`, and `string` if the tag tells the type
+    call_start: str  # the part of a call's opener that is always the same
     # What follows `calls_start` in a call to the named function, or with "" to any. It ends
     # where a token must: punctuation merges with what comes next.
     begin_call: Callable[[str], str]
     before_calls: str = ""  # white space that belongs to the markup
     between_tags: str = ""
     misspelled_blocks: tuple[tuple[str, str], ...] = ()  # for readers that take no patterns
-
-    def parse_calls(self, text: str, tools: Tools) -> list[Call]:
-        """Only until plugin/server is gone."""
-        from mlx_hyds.chat.parser import parse_block
-
-        return parse_block(self, text, tools)
 
 
 class Lexer:

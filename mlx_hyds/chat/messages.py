@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import sys
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
@@ -92,16 +93,20 @@ def to_json(value: Any) -> str:
 
 def from_json(text: str) -> Any:
     """Strict JSON, of a kind that can be written out again. Raises ValueError."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
     try:
-        return _checked(json.loads(text), MAX_JSON_DEPTH)
+        return _checked(json.loads(text, parse_constant=refuse), MAX_JSON_DEPTH)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def _checked(value: Any, depth: int) -> Any:
     match value:
-        case float() if not math.isfinite(value):
-            raise ValueError(f"{value} is not JSON")
+        case float() if math.isinf(value):  # from a number such as 1e999
+            return math.copysign(sys.float_info.max, value)
         case str():
             return valid(value)
         case list() | dict() if depth == 0:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_hyds.chat.encoding import PromptText, encode, masked
+from mlx_hyds.chat.grammar import reply_grammar
 from mlx_hyds.chat.markup import Markup, Tools
 from mlx_hyds.chat.messages import (
     Message,
@@ -30,6 +31,7 @@ class Prompt:
     tools: Tools = None
     thinking: bool = False  # whether the reply starts inside the reasoning
     prefix: str = ""  # the markup of a call that the prompt has begun
+    grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
 
     def parser(self, stop: Iterable[str] = ()) -> ReplyParser:
         parser = ReplyParser(self.markup, thinking=self.thinking, tools=self.tools, stop=stop)
@@ -52,6 +54,8 @@ def chat_prompt(
     response_format: Any = None,
     continue_final: bool = False,
     forced_call: str | None = None,
+    single_call: bool = False,
+    constrain: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Prompt:
     """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.
@@ -69,7 +73,9 @@ def chat_prompt(
     effort = _chosen_effort(effort, options)
     prefix = ""
     if forced_call is not None:
-        tools, effort = _offered(tools, forced_call), "none"
+        offered = _offered(tools, forced_call)
+    if forced_call is not None and not constrain:
+        tools, effort = offered, "none"
         prefix = markup.before_calls + markup.calls_start + markup.begin_call(forced_call)
 
     text = tokenizer.apply_chat_template(
@@ -87,9 +93,22 @@ def chat_prompt(
         if begun["content"]:
             text += (markup.think_end if thinking else "") + masked(begun["content"])
             thinking = False
-    if forced_call is not None:
+    if prefix:
         text += prefix.removesuffix(forced_call) + masked(forced_call)
-    return Prompt(encode(tokenizer, PromptText(text), limit), markup, tools, thinking, prefix)
+    tokens = encode(tokenizer, PromptText(text), limit)
+    if not constrain:
+        return Prompt(tokens, markup, tools, thinking, prefix)
+    if begun and begun["content"] and response_format:
+        raise InputError("a response format cannot be enforced on an answer that is already begun")
+    grammar = reply_grammar(
+        tokenizer,
+        thinking=thinking,
+        response_format=response_format,
+        tools=tools if forced_call is None else offered,
+        must_call=forced_call is not None,
+        single_call=single_call or bool(forced_call),
+    )
+    return Prompt(tokens, markup, tools, thinking, grammar=grammar)
 
 
 def _begun_turn(turns: list[Message]) -> Message:

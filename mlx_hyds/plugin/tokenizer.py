@@ -21,6 +21,12 @@ from mlx_hyds.errors import InputError
 _MODULE_KEYS = ("chat_template_type", "tool_parser_type")
 
 
+class _ServerMarkup(Markup):
+    """What plugin/server asks of the markup."""
+
+    parse_calls = parse_block
+
+
 class ChatTokenizer(TokenizerWrapper):
     def __init__(self, stock: TokenizerWrapper, chat_format: ChatFormat) -> None:
         template, markup = chat_format
@@ -34,7 +40,7 @@ class ChatTokenizer(TokenizerWrapper):
             tool_parser=partial(parse_block, markup),
             response_format={"transitions": _transitions(markup)},
         )
-        self._markup = markup
+        self._markup = _ServerMarkup(**vars(markup))
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))

@@ -6,6 +6,7 @@ In the cases, `@` stands for DSML's token, and Hy4's tags lack their suffix.
 import json
 import random
 import re
+import sys
 
 import pytest
 
@@ -218,7 +219,7 @@ def test_text_and_arguments_stream_as_they_are_written():
                 ({"type": "string"}, '"quoted"', '"quoted"'),
                 ({"type": "boolean"}, "True", True),
                 ({"type": "number"}, "NaN", "NaN"),
-                ({"type": "number"}, "1e999", "1e999"),
+                ({"type": "number"}, "1e999", sys.float_info.max),
                 ({"type": [{}], "anyOf": 3, "enum": 4, "$ref": "#/properties/k"}, "7", 7),
                 (None, '["\\ud83d"]', ["?"]),
                 (None, "[" * 5000 + "]" * 5000, "[" * 5000 + "]" * 5000),

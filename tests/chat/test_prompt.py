@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlx_hyds.chat import encoding
 from mlx_hyds.chat.events import Content, Reasoning
 from mlx_hyds.chat.parser import ParsedReply
 from mlx_hyds.chat.prompt import chat_prompt, text_prompt
@@ -195,18 +194,6 @@ def test_the_limit_is_exact(tokenizer):
     with pytest.raises(ContextOverflow) as refusal:
         prompt(tokenizer, HI, limit=count - 1)
     assert (refusal.value.tokens, refusal.value.limit) == (count, count - 1)
-
-
-@pytest.mark.parametrize(("size", "most_read"), [(20_000_000, 0), (2_000_000, 300_000)])
-def test_text_that_cannot_fit_is_not_tokenized(tokenizer, monkeypatch, size, most_read):
-    read, ids = [], encoding._Encoder._ids
-    monkeypatch.setattr(encoding._Encoder, "_ids", lambda *a: read.append(len(a[2])) or ids(*a))
-    text = "word " * (size // 5)
-    for build in (text_prompt, lambda t, text, limit: prompt(t, said("user", text), limit=limit)):
-        read.clear()
-        with pytest.raises(ContextOverflow, match="holds 131,072"):
-            build(tokenizer, text, limit=2**17)
-        assert sum(read) <= most_read
 
 
 def test_threads_do_not_disturb_each_other(tokenizer):

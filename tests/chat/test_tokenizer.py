@@ -14,7 +14,7 @@ from mlx_hyds.chat import dsml, encoding
 from mlx_hyds.chat.parser import parse_reply
 from mlx_hyds.chat.prompt import chat_prompt, text_prompt
 from mlx_hyds.chat.sentences import ENCODER_FILE
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import ContextOverflow, InputError
 from tests.chat.folders import make_folder
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -104,7 +104,22 @@ def test_long_text_has_the_same_tokens_in_pieces(real_tokenizer, monkeypatch):
     monkeypatch.setattr(encoding, "_PIECE", 500)
     assert len(text) > 50_000
     for sample in (text, "<｜User｜>" * 700):
-        assert encoding.encode(real_tokenizer, sample) == real_tokenizer.encode(sample)
+        tokens = real_tokenizer.encode(sample)
+        assert encoding.encode(real_tokenizer, sample, limit=len(tokens)) == tokens
+
+
+@pytest.mark.parametrize(
+    ("word", "limit", "most_read"), [("word ", 2**20, 0), ("a", 2**15, 0), ("字", 50_000, 300_000)]
+)
+def test_text_that_cannot_fit_is_not_tokenized(real_tokenizer, monkeypatch, word, limit, most_read):
+    read, ids = [], encoding._Encoder._ids
+    monkeypatch.setattr(encoding._Encoder, "_ids", lambda *a: read.append(len(a[2])) or ids(*a))
+    text = word * (6_000_000 // len(word))
+    for build, request in ((text_prompt, text), (chat_prompt, [HI[0] | {"content": text}])):
+        read.clear()
+        with pytest.raises(ContextOverflow, match=f"holds {limit:,}"):
+            build(real_tokenizer, request, limit=limit)
+        assert sum(read) <= most_read
 
 
 def test_no_control_token_of_the_real_vocabulary_can_be_spelled(real_tokenizer):

@@ -1,0 +1,58 @@
+"""Follows one reply through its grammar, and says which tokens may come next."""
+
+import json
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from mlx_hyds.chat.encoding import control_tokens
+from mlx_hyds.errors import InputError
+
+LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole reply
+_building = threading.Lock()
+
+
+class Matcher:
+    def __init__(self, tokenizer: Any, grammar: str) -> None:
+        with _building:
+            self._vocabulary = _vocabulary(tokenizer)
+        self._matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
+        self._check()
+
+    def allowed(self, vocab_size: int) -> np.ndarray:
+        """A mask [vocab_size] of the tokens that may come next. At the end, only EOS may."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
+
+    def accepts(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens could come next, one after another."""
+        known = self._vocabulary.vocab_size  # a model's own may be padded
+        count = next((i for i, token in enumerate(tokens) if token >= known), len(tokens))
+        return self._matcher.validate_tokens(list(tokens[:count]))
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(f"the schema cannot be enforced: {self._matcher.get_error():.300}")
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any) -> LLTokenizer:
+    """llguidance's copy of the tokenizer, in which no text can match a control token."""
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    controls = control_tokens(tokenizer)
+    for token in description["added_tokens"]:
+        token["special"] |= token["content"] in controls
+    return LLTokenizer(json.dumps(description), eos_token=sorted(tokenizer.eos_token_ids))

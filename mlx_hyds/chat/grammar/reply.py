@@ -1,0 +1,83 @@
+"""The grammar of a whole reply: free reasoning, and then an answer or calls."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from mlx_hyds.chat.encoding import control_tokens
+from mlx_hyds.chat.grammar.calls import CallGrammar
+from mlx_hyds.chat.grammar.lark import INDENTED, Lark
+from mlx_hyds.chat.grammar.matcher import Matcher
+from mlx_hyds.chat.markup import Tools
+from mlx_hyds.chat.messages import function_of, to_json
+from mlx_hyds.errors import InputError
+
+
+def reply_grammar(
+    tokenizer: Any,
+    *,
+    thinking: bool,
+    response_format: Any = None,
+    tools: Tools = None,
+    must_call: bool = False,
+    single_call: bool = False,
+) -> str | None:
+    """A grammar for `Matcher`, or None if the request constrains nothing.
+
+    `response_format` is a JSON schema, or `{"type": "json_object"}`. Raises `InputError`, with the
+    reason, for a schema that cannot be compiled.
+    """
+    functions = list(map(function_of, tools or ()))
+    strict = any(function.get("strict") is True for function in functions)
+    if response_format is None and not (must_call or strict):
+        return None
+    return _grammar(
+        tokenizer, to_json([response_format, functions]), thinking, must_call, single_call
+    )
+
+
+@lru_cache(maxsize=16)  # agents send the same tools with every request
+def _grammar(
+    tokenizer: Any, schemas: str, thinking: bool, must_call: bool, single_call: bool
+) -> str:
+    response_format, functions = json.loads(schemas)
+    markup = tokenizer.markup
+    of_calls = "".join(
+        [markup.calls_start, *markup.call_tags, *markup.parameter_tags, markup.calls_end]
+    )
+    controls = control_tokens(tokenizer)
+    # The parser reads text, so free text may not spell these out either.
+    reserved = [token for token in controls if token in of_calls]
+    lark = Lark(
+        {token: controls[token] for token in controls if token in of_calls + markup.think_end}
+    )
+
+    answers = []
+    if response_format is not None and not must_call:
+        answers.append(_json_answer(lark, response_format))
+    elif not must_call:
+        answers.append(lark.text_before("", without=reserved))
+    if functions:
+        calls = " | ".join(map(CallGrammar(lark, markup, reserved).call, functions))
+        start = markup.calls_start + markup.between_tags
+        if response_format is None and not must_call:
+            opener = lark.text_before(start, without=reserved)
+        else:
+            opener = lark.literal(markup.before_calls + start)
+        repeat = "" if single_call else "+"
+        answers.append(f"{opener} {lark.rule(calls)}{repeat} {lark.literal(markup.calls_end)}")
+    reasoning = lark.text_before(markup.think_end, without=[*reserved, markup.think_end])
+    grammar = lark.grammar(f"{reasoning if thinking else ''} ({' | '.join(answers)})")
+    Matcher(tokenizer, grammar)  # raises what only the whole shows
+    return grammar
+
+
+def _json_answer(lark: Lark, schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise InputError(f"a response format must be a JSON schema, not {schema!r:.80}")
+    answer = lark.json(
+        {"type": "object"} if schema == {"type": "json_object"} else schema, INDENTED
+    )
+    if error := lark.error(answer):
+        raise InputError(f"the response format cannot be compiled: {error:.300}")
+    return answer
