@@ -127,6 +127,8 @@ def _message(message: Any) -> Message:
         copy["role"] = "tool"
     if copy["role"] not in ROLES:
         raise InputError(f"there is no role called {copy['role']!r:.80}")
+    if not isinstance(copy.get("tools", []), list | tuple):
+        raise InputError(f"a message's tools must be a list, not {copy['tools']!r:.80}")
     copy["content"] = _text(copy.get("content") or copy.get("refusal", ""))
     calls = copy.pop("tool_calls", None) or copy.pop("function_call", None) or []
     if copy["role"] == "assistant":
@@ -173,7 +175,7 @@ def _declares(message: Message) -> bool:
 
 def _joined(run: list[Message]) -> Message:
     turn = {key: value for message in run for key, value in message.items()}
-    for key in turn.keys() & {"content", "reasoning_content"}:
+    for key in ["content", "reasoning_content"] if turn["role"] == "assistant" else ["content"]:
         turn[key] = "\n\n".join(filter(None, (message.get(key) for message in run)))
     for key in turn.keys() & {"tool_calls", "tools"}:
         turn[key] = [each for message in run for each in message.get(key, ())]

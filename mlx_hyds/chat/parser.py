@@ -35,7 +35,7 @@ class ReplyParser:
         self._stops = Stops(stop)
         self._events: list[Event] = []
         self._in_call = False
-        self._lexer = markup and Lexer(markup, calls=bool(tools))
+        self._lexer = Lexer(markup, calls=bool(tools)) if markup else None
         if markup:
             parameters = {f["name"]: f.get("parameters") for f in map(function_of, tools or ())}
             answer = partial(AnswerReader, markup, parameters)

@@ -93,7 +93,7 @@ def chat_prompt(
         if begun["content"]:
             text += (markup.think_end if thinking else "") + masked(begun["content"])
             thinking = False
-    if prefix:
+    if forced_call is not None and not constrain:
         text += prefix.removesuffix(forced_call) + masked(forced_call)
     tokens = encode(tokenizer, PromptText(text), limit)
     if not constrain:

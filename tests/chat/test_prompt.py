@@ -1,5 +1,6 @@
 """Requests as tokens, in both formats."""
 
+import contextlib
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,19 @@ def test_any_order_of_roles_is_well_formed_and_whole(tokenizer):
             in_reply = text.rfind(header, 0, place) > text.rfind(tokenizer.eos_token, 0, place)
             assert in_reply == (message["role"] == "assistant"), text
         assert text.endswith(tokenizer.think_start)
+
+
+def test_an_odd_field_is_an_input_error_at_worst(tokenizer):
+    odd = [None, 0, 7, True, "", "x", [], [7], ["x"], {}, {"a": 1}, [{"type": 1}], [{"name": "f"}]]
+    fields = ["content", "reasoning", "reasoning_content", "tool_calls", "function_call", "refusal"]
+    fields += ["tools", "response_format", "task", "tool_call_id"]
+    roles = ["system", "developer", "user", "assistant", "tool", "latest_reminder"]
+    rng, rendered = random.Random(0), 0
+    for _ in range(600):
+        messages = [said(rng.choice(roles)) | {rng.choice(fields): rng.choice(odd)} for _ in "abc"]
+        with contextlib.suppress(InputError):
+            rendered += bool(prompt(tokenizer, *messages, continue_final=rng.random() < 0.1).tokens)
+    assert rendered > 100
 
 
 def test_an_unknown_role_is_named(tokenizer):
