@@ -6,11 +6,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div
+from mlx_hyds.ops.runtime.kernel import LANES, MAX_THREADS, Kernel, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
-MAX_WIDTH = 768  # a thread takes a pair of channels, and a threadgroup has at most 384 threads
+MAX_WIDTH = 2 * MAX_THREADS  # a thread takes a pair of channels
 
 
 def rotate(x: mx.array, rotation: mx.array, *, inverse: bool = False) -> mx.array:

@@ -104,6 +104,23 @@ def test_extreme_logits_and_rows_without_keys(sink, length):
     assert not attend(q, rotation, sinks, heads, None, nothing).any()
 
 
+@decode_and_prefill
+@pytest.mark.parametrize("seed", range(4))
+def test_random_choices_of_keys_that_keep_raising_the_maximum(seed, length):
+    """Runs of empty slots make the kernel skip whole steps and spans."""
+    host = np.random.default_rng(seed)
+    *queries, _, entries = attend_arguments(RAGGED["latent"], mx.float32, runs([99], length))
+    count = int(host.integers(1, 300))
+    chosen = np.sort(host.integers(0, entries.length, (1, length, count)))
+    empty = (host.random((1, length, count)) < 0.4).repeat(host.integers(1, 70), axis=2)
+    growth = mx.linspace(0.1, 6, entries.buffer.data.shape[1])[:, None]
+    entries = entries._replace(
+        buffer=Matrix(entries.buffer.data * growth),
+        chosen=mx.array(np.where(empty[..., :count], -1, chosen), mx.int32),
+    )
+    assert_matches_definition(attend, *queries, None, entries)
+
+
 def alone(args, b, n):
     """The call that row b would make for its n-th query, were it decoding by itself."""
     q, rotation, sinks, heads, window, entries = args

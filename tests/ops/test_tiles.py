@@ -3,11 +3,14 @@
 import mlx.core as mx
 import pytest
 
+from devtools.attention.layers import Layer, attend_arguments, index_arguments
+from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
+from mlx_hyds.ops.attend import attend
+from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.kernel import SOURCES
 from mlx_hyds.ops.runtime.tensor_units import tile_variants
-
-pytestmark = pytest.mark.usefixtures("metal")
+from tests.ops.planting import plant
 
 # From a [16, 16] and b [32, 16]: a x transpose(b), by each product, and then its first 8 rows.
 PRODUCTS = """
@@ -39,7 +42,7 @@ EACH {
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
-def test_products(dtype):
+def test_products(dtype, metal):
     values = mx.random.randint(-9, 10, (48, 16), key=mx.random.key(0))
     a, b = mx.split(values.astype(mx.float32), [16])
     product = 2 * a @ b.T
@@ -72,3 +75,28 @@ def test_tensor_units_are_offered_where_they_can_help(architecture, dtype, offer
     variants = tile_variants(dtype)
     assert [variant.options["tensor_units"] for variant in variants] == offered
     assert [variant.optional for variant in variants] == offered
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this Mac may have no tensor units to break")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("op", "right", "wrong"),
+    [
+        (attend, "return n + 8 * i;", "return 2 * n + i;"),
+        (index_scores, "b[n] = right[n / 8]", "b[n] = right[1 - n / 8]"),
+        (index_scores, "Primitives.h>", "Absent.h>"),
+    ],
+    ids=["another layout of rows", "another order of tiles", "no Metal 4"],
+)
+def test_tensor_units_that_fail_give_way_silently(
+    op, right, wrong, unchecked_mac, monkeypatch, tmp_path
+):
+    plant(monkeypatch, tmp_path, "tiles.h", right, wrong)
+    if op is attend:
+        arguments = attend_arguments(Layer(10, 32, 32, 4, 6, entries=50), mx.bfloat16, [[40]])
+    else:
+        arguments = index_arguments(3, 32, 5, mx.bfloat16, [[9]], 9)
+    tensor, simdgroup, *_ = op.launchers_for(*arguments)
+    assert mx.array_equal(op(*arguments), simdgroup(*arguments))
+    assert op.trusts(simdgroup)
+    assert not op.trusts(tensor)
