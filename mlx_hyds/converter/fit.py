@@ -60,10 +60,11 @@ def similar_plans(plan: Plan, mac: Mac) -> Iterator[Plan]:
     least = 0.9 * plan.total_bytes
     for drafter in (True, False):
         start = replace(plan, recipe=replace(plan.recipe, drafter=drafter))
-        for better, rung in itertools.pairwise([None, *_rungs(start, LADDER)]):
-            if (better or rung).total_bytes >= least and rung.total_bytes <= mac.max_limit:
-                counts = range(plan.source.config.num_hidden_layers + 1 if better else 1)
-                mixes = (_mixed(rung, (better or rung).recipe, count) for count in counts)
+        rungs = list(_rungs(start, LADDER))
+        for better, rung in itertools.pairwise([rungs[0], *rungs]):
+            if better.total_bytes >= least and rung.total_bytes <= mac.max_limit:
+                counts = range(plan.source.config.num_hidden_layers + 1)
+                mixes = (_mixed(rung, better.recipe, count) for count in counts)
                 yield from (mix for mix in mixes if least <= mix.total_bytes <= mac.max_limit)
 
 
@@ -92,7 +93,8 @@ def _best_resident(start: Plan, room: int) -> Plan | None:
 def _filled(plan: Plan, better: Recipe, room: int) -> Plan:
     counts = range(1, plan.source.config.num_hidden_layers + 1)
     count = bisect.bisect_right(counts, room, key=lambda n: _mixed(plan, better, n).needed_bytes)
-    return _mixed(plan, better, count)
+    mixed = _mixed(plan, better, count)
+    return plan if mixed.formats == plan.formats else mixed
 
 
 def _streamed(plan: Plan, limit: int) -> Plan:

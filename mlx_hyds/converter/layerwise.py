@@ -57,6 +57,8 @@ class Expert:
 class DeferredMoE(nn.Module):
     """Stands in for a MoE. It notes every call until its experts have run, then answers them."""
 
+    traceable = False
+
     def __init__(self, path: str, moe: MoE) -> None:
         super().__init__()
         self.path, self.limit = path, moe.switch_mlp.limit

@@ -38,6 +38,8 @@ class StreamedMoE(nn.Module):
     Each choice is computed alone and all are summed last, so hits and misses round alike.
     """
 
+    traceable = False
+
     def __init__(self, moe: MoE, pool: Pool, first: int) -> None:
         super().__init__()
         self.gate, self.shared_experts = moe.gate, moe.shared_experts

@@ -15,9 +15,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.self_check import launchers_of
+from mlx_hyds.models.self_check import agree_on_kernels
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
-from mlx_hyds.ops.runtime.dispatch import OPS, kernel_mode
 from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.settings import GIB
@@ -60,7 +59,7 @@ def split_by_tensor(model: Network, group: Group, whole_experts: bool | None) ->
     _require_room(model, split.nbytes, group)
     if group.size() > 1:
         split_tensors(model, source, split, group)
-        _agree_on_kernels(model, group)
+        _agree(model, group)
         _join(model, group, pipeline=False)
 
 
@@ -83,7 +82,7 @@ def split_by_layer(model: Network, group: Group) -> None:
     model.update(tree_unflatten([(name, mx.zeros(0)) for name in model.unloaded]))
     if not model.unloaded:
         _require_room(model, sum(array.nbytes for array in own.values()), group)
-    _agree_on_kernels(model, group)
+    _agree(model, group)
     model.stage.connect(model)
     _join(model, group, pipeline=True)
 
@@ -106,24 +105,12 @@ def _require_installed(held: int) -> None:
         )
 
 
-def _agree_on_kernels(model: Network, group: Group) -> None:
-    """Withdraws an op's kernel on every rank if any rank distrusts it.
-
-    What ranks compute alike must round alike, or they would choose different experts.
-    """
-    mode = kernel_mode()
-    doubted = set(OPS) if mode == "off" else set()
-    if mode == "auto" and not model.unloaded:
-        doubted = {op.name for op, launcher in launchers_of(model) if not op.trusts(launcher)}
-    depth, names = model.draft_depth, sorted(OPS)
-    mine = [-1 if depth is None else depth, *(name in doubted for name in names)]
-    depths, *votes = zip(*_from_all_ranks(mine, group), strict=True)
-    if len(set(depths)) > 1:
+def _agree(model: Network, group: Group) -> None:
+    """Makes all ranks run the same kernels, and refuses ranks that differ in their draft depth."""
+    depths = _from_all_ranks([-1 if model.draft_depth is None else model.draft_depth], group)
+    if min(depths) != max(depths):
         raise InputError("MLX_HYDS_DRAFT must be the same on every rank")
-    for name, doubts in zip(names, votes, strict=True):
-        if any(doubts) and mode != "off":
-            OPS[name].withdraw()
-            model.replays = None  # tracing fuses a definition's steps, which changes their rounding
+    agree_on_kernels(None if model.unloaded else model, lambda mine: _from_all_ranks(mine, group))
 
 
 def _join(model: Network, group: Group, *, pipeline: bool) -> None:

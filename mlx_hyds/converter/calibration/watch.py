@@ -18,6 +18,10 @@ SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
 
 
 class Watched(nn.Module):
+    """A linear layer that shows each of its inputs to `see`."""
+
+    traceable = False
+
     def __init__(self, linear: nn.Module, see: Callable[[mx.array], None]) -> None:
         super().__init__()
         self.linear, self.see = linear, see
