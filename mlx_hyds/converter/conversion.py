@@ -28,7 +28,7 @@ FORMATS = "recipe or dtype"  # the journal's key
 
 
 class Conversion:
-    """Making one changes nothing. `fitted_to` is what `--fit` was asked, if it made the plan."""
+    """A plan bound to a folder. `fitted_to` is what `--fit` was asked, if it made the plan."""
 
     def __init__(
         self,
@@ -39,9 +39,9 @@ class Conversion:
         keep_source: bool = False,
         fitted_to: str | None = None,
     ) -> None:
-        self.plan, self.fitted_to = plan, fitted_to
+        self.plan = plan
         self.calibration = calibration_for(plan, calibration)
-        self.output = Output(folder, plan, small_files(plan))
+        self.output = Output(folder, plan, small_files(plan), {"fit": fitted_to})
         self.downloads = _downloads(plan) if keep_source else {}
 
     @property
@@ -59,7 +59,6 @@ class Conversion:
         """Refuses a calibration that cannot be used, a folder that is taken, or a full disk."""
         output, cache = self.output, Path(hub.constants.HF_HUB_CACHE)
         output.settings = _settings(self.plan, self.calibration)
-        output.notes = {"fit": self.fitted_to}
         output.check()
         downloads = sum(self.downloads.values())
         require_disk([(output.folder, output.bytes_to_write()), (cache, downloads)])

@@ -37,10 +37,12 @@ def read_journal(folder: Path) -> dict:
 class Output:
     """The shards and small files of a plan, and how much of them `folder` already holds."""
 
-    def __init__(self, folder: Path, plan: Plan, small_files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, folder: Path, plan: Plan, small_files: Mapping[str, bytes], notes: dict
+    ) -> None:
         self.folder, self.plan = folder, plan
         self.settings: dict[str, str] = {}  # decide the bytes: only the same ones may continue
-        self.notes: dict[str, str | None] = {}  # also go into the journal, but may differ
+        self.notes = notes  # also go into the journal, but may differ
         self.headers, self.tensors = _lay_out(plan)
         self.sizes = {file: len(header) for file, header in self.headers.items()}
         for tensor in self.tensors.values():

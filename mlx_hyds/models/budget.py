@@ -142,7 +142,3 @@ def bytes_per_token(config: Config, sizes: Mapping[str, int]) -> int:
         return size // config.vocab_size if embedding or name.endswith("tid2eid") else size
 
     return sum(read(name, size) for name, size in sizes.items() if not in_drafter(name))
-
-
-def cached_values_read(config: Config, context: int) -> int:
-    return config.cached_values_read(context)
