@@ -5,16 +5,26 @@ import json
 import sys
 from dataclasses import asdict
 
+import mlx.core as mx
 from mlx_lm.utils import load
 
+from mlx_hyds.models.network import Network
 from mlx_hyds.plugin.folder import find_model
-from mlx_hyds.plugin.register import register
 from mlx_hyds.tables import render_table
-from mlx_hyds.tools.bench import GPU_CONTEXTS, GPU_TOKENS, Report, bench
+from mlx_hyds.tools.bench import (
+    GPU_CONTEXTS,
+    GPU_TOKENS,
+    Report,
+    Survey,
+    bench,
+    checked_sizes,
+    survey,
+)
 from mlx_hyds.tools.bench.drafts import Drafts
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model
+from mlx_hyds.tools.tuner import load_lazily
 
-JSON_VERSION = 1
+JSON_VERSION = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, " ".join(map(str, GPU_CONTEXTS))
     add("--contexts", type=int, nargs="+", metavar="TOKENS", help=f"default on a GPU: {usual}")
     add("--tokens", type=int, help=f"steps to time at each context; default on a GPU: {GPU_TOKENS}")
-    add("--no-tune", action="store_true", help="do not time each kernel on and off; store nothing")
+    add(
+        "--no-tune",
+        action="store_true",
+        help="do not race or time the kernels, and store no winners",
+    )
     add("--json", action="store_true", help="print JSON instead of tables")
 
 
@@ -36,18 +50,25 @@ def run(args: argparse.Namespace) -> None:
     def announce(stage: str) -> None:
         print(f"bench: {stage}", file=sys.stderr, flush=True)
 
+    def look_at(network: Network) -> Survey:
+        checked_sizes(args.contexts, args.tokens, network.config.max_position_embeddings)
+        return survey(network, tune=not args.no_tune, announce=announce)
+
     if args.model is None:
         name, model, tokenizer = f"synthetic {args.synthetic}", runnable_model(args.synthetic), None
+        surveyed = look_at(model)
     else:
-        register()
-        name, (model, tokenizer) = args.model, load(str(find_model(args.model)[0]))
-    options = {"contexts": args.contexts, "tokens": args.tokens, "tune": not args.no_tune}
-    report = bench(model, tokenizer, announce=announce, **options)
+        folder = find_model(args.model)[0]
+        surveyed = look_at(load_lazily(folder))  # first, while the race has memory to itself
+        mx.clear_cache()
+        name, (model, tokenizer) = args.model, load(str(folder))
+    sizes = {"contexts": args.contexts, "tokens": args.tokens}
+    report = bench(model, tokenizer, surveyed, announce=announce, **sizes)
     if args.json:
         print(json.dumps({"version": JSON_VERSION, "model": name, **asdict(report)}, indent=2))
         return
     title = f"{name} on {report.machine}: kernels {report.kernel_mode}"
-    parts = [title, _speeds(report)]
+    parts = [title, _speeds(report), _races(report, tuned=not args.no_tune)]
     if args.model is None:
         parts.append("These speeds are of three layers, not of a whole model.")
     else:
@@ -56,20 +77,44 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _speeds(report: Report) -> str:
+    heading = ["Context", "First token s", "Follow-up s", "Prefill tok/s", "Decode tok/s"]
+    heading += ["GB a token", "Bandwidth", "Peak GB"]
     rows = [
         (
             f"{speed.context:,}",
-            f"{speed.prefill:,.1f}",
-            f"{speed.decode:,.1f}",
+            f"{speed.first_token:,.2f}",
+            f"{speed.follow_up:,.2f}",
+            f"{speed.prefill:,.1f} ({speed.projected_prefill:,.0f})",
+            f"{speed.decode:,.1f} ({speed.projected_decode:,.0f})",
             f"{speed.bytes_per_token / 1e9:.2f}",
             f"{speed.bandwidth_share:.0%}",
             f"{speed.peak_bytes / 1e9:.1f}",
         )
         for speed in report.speeds
     ]
-    heading = "Context", "Prefill tok/s", "Decode tok/s", "GB a token", "Bandwidth", "Peak GB"
-    table = render_table([heading, *rows], text_columns=0)
-    return f"{table}\nBandwidth is a share of the {report.bandwidth / 1e9:,.0f} GB/s measured here."
+    return (
+        f"{render_table([heading, *rows], text_columns=0)}\n"
+        f"In brackets: projected for an {report.chip.name}, with every weight in memory.\n"
+        f"Bandwidth is a share of the {report.bandwidth / 1e9:,.0f} GB/s measured here."
+    )
+
+
+def _races(report: Report, tuned: bool) -> str:
+    if not report.kernels:
+        reason = "that needs Metal and MLX_HYDS_KERNELS=auto" if tuned else "--no-tune"
+        return f"The kernels were not raced ({reason})."
+    rows = [
+        (race.name, race.winner, f"{1 / race.times[race.winner]:.2f}x")
+        for race in report.races
+        if race.winner != race.default
+    ]
+    lines = [f"A rival beat the default kernel in {len(rows)} of {len(report.races)} races."]
+    if rows:
+        lines.append(render_table([("Race", "Winner", "Speed"), *rows], text_columns=2))
+        lines.append("The winners are stored for this Mac, and every tool now uses them.")
+    if report.skipped_races:
+        lines.append(f"No time was left for the {len(report.skipped_races)} lightest races.")
+    return "\n".join(lines)
 
 
 def _drafts(drafts: Drafts | None) -> str:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm import load
 
+from devtools.engines import count_tokens_run
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.cli import main
@@ -11,16 +12,15 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import attend, gather_keys
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.dispatch import recording
-from mlx_hyds.tools import synthetic
-from mlx_hyds.tools.bench import bench, traffic
+from mlx_hyds.tools import bench as benching
+from mlx_hyds.tools import synthetic, tuner
+from mlx_hyds.tools.bench import bench, survey
+from mlx_hyds.tools.tuner.race import OpTime, Outcome, Tuning
 
-pytestmark = pytest.mark.usefixtures("little_traffic")
 
-
-@pytest.fixture
-def little_traffic(monkeypatch):
-    monkeypatch.setattr(traffic, "GPU_BYTES", 2**20)
-    monkeypatch.setattr(traffic, "CPU_BYTES", 2**20)
+@pytest.fixture(autouse=True)
+def known_bandwidth(monkeypatch):
+    monkeypatch.setattr(benching, "measure_bandwidth", lambda clock: 1e6)
 
 
 @pytest.fixture(scope="module")
@@ -29,23 +29,19 @@ def folder(tmp_path_factory):
 
 
 def test_speeds_follow_the_clock(monkeypatch):
-    """A prompt token takes one second here, and a step ten."""
-    model, limits = tiny_model("hy_v4"), []
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**40})
-    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or 7)
-    monkeypatch.setattr(traffic, "bandwidth", lambda clock: 1e6)
-    with recording() as calls:
-
-        def clock():
-            rows = [call.args[0].shape[1] for call in calls if call.op is attend]
-            return sum(10 if count == 1 else count for count in rows) / len(model.layers)
-
-        report = bench(model, contexts=[30, 8], tokens=3, tune=False, clock=clock)
-    assert [(s.context, s.prefill, s.decode) for s in report.speeds] == [(8, 1, 0.1), (30, 1, 0.1)]
+    """Each token that is run takes a second. The engine runs a step ahead of what it hands out."""
+    model, run = tiny_model("hy_v4", num_hidden_layers=1), count_tokens_run(monkeypatch)
+    surveyed = survey(model, tune=False)
+    report = bench(model, None, surveyed, contexts=[30, 8], tokens=8, clock=lambda: sum(run))
+    assert [speed.context for speed in report.speeds] == [8, 30]
     for speed in report.speeds:
-        assert speed.bandwidth_share == pytest.approx(speed.bytes_per_token * 0.1 / 1e6)
-        assert speed.peak_bytes > speed.bytes_per_token
-    assert limits == [2**40, 7]
+        assert speed.first_token == speed.context + 1
+        assert speed.prefill == speed.context / speed.first_token
+        assert speed.follow_up == speed.context + 1  # only what the turn adds
+        assert speed.decode == 8 / 7
+        assert speed.bandwidth_share == pytest.approx(speed.bytes_per_token * speed.decode / 1e6)
+        assert speed.peak_bytes > speed.bytes_per_token > surveyed.weight_bytes
+    assert model.draft_depth is None
 
 
 @pytest.mark.parametrize("context", [5, 140])
@@ -66,26 +62,22 @@ def test_cached_values_are_those_that_a_step_sees(model_type, context):
     assert model.config.cached_values_read(context) == seen
 
 
-def test_a_token_reads_its_own_experts_and_neither_table_nor_drafter():
-    def read(**changes):
-        return traffic.bytes_per_token(tiny_model("hy_v4", **changes), 20)
-
-    usual, moe_layers, row = read(), 2, 64 * 4
-    assert read(drafter="mtp") == usual
-    assert read(num_experts_per_tok=3) - usual == moe_layers * 3 * 32 * row
-    assert read(n_routed_experts=9) - usual == moe_layers * (row + 4)  # the router's row and bias
-    assert read(vocab_size=321) - usual == row
+@pytest.fixture
+def raced(monkeypatch):
+    race = Outcome("project decode [x]", "outs=4", "outs=2", {"outs=4": 1, "outs=2": 0.8}, {})
+    times = [OpTime(op, rows, 4096, 3, 0.5) for op in ("project", "route") for rows in (1, 128)]
+    monkeypatch.setattr(tuner, "tune", lambda *_, **__: Tuning([race], ["late"], times))
 
 
-def test_tables(folder, capsys, monkeypatch):
+def test_tables(folder, capsys, monkeypatch, raced):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
-    assert main(["bench", "--model", folder, "--contexts", "9", "--tokens", "1", "--no-tune"]) == 0
+    assert main(["bench", "--model", folder, "--contexts", "9", "--tokens", "1"]) == 0
     text = capsys.readouterr().out
-    for part in ("Decode tok/s", "Peak GB", "none were made"):
+    for part in ("First token s", "Peak GB", "[x]  outs=2  1.25x", "1 lightest", "none were made"):
         assert part in text
 
 
-def test_json_with_drafts(folder, capsys, monkeypatch):
+def test_json_with_drafts(folder, capsys, monkeypatch, raced):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
     model = tiny_model("deepseek_v4", drafter="mtp")
     model.lm_head.weight *= 0  # it says token 0 for ever, and so does its drafter
@@ -95,10 +87,15 @@ def test_json_with_drafts(folder, capsys, monkeypatch):
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
 
     monkeypatch.setattr("mlx_hyds.cli.bench.load", lambda path: (model, load(path)[1]))
-    options = ["--contexts", "9", "--tokens", "4", "--no-tune", "--json"]
+    options = ["--contexts", "9", "--tokens", "4", "--json"]
     assert main(["bench", "--model", folder, *options]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["version"], report["speeds"][0]["context"]) == (1, 9)
+    assert (report["version"], report["speeds"][0]["context"]) == (2, 9)
+    assert report["races"][0]["winner"] == "outs=2"
+    assert [(each["op"], each["predicted"] is None) for each in report["kernels"]] == [
+        *[("project", False)] * 2,
+        *[("route", True)] * 2,
+    ]
     drafts = report["drafts"]
     assert (drafts["tokens"], drafts["acceptance"]) == (16, 1)
     assert drafts["tokens_per_pass"] > 2
@@ -110,7 +107,8 @@ def test_json_with_drafts(folder, capsys, monkeypatch):
 def test_synthetic_models_run_without_files(model_type, capsys, monkeypatch):
     monkeypatch.setitem(synthetic.CONFIGS, "flash", CONFIGS[model_type])
     assert main(["bench", "--synthetic", "flash", "--contexts", "4", "--no-tune"]) == 0
-    assert "three layers" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "three layers" in text and "not raced (--no-tune)" in text
     logits = synthetic.runnable_model("flash")(random_tokens(3))
     assert 0.1 < logits.std() < 10
 
@@ -119,12 +117,12 @@ def test_synthetic_models_run_without_files(model_type, capsys, monkeypatch):
     ("options", "message"),
     [
         ({"tokens": 0}, "--tokens must be at least 1"),
-        ({"contexts": [-5]}, "make it at least 2"),
-        ({"contexts": [10, 12], "tokens": 4}, "at least 17, or lower --tokens"),
-        ({"contexts": [65536], "tokens": 4}, "allow 65,531"),
+        ({"contexts": [-5]}, "at least 1 token"),
+        ({"contexts": [65536], "tokens": 4}, "allow 65,330"),
     ],
 )
-def test_bad_sizes_are_refused_before_anything_runs(options, message):
-    with recording() as calls, pytest.raises(InputError, match=message):
-        bench(tiny_model("hy_v4"), **options)
-    assert not calls
+def test_bad_sizes_are_refused_before_anything_runs(options, message, monkeypatch):
+    model, run = tiny_model("hy_v4"), count_tokens_run(monkeypatch)
+    with pytest.raises(InputError, match=message):
+        bench(model, None, survey(model, tune=False), **options)
+    assert not run

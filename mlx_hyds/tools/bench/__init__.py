@@ -1,32 +1,46 @@
-"""Measures a model on this machine, through mlx-lm's own generation loop."""
+"""Measures a model on this machine, through the engine, beside what was projected."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.generate import generation_stream, wired_limit
+from mlx.utils import tree_flatten
 
+from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import budget
+from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
+from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.plugin.room import Room, unweighed
-from mlx_hyds.tools.bench import traffic
-from mlx_hyds.tools.bench.drafts import Drafts, measure_drafts, without_drafts
-from mlx_hyds.tools.bench.timing import Clock, Stopwatch
+from mlx_hyds.speed.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
+from mlx_hyds.speed.projection import Projection
+from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tools import tuner
+from mlx_hyds.tools.bench.drafts import Drafts, measure_drafts
+from mlx_hyds.tools.bench.kernels import KernelTime, beside_projection
+from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
+from mlx_hyds.tools.tuner.laps import Clock
+from mlx_hyds.tools.tuner.race import Outcome, Tuning
 
 GPU_CONTEXTS, GPU_TOKENS = (1024, 8192, 32768), 64
 CPU_CONTEXTS, CPU_TOKENS = (16,), 4
-WARM_UP_TOKENS = 130  # enough for every compressor to close a group, and so compile its kernel
+FOLLOW_UP = 200  # tokens that an agent's next turn adds, or as many as the context has
+WARM_UP = 130  # enough for every compressor to close a group, and so compile its kernel
 
 
 @dataclass(frozen=True)
 class Speed:
     context: int
-    prefill: float  # tokens a second, from the previous context up to this one
+    first_token: float  # seconds, for a new prompt of `context` tokens
+    follow_up: float  # seconds to the first token of a next turn
+    prefill: float  # tokens a second
     decode: float  # tokens a second, without drafts
+    projected_prefill: float
+    projected_decode: float
     bytes_per_token: int
     bandwidth_share: float
     peak_bytes: int
@@ -37,75 +51,114 @@ class Report:
     machine: str
     kernel_mode: str
     bandwidth: float  # bytes a second
+    chip: Chip  # that the projections are for
     speeds: list[Speed] = field(default_factory=list)
+    races: list[Outcome] = field(default_factory=list)
+    skipped_races: list[str] = field(default_factory=list)
+    kernels: list[KernelTime] = field(default_factory=list)
     drafts: Drafts | None = None
+
+
+class Survey(NamedTuple):
+    """What can be learned of a model before all of it is in memory."""
+
+    chip: Chip
+    projection: Projection
+    weight_bytes: int  # that a token reads
+    tuning: Tuning | None
+
+
+def survey(
+    model: Network,
+    *,
+    tune: bool,
+    announce: Callable[[str], object] = lambda stage: None,
+    clock: Clock = time.perf_counter,
+) -> Survey:
+    """Projects a model's speed and, with `tune`, races its kernels. It may be loaded lazily."""
+    chip = this_chip() or M3_ULTRA
+    sizes = {name: array.nbytes for name, array in dict(tree_flatten(model.parameters())).items()}
+    return Survey(
+        chip,
+        Projection(Workload.of_model(model), chip),
+        budget.bytes_per_token(model.config, sizes),
+        tuner.tune(model, announce=announce, clock=clock) if tune else None,
+    )
 
 
 def bench(
     model: Model,
-    tokenizer: Any = None,
+    tokenizer: Any,
+    surveyed: Survey,
     *,
     contexts: Sequence[int] | None = None,
     tokens: int | None = None,
-    tune: bool = True,
     announce: Callable[[str], object] = lambda stage: None,
     clock: Clock = time.perf_counter,
 ) -> Report:
-    """Times `tokens` steps at each of `contexts`. Drafts need text, and so a `tokenizer`.
+    """Times `tokens` steps at each of `contexts`. Drafts need text, and so a `tokenizer`."""
+    chip, projection, weight_bytes, tuning = surveyed
+    mx.eval(model.parameters())  # an unevaluated array belongs to this thread
+    memory = MemoryBudget.measure(model)
+    contexts, tokens = checked_sizes(contexts, tokens, memory.context)
+    announce("memory bandwidth")
+    report = Report(verdicts.machine(), kernel_mode(), measure_bandwidth(clock), chip)
+    if tuning is not None:
+        report.races, report.skipped_races = tuning.races, tuning.skipped
+        report.kernels = beside_projection(tuning.times, projection)
+    draw = Draw()
 
-    With `tune`, each kernel first has to beat its definition, and the outcome is stored.
-    """
-    on_gpu = mx.default_device() == mx.gpu
-    if tokens is None:
-        tokens = GPU_TOKENS if on_gpu else CPU_TOKENS
-    room = Room.measure(model.config).context - tokens - 1
-    if contexts is None:
-        usual = GPU_CONTEXTS if on_gpu else CPU_CONTEXTS
-        contexts = [context for context in usual if context <= room] or usual[:1]
-    contexts = _checked(contexts, tokens, room)
+    def text(length: int) -> list[int]:
+        return draw.host.integers(0, model.config.vocab_size, length).tolist()
 
-    watch = Stopwatch(model, clock)
-    with wired_limit(unweighed(model), [generation_stream]):
-        announce("memory bandwidth")
-        report = Report(verdicts.machine(), kernel_mode(), traffic.bandwidth(clock))
-        with without_drafts(model):
-            announce("warming up")
-            watch.turn(model.make_cache(), min(WARM_UP_TOKENS, contexts[0]), 1)
-            cache = model.make_cache()
-            for context in contexts:
-                announce(f"context of {context:,}")
-                report.speeds.append(_speed(watch, cache, context, tokens, report.bandwidth))
-        if tokenizer is not None:
-            announce("drafts")
-            report.drafts = measure_drafts(model, tokenizer, min(4 * tokens, room), clock)
+    def speed(watch: Stopwatch, context: int) -> Speed:
+        mx.reset_peak_memory()
+        first = watch.turn(prompt := text(context), tokens + 1)
+        second = watch.turn(prompt + first.reply + text(min(FOLLOW_UP, context)), 1)
+        cached = model.config.cached_values_read(context) * model.model.norm.weight.itemsize
+        return Speed(
+            context,
+            first.first_token,
+            second.first_token,
+            context / first.first_token,
+            first.decode,
+            projection.prefill(context).tokens_per_second,
+            projection.decode(context).tokens_per_second,
+            weight_bytes + cached,
+            (weight_bytes + cached) * first.decode / report.bandwidth,
+            mx.get_peak_memory(),
+        )
+
+    with stopwatch(model, NoText(), memory, clock, drafts=False) as watch:
+        announce("warming up")
+        watch.turn(text(min(WARM_UP, contexts[0])), tokens + 1)
+        for context in contexts:
+            announce(f"context of {context:,}")
+            report.speeds.append(speed(watch, context))
+    if tokenizer is not None:
+        announce("drafts")
+        report.drafts = measure_drafts(model, tokenizer, memory, 4 * tokens, clock)
     return report
 
 
-def _checked(contexts: Sequence[int], tokens: int, room: int) -> list[int]:
-    """In rising order: one cache grows through all of them."""
+def checked_sizes(
+    contexts: Sequence[int] | None, tokens: int | None, room: int
+) -> tuple[list[int], int]:
+    """The contexts, in rising order, and the steps at each: those given, or the defaults."""
+    on_gpu = mx.default_device() == mx.gpu
+    if tokens is None:
+        tokens = GPU_TOKENS if on_gpu else CPU_TOKENS
     if tokens < 1:
         raise InputError(f"--tokens must be at least 1, not {tokens}")
-    ordered, reached = sorted(set(contexts)), 0
-    for context in ordered:
-        if context < reached + 2:
-            raise InputError(
-                f"a context of {context:,} leaves no prompt to time: make it at least "
-                f"{reached + 2:,}" + (", or lower --tokens" if reached else "")
-            )
-        reached = context + tokens + 1
-    if ordered[-1] > room:
+    longest = room - tokens - FOLLOW_UP - 2
+    if contexts is None:
+        usual = GPU_CONTEXTS if on_gpu else CPU_CONTEXTS
+        contexts = [context for context in usual if context <= longest] or usual[:1]
+    if min(contexts) < 1:
+        raise InputError(f"a context must be at least 1 token, not {min(contexts):,}")
+    if max(contexts) > longest:
         raise InputError(
-            f"a context of {ordered[-1]:,} does not fit: with --tokens {tokens:,}, the model's "
-            f"limit and memory (MLX_HYDS_MEMORY_GB) allow {max(room, 0):,}"
+            f"a context of {max(contexts):,} does not fit: with --tokens {tokens:,}, the model's "
+            f"limit and memory (MLX_HYDS_MEMORY_GB) allow {max(longest, 0):,}"
         )
-    return ordered
-
-
-def _speed(
-    watch: Stopwatch, cache: list[Any], context: int, tokens: int, bandwidth: float
-) -> Speed:
-    mx.reset_peak_memory()
-    turn = watch.turn(cache, context - cache[0].offset, tokens)
-    read = traffic.bytes_per_token(watch.model, context)
-    share = read * turn.decode / bandwidth
-    return Speed(context, turn.prefill, turn.decode, read, share, mx.get_peak_memory())
+    return sorted(set(contexts)), tokens

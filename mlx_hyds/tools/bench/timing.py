@@ -1,46 +1,81 @@
-"""Times one turn of a conversation: a prompt, then a reply."""
+"""Times replies as the engine makes them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import itertools
+import queue
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import mlx.core as mx
-from mlx_lm.generate import generate_step, generation_stream
-
+from mlx_hyds.engine.events import Done, Event, Failed, Request, Statistics, Token
+from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.options import Sampling
+from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.engine.worker import Close, Submit, Worker
 from mlx_hyds.plugin.model import Model
-
-Clock = Callable[[], float]
-
-
-@dataclass(frozen=True)
-class Turn:
-    prefill: float  # tokens a second
-    decode: float
-    seconds: float
+from mlx_hyds.tools.tuner.laps import Clock
 
 
-@dataclass(frozen=True)
+class Turn(NamedTuple):
+    first_token: float  # seconds from the request
+    decode: float  # tokens a second from then on
+    reply: list[int]
+    statistics: Statistics
+
+
 class Stopwatch:
-    model: Model
-    clock: Clock
+    """Sends greedy requests to a running engine, one at a time."""
 
-    def turn(self, cache: list[Any], prompt_tokens: int, steps: int) -> Turn:
-        """Adds a random prompt of two tokens or more to `cache`, and then `steps` + 1 tokens.
+    def __init__(self, worker: Worker, clock: Clock) -> None:
+        self._worker, self._clock, self._numbers = worker, clock, itertools.count()
 
-        The prompt's last token is a decoding step that nothing overlaps, so it counts as neither.
-        """
-        key = mx.random.key(cache[0].offset)
-        prompt = mx.random.randint(0, self.model.config.vocab_size, [prompt_tokens], key=key)
-        mx.eval(prompt)
-        reached: dict[int, float] = {}
-        replies = generate_step(
-            prompt,
-            self.model,
-            max_tokens=steps + 1,
-            prompt_cache=cache,
-            prompt_progress_callback=lambda done, total: reached.update({done: self.clock()}),
+    def turn(self, prompt: Sequence[int], max_tokens: int) -> Turn:
+        events: queue.SimpleQueue[tuple[Event, float]] = queue.SimpleQueue()
+        request = Request(list(prompt), Sampling(temp=0), max_tokens=max_tokens, seed=0)
+        began, reply, times = self._clock(), [], []
+        self._worker.post(
+            Submit(next(self._numbers), request, lambda event: events.put((event, self._clock())))
         )
-        first, *_, last = (self.clock() for _ in replies)
-        mx.synchronize(generation_stream)  # mlx-lm leaves one more step running
-        prefill, decode = reached[prompt_tokens - 1] - reached[0], last - first
-        return Turn((prompt_tokens - 1) / prefill, steps / decode, prefill + decode)
+        while True:
+            match events.get():
+                case Token() as token, now:
+                    reply.append(token.id)
+                    times.append(now)
+                case Failed(error), _:
+                    raise error
+                case Done(statistics), _:
+                    decode = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0
+                    return Turn(times[0] - began, decode, reply, statistics)
+
+
+class NoText:
+    """A tokenizer for random tokens: it writes nothing, and no token ends a reply."""
+
+    eos_token_ids, last_segment = frozenset[int](), ""
+
+    def __init__(self) -> None:
+        self.detokenizer = self
+
+    def encode(self, text: str, **options: Any) -> list[int]:
+        return []
+
+    def add_token(self, token: int) -> None:
+        pass
+
+    def finalize(self) -> None:
+        pass
+
+
+@contextmanager
+def stopwatch(
+    model: Model, tokenizer: Any, memory: MemoryBudget, clock: Clock, *, drafts: bool
+) -> Iterator[Stopwatch]:
+    """Runs an engine with an empty prefix cache. With `drafts`, it drafts as the model says."""
+    depth, model.draft_depth = model.draft_depth, model.draft_depth if drafts else 0
+    worker = Worker(Scheduler(model, memory), tokenizer)
+    worker.start()
+    try:
+        yield Stopwatch(worker, clock)
+    finally:
+        worker.post(Close())
+        worker.join()
+        model.draft_depth = depth

@@ -1,0 +1,79 @@
+"""Lets this Mac's clock choose among the variants of each kernel, and stores the winners."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+from mlx_lm.utils import load_model
+
+from mlx_hyds.models.network import Network
+from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
+from mlx_hyds.plugin.register import register
+from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Pass, find_jobs
+from mlx_hyds.tools.tuner.laps import Clock
+from mlx_hyds.tools.tuner.race import Tuning, race_all
+
+SECONDS = 60  # after which no race begins
+SHORT, LONG = 4096, 65536
+PASSES = (
+    *(Pass(rows, context) for rows in (1, 4, 128, 2048) for context in (SHORT, LONG)),
+    Pass(MAX_DECODE_ROWS, SHORT, weight=0.1),  # rare, but its rows too must get the same bits
+)
+
+
+def tune(
+    network: Network,
+    *,
+    announce: Callable[[str], object] = lambda stage: None,
+    clock: Clock = time.perf_counter,
+) -> Tuning | None:
+    """Races the kernels that `network` runs. None unless they are in use and self-checked.
+
+    Only a few of its layers are read, so it may have been loaded lazily. The winners of other
+    models' races stay.
+    """
+    if kernel_mode() != "auto":
+        return None
+    limit = network.config.max_position_embeddings
+    passes = [each._replace(context=min(each.context, limit)) for each in PASSES]
+    announce("running a layer of each kind")
+    jobs = find_jobs(network, [each for each in passes if each.rows <= each.context])
+    tuning = race_all(jobs, clock, SECONDS, announce)
+    winners = verdicts.winners()
+    for race in tuning.races:
+        winners[race.name] = race.winner
+        if race.winner == race.default:
+            del winners[race.name]
+    verdicts.store_winners(winners)
+    forget_verdicts()
+    return tuning
+
+
+def load_lazily(folder: Path) -> Network:
+    register()
+    return load_model(folder, lazy=True)[0]
+
+
+def tune_folder(folder: str | Path, *, quiet: bool = False) -> None:
+    """Tunes for a model that has just been converted. A failure here must not fail that."""
+
+    def say(text: str) -> None:
+        print(f"mlx_hyds: {text}", file=sys.stderr, flush=True)
+
+    try:
+        read_kernel_mode()
+        if kernel_mode() != "auto":
+            return
+        if not quiet:
+            say("racing the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
+        tuning = tune(load_lazily(Path(folder)))
+        if tuning and not quiet:
+            won = sum(race.winner != race.default for race in tuning.races)
+            say(f"a rival beat the default in {won} of {len(tuning.races)} races")
+    except (Exception, KeyboardInterrupt) as error:
+        reason = str(error) or type(error).__name__
+        say(f"the model is ready, but its kernels are not tuned ({reason}): run `mlx_hyds bench`")
+    mx.clear_cache()

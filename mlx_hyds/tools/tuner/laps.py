@@ -1,0 +1,72 @@
+"""Times an op as a model would run it: on cold weights, and each call after the one before."""
+
+import copy
+from collections.abc import Callable
+from itertools import cycle, islice
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map
+
+from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.samples import Sample
+from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Job
+
+Clock = Callable[[], float]
+
+CACHE_BYTES = 2**28  # more than any Mac's caches hold
+DECODE_CALLS, PREFILL_CALLS = 16, 2  # in a lap: enough to outlast the wait for the GPU
+MAX_COPIED_BYTES = 2**30  # for one lap
+
+
+class Lap:
+    """A job's calls in a chain, each on its own copy of its weights and cache."""
+
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self._clock, self._calls, copied = clock, [], 0
+        count = DECODE_CALLS if job.rows <= MAX_DECODE_ROWS else PREFILL_CALLS
+        for call in islice(cycle(job.calls), count):
+            if copied < MAX_COPIED_BYTES:
+                twin, arrays = _copy(call)
+                self._calls.append(twin)
+                copied += sum(array.nbytes for array in arrays)
+        self._ballast = mx.contiguous(mx.ones((CACHE_BYTES // 4096, 1024)))
+        mx.eval(self._ballast)
+
+    def seconds(self, run: Callable[..., Any]) -> float:
+        """The time for one call of `run`. Building the graph is left out, as a trace spares it."""
+        mx.eval(self._ballast.sum(axis=1))  # drives the last lap's weights out of the caches
+        results: list[Any] = []
+        for call in self._calls:
+            first, *rest = call.args
+            results.append(run(_after(results[-1:], first), *rest, **call.kwargs))
+        began = self._clock()
+        mx.eval(results)
+        return (self._clock() - began) / len(results)
+
+    def overhead(self) -> float:
+        """What `seconds` gives for an op that does nothing: the chain's links and the wait."""
+        return self.seconds(lambda first, *rest, **named: first)
+
+
+def _copy(call: Sample) -> tuple[Sample, list[mx.array]]:
+    """The call with its arrays at new addresses, but for those too large to stay in a cache."""
+    made: dict[int, Any] = {}
+    twin = copy.deepcopy(call, made)  # its arrays still share their memory
+    arrays = [x for x in made.values() if isinstance(x, mx.array) and 0 < x.nbytes < CACHE_BYTES]
+    for array in arrays:
+        array[...] = mx.where(True, array, array)
+    mx.eval(arrays)
+    return twin, arrays
+
+
+def _after(results: list[Any], argument: Any) -> Any:
+    """`argument`, with its first array made to read from `results`.
+
+    Metal overlaps launches unless one reads what the other writes, which `mx.depends` does not.
+    """
+    first = next(leaf for _, leaf in tree_flatten(argument) if isinstance(leaf, mx.array))
+    source = next(iter(arrays_in(results)), first)
+    value = source.reshape(-1).view(mx.uint8)[: first.itemsize].view(first.dtype)
+    linked = mx.where(True, first, value)
+    return tree_map(lambda leaf: linked if leaf is first else leaf, argument)

@@ -1,0 +1,47 @@
+"""What every kernel must keep to on every Mac, at the widths of the releases."""
+
+import re
+
+import mlx.core as mx
+import pytest
+
+from devtools.metalsim.intercept import intercept
+from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.models.self_check import STEPS
+from mlx_hyds.ops.runtime.dispatch import OPS, plain, recording
+from mlx_hyds.ops.runtime.kernel import MAX_THREADS, SOURCES
+from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
+
+
+@pytest.mark.parametrize("release", CONFIGS)
+def test_no_launch_of_any_variant_asks_for_more_threads_than_an_m1_gives(release):
+    model, threads, ops = synthetic_model(release), {}, set()
+
+    def note(kernel, call):
+        threads[kernel.name] = max(threads.get(kernel.name, 0), call.threadgroup[0])
+        return [mx.zeros(*x) for x in zip(call.output_shapes, call.output_dtypes, strict=True)]
+
+    shapes = [(1, *step) for step in (*STEPS, (1, 2**20), (16, 2**13), (8192, 2**18))]
+    for batch, length, context in (*shapes, (2, 1, 2**19), (32, 1, 2**13)):
+        tokens, store = mx.zeros((batch, length), mx.uint32), Store(model.config.snapshot_interval)
+        with plain(), recording() as calls:
+            model.forward(Step([context - length] * batch, length, tokens, store))
+        with plain(), intercept(note):
+            for op, args, kwargs, _ in calls:
+                for launcher in op.launchers_for(*args, **kwargs):
+                    launcher(*args, **kwargs)
+                    ops.add(op.name)
+    assert len(ops) >= len(OPS) - 1  # Hy4 has no compressor
+    assert {name: count for name, count in threads.items() if count > MAX_THREADS} == {}
+
+
+def test_every_log_and_exp_says_whether_it_is_precise():
+    """In a custom kernel the bare names are the fast variants, which is easy to overlook."""
+    bare = re.compile(r"(?<!precise::)(?<!fast::)\b(log|log2|log1p|exp|exp2|expm1|pow)\(")
+    found = [
+        f"{path.name}: {line.strip()}"
+        for path in SOURCES.iterdir()
+        for line in path.read_text().splitlines()
+        if bare.search(line.partition("//")[0])
+    ]
+    assert found == []
