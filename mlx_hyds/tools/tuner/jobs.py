@@ -72,7 +72,7 @@ def _kind(call: Call) -> tuple[Op, Key, tuple] | None:
     """Equal for the calls of one job. None if no kernel could serve the call."""
     if (key := call.op.key(*call.args, **call.kwargs)) is None:
         return None
-    leaves = (leaf for _, leaf in tree_flatten([call.args, call.result]))
+    leaves = (leaf for _, leaf in tree_flatten([call.args, call.kwargs, call.result]))
     return call.op, key, tuple(leaf.shape for leaf in leaves if isinstance(leaf, mx.array))
 
 

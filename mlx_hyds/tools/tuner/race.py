@@ -118,7 +118,8 @@ def _rounds_rows_alike(job: Job) -> bool:
     call = job.calls[0]
     together = job.op(*call.args, **call.kwargs)
     for row in (0, job.rows - 1):
-        alone = job.op(*_row(call.args, row, job.rows), **call.kwargs)
+        named = {name: _row(value, row, job.rows) for name, value in call.kwargs.items()}
+        alone = job.op(*_row(call.args, row, job.rows), **named)
         pairs = zip(arrays_in(alone), arrays_in(_row(together, row, job.rows)), strict=True)
         if not all(mx.array_equal(*pair, equal_nan=True) for pair in pairs):
             return False
