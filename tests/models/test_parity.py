@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 import torch
 
+from devtools.metalsim import simulate
 from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.ops import hyper_connection
 from mlx_hyds.ops.runtime.dispatch import forcing, recording
@@ -64,9 +65,9 @@ def test_kernels(model_type, chunks, metal):
         assert kernel in launched
 
 
-def bfloat16_errors(model_type):
-    """Ours and transformers', with everything selected: a flipped choice would drown the rest."""
-    everything = {"index_topk": 4096, "num_experts_per_tok": 8}
+def bfloat16_errors(model_type, index_topk=4096):
+    """Ours and transformers'. By default all is selected: a flipped choice would drown the rest."""
+    everything = {"index_topk": index_topk, "num_experts_per_tok": 8}
     raw, tokens = CONFIGS[model_type] | everything, random_tokens(140)
     model = tiny_model(model_type, dtype=mx.bfloat16, **everything)
     exact = transformers_logits(model, raw, tokens)
@@ -82,11 +83,17 @@ def test_bfloat16_on_the_plain_path(model_type):
 
 
 @both_models
-@pytest.mark.parametrize("tensor_units", [False, True])
-def test_bfloat16_on_the_kernels(model_type, tensor_units, metal):
-    with forcing(tensor_units=tensor_units):
-        ours, theirs = bfloat16_errors(model_type)
+def test_bfloat16_on_the_kernels(model_type, metal):
+    ours, theirs = bfloat16_errors(model_type)
     assert ours < 1.5 * theirs
+
+
+@both_models
+def test_bfloat16_on_tensor_units_with_the_indexer_choosing(model_type, metal):
+    with simulate(checked=False), forcing(tensor_units=True):
+        ours, theirs = bfloat16_errors(model_type, CONFIGS[model_type]["index_topk"])
+    assert ours < 1.5 * theirs
+    assert metal.launches["index_scores"]
 
 
 @both_models

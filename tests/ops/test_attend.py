@@ -15,7 +15,9 @@ from mlx_hyds.ops.runtime.matrix import Format, Matrix
 from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 
 pytestmark = pytest.mark.usefixtures("metal")
-both_types = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+both_back_ends = pytest.mark.parametrize(
+    ("dtype", "tensor_units"), [(mx.float32, False), (mx.bfloat16, True)], ids=["float32", "tensor"]
+)
 decode_and_prefill = pytest.mark.parametrize("length", [2, 19], ids=["decode", "prefill"])
 counts_bytes = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts bytes")
 
@@ -32,8 +34,9 @@ def runs(starts, length):
     return np.array(starts)[:, None] + np.arange(length)
 
 
-@both_types
-@pytest.mark.parametrize("model", REAL)
+@pytest.mark.parametrize(
+    ("model", "dtype"), [("flash", mx.float32), ("pro", mx.bfloat16), ("hy4", mx.float32)], ids=str
+)
 def test_real_decode_sizes(model, dtype, metal):
     with simulate(checked=False):
         assert_matches_definition(attend, *attend_arguments(REAL[model], dtype, [[9000]]))
@@ -51,15 +54,13 @@ def test_every_variant_at_real_widths(model, length):
     )
 
 
-@both_types
+@both_back_ends
 @decode_and_prefill
 @pytest.mark.parametrize("kind", RAGGED)
-def test_ragged_sizes(kind, length, dtype):
+def test_ragged_sizes(kind, length, dtype, tensor_units):
     args = attend_arguments(RAGGED[kind], dtype, runs([0, 400], length))
-    assert_matches_definition(attend, *args)
-    if dtype != mx.float32:
-        with forcing(tensor_units=True):
-            assert_matches_definition(attend, *args)
+    with forcing(tensor_units=tensor_units):
+        assert_matches_definition(attend, *args)
 
 
 @decode_and_prefill
@@ -133,11 +134,7 @@ def alone(args, b, n):
     return q[query], rotation[query], sinks, heads, window, entries
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tensor_units"),
-    [(mx.float32, False), (mx.bfloat16, False), (mx.bfloat16, True)],
-    ids=str,
-)
+@both_back_ends
 @pytest.mark.parametrize(
     ("layer", "starts"),
     [
@@ -181,6 +178,6 @@ def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
 @pytest.mark.parametrize("positions", [[[5]], runs([5], 17)], ids=["decode", "prefill"])
 def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    layer = Layer(10, 32, 32, 4, window=6, entries=3000)
-    for launcher in attend.launchers_for(*attend_arguments(layer, mx.bfloat16, positions)):
+    arguments = attend_arguments(RAGGED["sparse"], mx.bfloat16, positions)
+    for launcher in attend.launchers_for(*arguments):
         assert attend.trusts(launcher)

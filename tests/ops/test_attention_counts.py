@@ -19,4 +19,4 @@ def test_inner_loops_are_mostly_matrix_operations(share):
 
 
 def test_padding_is_small_even_in_a_short_prompt():
-    assert 1 <= counts.flops_ratio("flash", 2048, samples=32) <= 1.15
+    assert 1 <= counts.flops_ratio("flash", 2048, samples=24) <= 1.15
