@@ -1,13 +1,16 @@
 """The counts of our kernels that the projection keeps in mlx_hyds/speed/counted.json."""
 
 from devtools.arithmetic import matvecs
+from mlx_hyds.draft.policy import DraftSource
 from mlx_hyds.speed.command_buffers import LIMITS
-from mlx_hyds.speed.workload import keys_seen
+from mlx_hyds.speed.workload import Workload, keys_seen
 
 from .buffers import count_command_buffers
 from .ours import Ours
+from .rounds import drafting_at
 from .sizes import measure_sizes
-from .traffic import key_bytes_loaded
+from .tape import Array
+from .work import key_bytes_loaded, weight_bytes_named
 
 CONTEXT, CHUNK = 8192, 2048
 ROWS = {"project": (1, 2, 4, 6, 8), "experts": (1, 2, 4)}
@@ -26,6 +29,22 @@ def count_profile(ours: Ours) -> dict[str, float]:
         "key_loads": key_bytes_loaded(tape) / (2 * keys_seen(config, CONTEXT).attended),
     }
     return {name: round(count, 2) for name, count in counts.items()}
+
+
+def count_drafter_bytes(ours: Ours, drafts: int) -> float:
+    """The weights that a round reads beyond those of its verify, with the published overlap."""
+    config, work = ours.model.config, Workload.of_model(ours.model)
+    rows = config.dspark_block_size if work.markov_head else 1
+
+    def share(weight: Array) -> float:
+        stacked = len(weight.shape) == 3 and weight.shape[0] == config.n_routed_experts
+        return work.distinct_experts(rows) / config.n_routed_experts if stacked else 1
+
+    def read(source: DraftSource) -> float:
+        with drafting_at(ours.at(CONTEXT), drafts, source) as session:
+            return weight_bytes_named(session.tape(1), share)
+
+    return read(DraftSource.DRAFTER) - read(DraftSource.LONG_MATCH)
 
 
 def count_operations(kernel: str, format_name: str) -> list[list[float]]:

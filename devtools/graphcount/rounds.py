@@ -1,6 +1,5 @@
 """Counts a round of drafting as if it were a step."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -32,7 +31,7 @@ def drafting_at(
         cache.trim(depth)
         return logits
 
-    with patch.dict(os.environ, MLX_HYDS_DRAFT="auto"):
+    with patch.object(model, "draft_depth", None):
         session.forward = step
         session.advance(1, 1)
         session.forward = round_ if depth else step

@@ -60,13 +60,13 @@ class Session:
         with patch.object(self.model, "replays", type(replays)()):  # its traces hold placeholders
             return at_true_cost(lambda: min(runs))
 
-    def tape(self, batch: int, length: int = 1) -> list[Node]:
+    def tape(self, batch: int, length: int = 1, logits: bool = False) -> list[Node]:
         weights, cache = arrays_in(self.model), arrays_in(self.cache)
 
         def step(*traced: mx.array) -> list[mx.array]:
             for array, tracer in zip(weights + cache, traced, strict=True):
                 _overwrite(array, tracer)
-            return self._step(batch, length)
+            return self._step(batch, length, logits)
 
         kinds = ["weight"] * len(weights) + ["cache"] * len(cache)
         try:
@@ -74,10 +74,10 @@ class Session:
         finally:
             _forget_history(arrays_in([self.model, self.cache]))
 
-    def _step(self, batch: int, length: int) -> list[mx.array]:
-        """What mlx-lm evaluates: of a prompt's chunk, only the cache."""
-        logits = self.forward(_ids(batch, length))
-        return [logits] * (length == 1) + arrays_in(self.cache)
+    def _step(self, batch: int, length: int, logits: bool = False) -> list[mx.array]:
+        """What is evaluated: of a prompt's chunk only the cache, unless `logits` are wanted."""
+        output = self.forward(_ids(batch, length))
+        return [output] * (logits or length == 1) + arrays_in(self.cache)
 
     def _finish(self, results: list[mx.array]) -> None:
         self._earlier = mx.depends([mx.array(0)], results)[0]

@@ -5,23 +5,19 @@ its real size, on blank weights.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from devtools.metalsim.intercept import Call, Kernel
-from devtools.metalsim.launch import Launch, execute, survey
+from devtools.metalsim.launch import Launch, execute
 
 from .launches import VIEWS
 from .placeholders import blank
 from .sizes import STATE, UPDATES
 from .tape import Array, Node
-
-SURVEYED_GROUPS = 64
 
 
 @dataclass
@@ -42,7 +38,7 @@ def measure_traffic(tape: list[Node]) -> list[Traffic]:
             continue
         read = dict.fromkeys(STATE, 0)
         if any(array.owner.kind in STATE for array in node.inputs):
-            counts = _simulated(node) if node.custom else _by_shape(node)
+            counts = _touched(node) if node.custom else _by_shape(node)
             for array, count in zip(node.inputs, counts, strict=False):
                 if array.owner.kind in STATE:
                     read[array.owner.kind] += count
@@ -61,28 +57,8 @@ def _by_shape(node: Node) -> list[int]:
     return whole
 
 
-def key_bytes_loaded(tape: list[Node]) -> int:
-    """The cache that attention kernels load, counted again for every threadgroup that loads it."""
-    total = 0
-    for node in tape:
-        if node.custom and node.name.startswith("attend"):
-            loaded = _once(node, _survey).bytes_loaded
-            inputs = zip(node.custom[0].input_names, node.inputs, strict=False)
-            total += sum(loaded[name] for name, x in inputs if x.owner.kind == "cache")
-    return total
-
-
-def matrix_flops(tape: list[Node]) -> Counter[str]:
-    """What each custom kernel that reads weights or cache issues in matrix products."""
-    flops: Counter[str] = Counter()
-    for node in tape:
-        if node.custom and any(array.owner.kind in STATE for array in node.inputs):
-            flops[node.name] += _once(node, _quick_survey).matrix_flops
-    return +flops
-
-
-def _simulated(node: Node) -> list[int]:
-    touched = _once(node, _whole).bytes_touched
+def _touched(node: Node) -> list[int]:
+    touched = simulated(node, _whole).bytes_touched
     return [touched[name] for name in node.custom[0].input_names]
 
 
@@ -97,16 +73,16 @@ def _outputs(kernel: Kernel, call: Call) -> list[mx.array]:
     return execute(kernel, call, launch, checked=False, reverse=False)
 
 
-_survey = partial(survey, most=SURVEYED_GROUPS)
-_quick_survey = partial(survey, most=SURVEYED_GROUPS, checked=False)
 _runs: dict[tuple, Any] = {}
 
 
-def _once(node: Node, run: Callable[[Kernel, Call], Any]) -> Any:
+def simulated(node: Node, run: Callable[[Kernel, Call], Any]) -> Any:
     """`run` on the node's call. Layers that make the same call share the result."""
     kernel, call = node.custom
     given = list(zip(node.inputs, call.inputs, strict=False))
-    integers = [x.tolist() for array, x in given if array.owner.kind == "constant" and x.size <= 8]
+    integers = [
+        x.tolist() for array, x in given if array.owner.kind == "constant" and x.dtype == mx.int32
+    ]
     shapes = [(array.shape, array.dtype) for array in node.inputs]
     key = run, kernel, repr((shapes, call.template, call.grid, integers))
     if key not in _runs:
@@ -130,7 +106,7 @@ def _sample(node: Node, array: Array, given: mx.array) -> mx.array:
         return blank(array.shape, array.dtype)
     maker = array.owner.maker
     if maker.custom and maker.name != "top_k" and array.size == array.owner.size:
-        return _once(maker, _outputs)[maker.outputs.index(array.owner)].reshape(array.shape)
+        return simulated(maker, _outputs)[maker.outputs.index(array.owner)].reshape(array.shape)
     cached = [x.shape[1] for x in node.inputs if x.owner.kind == "cache" and len(x.shape) == 3]
     limit = (
         node.inputs[0].shape[-1]

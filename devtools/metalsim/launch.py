@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from random import Random
 
 import mlx.core as mx
@@ -91,12 +92,14 @@ def execute(
 
 
 def survey(kernel: Kernel, call: Call, most: int, checked: bool = True) -> Launch:
-    """The counts of a call too large to run whole, scaled up from `most` random threadgroups.
+    """The counts of a call too large to run whole, scaled up from `most` spread-out threadgroups.
 
     Threadgroups may share bytes, so `bytes_touched` cannot be scaled, and is left empty.
     """
     launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))
-    sampled = Random(0).sample(range(call.threadgroups), min(most, call.threadgroups))
+    random, parts = Random(0), min(most, call.threadgroups)
+    bounds = (call.threadgroups * part // parts for part in range(parts + 1))
+    sampled = [random.randrange(*part) for part in pairwise(bounds)]
     with _finished(kernel, call, launch, checked, False, np.array(sampled, np.uint32)):
         return launch
 

@@ -1,11 +1,15 @@
 """The counter on graphs small enough to count by hand, and against MLX's own memory figures."""
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from devtools.graphcount import Session, as_on_a_gpu
+from devtools.graphcount.buffers import count_command_buffers
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.traffic import measure_traffic
+from devtools.graphcount.waits import counting_waits
+from devtools.graphcount.work import weight_flops
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 
@@ -107,3 +111,36 @@ def test_bytes_read(session):
     tape = session(step).tape(1)
     read = {t.name: (t.threadgroups, t.weight, t.cache) for t in measure_traffic(tape)}
     assert read == {"Gather": (None, 2048, 0), "Matmul": (None, MIB, 0), "snippet": (2, 0, 128)}
+
+
+def test_a_command_buffer_ends_once_either_limit_is_passed(session):
+    def step(ids, weight, cache):
+        x = weight[ids]
+        for _ in range(9):
+            x = x @ weight
+        return x
+
+    tape = session(step).tape(1)
+    assert count_command_buffers(tape, 10, 1) == 1  # a quarter of 2^20 elements, bound once
+    assert count_command_buffers(tape, 2, 1) == 4
+    assert count_command_buffers(tape, 10, -1) == 11
+
+
+def test_weight_flops_include_padding(session):
+    def step(ids, weight, cache):
+        rows = mx.broadcast_to(weight[ids], (40, 512))
+        return mx.gather_mm((rows @ weight)[:, None], weight.reshape(4, 512, 128), None, ids)
+
+    flops = weight_flops(session(step).tape(1), expert_padding=5)
+    assert flops == 2 * 512 * (64 * 512 + (40 + 4 * 5) * 128)
+
+
+def test_only_reads_that_follow_new_work_are_waits():
+    with counting_waits() as waits:
+        x, y = mx.arange(4) + 1, mx.arange(4) * 2
+        mx.async_eval(x, y)
+        assert waits.count == 0
+        x.tolist(), np.array(y)
+        assert waits.count == 1
+        x.sum().item(), bool(y.any()), np.array([1])
+        assert waits.count == 3
