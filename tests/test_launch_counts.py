@@ -3,22 +3,34 @@
 from functools import cache
 
 import pytest
+from mlx.utils import tree_flatten
 
 from devtools.graphcount import as_on_a_gpu
+from devtools.graphcount.buffers import DEFAULT_LIMITS, count_command_buffers
 from devtools.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
+from devtools.graphcount.profile import count_drafter_bytes, count_profile
 from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
 from devtools.releases import sparse_release
 from mlx_hyds.draft.policy import DraftSource
+from mlx_hyds.models.budget import bytes_per_token
+from mlx_hyds.speed.chip import M3_ULTRA
+from mlx_hyds.speed.command_buffers import LIMITS
+from mlx_hyds.speed.profile import counted
+from mlx_hyds.speed.projection import Projection
+from mlx_hyds.speed.workload import Workload
 
 MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
+MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 27}
+MAX_IN_FLIGHT = 10  # MAX_ACTIVE_TASKS in MLX's transforms.cpp
 
 
 class Counted:
     def __init__(self, name, folder):
         hollow_conversion(sparse_release(folder / "release", name), "lossless", folder / "mlx")
-        self.name, self.at = name, Ours(folder / "mlx").at
+        self.name, self.ours = name, Ours(folder / "mlx")
+        self.at = self.ours.at
         self.launches = cache(lambda n, batch: self.at(n, batch).launches_per_token(batch).total)
 
 
@@ -71,3 +83,28 @@ def test_a_chunk_at_a_million_tokens_stays_small(model):
     sizes = measure_sizes(model.at(LONGEST).tape(1, 2048))
     assert sizes.largest_array < 2**31
     assert sizes.peak_scratch < 4e9
+
+
+def test_a_token_takes_few_command_buffers_but_more_than_can_be_in_flight(model):
+    """Or the buffer that read a cache would still hold it at the next token's write."""
+    tape = model.at(8192).tape(1)
+    buffers = count_command_buffers(tape, *LIMITS.values())
+    assert MAX_IN_FLIGHT + 2 < buffers <= MAX_COMMAND_BUFFERS[model.name]
+    assert count_command_buffers(tape, *DEFAULT_LIMITS) > 80
+
+
+def test_the_projection_has_the_counts_of_these_kernels(model):
+    kept = counted()["models"][model.ours.model.config.model_type]
+    advice = "run: python -m benchmarks.performance --only profile"
+    assert kept == pytest.approx(count_profile(model.ours), rel=0.1), advice
+
+
+def test_the_projection_reads_the_bytes_that_the_model_does(model):
+    network = model.ours.model
+    projection = Projection(Workload.of_model(network), M3_ULTRA)
+    read, config = projection.decode(8192).costs.nbytes, network.config
+    assert read.pop("attend") + read.pop("index_scores") == 2 * config.cached_values_read(8192)
+    sizes = {name: array.nbytes for name, array in tree_flatten(network.parameters())}
+    assert read.total() == pytest.approx(bytes_per_token(config, sizes), rel=1e-3)
+    drafter = count_drafter_bytes(model.ours, 3)
+    assert projection.drafting(3).nbytes.total() == pytest.approx(drafter, rel=0.05)

@@ -2,14 +2,13 @@
 
 import argparse
 
-from . import agreement, counts, samples
+from . import agreement, samples
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     tables = parser.add_subparsers(required=True)
     tables.add_parser("samples", help=samples.__doc__).set_defaults(rows=samples.rows)
-    tables.add_parser("counts", help=counts.__doc__).set_defaults(rows=counts.rows)
     peer = tables.add_parser("agreement", help=agreement.__doc__)
     peer.add_argument("python", help="a Python that has mlx-vlm")
     peer.set_defaults(rows=agreement.rows)

@@ -5,14 +5,17 @@ from functools import cache
 from pathlib import Path
 
 import mlx_hyds
-from devtools.graphcount.ours import hollow_conversion
+from devtools.graphcount import as_on_a_gpu
+from devtools.graphcount.ours import Ours, hollow_conversion
 from devtools.releases import small_release, sparse_community_hy4, sparse_release
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
+from mlx_hyds.speed.workload import Workload
 
-RELEASE_OF = {"Flash": "flash", "Pro": "pro", "Hy4": "hy4-fp8"}
+RELEASE_OF = {"Flash": "flash", "Flash-0731": "flash-0731", "Pro": "pro", "Hy4": "hy4-fp8"}
 COMMUNITY = "community 4-bit"
+RECIPE_FILES = {"all 4-bit": Path(__file__).with_name("all-4bit.toml")}
 
 # Narrow enough for a CPU, with the real window and a top-k that long prompts pass.
 SMALL = {
@@ -21,18 +24,32 @@ SMALL = {
 }
 
 
-def real_size(scratch: Path, model: str, recipe: str) -> Path:
-    """True headers over holes, so it takes no disk."""
-    folder, release = scratch / f"{model} {recipe}", scratch / model
-    if folder.exists():
+class RealSize:
+    """Checkpoints of true headers over holes, so they take no disk. Each is made once."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.load, self.workload = cache(self._load), cache(self._workload)
+
+    def folder(self, model: str, recipe: str) -> Path:
+        folder, release = self.scratch / f"{model} {recipe}", self.scratch / model
+        if folder.exists():
+            return folder
+        if recipe == COMMUNITY:
+            sparse_community_hy4(folder)
+        else:
+            if not release.exists():
+                sparse_release(release, RELEASE_OF[model])
+            hollow_conversion(release, str(RECIPE_FILES.get(recipe, recipe)), folder)
         return folder
-    if recipe == COMMUNITY:
-        sparse_community_hy4(folder)
-    else:
-        if not release.exists():
-            sparse_release(release, RELEASE_OF[model])
-        hollow_conversion(release, recipe, folder)
-    return folder
+
+    def _load(self, model: str, recipe: str) -> Ours:
+        """Call this inside `as_on_a_gpu()`."""
+        return Ours(self.folder(model, recipe))
+
+    def _workload(self, model: str, recipe: str) -> Workload:
+        with as_on_a_gpu():
+            return Workload.of_model(self.load(model, recipe).model)
 
 
 def small(scratch: Path, model: str) -> Path:

@@ -2,8 +2,6 @@
 
 import json
 import sys
-from collections import Counter
-from dataclasses import astuple
 from pathlib import Path
 
 from devtools.graphcount import Session, as_on_a_gpu
@@ -42,11 +40,9 @@ def count_step(session: Session, batch: int, length: int) -> dict:
     # How many experts a batch or a chunk reads depends on the text.
     if decoding and batch == 1:
         traffic = [launch for tape in tapes for launch in measure_traffic(tape)]
-        kernels = Counter(astuple(launch) for launch in traffic if launch.threadgroups)
         result |= {
             "weight_bytes": sum(launch.weight for launch in traffic) / TOKENS,
             "cache_bytes": sum(launch.cache for launch in traffic) / TOKENS,
-            "kernels": [[*kernel, count / TOKENS] for kernel, count in kernels.items()],
         }
     return result
 

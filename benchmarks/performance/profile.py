@@ -1,32 +1,22 @@
 """Counts our kernels for the projection, and rewrites mlx_hyds/speed/counted.json."""
 
 import json
-import os
 import re
-import tempfile
-from pathlib import Path
 
 from devtools.arithmetic import matvecs
 from devtools.graphcount import as_on_a_gpu
-from devtools.graphcount.ours import ENVIRONMENT, Ours
 from devtools.graphcount.profile import ROWS, count_operations, count_profile
-from mlx_hyds.speed.profile import COUNTED
+from mlx_hyds.speed.profile import COUNTED, counted
 
-from . import checkpoints
+from .checkpoints import RealSize
 
 
-def main() -> None:
-    os.environ.update(ENVIRONMENT)
-    counted = {"models": {}}
-    with tempfile.TemporaryDirectory() as scratch, as_on_a_gpu():
-        for model in ("Flash", "Hy4"):
-            ours = Ours(checkpoints.real_size(Path(scratch), model, "lossless"))
-            counted["models"][ours.model.config.model_type] = count_profile(ours)
+def report(real: RealSize) -> None:
+    with as_on_a_gpu():
+        models = [real.load(name, "lossless") for name in ("Flash", "Hy4")]
+        counts = {"models": {ours.model.config.model_type: count_profile(ours) for ours in models}}
     for kernel in ROWS:
-        counted[kernel] = {name: count_operations(kernel, name) for name in matvecs.FORMATS}
-    text = re.sub(r"(?<=[\d[\],])\s+(?=[\d[\]])", "", json.dumps(counted, indent=2))
-    COUNTED.write_text(text + "\n")
-
-
-if __name__ == "__main__":
-    main()
+        counts[kernel] = {name: count_operations(kernel, name) for name in matvecs.FORMATS}
+    lists_on_one_line = re.sub(r"(?<=[\d[\],])\s+(?=[\d[\]])", "", json.dumps(counts, indent=2))
+    COUNTED.write_text(lists_on_one_line + "\n")
+    counted.cache_clear()

@@ -4,6 +4,7 @@ The model's rates are measurements of single kernels, and none is fitted to a wh
 figures in `SEEN` were looked at while choosing among them, so only `HELD_OUT` tests it.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -22,8 +23,9 @@ from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.projection import DSPARK_CODE, Projection
 from mlx_hyds.speed.workload import Workload
 
-from .checkpoints import COMMUNITY
+from .checkpoints import COMMUNITY, RealSize
 from .results import Results
+from .tables import publish
 
 TOLERANCE = 0.15
 K = 1024
@@ -119,6 +121,7 @@ class Figure(NamedTuple):
     work: str
     published: float  # tokens a second
     project: Callable[[], float]
+    span: tuple[int, int] | None = None  # of a prefill: its tokens, and those before them
 
 
 class Run(NamedTuple):
@@ -155,7 +158,8 @@ class Run(NamedTuple):
         """A whole prompt or, with `end`, the `tokens` before that position."""
         start = (end or tokens) - tokens
         work = f"prefill at {end:,}" if end else f"prefill {tokens:,}"
-        return self._figure(work, published, lambda p: p.prefill(tokens, start).tokens_per_second)
+        figure = self._figure(work, published, lambda p: p.prefill(tokens, start).tokens_per_second)
+        return figure._replace(span=(tokens, start))
 
 
 def mlx_vlm(model: str, context: int, published: float) -> Figure:
@@ -203,3 +207,21 @@ HELD_OUT = [
     *(ds4_m5.prefill(2 * K, speed, end) for speed, end in ((557, 32 * K), (399, 64 * K))),
     *(gmlx.prefill(*figure) for figure in ((4 * K, 784), (50_000, 766))),
 ]
+
+
+def report(_: RealSize) -> None:
+    """A row for each engine and chip: the error on each held-out figure, in bold if too large."""
+    errors = defaultdict(list)
+    for figure in HELD_OUT:
+        error = figure.project() / figure.published - 1
+        text = f"{figure.work} {error:+.0%}"
+        errors[figure.engine, figure.chip.name].append(
+            f"**{text}**" if abs(error) > TOLERANCE else text
+        )
+    met = sum(not text.startswith("*") for texts in errors.values() for text in texts)
+    heading = [
+        "Engine",
+        "Chip",
+        f"Projected against published: {met} of {len(HELD_OUT)} within 15%",
+    ]
+    publish("published", [heading, *([*run, "; ".join(texts)] for run, texts in errors.items())], 3)

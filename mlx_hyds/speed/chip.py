@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ M5_MAX = Chip("M5 Max", 40, 614e9 * SUSTAINED_SHARE, tensor_units=True, clock=1.
 @cache
 def this_chip() -> Chip | None:
     """None off a Mac, and in a virtual one. Measuring the bandwidth takes a moment and 1 GiB."""
-    if not mx.metal.is_available() or mx.default_device() != mx.gpu:
+    if sys.platform != "darwin" or mx.default_device() != mx.gpu:
         return None
     command = ["/usr/sbin/ioreg", "-r", "-d", "1", "-c", "IOAccelerator"]
     registry = subprocess.run(command, capture_output=True, check=False).stdout

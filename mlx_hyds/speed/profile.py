@@ -11,7 +11,7 @@ import numpy as np
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import Config
 
-COUNTED = Path(__file__).with_name("counted.json")  # by `python -m benchmarks.performance.profile`
+COUNTED = Path(__file__).with_name("counted.json")  # by `python -m benchmarks.performance`
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Profile:
     attention_share: float = 0.35
     indexer_share: float = 0.53
     attends_on_tensor_units: bool = False
+    chunk: int = 2048  # tokens of a prompt
     # Rows that a prefill wastes on each expert, without and with tensor units. MLX's sorted matmul
     # reaches 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX).
     expert_padding: tuple[float, float] = (19, 58)
@@ -52,13 +53,17 @@ def counted() -> dict:
 
 
 def our_profile(config: Config) -> Profile:
-    return Profile(_our_operations, **counted()["models"][config.model_type])
+    """The engine and the kernels of this package, on a Mac with memory to spare."""
+    counts = counted()["models"][config.model_type]
+    return Profile(_our_operations, **counts, chunk=8192, shares_noise=True)
 
 
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
     table: Mapping[str, list] = counted()["experts" if routed else "project"]
-    name = f"affine {form.bits}" if form.mode == "affine" else form.mode
-    counted_rows, *counts = zip(*table.get(name, table["bfloat16"]), strict=True)
+    name = {"affine": f"affine {form.bits}", "plain": "bfloat16"}.get(form.mode, form.mode)
+    if name not in table:  # a format that was not counted is priced as the dearest that was
+        name = max(table, key=table.__getitem__)
+    counted_rows, *counts = zip(*table[name], strict=True)
     tiles = max(rows / counted_rows[-1], 1)
     per_weight, per_output = (tiles * float(np.interp(rows, counted_rows, n)) for n in counts)
     return per_weight, per_output

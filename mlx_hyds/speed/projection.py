@@ -11,7 +11,6 @@ from mlx_hyds.speed.profile import Profile, our_profile
 from mlx_hyds.speed.workload import Workload
 
 CONTEXT = 8192
-CHUNK = 2048
 
 # The chance that each draft of a round is accepted, with all before it, when decoding greedily.
 DSPARK_CHAT = (0.74, 0.48, 0.26, 0.17, 0.13)  # vllm-ascend#13640
@@ -100,8 +99,8 @@ class Projection:
         each = passes.products(markov, 1) + passes.fixed(1 / 2)  # it launches half as much
         return sum([each] * drafts, block + passes.fixed(DSPARK_STAGES))
 
-    def prefill(self, tokens: int, start: int = 0, chunk: int = CHUNK) -> Speed:
+    def prefill(self, tokens: int, start: int = 0, chunk: int | None = None) -> Speed:
         """`tokens` of a prompt after `start` cached ones."""
-        end = start + tokens
+        end, chunk = start + tokens, chunk or self.profile.chunk
         chunks = (self.passes.chunk(at, min(chunk, end - at)) for at in range(start, end, chunk))
         return Speed(tokens, sum(chunks, Costs()))

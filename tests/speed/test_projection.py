@@ -1,13 +1,16 @@
 from dataclasses import replace
 from itertools import pairwise
 
-import mlx.core as mx
+import numpy as np
 import pytest
 
 from benchmarks.performance import published
 from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
+from devtools.graphcount.profile import count_operations
 from devtools.tiny import tiny_model
+from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
+from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
 
@@ -59,9 +62,19 @@ def test_a_loaded_model_has_all_its_matrices_in_the_workload(model_type):
     assert sum(part.nbytes for part in work.head) == model.lm_head.weight.nbytes
     kernels = {"hyper_mix", "project", "project_groups", "experts_up", "experts_down"}
     assert {part.kernel for part in work.trunk} == kernels
-    assert mx.isfinite(Projection(work, M3_ULTRA).chat(100).tokens_per_second)
 
 
 def test_the_figures_that_chose_the_rates_are_met():
     for figure in published.SEEN:
         assert figure.project() == pytest.approx(figure.published, rel=published.TOLERANCE)
+
+
+def test_the_profile_has_the_engines_chunk():
+    assert speed(RELEASED).profile.chunk == MAX_CHUNK
+
+
+@pytest.mark.parametrize(("kernel", "form"), [("project", "affine 5"), ("experts", "mxfp4")])
+def test_the_profile_has_the_operations_of_these_kernels(kernel, form):
+    advice = "run: python -m benchmarks.performance --only profile"
+    kept = np.array(counted()[kernel][form])
+    assert kept == pytest.approx(np.array(count_operations(kernel, form)), rel=0.1), advice

@@ -1,0 +1,31 @@
+"""Tables as rows of text: printed, and written between the markers of docs/performance.md."""
+
+from pathlib import Path
+
+from mlx_hyds.speed.projection import Speed
+from mlx_hyds.tables import render_table
+
+DOCS = Path(__file__).parents[2] / "docs"
+Rows = list[list[str]]  # the first is the heading
+
+
+def publish(name: str, rows: Rows, text_columns: int = 1) -> None:
+    print(render_table(rows, text_columns=text_columns), end="\n\n", flush=True)
+    rule = ["---" if n < text_columns else "---:" for n in range(len(rows[0]))]
+    fill(name, "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]]))
+
+
+def fill(name: str, text: str) -> None:
+    page, marker = DOCS / "performance.md", f"<!-- {name} -->\n"
+    before, after = page.read_text().split(marker)
+    page.write_text(f"{before}{marker}{text}\n{after[after.index('<!-- end -->') :]}")
+
+
+def bar(what: str, value: float, most: float, style: str = ".3g") -> list[str]:
+    """A count beside the most that it should be."""
+    return [what, format(value, style), f"{most:,g}", "yes" if value <= most else "**no**"]
+
+
+def largest_terms(speed: Speed) -> str:
+    terms = speed.costs.seconds.most_common(3)
+    return ", ".join(f"{name} {seconds / speed.costs.total:.0%}" for name, seconds in terms)
