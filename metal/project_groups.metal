@@ -1,17 +1,18 @@
 // A linear layer with a matrix for each group of channels, on a few rows.
 //
-// A simdgroup owns OUTS outputs of one group for all rows, and reads its inputs where they lie.
-// A group's first simdgroup also carries over the BYPASS channels. `sizes` holds the number of
-// rows, of groups, and of outputs per group.
+// A threadgroup owns SIMDGROUPS x OUTS outputs (y) of one group (z) for a tile of rows (x), and
+// reads its inputs where they lie. A group's first simdgroup also carries over the BYPASS
+// channels. `sizes` holds the number of rows, of groups, and of outputs per group.
 #include "matvec.h"
 
 // KERNEL
+threadgroup StagedRow staged[TILE];
 const uint lane = thread_index_in_simdgroup;
-const int first =
-    (threadgroup_position_in_grid.x * SIMDGROUPS + simdgroup_index_in_threadgroup) * OUTS;
-const int group = threadgroup_position_in_grid.y;
-const int rows = sizes[0], groups = sizes[1], count = sizes[2];
-if (first >= count) return;
+const int simdgroup = simdgroup_index_in_threadgroup;
+const int top = threadgroup_position_in_grid.x * TILE;
+const int first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup) * OUTS;
+const int group = threadgroup_position_in_grid.z;
+const int rows = metal::min(int(TILE), sizes[0] - top), groups = sizes[1], count = sizes[2];
 
 #if GATED
 #define STORE(at, value) \
@@ -20,22 +21,19 @@ if (first >= count) return;
 #define STORE(at, value) out[at] = static_cast<T>(value)
 #endif
 
-int starts[TILE];
-consecutive<TILE>(rows, groups * (WIDTH + BYPASS), starts);
-const Inputs<T> inputs = {x + group * (WIDTH + BYPASS)};
-float sums[TILE * OUTS];
-matvec<WIDTH, TILE, OUTS>(
-    MATRICES.skip(size_t(group) * count * WIDTH), first, count, inputs, starts, lane, sums);
+const int corner = top * groups + group;
+const Inputs<T> inputs = {x + corner * (WIDTH + BYPASS), groups * (WIDTH + BYPASS)};
+const Product product = matvec<WIDTH, TILE, OUTS>(
+    MATRICES.skip(size_t(group) * count * WIDTH), first, count, inputs, rows,
+    Stage<SHARERS>{staged, simdgroup}, lane);
+if (product.owned) {
+  STORE((corner + product.row * groups) * (count + BYPASS) + product.output, product.sum);
+}
 
-UNROLL for (int r = 0; r < TILE; r++) {
-  if (starts[r] == ABSENT) continue;
-  const int start = (r * groups + group) * (count + BYPASS);
-  UNROLL for (int o = 0; o < OUTS; o++) {
-    if (lane == 0 && first + o < count) STORE(start + first + o, sums[r * OUTS + o]);
-  }
-  if (first == 0) {
-    for (int i = lane; i < BYPASS; i += LANES) {
-      STORE(start + count + i, inputs.read(starts[r], WIDTH + i));
-    }
+if (first > 0) return;
+for (int r = 0; r < rows; r++) {
+  const int start = (corner + r * groups) * (count + BYPASS) + count;
+  for (int i = lane; i < BYPASS; i += LANES) {
+    STORE(start + i, static_cast<float>(inputs.row(r)[WIDTH + i]));
   }
 }

@@ -1,23 +1,25 @@
-// Readers of MLX's weight formats. `Format.reader` in ops/matrix.py builds one from a kernel's
-// inputs. A matrix is read as one run of values, in chunks that never span two groups:
+// Readers of MLX's weight formats. `Format.reader` in ops/runtime/matrix.py builds one from a
+// kernel's inputs. A matrix is read as one run of values, in chunks that never span two groups:
 //
 //   skip(n)          the reader that starts n values later, n being whole rows
-//   load(at, codes)  the CHUNK codes from value `at` on, which is a multiple of CHUNK
+//   load(at, codes)  the CHUNK (8 or 16) codes from value `at` on, which is a multiple of CHUNK
 //
 // Value i of a chunk is codes[i] * place(i) * scale(at) * unit() + bias(at). The factors are kept
 // apart so that a dot product can apply each where it is cheapest. `decode` applies them all.
+// Every kernel reads weights through these members only, so a new format is one more struct.
 #pragma once
 
 #include "common.h"
 
 template <typename Value>
 struct Dense {
+  using Code = float;
   MEMBER_CONSTANT int CHUNK = 8;
   MEMBER_CONSTANT bool BIASED = false;
   const device Value* values;
 
   METAL_FUNC Dense skip(size_t n) const thread { return {values + n}; }
-  METAL_FUNC void load(uint at, thread float* codes) const thread {
+  METAL_FUNC void load(uint at, thread Code* codes) const thread {
     const device Value* chunk = values + at;
     UNROLL for (int i = 0; i < CHUNK; i++) codes[i] = static_cast<float>(chunk[i]);
   }
@@ -27,15 +29,18 @@ struct Dense {
   static METAL_FUNC float unit() { return 1.0f; }
 };
 
-// Codes follow each other from the lowest bit up. They are masked where they lie, not shifted
-// down: `place` is the power of two that makes up for it.
+// Codes follow each other from the lowest bit up. None is converted from an integer, which runs at
+// a quarter of the rate: masked within the low 10 bits of a half, a code is a denormal, and `unit`
+// and `place` are the powers of two that make up for where it lies.
 template <typename Scale, int BITS, int GROUP>
 struct Affine {
+  using Code = half;
   // Sixteen codes of 3 or 5 bits fill whole half-words only.
   using Word = metal::conditional_t<BITS % 2 == 1, ushort, uint>;
   MEMBER_CONSTANT int WORD_BITS = BITS % 2 == 1 ? 16 : 32;
   MEMBER_CONSTANT int CHUNK = BITS == 8 ? 8 : 16;
   MEMBER_CONSTANT int WORDS = CHUNK * BITS / WORD_BITS;
+  MEMBER_CONSTANT int PER_SHIFT = BITS == 2 ? 4 : 10 / BITS;  // codes that one shift brings down
   MEMBER_CONSTANT bool BIASED = true;
   const device uint* words;
   const device Scale* scales;
@@ -44,32 +49,36 @@ struct Affine {
   METAL_FUNC Affine skip(size_t n) const thread {
     return {words + n / 32 * BITS, scales + n / GROUP, biases + n / GROUP};
   }
-  METAL_FUNC void load(uint at, thread float* codes) const thread {
+  METAL_FUNC void load(uint at, thread Code* codes) const thread {
     const device Word* chunk = (const device Word*)words + at / CHUNK * WORDS;
     uint held[WORDS + 1];
     UNROLL for (int w = 0; w < WORDS; w++) held[w] = chunk[w];
     held[WORDS] = 0;
-    const uint mask = (1u << BITS) - 1;
     UNROLL for (int i = 0; i < CHUNK; i++) {
-      const int w = i * BITS / WORD_BITS, shift = i * BITS % WORD_BITS;
-      codes[i] = shift + BITS <= WORD_BITS
-          ? float(held[w] & (mask << shift))
-          : float(((held[w] >> shift) | (held[w + 1] << (WORD_BITS - shift))) & mask);
+      const int bit = (i - i % PER_SHIFT) * BITS, w = bit / WORD_BITS, shift = bit % WORD_BITS;
+      const uint mask = ((1u << BITS) - 1) << (i % PER_SHIFT * BITS);
+      if (16 % BITS == 0) {
+        // Both halves of a word hold whole codes, so one mask serves two.
+        const half2 pair = as_type<half2>((held[w] >> (shift % 16)) & (mask * 0x10001u));
+        codes[i] = pair[shift / 16];
+      } else {
+        const bool split = shift + PER_SHIFT * BITS > WORD_BITS;
+        const uint rest = split ? held[w + 1] << ((WORD_BITS - shift) % 32) : 0u;
+        codes[i] = as_type<half>(ushort(((held[w] >> shift) | rest) & mask));
+      }
     }
   }
   METAL_FUNC float scale(uint at) const thread { return static_cast<float>(scales[at / GROUP]); }
   METAL_FUNC float bias(uint at) const thread { return static_cast<float>(biases[at / GROUP]); }
-  static METAL_FUNC float place(int i) {
-    const int shift = i * BITS % WORD_BITS;
-    return shift + BITS <= WORD_BITS ? 1.0f / float(1u << shift) : 1.0f;
-  }
-  static METAL_FUNC float unit() { return 1.0f; }
+  static METAL_FUNC float place(int i) { return 1.0f / float(1u << (i % PER_SHIFT * BITS)); }
+  static METAL_FUNC float unit() { return 16777216.0f; }
 };
 
 // E2M1 or E4M3 codes, with a power of two for every 32. Sign, exponent and mantissa move into a
 // half's bits, two codes at a time; `unit` makes up for the half's larger exponent bias.
 template <int BITS>
 struct Microscaled {
+  using Code = half;
   MEMBER_CONSTANT int CHUNK = 64 / BITS;
   MEMBER_CONSTANT bool BIASED = false;
   const device uint* words;
@@ -78,22 +87,22 @@ struct Microscaled {
   METAL_FUNC Microscaled skip(size_t n) const thread {
     return {words + n / 32 * BITS, scales + n / 32};
   }
-  METAL_FUNC void load(uint at, thread float* codes) const thread {
+  METAL_FUNC void load(uint at, thread Code* codes) const thread {
     const device uint* chunk = words + at / CHUNK * 2;
     UNROLL for (int w = 0; w < 2; w++) {
       const uint word = chunk[w];
-      thread float* out = codes + w * CHUNK / 2;
+      thread Code* out = codes + w * CHUNK / 2;
       if (BITS == 4) {
         // Each code first becomes the top byte of its half.
         const uint even = ((word & 0x07070707u) << 1) | ((word & 0x08080808u) << 4);
         const uint odd = ((word & 0x70707070u) >> 3) | (word & 0x80808080u);
-        widen((even << 8) & 0xFF00FF00u, out);
-        widen((odd << 8) & 0xFF00FF00u, out + 1);
-        widen(even & 0xFF00FF00u, out + 2);
-        widen(odd & 0xFF00FF00u, out + 3);
+        split((even << 8) & 0xFF00FF00u, out);
+        split((odd << 8) & 0xFF00FF00u, out + 1);
+        split(even & 0xFF00FF00u, out + 2);
+        split(odd & 0xFF00FF00u, out + 3);
       } else {
-        widen(((word & 0x007F007Fu) << 7) | ((word & 0x00800080u) << 8), out);
-        widen(((word & 0x7F007F00u) >> 1) | (word & 0x80008000u), out + 1);
+        split(((word & 0x007F007Fu) << 7) | ((word & 0x00800080u) << 8), out);
+        split(((word & 0x7F007F00u) >> 1) | (word & 0x80008000u), out + 1);
       }
     }
   }
@@ -105,10 +114,10 @@ struct Microscaled {
   static METAL_FUNC float unit() { return BITS == 4 ? 16384.0f : 256.0f; }
 
   // The two codes lay 16 bits apart.
-  static METAL_FUNC void widen(uint halves, thread float* out) {
+  static METAL_FUNC void split(uint halves, thread Code* out) {
     const half2 pair = as_type<half2>(halves);
-    out[0] = float(pair.x);
-    out[16 / BITS] = float(pair.y);
+    out[0] = pair.x;
+    out[16 / BITS] = pair.y;
   }
 };
 
@@ -118,10 +127,11 @@ using Mxfp8 = Microscaled<8>;
 // The Reader::CHUNK values from `at` on.
 template <typename Reader>
 METAL_FUNC void decode(Reader reader, uint at, thread float* values) {
-  reader.load(at, values);
+  typename Reader::Code codes[Reader::CHUNK];
+  reader.load(at, codes);
   const float scale = reader.scale(at) * Reader::unit(), bias = reader.bias(at);
   UNROLL for (int i = 0; i < Reader::CHUNK; i++) {
-    const float scaled = values[i] * Reader::place(i) * scale;
-    values[i] = Reader::BIASED ? scaled + bias : scaled;
+    const float code = float(codes[i]), step = scale * Reader::place(i);
+    values[i] = Reader::BIASED ? metal::fma(code, step, bias) : code * step;
   }
 }

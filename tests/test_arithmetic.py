@@ -5,6 +5,7 @@ import pytest
 
 from devtools.arithmetic import counting
 from devtools.arithmetic.instructions import cost_of
+from devtools.arithmetic.matvecs import FORMATS, of_mlx, of_project
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 
@@ -28,3 +29,14 @@ def test_a_loop_costs_what_its_source_says():
 def test_an_unknown_instruction_is_not_free():
     with pytest.raises(ValueError, match="no cost"):
         cost_of("  %1 = tail call float @erff(float %0)")
+
+
+@pytest.mark.parametrize(("rows", "bar"), [(4, 8), (6, 10.5)])
+@pytest.mark.parametrize("name", ["affine 4", "affine 5", "mxfp8"])
+def test_a_verify_is_not_bound_by_arithmetic(name, rows, bar):
+    assert rows < of_project(FORMATS[name], rows, normed=True).loop.operations <= bar
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.bits])
+def test_one_row_takes_no_more_than_mlx(name):
+    assert 1 < of_project(FORMATS[name], 1).loop.operations <= of_mlx(FORMATS[name]).loop.operations

@@ -1,4 +1,4 @@
-"""Expert dispatch: gate, up and clamp; then down, weight and sum."""
+"""A mixture of experts after its router: gate, up and clamp; then down, weight and sum."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,41 +8,18 @@ import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, THREADS, Layout, layout_of, tiling
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
+from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, MlpLayout, mlp_layout_of, tile_for
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.sum_experts import sum_experts
-from mlx_hyds.ops.swiglu import swiglu
+from mlx_hyds.ops.runtime.sorting import SortChoices
+from mlx_hyds.ops.sorted_experts import sorted_experts
+from mlx_hyds.ops.swiglu import feed_forward
 
-# MLX shares an expert's weights between rows only if the rows are sorted, which pays from here.
-SORTED_FROM_ROWS = 64
-# And only with this many rows per expert. Below that it runs a matvec per choice, as we do.
-SHARED_FROM_ROWS_PER_EXPERT = 4
-# Past this, MLX's sorted affine matmul has returned garbage on M5 (ml-explore/mlx#3856).
-MAX_SORTED_ROWS = 32768
-MAX_SLOTS = 15  # a simdgroup each, and one for the shared expert, in 512 threads
-
-# The layouts of gate, up and down, and the limit.
-FeedForward = tuple[Layout, Layout, Layout, float]
-
-
-def _feed_forward(mlp: nn.Module, x: mx.array, *experts: mx.array, **options: bool) -> mx.array:
-    gate, up = mlp.gate_proj(x, *experts, **options), mlp.up_proj(x, *experts, **options)
-    return mlp.down_proj(swiglu(gate, up, mlp.limit), *experts, **options)
-
-
-def _routed(mlp: nn.Module, x: mx.array, experts: mx.array) -> tuple[mx.array, mx.array]:
-    """Outputs [T x k, D] for tokens [T, D] and their experts [T, k], and the row of each choice."""
-    real = mx.maximum(experts, 0)
-    if experts.size < SORTED_FROM_ROWS:
-        outputs, places = _feed_forward(mlp, x[:, None, None], real), mx.arange(experts.size)
-    else:
-        order = mx.argsort(real.flatten())
-        rows = x[order // experts.shape[1], None]
-        outputs = _feed_forward(mlp, rows, real.flatten()[order], sorted_indices=True)
-        places = mx.put_along_axis(order, order, mx.arange(order.size), axis=0).astype(mx.int32)
-    places = mx.where(experts >= 0, places.reshape(experts.shape), -1)
-    return outputs.reshape(experts.size, -1).astype(x.dtype), places
+# The outputs that `experts_down` can hold in threadgroup memory, the shared expert's included.
+MAX_CHOICES = 256
+# From about here, a matrix product takes fewer operations than a matvec for each row.
+MAX_ROWS_PER_EXPERT = 4
+MAX_DOWN_SIMDGROUPS = 9
 
 
 @Op
@@ -54,27 +31,17 @@ def mix_experts(
     x is [B, L, D]. `routed` and `shared` have `gate_proj`, `up_proj`, `down_proj` and `limit`.
     An expert of -1 is skipped.
     """
-    tokens, weights = x.flatten(0, 1), weights.flatten(0, 1)
-    experts = mx.stop_gradient(experts).flatten(0, 1)
-
-    def mix(span: slice) -> mx.array:
-        outputs, places = _routed(routed, tokens[span], experts[span])
-        always = None if shared is None else _feed_forward(shared, tokens[span])
-        return sum_experts(outputs, places, weights[span], always)
-
-    most = MAX_SORTED_ROWS // experts.shape[1]
-    parts = [mix(slice(start, start + most)) for start in range(0, len(tokens), most)]
-    return mx.concatenate(parts).reshape(x.shape)
-
-
-def _describe(mlp: nn.Module) -> Any:
-    gate, up, down = mlp["gate_proj"], mlp["up_proj"], mlp["down_proj"]
-    return layout_of(gate), layout_of(up), layout_of(down), mlp.limit
+    tokens, experts = x.flatten(0, 1), mx.stop_gradient(experts).flatten(0, 1)
+    always = None if shared is None else feed_forward(shared, tokens)
+    return sorted_experts(tokens, experts, weights.flatten(0, 1), routed, always).reshape(x.shape)
 
 
 @mix_experts.launcher
 class MixExperts(Launcher):
-    """Two launches. Within each tile of up to 8 rows, every chosen expert is read once."""
+    """Matvecs, for decoding, verifying and short turns: two launches, after a sort if rows > 1.
+
+    An expert is read once for every 8 rows that chose it.
+    """
 
     @staticmethod
     def key(
@@ -85,50 +52,63 @@ class MixExperts(Launcher):
         shared: nn.Module | None,
     ) -> tuple | None:
         shape = batch, length, top_k = experts.shape
-        many, one = _describe(routed), shared and _describe(shared)
-        if top_k > MAX_SLOTS or None in many or (one and None in one):
-            return None
         rows = batch * length
-        if rows > MAX_ROWS and rows * top_k >= SHARED_FROM_ROWS_PER_EXPERT * many[0].shape[0]:
+        many, one = mlp_layout_of(routed), shared and mlp_layout_of(shared)
+        if many is None or (shared and one is None) or rows * (top_k + 1) > MAX_CHOICES:
+            return None
+        if rows > MAX_ROWS and rows * top_k >= MAX_ROWS_PER_EXPERT * many.gate.shape[0]:
             return None
         return shape, x.dtype, many, one
 
+    @staticmethod
+    def race(shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None) -> Race:
+        return Race(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), PLAIN])
+
     def __init__(
-        self, shape: Shape, dtype: mx.Dtype, routed: FeedForward, shared: FeedForward | None
+        self, shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None, outs: int
     ) -> None:
         batch, length, top_k = shape
         self.top_k, self.dtype, self.routed, self.shared = top_k, dtype, routed, shared
-        rows, dims, hidden = batch * length, routed[0].width, routed[0].outputs
-        self.tile, outs = tiling(rows)
-        tiles, extra = ceil_div(rows, self.tile), int(shared is not None)
-        self.tokens = scalar(rows)
+        rows, dims, extra = batch * length, routed.gate.width, int(shared is not None)
+        self.tile = tile_for(rows)
+        self.sorter = SortChoices(top_k, self.tile) if rows > 1 else None
+        tiles = self.sorter.max_tiles(rows * top_k, routed.gate.shape[0]) if self.sorter else top_k
+        self.tokens, self.tile_count = scalar(rows), scalar(tiles)
 
         constants: dict[str, Any] = {"T": dtype, "DIMS": dims, "TOP_K": top_k}
-        constants |= {"TILE": self.tile, "OUTS": outs, "SIMDGROUPS": SIMDGROUPS}
+        constants |= {"TILE": self.tile, "OUTS": outs}
         macros: dict[str, str | int] = {"SHARED": extra}
-        ups: list[str] = []
-        downs: list[str] = []
-        between = []
-        for prefix, mlp in (("", routed), ("shared_", shared))[: 1 + extra]:
-            assert mlp is not None
-            for name, layout in zip(("gate", "up", "down"), mlp[:3], strict=True):
-                (downs if name == "down" else ups).extend(layout.format.inputs(prefix + name))
-                macros[(prefix + name).upper()] = layout.format.reader(prefix + name)
-            constants[f"{prefix.upper()}HIDDEN"] = mlp[0].outputs
-            constants[f"{prefix.upper()}LIMIT"] = float(mlp[3])
-            between.append(f"{prefix}hidden")
-        self.up = Kernel(
-            "experts_up", ["x", "experts", "tokens", *ups], between, macros, **constants
-        )
-        inputs = [*between, "experts", "weights", "tokens", *downs]
-        self.down = Kernel("experts_down", inputs, ["out"], macros, **constants)
+        ups, downs, between = [], [], []
+        for prefix, mlp in (("", routed), ("shared_", shared)):
+            if mlp is not None:
+                ups += mlp.up_inputs(prefix)
+                downs += mlp.down_inputs(prefix)
+                macros |= mlp.readers(prefix)
+                constants[f"{prefix.upper()}HIDDEN"] = mlp.gate.outputs
+                constants[f"{prefix.upper()}LIMIT"] = float(mlp.limit)
+                between.append(f"{prefix}hidden")
 
-        shapes = [(rows, top_k, hidden), *([(rows, shared[0].outputs)] if shared else [])]
+        inputs = ["x", "tiles", "sources", "tokens", *ups]
+        self.up = Kernel("experts_up", inputs, between, macros, SIMDGROUPS=SIMDGROUPS, **constants)
+        shapes = [(rows * top_k, routed.gate.outputs)]
+        shapes += [(rows, shared.gate.outputs)] if shared else []
         channels = ceil_div(max(shape[-1] for shape in shapes), outs * SIMDGROUPS)
-        choices = min(rows, self.tile) * top_k + extra
-        self.up_launch = shapes, [dtype] * len(shapes), (channels, choices, tiles), THREADS
-        threads = (top_k + extra) * LANES
-        self.down_launch = [(batch, length, dims)], [dtype], (dims // outs, tiles, 1), threads
+        groups = channels, tiles + extra * ceil_div(rows, self.tile), 1
+        self.up_launch = shapes, [dtype] * len(shapes), groups, SIMDGROUPS * LANES
+
+        inputs = [*between, "tiles", "places", "weights", "tokens", "tile_count", *downs]
+        simdgroups = min(self.tile * top_k + extra, MAX_DOWN_SIMDGROUPS)
+        constants |= {
+            "SIMDGROUPS": simdgroups,
+            "MAX_CHOICES": MAX_CHOICES if rows > 1 else top_k + 1,
+        }
+        self.down = Kernel("experts_down", inputs, ["out"], macros, **constants)
+        self.down_launch = (
+            [(batch, length, dims)],
+            [dtype],
+            (dims // outs, 1, 1),
+            simdgroups * LANES,
+        )
 
     def __call__(
         self,
@@ -138,28 +118,23 @@ class MixExperts(Launcher):
         routed: nn.Module,
         shared: nn.Module | None,
     ) -> mx.array:
-        ups, downs = [x, experts, self.tokens], [experts, weights, self.tokens]
-        for mlp, layouts in ((routed, self.routed), (shared, self.shared)):
-            if mlp and layouts:
-                ups += layouts[0].arrays(mlp["gate_proj"])
-                ups += layouts[1].arrays(mlp["up_proj"])
-                downs += layouts[2].arrays(mlp["down_proj"])
+        tiles = sources = places = experts
+        if self.sorter:
+            tiles, sources, places = self.sorter.sort(experts, self.routed.gate.shape[0])
+        ups = [x, tiles, sources, self.tokens, *self.routed.up_arrays(routed)]
+        downs = [tiles, places, weights, self.tokens, self.tile_count]
+        downs += self.routed.down_arrays(routed)
+        if shared and self.shared:
+            ups += self.shared.up_arrays(shared)
+            downs += self.shared.down_arrays(shared)
         hidden = self.up(ups, *self.up_launch)
         return self.down(hidden + downs, *self.down_launch)[0]
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
-        def like(layouts: FeedForward, *stack: int) -> nn.Module:
-            mlp = nn.Module()
-            mlp.gate_proj, mlp.up_proj, mlp.down_proj = (
-                layout.sample(draw, *stack, layout.outputs) for layout in layouts[:3]
-            )
-            mlp.limit = layouts[3]
-            return mlp
-
-        count = 3  # real ones are large. So few also make rows share experts and repeat them
-        routed, shared = like(self.routed, count), self.shared and like(self.shared)
-        rows = self.tile if self.tile == 1 else self.tile - 1
+        count = 3  # real ones are large. So few also make rows share experts and overflow tiles
+        routed, shared = self.routed.sample(draw, count), self.shared and self.shared.sample(draw)
+        rows = min({1: 1, 4: 3, 8: 11}[self.tile], MAX_CHOICES // (self.top_k + 1))
         experts = draw.integers([1, rows, self.top_k], -1, count)
         experts[0, 0, 0] = count - 1
-        x = draw.normal([1, rows, self.routed[0].width], self.dtype, min(self.routed[3], 10))
+        x = draw.normal([1, rows, self.routed.gate.width], self.dtype, min(self.routed.limit, 10))
         yield Sample(x, experts, draw.normal(experts.shape), routed, shared)

@@ -7,16 +7,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import Kernel, Shape, ceil_div
-from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
+from mlx_hyds.ops.runtime.launcher import Launcher, Race
 from mlx_hyds.ops.runtime.linears import (
+    MATVEC_VARIANTS,
+    MAX_OUTS,
     MAX_ROWS,
     SIMDGROUPS,
-    THREADS,
     Layout,
     layout_of,
     sample_rows,
-    tiling,
+    sharers_for,
+    tile_for,
 )
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
@@ -74,12 +76,22 @@ class Project(Launcher):
             return None
         return shape, x.dtype, norm and (norm.eps, norm["weight"].dtype), *results
 
+    @staticmethod
+    def race(
+        shape: Shape, dtype: mx.Dtype, norm: tuple | None, *results: Layout | tuple[Layout, ...]
+    ) -> Race:
+        layouts = [part for r in results for part in (r if isinstance(r, tuple) else (r,))]
+        name = f"decode {', '.join(map(str, layouts))}{' normed' if norm else ''}"
+        return Race(name, MATVEC_VARIANTS)
+
     def __init__(
         self,
         shape: Shape,
         dtype: mx.Dtype,
         norm: tuple[float, mx.Dtype] | None,
         *results: Layout | tuple[Layout, ...],
+        outs: int,
+        staged: bool,
     ) -> None:
         batch, length, self.width = shape
         self.dtype, self.norm, self.results = dtype, norm, results
@@ -100,11 +112,13 @@ class Project(Launcher):
                 layers.append(f"LAYER({len(layers)}, {layout.format.reader(name)}, out{result})")
         self.sizes = mx.array(sizes)
 
-        self.tile, outs = tiling(batch * length)
-        if sum(layout.outputs for layout in self.layouts) < FEW_OUTPUTS:
-            outs = 1
-        simdgroups = sum(ceil_div(layout.outputs, outs) for layout in self.layouts)
-        self.groups = ceil_div(simdgroups, SIMDGROUPS), ceil_div(batch * length, self.tile), 1
+        rows, counts = batch * length, [layout.outputs for layout in self.layouts]
+        if sum(counts) < FEW_OUTPUTS or min(counts) < MAX_OUTS:
+            outs, staged = 1, False
+        self.tile, sharers = tile_for(rows), sharers_for(rows, norm is not None) if staged else 0
+        simdgroups = sharers or SIMDGROUPS
+        owners = sum(ceil_div(count, outs * simdgroups) for count in counts)
+        self.groups, self.threads = (ceil_div(rows, self.tile), owners, 1), simdgroups * LANES
         eps, gain = norm or (0.0, dtype)
         self.kernel = Kernel(
             "project",
@@ -117,7 +131,8 @@ class Project(Launcher):
             EPS=float(eps),
             TILE=self.tile,
             OUTS=outs,
-            SIMDGROUPS=SIMDGROUPS,
+            SIMDGROUPS=simdgroups,
+            SHARERS=sharers,
         )
 
     def __call__(
@@ -128,7 +143,7 @@ class Project(Launcher):
         for linear in linears:
             for part in linear.linears if type(linear) is Float32 else (linear,):
                 inputs += next(layouts).arrays(part)
-        return self.kernel(inputs, self.shapes, self.dtypes, self.groups, THREADS)
+        return self.kernel(inputs, self.shapes, self.dtypes, self.groups, self.threads)
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         def like(layout: Layout) -> nn.Module:
@@ -139,5 +154,5 @@ class Project(Launcher):
             for result in self.results
         ]
         norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
-        for rows in (*sample_rows(self.tile), MAX_ROWS + 3):
+        for rows in sample_rows(self.tile):
             yield Sample(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

@@ -6,16 +6,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import Kernel, Shape, ceil_div
-from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
+from mlx_hyds.ops.runtime.launcher import Launcher, Race
 from mlx_hyds.ops.runtime.linears import (
+    MATVEC_VARIANTS,
+    MAX_OUTS,
     MAX_ROWS,
     SIMDGROUPS,
-    THREADS,
     Layout,
     layout_of,
     sample_rows,
-    tiling,
+    sharers_for,
+    tile_for,
 )
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
@@ -46,19 +48,35 @@ class ProjectGroups(Launcher):
         x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
     ) -> tuple | None:
         shape = x.shape
-        if not 0 < shape[0] * shape[1] <= MAX_ROWS or (layout := layout_of(linear)) is None:
+        if not 0 < shape[0] * shape[1] <= MAX_ROWS:
+            return None
+        if (layout := layout_of(linear)) is None or layout.outputs < MAX_OUTS:
             return None
         return shape, x.dtype, layout, bypass, gate is not None
 
+    @staticmethod
+    def race(shape: Shape, dtype: mx.Dtype, layout: Layout, bypass: int, gated: bool) -> Race:
+        return Race(f"decode {layout}", MATVEC_VARIANTS)
+
     def __init__(
-        self, shape: Shape, dtype: mx.Dtype, layout: Layout, bypass: int, gated: bool
+        self,
+        shape: Shape,
+        dtype: mx.Dtype,
+        layout: Layout,
+        bypass: int,
+        gated: bool,
+        outs: int,
+        staged: bool,
     ) -> None:
         batch, length, groups, _ = shape
         self.dtype, self.layout, self.bypass, self.gated = dtype, layout, bypass, gated
-        self.tile, outs = tiling(batch * length)
-        self.sizes = mx.array([batch * length, groups, layout.outputs])
+        rows = batch * length
+        self.tile, sharers = tile_for(rows), sharers_for(rows) if staged else 0
+        simdgroups = sharers or SIMDGROUPS
+        self.sizes = mx.array([rows, groups, layout.outputs])
         self.shapes = [(batch, length, groups, layout.outputs + bypass)]
-        self.groups = ceil_div(layout.outputs, outs * SIMDGROUPS), groups, 1
+        self.groups = ceil_div(rows, self.tile), ceil_div(layout.outputs, outs * simdgroups), groups
+        self.threads = simdgroups * LANES
         self.kernel = Kernel(
             "project_groups",
             ["x", "sizes", *layout.format.inputs("w"), *(["gate"] if gated else [])],
@@ -69,7 +87,8 @@ class ProjectGroups(Launcher):
             BYPASS=bypass,
             TILE=self.tile,
             OUTS=outs,
-            SIMDGROUPS=SIMDGROUPS,
+            SIMDGROUPS=simdgroups,
+            SHARERS=sharers,
         )
 
     def __call__(
@@ -78,7 +97,7 @@ class ProjectGroups(Launcher):
         inputs = [x, self.sizes, *self.layout.arrays(linear)]
         if gate is not None:
             inputs.append(gate)
-        return self.kernel(inputs, self.shapes, [self.dtype], self.groups, THREADS)[0]
+        return self.kernel(inputs, self.shapes, [self.dtype], self.groups, self.threads)[0]
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         groups, outputs, bypass = 3, 67, self.bypass

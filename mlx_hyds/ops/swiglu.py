@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div, scalar
@@ -14,10 +15,16 @@ THREADS, PER_THREAD = 256, 4
 
 @Op
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
-    """The gate is clamped from above only. A limit of infinity is no clamp."""
+    """`silu(gate) * up`, with up clamped to ±`limit` and the gate from above only."""
     clamped = mx.minimum(gate.astype(mx.float32), limit)
     product = clamped * mx.sigmoid(clamped) * mx.clip(up.astype(mx.float32), -limit, limit)
     return product.astype(gate.dtype)
+
+
+def feed_forward(mlp: nn.Module, x: mx.array, *experts: mx.array, **options: bool) -> mx.array:
+    """A SwiGLU MLP on MLX's matmuls. A stack of them also takes each row's expert."""
+    gate, up = mlp.gate_proj(x, *experts, **options), mlp.up_proj(x, *experts, **options)
+    return mlp.down_proj(swiglu(gate, up, mlp.limit), *experts, **options)
 
 
 @swiglu.launcher

@@ -1,17 +1,20 @@
 import math
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import pytest
 
 from devtools.metalsim import simulate
-from mlx_hyds.layers.moe import MLP, Experts
-from mlx_hyds.ops import experts as module
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.samples import Draw
-from tests.ops.compare import assert_close, assert_matches_definition, formats
+from mlx_hyds.ops.runtime.sorting import SortChoices
+from tests.ops.compare import (
+    assert_close,
+    assert_matches_definition,
+    assert_variants_match_definition,
+    formats,
+)
 from tests.ops.layers import DTYPES, MXFP4, MXFP8, REAL, assert_rows_stand_alone, feed_forward
 
 
@@ -44,7 +47,7 @@ def test_every_format_and_rows_that_stand_alone(metal, dtype, first):
     shared = feed_forward(draw, 128, 256, forms[first + 1 : first + 4], math.inf)
     arguments = draw.normal([1, 3, 128], dtype), *choices(draw, 3, 3, 5)
     assert_matches_definition(mix_experts, *arguments, routed, shared)
-    assert metal.launches == {"experts_up": 1, "experts_down": 1}
+    assert metal.launches == {"sort_choices": 1, "experts_up": 1, "experts_down": 1}
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, shared), *arguments)
 
 
@@ -56,11 +59,47 @@ def test_each_chosen_expert_is_read_once(metal):
     assert_matches_definition(
         mix_experts, draw.normal([1, 8, 96]), experts, weights, routed, shared
     )
-    if read := metal.log[0].bytes_read | metal.log[1].bytes_read:
+    if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
         chosen = len(np.unique(np.array(experts)))
         for name in ("gate", "up", "down"):
             assert read[name] == chosen * routed[f"{name}_proj"].weight[0].nbytes
             assert read[f"shared_{name}"] == shared[f"{name}_proj"].weight.nbytes
+
+
+def test_masked_rows_read_no_expert(metal):
+    draw = Draw()
+    routed = feed_forward(draw, 96, 32, [MXFP4] * 3, 0.8, 40)
+    shared = feed_forward(draw, 96, 32, [MXFP8] * 3, 0.8)
+    experts, weights = choices(draw, 16, 6, 40)
+    experts[:, 1:] = -1
+    x = draw.normal([1, 16, 96])
+    assert_matches_definition(mix_experts, x, experts, weights, routed, shared)
+    if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
+        for name in ("gate", "up", "down"):
+            assert read[name] == 6 * routed[f"{name}_proj"].weight[0].nbytes
+
+
+def test_every_variant_gives_the_same_bits(metal):
+    draw = Draw()
+    routed = feed_forward(draw, 96, 32, [MXFP4] * 3, 0.8, 40)
+    arguments = draw.normal([1, 16, 96]), draw.integers([1, 16, 4], -1, 5), draw.normal([1, 16, 4])
+    first, second = assert_variants_match_definition(mix_experts, *arguments, routed, None).values()
+    assert mx.array_equal(first, second)
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(1, 1), (3, 256), (40, 5), (300, 384), (90, 5000)])
+def test_sorting_puts_every_choice_in_one_tile_of_its_expert(metal, tokens, count):
+    experts = Draw().integers([tokens, 4], -1, count)
+    experts[0, 0] = count - 1
+    tiles, sources, places = map(np.array, SortChoices(4, 8).sort(experts, count))
+    ids, kept = np.array(experts), places >= 0
+    expert, start, rows = tiles[tiles[:, 2] > 0].T
+    assert np.array_equal(np.repeat(expert, rows), np.sort(ids, axis=None))
+    assert np.array_equal(start, np.cumsum(rows) - rows)
+    assert len(rows) == sum(-(-np.bincount(ids.flatten() + 1) // 8)) and rows.max() <= 8
+    assert np.array_equal(kept, ids >= 0) and len(set(places[kept])) == kept.sum()
+    assert np.array_equal(np.repeat(expert, rows)[places[kept]], ids[kept])
+    assert np.array_equal(sources[places[kept]], np.nonzero(kept)[0])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -75,19 +114,3 @@ def test_skipped_and_repeated_experts_over_several_tiles(metal, seed):
         unweighted = arguments[0], mx.abs(experts), weights * (experts >= 0)
         assert_close(result, mix_experts(*unweighted, routed, None))
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, None), *arguments)
-
-
-@pytest.mark.parametrize("quantized", [False, True])
-def test_prefill_sorts_for_mlx_and_agrees_with_decode(metal, monkeypatch, quantized):
-    monkeypatch.setattr(module, "MAX_SORTED_ROWS", 80)
-    draw, routed, shared = Draw(), Experts(8, 64, 32, 0.8), MLP(64, 96)
-    if quantized:
-        nn.quantize(routed, 32, 5)
-    x, experts = draw.normal([1, 45, 64], scale=3.0), draw.integers([1, 45, 2], -1, 8)
-    weights = draw.normal([1, 45, 2])
-    whole = mix_experts(x, experts, weights, routed, shared)
-    assert metal.launches == {"swiglu": 4, "sum_experts": 2}
-    spans = [slice(start, start + 15) for start in (0, 15, 30)]
-    parts = [mix_experts(x[:, s], experts[:, s], weights[:, s], routed, shared) for s in spans]
-    assert metal.launches["experts_down"] == 3
-    assert_close(whole, mx.concatenate(parts, axis=1))

@@ -5,11 +5,12 @@ from mlx.nn.layers.distributed import ShardedToAllLinear
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear
 
+from devtools.metalsim import simulate
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.linears import SampleLinear
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
-from tests.ops.compare import assert_matches_definition, formats
+from tests.ops.compare import assert_matches_definition, assert_variants_match_definition, formats
 from tests.ops.layers import DTYPES, MXFP8, REAL, assert_rows_stand_alone
 
 
@@ -24,9 +25,9 @@ def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
     (launch,) = metal.log
     if launch.bytes_read:
         for n, linear in enumerate(linears):
-            # Each row once, except that the last may stand in for one past the end.
+            # Each row once, except that the last simdgroup may overlap its neighbour.
             row_bytes = linear.weight[0].nbytes
-            assert launch.bytes_read[f"w{n}"] - linear.weight.nbytes in (0, row_bytes)
+            assert launch.bytes_read[f"w{n}"] == -(-len(linear.weight) // 4) * 4 * row_bytes
     assert_rows_stand_alone(lambda x: project(x, *arguments), x)
 
 
@@ -50,6 +51,20 @@ def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
     assert_matches_definition(project, x, linear, norm=norm)
     assert metal.log[0].bytes_read.get("w0", linear.weight.nbytes) == linear.weight.nbytes
     assert_rows_stand_alone(lambda x: project(x, linear, norm=norm), x)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed):
+    draw, width = Draw(), 544  # a whole step of the lanes, and a ragged one
+    linear = SampleLinear(draw, (1027, width), Format("affine", mx.float32, 5, 32))
+    norm = draw.norm(width, mx.float32, 1e-6) if normed else None
+    x = draw.normal([1, 16, width])
+    with simulate(checked=False):
+        results = assert_variants_match_definition(project, x, linear, norm=norm)
+        (whole,), *others = results.values()
+        assert all(mx.array_equal(whole, other) for (other,) in others)
+    for rows in (slice(15, 16), slice(2, 5), slice(3, 12)):
+        assert mx.array_equal(project(x[:, rows], linear, norm=norm)[0], whole[:, rows])
 
 
 def test_mlx_own_layers(metal):
@@ -93,7 +108,7 @@ def test_anything_but_a_plain_product_is_left_to_mlx(metal, make):
 
 
 def test_prefill_is_left_to_mlx(metal):
-    project(Draw().normal([1, 9, 64]), nn.Linear(64, 32, bias=False))
+    project(Draw().normal([1, 17, 64]), nn.Linear(64, 32, bias=False))
     assert not metal.launches
 
 

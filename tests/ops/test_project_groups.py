@@ -28,14 +28,14 @@ def test_real_sizes(metal, shape, form, bypass, gated, dtype):
     assert_matches_definition(project_groups, x, linear, bypass=bypass, gate=gate)
 
 
-@pytest.mark.parametrize("rows", [3, 8])
+@pytest.mark.parametrize("rows", [3, 13])
 @pytest.mark.parametrize("bits", [None, 6])
 def test_ragged_rows_with_bypass_and_gate(metal, rows, bits):
     draw, linear = Draw(), MultiLinear(96, 21, 3)
     linear = linear.to_quantized(32, bits) if bits else linear
     x, gate = draw.normal([rows, 1, 3, 96 + 38]), draw.normal([rows, 1, 3, 21 + 38])
     assert_matches_definition(project_groups, x, linear, bypass=38, gate=gate)
-    assert metal.log[0].bytes_read.get("w", 0) <= linear.weight.nbytes * 22 / 21
+    assert metal.log[0].bytes_read.get("w", 0) <= linear.weight.nbytes * 24 / 21 * -(-rows // 8)
     assert_rows_stand_alone(
         lambda x, gate: project_groups(x, linear, bypass=38, gate=gate), x, gate
     )

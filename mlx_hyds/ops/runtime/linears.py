@@ -3,18 +3,26 @@
 import math
 from functools import cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.kernel import LANES, MIN_ON_DEVICE, TYPE_NAMES, Shape
+from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES, Shape
+from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
 
-MAX_ROWS = 8
-SIMDGROUPS = 2  # per threadgroup, as in MLX's qmv_fast
-THREADS = SIMDGROUPS * LANES
+MAX_ROWS = 16  # of a decode step, a verify or a batch
+SIMDGROUPS = 2  # in a threadgroup that shares no inputs, as in MLX's qmv_fast
+MAX_OUTS = 4  # the outputs that a simdgroup sums at once
+# Ours all give the same bits.
+MATVEC_VARIANTS = [
+    Variant(outs=MAX_OUTS, staged=True),
+    Variant(outs=MAX_OUTS, staged=False),
+    Variant(outs=2, staged=False),
+    PLAIN,
+]
 
 # Layers that are nothing but a product with their weights. Adapters and sharded layers also hold
 # weights, and subclasses may do anything, so a class of ours opts in with `is_product = True`.
@@ -34,13 +42,16 @@ class Layout:
         names = ("weight", "scales", "biases")[: len(form.inputs(""))]
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
+    def __str__(self) -> str:
+        return f"{self.format.mode}{self.format.bits or ''} {self.outputs}x{self.width}"
+
     def sample(self, draw: Draw, *shape: int) -> "SampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""
         return SampleLinear(draw, (*(shape or self.shape[:-1]), self.width), self.format)
 
 
 def layout_of(linear: nn.Module) -> Layout | None:
-    """None if kernels must leave this layer to MLX."""
+    """The layout of a linear layer, or None if kernels must leave it to MLX."""
     if "bias" in linear or (weight := linear.get("weight")) is None:
         return None
     kind: type = type(linear)
@@ -64,18 +75,70 @@ def _layout(
     return Layout(form, (*stored[:-1], width))
 
 
-def tiling(rows: int) -> tuple[int, int]:
-    """How many input rows and how many outputs a simdgroup sums at once.
+class MlpLayout(NamedTuple):
+    """The layers of a feed-forward module, or of a stack of them, and its SwiGLU's limit."""
 
-    Three sizes keep the instances few. Several rows take the registers of half the outputs.
+    gate: Layout
+    up: Layout
+    down: Layout
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.gate}, {self.up}, {self.down}"
+
+    def up_inputs(self, prefix: str = "") -> list[str]:
+        """Names for the kernel inputs that `up_arrays` fills."""
+        return self.gate.format.inputs(f"{prefix}gate") + self.up.format.inputs(f"{prefix}up")
+
+    def down_inputs(self, prefix: str = "") -> list[str]:
+        return self.down.format.inputs(f"{prefix}down")
+
+    def readers(self, prefix: str = "") -> dict[str, str]:
+        """The macros GATE, UP and DOWN, which wrap those inputs."""
+        names = (prefix + name for name in self._fields[:3])
+        return {
+            n.upper(): layout.format.reader(n) for n, layout in zip(names, self[:3], strict=True)
+        }
+
+    def up_arrays(self, mlp: nn.Module) -> tuple[mx.array, ...]:
+        return self.gate.arrays(mlp["gate_proj"]) + self.up.arrays(mlp["up_proj"])
+
+    def down_arrays(self, mlp: nn.Module) -> tuple[mx.array, ...]:
+        return self.down.arrays(mlp["down_proj"])
+
+    def sample(self, draw: Draw, *stack: int) -> nn.Module:
+        """A random module of these formats and widths."""
+        mlp = nn.Module()
+        mlp.gate_proj, mlp.up_proj, mlp.down_proj = (
+            layout.sample(draw, *stack, layout.outputs) for layout in self[:3]
+        )
+        mlp.limit = self.limit
+        return mlp
+
+
+def mlp_layout_of(mlp: nn.Module) -> MlpLayout | None:
+    """The layout of a feed-forward module, or None if kernels must leave it to MLX."""
+    gate, up = layout_of(mlp["gate_proj"]), layout_of(mlp["up_proj"])
+    down = layout_of(mlp["down_proj"])
+    return MlpLayout(gate, up, down, mlp.limit) if gate and up and down else None
+
+
+def tile_for(rows: int) -> int:
+    """How many input rows a simdgroup multiplies at once. Three sizes keep the instances few."""
+    return 1 if rows == 1 else 4 if rows <= 4 else 8
+
+
+def sharers_for(rows: int, normed: bool = False) -> int:
+    """How many simdgroups prepare each input once between them, through threadgroup memory.
+
+    A lone row without a norm needs too little preparing to be worth the barriers.
     """
-    tile = 1 if rows == 1 else 4 if rows <= 4 else MAX_ROWS
-    return tile, 4 if tile == 1 else 2
+    return 8 if normed else 4 if rows > 1 else 0
 
 
 def sample_rows(tile: int) -> list[int]:
-    """A full tile and a ragged one."""
-    return sorted({tile, tile // 2 + 1})
+    """Numbers of rows that take this tile: a full one, a ragged one, and two of the largest."""
+    return {1: [1], 4: [3, 4], 8: [5, 8, 11]}[tile]
 
 
 class SampleLinear(nn.Module):

@@ -1,0 +1,77 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from mlx_hyds.layers.moe import MLP, Experts
+from mlx_hyds.ops import sorted_experts as module
+from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.sorted_experts import sorted_experts
+from tests.ops.compare import (
+    assert_close,
+    assert_matches_definition,
+    assert_variants_match_definition,
+    formats,
+)
+from tests.ops.layers import MXFP4, MXFP8, feed_forward
+
+
+def ragged(draw, counts, top_k):
+    """Choices in which expert e has counts[e] rows, and a few are skipped."""
+    ids = np.repeat(np.arange(len(counts)), counts).tolist()
+    ids += [-1] * (2 * top_k - len(ids) % top_k)
+    experts = mx.array(draw.host.permutation(ids).tolist()).reshape(-1, top_k)
+    return experts, draw.normal(experts.shape)
+
+
+def test_every_variant_at_ragged_lengths_and_widths(metal):
+    draw, dtype = Draw(), mx.bfloat16
+    routed = feed_forward(draw, 160, 96, [MXFP4, MXFP4, MXFP8], 0.8, 7)
+    experts, weights = ragged(draw, [1, 0, 8, 9, 17, 32, 70], 3)
+    x, shared = (draw.normal([len(experts), 160], dtype) for _ in range(2))
+    results = assert_variants_match_definition(sorted_experts, x, experts, weights, routed, shared)
+    assert len(results) >= 2
+
+
+@pytest.mark.parametrize("first", [0, 3, 6])
+def test_every_format(metal, first):
+    draw = Draw()
+    routed = feed_forward(draw, 128, 128, formats(mx.float32)[first : first + 3], 0.8, 3)
+    experts, weights = ragged(draw, [3, 0, 35], 3)
+    x = draw.normal([len(experts), 128])
+    assert_matches_definition(sorted_experts, x, experts, weights, routed, None)
+    kernels = "sort_choices", "sorted_experts_up", "sorted_experts_down", "sum_experts"
+    assert metal.launches == dict.fromkeys(kernels, 1)
+    if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
+        for name in ("gate", "up", "down"):  # once for 3 rows, and twice for 35
+            assert read[name] == 3 * routed[f"{name}_proj"].weight[0].nbytes
+
+
+def test_a_long_launch_is_cut_without_changing_a_bit(metal, monkeypatch):
+    draw = Draw()
+    routed = feed_forward(draw, 160, 96, [MXFP4, MXFP4, MXFP8], 0.8, 7)
+    experts, weights = ragged(draw, [5, 12], 3)
+    x, shared = (draw.normal([len(experts), 160], mx.bfloat16) for _ in range(2))
+    whole = sorted_experts(x, experts, weights, routed, shared)
+    monkeypatch.setattr(module, "MAX_MULTIPLY_ADDS", experts.size * 160 * 96 // 2)
+    assert mx.array_equal(sorted_experts(x, experts, weights, routed, shared), whole)
+    assert metal.launches["sorted_experts_up"] == metal.launches["sorted_experts_down"] == 1 + 2
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_prefill_agrees_with_decode_on_mlx_own_layers(metal, quantized):
+    draw, routed, shared = Draw(), Experts(8, 64, 32, 0.8), MLP(64, 96)
+    if quantized:
+        nn.quantize(routed, 32, 5)
+    x, experts = draw.normal([1, 45, 64], scale=3.0), draw.integers([1, 45, 2], -1, 8)
+    weights = draw.normal([1, 45, 2])
+    whole = mix_experts(x, experts, weights, routed, shared)
+    assert metal.launches["sorted_experts_down"] == 1
+    spans = [slice(start, start + 15) for start in (0, 15, 30)]
+    parts = [mix_experts(x[:, s], experts[:, s], weights[:, s], routed, shared) for s in spans]
+    assert metal.launches["experts_down"] == 3
+    assert_close(whole, mx.concatenate(parts, axis=1))
+    with plain():
+        assert_close(whole, mix_experts(x, experts, weights, routed, shared))
