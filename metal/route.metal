@@ -84,6 +84,9 @@ for (int k = 0; k < TOP_K; k++) {
 }
 
 if (NORMALIZE) my_score /= simd_sum(my_score) + 1e-20f;
+#if MASKED
+if (!live[token]) my_expert = -1;
+#endif
 if (lane < TOP_K) {
   experts[token * TOP_K + lane] = my_expert;
   weights[token * TOP_K + lane] = my_score * SCALE;

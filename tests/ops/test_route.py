@@ -46,6 +46,14 @@ def test_a_large_bias_with_small_differences(metal, real):
     assert not mx.array_equal(experts, narrowed)  # so this bias does tell precisions apart
 
 
+@pytest.mark.parametrize("rows", [4, 16])
+def test_rows_that_are_not_live_choose_no_expert(metal, rows):
+    logits, bias, live = Draw().normal([1, rows, 256]), mx.zeros(256), mx.arange(rows)[None] < 2
+    experts, _ = assert_matches_definition(route, logits, FLASH, bias=bias, live=live)
+    assert mx.array_equal(experts[:, :2], route(logits, FLASH, bias=bias)[0][:, :2])
+    assert (experts[:, 2:] == -1).all()
+
+
 def test_ties_go_to_the_lowest_expert(metal):
     logits = mx.zeros((1, 1, 256))
     logits[0, 0, 200] = 1
