@@ -1,44 +1,63 @@
 import argparse
-import json
-from dataclasses import asdict
+import logging
+from contextlib import closing
+from pathlib import Path
 
 from mlx_hyds.cli import generating
+from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
-from mlx_hyds.plugin.folder import find_model
-from mlx_hyds.plugin.register import register
-from mlx_hyds.plugin.server import Server, serve
+from mlx_hyds.errors import InputError
+from mlx_hyds.parallel import ranks
+from mlx_hyds.server.access import Access
+from mlx_hyds.server.listening import Server, listen
+from mlx_hyds.server.service import Service
 from mlx_hyds.settings import GIB
+
+
+def origins(text: str) -> list[str]:
+    """As a browser spells them: in lower case, with no slash at the end."""
+    return [origin.strip().lower().removesuffix("/") for origin in text.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_arguments(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
-    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
-    parser.add_argument(
-        "stock", nargs="*", metavar="-- OPTION", help="any further options of mlx_lm.server"
+    group = parser.add_argument_group("access")
+    group.add_argument("--host", default="127.0.0.1", help="default: this machine only")
+    group.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
+    group.add_argument(
+        "--api-key", help="a key that clients must send; required if other machines can connect"
+    )
+    group.add_argument(
+        "--allowed-origins",
+        type=origins,
+        default=(),
+        metavar="URL,URL",
+        help="the web pages that may use the server (default: none; * for all)",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    register()
-    folder, config = find_model(args.model)
-    sampling = Sampling.of_checkpoint(folder).changed(**generating.sampling_changes(args))
-    options = {
-        "model": folder,
-        "adapter_path": args.adapter_path,
-        "host": args.host,
-        "port": args.port,
-        "allowed_origins": "",  # mlx-lm lets any web page read the replies
-        "max_tokens": args.max_tokens or config.max_position_embeddings,
-        "kv_bits": args.kv_bits,
-        "chat_template_args": json.dumps({"reasoning_effort": args.effort}),
-        **asdict(sampling),
-    }
-    words = [f"--{key.replace('_', '-')}={v}" for key, v in options.items() if v is not None]
-    serve([*words, *["--pipeline"] * args.pipeline, *args.stock], _announce)
+    changes = generating.sampling_changes(args)
+    Sampling().changed(**changes)  # a bad value should not cost a load
+    access = Access(args.host, args.api_key, args.allowed_origins)
+    if not ranks.is_first():
+        with closing(generating.open_engine(args)) as engine:
+            engine.follow()
+    else:
+        with listen(access, args.port) as listener, closing(generating.open_engine(args)) as engine:
+            sampling = Sampling.of_checkpoint(engine.folder).changed(**changes)
+            name = Path(args.model).expanduser().absolute().name  # clients never see the path
+            service = Service(engine, name, sampling, args.effort, args.max_tokens)
+            server = Server(service, access, listener)
+            logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+            logging.getLogger("mlx_hyds.server").setLevel(logging.INFO)
+            _announce(server, engine)
+            server.serve_forever()
+    if engine.failure is not None:
+        raise InputError(f"generation has failed: {engine.failure}")
 
 
-def _announce(server: Server) -> None:
-    room = server.generator.room
-    limits = f"context {room.context:,} tokens, {room.cache_budget / GIB:.2f} GiB for caches"
+def _announce(server: Server, engine: Engine) -> None:
+    memory = engine.memory
+    limits = f"context {memory.context:,} tokens, {memory.cache_budget / GIB:.2f} GiB for caches"
     print(f"Serving at {server.url} ({limits})", flush=True)

@@ -13,7 +13,7 @@ import pytest
 
 from devtools.ranks import free_ports, start_ranks
 from mlx_hyds.settings import GIB
-from tests.plugin.serving import client_for
+from tests.server.serving import client_for
 
 STOCK, OURS = ("mlx_lm", "server"), ("mlx_hyds", "serve")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's text completions
@@ -40,8 +40,8 @@ def started(command, folder, flags, scratch, environments):
 
 
 class Asker:
-    def __init__(self, client, folder):
-        self.client = client
+    def __init__(self, client, folder, command):
+        self.client, self.scores_with_bias = client, command == STOCK
         self.model, self.tokenizer = mlx_lm.load(str(folder))
 
     def ask(self, prompt, **options):
@@ -61,7 +61,7 @@ class Asker:
             drawn = reply.choices[0].logprobs.content
             tokens = mx.array(self.tokenizer.encode(prompt) + [each["id"] for each in drawn])
             logits = self.model(tokens[None, :-1])[0, -10:]
-            logits[:, list(self.tokenizer.eos_token_ids)] -= 100
+            logits[:, list(self.tokenizer.eos_token_ids)] -= 100 * self.scores_with_bias
             expected = -nn.losses.cross_entropy(logits, tokens[-10:])
             assert [each["logprob"] for each in drawn] == pytest.approx(expected.tolist(), abs=1e-3)
 
@@ -77,7 +77,7 @@ class Asker:
 )
 def test_two_ranks_serve(command, name, flags, folders, tmp_path):
     with started(command, folders / name, flags, tmp_path, [{}, {}]) as ((first, second), client):
-        asker = Asker(client, folders / name)
+        asker = Asker(client, folders / name, command)
         asker.check(*PROMPTS)
         asker.leave_early()
         asker.check("four, five", "four, " * 9 + "more")  # from trimmed caches
@@ -95,7 +95,7 @@ def test_streamed_experts_serve(command, name, folders, tmp_path):
     size = sum(shard.stat().st_size for shard in (folders / name).glob("*.safetensors"))
     settings = {"MLX_HYDS_MEMORY_GB": str(0.9 * size / GIB)}
     with started(command, folders / name, [], tmp_path, [settings]) as ((process,), client):
-        asker = Asker(client, folders / name)
+        asker = Asker(client, folders / name, command)
         asker.check(*PROMPTS)
         asker.leave_early()
         asker.check("four, five")

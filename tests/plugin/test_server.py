@@ -6,12 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from mlx_lm.utils import load_tokenizer
 
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
-from tests.plugin.serving import cached, client_for, serving, user
+from tests.server.serving import cached, client_for, serving, user
 
 WEATHER = user("What is the weather in Paris?")
 SERVERS = [(model, server) for model in ("deepseek_v4", "hy_v4") for server in ("stock", "serve")]
@@ -27,7 +28,7 @@ def stock_server(folder):
         try:
             assert any("Starting httpd" in line for line in process.stderr)
             pool.submit(process.stderr.read)  # or a full pipe would stall it
-            yield process, client_for(f"http://127.0.0.1:{port}/v1")
+            yield SimpleNamespace(openai=client_for(f"http://127.0.0.1:{port}/v1"))
         finally:
             process.terminate()
 
@@ -54,11 +55,14 @@ class Chat:
 
 
 def fields_of(parts, finish_reason):
-    calls = [call.function for part in parts for call in part.tool_calls or ()]
+    calls = []
+    for call in (call.function for part in parts for call in part.tool_calls or ()):
+        calls += [[call.name, ""]] if call.name else []
+        calls[-1][1] += call.arguments
     return (
         "".join(getattr(part, "reasoning", "") for part in parts),
         "".join(part.content or "" for part in parts),
-        [(call.name, json.loads(call.arguments)) for call in calls],
+        [(name, json.loads(arguments)) for name, arguments in calls],
         finish_reason,
     )
 
@@ -66,13 +70,8 @@ def fields_of(parts, finish_reason):
 @pytest.fixture(scope="module", params=SERVERS, ids="-".join)
 def chat(request):
     model_type, kind = request.param
-    with {"stock": stock_server, "serve": serving}[kind](SAMPLES / model_type) as (_, client):
-        yield Chat(client, SAMPLES / model_type)
-
-
-def only_serve(test):
-    ours = [server for server in SERVERS if server[1] == "serve"]
-    return pytest.mark.parametrize("chat", ours, ids="-".join, indirect=True)(test)
+    with {"stock": stock_server, "serve": serving}[kind](SAMPLES / model_type) as served:
+        yield Chat(served.openai, SAMPLES / model_type)
 
 
 def test_concurrent_requests_each_get_their_own_fields(chat):
@@ -111,25 +110,4 @@ def test_a_tool_round_prefills_only_the_result(chat):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "snowy"}
     second = chat([*asked, message.model_dump(), result], tools=[WEATHER_TOOL])
     assert second.choices[0].message.content == "It is snowy in Oslo."
-    assert cached(second) == first.usage.total_tokens
-
-
-@only_serve
-def test_effort_and_tool_choice_are_honoured(chat):
-    assert chat.whole(user("What is 2 plus 3?"), reasoning_effort="none")[:2] == ("", "It is 5.")
-    assert chat.whole(WEATHER, tools=[WEATHER_TOOL], tool_choice="none")[2:] == ([], "stop")
-    call = ("", "", [("get_weather", {"city": "Paris"})], "tool_calls")
-    assert chat.whole(WEATHER, tools=[WEATHER_TOOL], tool_choice="required") == call
-    named = {"type": "function", "function": {"name": "get_weather"}}
-    assert chat.streamed(WEATHER, tools=[WEATHER_TOOL], tool_choice=named, seed=1) == call
-
-
-@only_serve
-def test_a_reply_that_the_client_joins_from_a_stream_can_be_sent_back(chat):
-    options = {"model": "any", "messages": WEATHER, "temperature": 0, "tools": [WEATHER_TOOL]}
-    with chat.client.chat.completions.stream(**options) as stream:
-        message = stream.get_final_completion().choices[0].message
-    assert (message.role, message.reasoning) == ("assistant", "I ask the tool about Paris.")
-    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rainy"}
-    reply = chat.whole([*WEATHER, message, result], tools=[WEATHER_TOOL])
-    assert reply[1] == "It is rainy in Paris."
+    assert cached(second) >= first.usage.total_tokens - 1  # the last token may not have run

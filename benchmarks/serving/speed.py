@@ -1,0 +1,72 @@
+"""Time to the first token, and tokens a second, beside stock `mlx_lm.server`.
+
+Each client asks for greedy, streamed stories, one after another. Both servers stay loaded and take
+turns, after a round that is not counted. The figures are medians over the rounds: of the median
+time from connecting to the first reasoning text, and of all reply tokens over the round's time.
+The bar: ours is no slower in either, with any number of clients.
+"""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from benchmarks.serving.servers import OURS, STOCK, events, started
+
+NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
+ANIMALS = ("fox", "cat", "dog", "bear")
+MIN_REQUESTS = 8  # in a round, which gives each client two at least
+
+
+def story_request(name, animal):
+    turns = (f"My name is {name}.", f"Welcome, {name}!", f"Tell me a story about a {animal}.")
+    roles = ("user", "assistant", "user")
+    return {
+        "model": "default_model",
+        "messages": [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)],
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def ask(server, body):
+    """The seconds to the first token, and the reply's length."""
+    began, first = time.perf_counter(), None
+    with server.post("/v1/chat/completions", body) as connection:
+        for event in events(connection.getresponse()):
+            if first is None and any(
+                choice["delta"].get("reasoning") for choice in event["choices"]
+            ):
+                first = time.perf_counter() - began
+    return first, event["usage"]["completion_tokens"]
+
+
+def one_round(server, clients):
+    stories = itertools.cycle(itertools.product(NAMES, ANIMALS))
+    bodies = [story_request(*next(stories)) for _ in range(max(MIN_REQUESTS, 2 * clients))]
+    with ThreadPoolExecutor(clients) as pool:
+        began = time.perf_counter()
+        firsts, lengths = zip(*pool.map(lambda body: ask(server, body), bodies), strict=True)
+        return median(firsts), sum(lengths) / (time.perf_counter() - began)
+
+
+def measure(folder, crowds, rounds):
+    rows, passed = [], True
+    with started(OURS, folder) as ours, started(STOCK, folder) as stock:
+        for clients in crowds:
+            turns = [
+                [*one_round(ours, clients), *one_round(stock, clients)] for _ in range(1 + rounds)
+            ]
+            first, speed, stock_first, stock_speed = map(median, zip(*turns[1:], strict=True))
+            passed &= first <= stock_first and speed >= stock_speed
+            rows.append(
+                {
+                    "clients": str(clients),
+                    "first token, ms": f"{first * 1000:,.0f}",
+                    "stock, ms": f"{stock_first * 1000:,.0f}",
+                    "tokens/s": f"{speed:,.0f}",
+                    "stock, tokens/s": f"{stock_speed:,.0f}",
+                }
+            )
+    return rows, passed

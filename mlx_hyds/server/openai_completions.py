@@ -1,0 +1,135 @@
+"""What OpenAI's chat completions and text completions share."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from mlx_hyds.engine.options import Penalties
+from mlx_hyds.errors import InputError
+from mlx_hyds.server.errors import openai_error
+from mlx_hyds.server.job import Input, Job
+from mlx_hyds.server.logprobs import Scored
+from mlx_hyds.server.reply import Reply
+from mlx_hyds.server.wire import Body, Fields, Json, Stops, Writer, data_event, new_id
+
+TokenId = Annotated[str, Field(pattern="^-?[0-9]{1,10}$")]
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class CompletionBody(Body):
+    """Fields beyond these are kept for `Penalties`, which has mlx-lm's and checks them."""
+
+    model_config = ConfigDict(extra="allow")
+    UNSUPPORTED: ClassVar = ("adapters", "functions", "suffix")
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int = 1
+    seed: int | None = None
+    stop: Stops = Field(default_factory=list)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    logit_bias: dict[TokenId, float] = Field(default_factory=dict)
+    top_logprobs: int = 0
+
+    def job(self, prompt: Input, **options: Any) -> Job:
+        extra = self.model_extra or {}
+        for name in self.UNSUPPORTED:
+            if extra.get(name):
+                raise InputError(f"the field {name} is not supported")
+        if self.n != 1 or extra.get("best_of", 1) != 1:
+            raise InputError("n must be 1, as must best_of: send one request for each completion")
+        penalties = {
+            field.name: extra[field.name] for field in fields(Penalties) if field.name in extra
+        }
+        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        limit = self.max_completion_tokens
+        return Job(
+            prompt,
+            sampling=self.sampling(),
+            penalties=Penalties(biases, **penalties),
+            max_tokens=self.max_tokens if limit is None else limit,
+            seed=None if self.seed == -1 else self.seed,
+            stops=self.stop,
+            **options,
+        )
+
+    def alternatives(self, logprobs: bool) -> int | None:
+        """`Job.top_logprobs`, for a request in the form `logprobs: true, top_logprobs: N`."""
+        wanted = 0 if self.top_logprobs == -1 else self.top_logprobs
+        return wanted if logprobs or wanted else None
+
+
+B = TypeVar("B", bound=CompletionBody)
+
+
+class CompletionWriter(Writer[B]):
+    """The envelope around the choices, which a subclass writes."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: B) -> None:
+        super().__init__(body)
+        self.head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": body.model}
+
+    def choice(self, reply: Reply) -> Json:
+        raise NotImplementedError
+
+    def choice_chunks(self, reply: Reply) -> AsyncIterator[Json]:
+        raise NotImplementedError
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [{"index": index, **self.choice(reply)} for index, reply in enumerate(replies)]
+        return {**self.head, "object": self.OBJECT, "choices": choices, "usage": _usage(replies)}
+
+    async def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+        head: Json = {**self.head, "object": self.CHUNK_OBJECT}
+        if self.body.stream_options.include_usage:
+            head["usage"] = None
+        for index, reply in enumerate(replies):
+            async for chunk in self.choice_chunks(reply):
+                yield data_event({**head, "choices": [{"index": index, **chunk}]})
+        if self.body.stream_options.include_usage:
+            yield data_event({**head, "choices": [], "usage": _usage(replies)})
+        yield "data: [DONE]\n\n"
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def failure(self, error: Exception) -> str:
+        return data_event({"error": openai_error(error)})
+
+
+def finish_reason(reply: Reply) -> str:
+    return {"tool_calls": "tool_calls", "length": "length"}.get(reply.finish, "stop")
+
+
+def content_logprobs(tokens: Sequence[Scored]) -> Json:
+    """Logprobs in the form of a chat completion, with each token's `id` as mlx-lm adds it."""
+
+    def entry(token: Scored) -> Json:
+        named = {"token": token.name, "bytes": list(token.bytes)}
+        return {"id": token.id, **named, "logprob": token.logprob}
+
+    content = [{**entry(token), "top_logprobs": list(map(entry, token.top))} for token in tokens]
+    return {"content": content}
+
+
+def _usage(replies: Sequence[Reply]) -> Json:
+    prompt = sum(reply.prompt_tokens for reply in replies)
+    completion = sum(reply.reply_tokens for reply in replies)
+    reasoning = sum(reply.reasoning_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in replies)},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }

@@ -1,0 +1,405 @@
+"""OpenAI's Responses API, which Codex speaks: POST /v1/responses.
+
+Nothing is stored, so each request brings its whole conversation.
+"""
+
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from mlx_hyds.chat.messages import Message, function_of, to_json
+from mlx_hyds.errors import ContextOverflow, InputError
+from mlx_hyds.server.errors import openai_error
+from mlx_hyds.server.job import Chat, Job, ResponseFormat, Thinking, Tool, ToolChoice
+from mlx_hyds.server.reply import Block, Closed, Delta, Opened, Reply
+from mlx_hyds.server.wire import (
+    Body,
+    Fields,
+    Json,
+    JsonObject,
+    List,
+    Writer,
+    as_parts,
+    named_event,
+    new_id,
+)
+
+TOOL_SEARCH = "tool_search"
+FREE_TEXT = "input"  # the one parameter of a custom tool, which takes text in place of JSON
+
+
+def _shown_name(name: str, namespace: str) -> str:
+    """The name that the model sees: its tools have no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+class ToolDefinition(Fields):
+    """The fields that we read, of every type of tool."""
+
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: JsonObject = Field(default_factory=dict)
+    strict: bool = False
+    format: JsonObject = Field(default_factory=dict)
+    execution: str = "server"
+    tools: List["ToolDefinition"] = Field(default_factory=list)
+
+    def declared(self, namespace: str = "") -> Iterator["Declared"]:
+        """The tools that the client runs. Hosted ones, such as web search, are left out."""
+        if self.type == "namespace":
+            for member in self.tools:
+                yield from member.declared(self.name)
+        elif self.type == TOOL_SEARCH and self.execution == "client":
+            yield Declared(self, TOOL_SEARCH, "")
+        elif self.type in ("function", "custom"):
+            if not self.name:
+                raise InputError(f"a {self.type} tool needs a name")
+            yield Declared(self, self.name, namespace)
+
+
+class Declared(NamedTuple):
+    definition: ToolDefinition
+    name: str
+    namespace: str
+
+    def tool(self) -> Tool:
+        """The tool as a function, which is the only kind that the models know."""
+        definition, parameters = self.definition, self.definition.parameters
+        if definition.type == "custom":
+            text: Json = {"type": "string"}
+            if grammar := definition.format.get("definition"):
+                text["description"] = f"Raw text that follows this grammar:\n{grammar}"
+            parameters = {
+                "type": "object",
+                "properties": {FREE_TEXT: text},
+                "required": [FREE_TEXT],
+            }
+        name = _shown_name(self.name, self.namespace)
+        function = {"name": name, "description": definition.description, "parameters": parameters}
+        return Tool(function, definition.strict)
+
+
+def _declared(definitions: Sequence[ToolDefinition]) -> dict[str, Declared]:
+    """Tools by the names that the model sees."""
+    tools = (one for definition in definitions for one in definition.declared())
+    return {_shown_name(one.name, one.namespace): one for one in tools}
+
+
+class Part(Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def part(self) -> Json:
+        """As a part of a chat message. The prompt has a note for any that is not text."""
+        text = self.refusal if self.text is None else self.text
+        return {"type": self.type} if text is None else {"type": "text", "text": text}
+
+
+Parts = Annotated[List[Part], BeforeValidator(as_parts), Field(default_factory=list)]
+
+
+class Item(Fields):
+    """The fields that we read, of every type of input item."""
+
+    type: str = "message"
+    role: str = ""
+    content: Parts
+    summary: Parts
+    output: Parts
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: JsonValue = ""
+    input: str = ""
+    tools: List[ToolDefinition] = Field(default_factory=list)
+
+    def messages(self) -> Iterator[Message]:
+        """The prompt joins the messages of one reply's reasoning, text and calls into one turn."""
+        match self.type:
+            case "message":
+                yield {"role": self.role, "content": [part.part() for part in self.content]}
+            case "reasoning":
+                if parts := self.content or self.summary:
+                    yield {"role": "assistant", "reasoning": [part.part() for part in parts]}
+            case "function_call":
+                yield self._call(self.name, self.arguments)
+            case "custom_tool_call":
+                yield self._call(self.name, {FREE_TEXT: self.input})
+            case "tool_search_call":
+                yield self._call(TOOL_SEARCH, self.arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                yield self._result([part.part() for part in self.output])
+            case "tool_search_output":
+                found = _declared(self.tools).values()
+                yield self._result("\n".join(to_json(one.tool().function) for one in found))
+            case "additional_tools":
+                pass
+            case "item_reference":
+                raise InputError("items are not stored: send each one whole, with store: false")
+            case _:
+                yield {"role": "user", "content": [{"type": self.type}]}
+
+    def _call(self, name: str, arguments: Any) -> Message:
+        function = {"name": _shown_name(name, self.namespace), "arguments": arguments}
+        return {"role": "assistant", "tool_calls": [{"id": self.call_id, "function": function}]}
+
+    def _result(self, content: Any) -> Message:
+        return {"role": "tool", "tool_call_id": self.call_id, "content": content}
+
+
+def _as_items(items: Any) -> Any:
+    return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+
+class Format(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool = False
+
+
+class Text(Fields):
+    format: Format = Field(default_factory=Format)
+
+
+class Reasoning(Fields):
+    effort: str | None = None
+
+
+class ResponsesBody(Body):
+    input: Annotated[List[Item], BeforeValidator(_as_items)]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: List[ToolDefinition] = Field(default_factory=list)
+    tool_choice: JsonValue = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    text: Text = Field(default_factory=Text)
+    metadata: JsonObject = Field(default_factory=dict)
+    previous_response_id: JsonValue = None
+    conversation: JsonValue = None
+    prompt: JsonValue = None
+    background: bool = False
+
+    def declared(self, *item_types: str) -> dict[str, Declared]:
+        """The request's tools, and those of its input items of these types."""
+        added = (tool for item in self.input if item.type in item_types for tool in item.tools)
+        return _declared([*self.tools, *added])
+
+    def jobs(self) -> list[Job]:
+        for name in ("previous_response_id", "conversation", "prompt", "background"):
+            if getattr(self, name):
+                raise InputError(f"{name} needs a server that stores: send the whole input instead")
+        messages = [message for item in self.input for message in item.messages()]
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        wanted = self.text.format
+        chat = Chat(
+            messages,
+            # What a search found is shown in its result, which keeps the prompt's start as it was.
+            [declared.tool() for declared in self.declared("additional_tools").values()],
+            self._tool_choice(),
+            self.parallel_tool_calls,
+            None if wanted.type == "text" else ResponseFormat(wanted.schema_, wanted.strict),
+            Thinking(effort=self.reasoning.effort),
+        )
+        return [Job(chat, self.sampling(), max_tokens=self.max_output_tokens)]
+
+    def _tool_choice(self) -> ToolChoice:
+        match self.tool_choice:
+            case "auto" | "none" | "required" as mode:
+                return ToolChoice(mode)
+            case {"type": "function" | "custom", "name": str(name)}:
+                return ToolChoice("required", [name])
+            case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
+                return ToolChoice(mode, [function_of(tool)["name"] for tool in tools])
+        raise InputError("tool_choice must be auto, none, required, a tool or allowed_tools")
+
+
+class ResponsesWriter(Writer[ResponsesBody]):
+    def __init__(self, body: ResponsesBody) -> None:
+        super().__init__(body)
+        self._id, self._created = new_id("resp_"), int(time.time())
+        self._sequence = itertools.count()
+        self._tools = body.declared("additional_tools", "tool_search_output")
+        self._output: list[Json] = []  # the items that are done
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        (reply,) = replies
+        self._output = [
+            self._item(block, new_id("item_"), done=True) for block in reply.whole_blocks()
+        ]
+        return self._final(reply)
+
+    async def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+        (reply,) = replies
+        yield self._event("created", response=self._response("in_progress"))
+        yield self.keep_alive()
+        item_id = ""
+        async for event in reply:
+            match event:
+                case Opened(block) if self._item_type(block) in _STREAMED:
+                    item_id = new_id("item_")
+                    yield self._open(block, item_id)
+                case Delta(block, text) if self._item_type(block) in _STREAMED:
+                    yield self._text_event(block, item_id, "delta", delta=text)
+                case Closed(block) if self._item_type(block) in _STREAMED:
+                    yield self._close(block, item_id)
+                case Closed(block) if not block.broken:
+                    yield self._whole_call(block)
+        final = self._final(reply)
+        yield self._event(final["status"], response=final)
+
+    def keep_alive(self) -> str:
+        """A real event: Codex's idle timer does not see comments."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def reports_in_stream(self, error: Exception) -> bool:
+        """Codex knows a full context only by a failed response, which is how OpenAI reports it."""
+        return self.body.stream and isinstance(error, ContextOverflow)
+
+    def failure(self, error: Exception) -> str:
+        described = openai_error(error)
+        usual = "server_error" if described["type"] == "server_error" else "invalid_prompt"
+        cause = {"code": described["code"] or usual, "message": described["message"]}
+        failed = self._response("failed", error=cause)
+        number = next(self._sequence)
+        return named_event("error", sequence_number=number, **cause, error=described) + self._event(
+            "failed", response=failed
+        )
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
+
+    def _open(self, block: Block, item_id: str) -> str:
+        item, index = self._item(block, item_id, done=False), len(self._output)
+        events = self._event("output_item.added", output_index=index, item=item)
+        if block.kind != "call":
+            events += self._part_event("added", item_id, _part(block, ""))
+        return events
+
+    def _close(self, block: Block, item_id: str) -> str:
+        events = ""
+        if block.kind != "call":
+            events += self._text_event(block, item_id, "done", text=block.text)
+            events += self._part_event("done", item_id, _part(block, block.text))
+        elif self._item_type(block) == "function_call" and not block.broken:
+            events += self._text_event(
+                block, item_id, "done", name=block.name, arguments=block.text
+            )
+        item, index = self._item(block, item_id, done=True), len(self._output)
+        self._output.append(item)
+        return events + self._event("output_item.done", output_index=index, item=item)
+
+    def _whole_call(self, block: Block) -> str:
+        """A call whose input is not JSON text. A client could not tell that a part was a part."""
+        item_id = new_id("item_")
+        events = self._open(block, item_id)
+        if self._item_type(block) == "custom_tool_call":
+            events += self._text_event(block, item_id, "delta", delta=_free_text(block))
+            events += self._text_event(block, item_id, "done", input=_free_text(block))
+        return events + self._close(block, item_id)
+
+    def _text_event(self, block: Block, item_id: str, step: str, **fields: Any) -> str:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        if block.kind == "text":
+            fields["logprobs"] = []
+        kind = f"{_TEXTS[self._item_type(block)]}.{step}"
+        return self._event(kind, item_id=item_id, output_index=len(self._output), **fields)
+
+    def _part_event(self, step: str, item_id: str, part: Json) -> str:
+        place = {"item_id": item_id, "output_index": len(self._output), "content_index": 0}
+        return self._event(f"content_part.{step}", **place, part=part)
+
+    def _item_type(self, block: Block) -> str:
+        if block.kind != "call":
+            return "message" if block.kind == "text" else "reasoning"
+        declared = self._tools.get(block.name)
+        return _CALLS[declared.definition.type if declared else "function"]
+
+    def _item(self, block: Block, item_id: str, done: bool) -> Json:
+        """An output item; unless it is `done`, as a stream opens it."""
+        status = "in_progress" if not done else "incomplete" if block.broken else "completed"
+        item: Json = {"id": item_id, "type": self._item_type(block), "status": status}
+        if block.kind != "call":
+            item["content"] = [_part(block, block.text)] if done else []
+            rest: Json = {"role": "assistant"} if block.kind == "text" else {"summary": []}
+            return item | rest
+        item["call_id"] = block.call_id
+        if item["type"] == "tool_search_call":
+            return item | {"execution": "client", "arguments": block.arguments}
+        declared = self._tools.get(block.name)
+        item["name"] = declared.name if declared else block.name
+        if declared and declared.namespace:
+            item["namespace"] = declared.namespace
+        if item["type"] == "custom_tool_call":
+            return item | {"input": _free_text(block) if done else ""}
+        return item | {"arguments": block.text if done else ""}
+
+    def _final(self, reply: Reply) -> Json:
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply.reply_tokens,
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+            "total_tokens": reply.prompt_tokens + reply.reply_tokens,
+        }
+        if reply.finish == "length":
+            details = {"reason": "max_output_tokens"}
+            return self._response("incomplete", usage=usage, incomplete_details=details)
+        return self._response("completed", usage=usage)
+
+    def _response(self, status: str, **fields: Any) -> Json:
+        """The response object. It does not repeat the tools, since every keep-alive carries it."""
+        body = self.body
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created,
+            "model": body.model,
+            "status": status,
+            "output": [] if status == "in_progress" else self._output,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "tools": [],
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "store": False,
+            **fields,
+        }
+
+
+_CALLS = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    TOOL_SEARCH: "tool_search_call",
+}
+_TEXTS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
+_STREAMED = ("reasoning", "message", "function_call")
+
+
+def _part(block: Block, text: str) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _free_text(block: Block) -> str:
+    """A custom tool's input: the model's one argument, whatever it called it, or else them all."""
+    match list((block.arguments or {}).values()):
+        case [str(text)]:
+            return text
+    return block.text
