@@ -7,6 +7,8 @@ from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
 from mlx_hyds.converter.convert import convert
 from mlx_hyds.converter.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
+from mlx_hyds.paths import user_path
+from mlx_hyds.tools.tuner import tune_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,4 +60,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     convert(**{key: value for key, value in vars(args).items() if key != "run"})
     if not args.dry_run:
+        tune_folder(user_path(args.mlx_path))
         print(f"Done. Try: {try_it(shlex.quote(args.mlx_path))}")

@@ -21,6 +21,7 @@ from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
 from mlx_hyds.models import Config, budget
 from mlx_hyds.paths import user_path
 from mlx_hyds.plugin.folder import find_model, require_enabled
+from mlx_hyds.tools.tuner import tune_folder
 
 ALIASES = {
     "flash": "deepseek-ai/DeepSeek-V4-Flash-0731",
@@ -73,6 +74,7 @@ def _convert(repo: str, folder: Path, yes: bool) -> None:
                 raise InputError("nothing was downloaded")
         print("If this is interrupted, the same command will continue.")
         conversion.carry_out()
+    tune_folder(folder)
 
 
 def _offer_a_higher_limit(folder: Path, config: Config, yes: bool) -> None:

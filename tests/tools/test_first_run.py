@@ -46,7 +46,8 @@ def keyboard(monkeypatch, capsys):
     os.close(terminal)
 
 
-def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path):
+def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(first_run, "tune_folder", (tuned := []).append)
     keyboard("Y\n")
     folder = prepare_model("flash")
     printed = capsys.readouterr()
@@ -65,7 +66,7 @@ def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_p
 
     hub.ranges.clear()
     assert prepare_model("flash") == folder
-    assert (capsys.readouterr().err, hub.ranges) == ("", [])
+    assert (capsys.readouterr().err, hub.ranges, tuned) == ("", [], [folder])
 
 
 @pytest.mark.parametrize(
