@@ -14,7 +14,7 @@ from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
 from devtools.releases import sparse_release
 from mlx_hyds.draft.policy import DraftSource
-from mlx_hyds.models.budget import bytes_per_token
+from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
 from mlx_hyds.speed.chip import M3_ULTRA
 from mlx_hyds.speed.command_buffers import LIMITS
 from mlx_hyds.speed.profile import counted
@@ -82,7 +82,7 @@ def test_drafts_neither_copy_the_cache_nor_write_to_it(model):
 def test_a_chunk_at_a_million_tokens_stays_small(model):
     sizes = measure_sizes(model.at(LONGEST).tape(1, 2048))
     assert sizes.largest_array < 2**31
-    assert sizes.peak_scratch < 4e9
+    assert sizes.peak_scratch <= scratch_bytes(model.ours.model.config, 2048)
 
 
 def test_a_token_takes_few_command_buffers_but_more_than_can_be_in_flight(model):

@@ -55,7 +55,9 @@ def counted() -> dict:
 def our_profile(config: Config) -> Profile:
     """The engine and the kernels of this package, on a Mac with memory to spare."""
     counts = counted()["models"][config.model_type]
-    return Profile(_our_operations, **counts, chunk=8192, shares_noise=True)
+    return Profile(
+        _our_operations, **counts, attends_on_tensor_units=True, chunk=8192, shares_noise=True
+    )
 
 
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
