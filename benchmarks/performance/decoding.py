@@ -48,7 +48,7 @@ def _arithmetic() -> Rows:
 
 def _graph(real: RealSize) -> Rows:
     with as_on_a_gpu():
-        flash, hy4 = real.load("Flash-0731", "fast"), real.load("Hy4", "lossless")
+        flash, hy4 = real.load("Flash-0731", "lossless"), real.load("Hy4", "lossless")
         launches = [model.at(CONTEXT).launches_per_token(1).total for model in (flash, hy4)]
         measure_sizes(hy4_tape := hy4.at(CONTEXT).tape(1))
         keys, tape = key_bytes_loaded(hy4_tape), flash.at(CONTEXT).tape(1)
@@ -62,7 +62,7 @@ def _graph(real: RealSize) -> Rows:
         bar(f"Command buffers, Flash token ({unraised} under MLX's own limits)", buffers, 15),
         bar("Host waits a round, on a small model", waits_per_round(DRAFTS), 1),
         bar(f"Host time for a round of {DRAFTS} drafts over a step's (timed)", round_ / step, 1.3),
-        bar("GB that DSpark reads for that round, `fast`", drafter / 1e9, 1.3),
+        bar("GB that DSpark reads for that round, lossless", drafter / 1e9, 1.3),
         bar("Launches, Flash token", launches[0], 900, ",.0f"),
         bar("Launches, Hy4 token", launches[1], 1600, ",.0f"),
     ]
@@ -70,7 +70,7 @@ def _graph(real: RealSize) -> Rows:
 
 def _speeds(real: RealSize) -> Rows:
     def row(work: str, speed: Speed) -> list[str]:
-        work += f", {speed.drafts} drafts" if speed.drafts else ""
+        work += f", drafting {speed.drafts}" if speed.drafts else ""
         numbers = speed.costs.nbytes.total() / 1e9, speed.costs.total * 1e3, speed.tokens_per_second
         return [f"{model}, {recipe}", work, largest_terms(speed), *(f"{n:.1f}" for n in numbers)]
 

@@ -14,11 +14,11 @@ def waits_per_round(drafts: int) -> float:
     model = drafting_model("deepseek_v4", "dspark")
     model.draft_depth = drafts
     scheduler = Scheduler(model, MemoryBudget.measure(model, None))
-    Client(scheduler, range(20), max_tokens=200, sampling=Sampling())
+    client = Client(scheduler, range(20), max_tokens=200, sampling=Sampling())
     for _ in range(TICKS):
         tick(scheduler)
-    model.drafting.take_stats()
+    before = client.generation.statistics.drafts.rounds
     with counting_waits() as waits:
         for _ in range(TICKS):
             tick(scheduler)
-    return waits.count / model.drafting.take_stats().rounds
+    return waits.count / (client.generation.statistics.drafts.rounds - before)

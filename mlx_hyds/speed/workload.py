@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import Format, Shape
@@ -131,5 +132,5 @@ def _parameters(model: nn.Module) -> Iterator[tuple[str, tuple[Shape, Format]]]:
             yield f"{path}.weight", ((*rows, words * 32 // module.bits), form)
         else:
             for name, array in module.items():
-                if hasattr(array, "dtype"):
+                if isinstance(array, mx.array):
                     yield f"{path}.{name}", (array.shape, Format.plain(array.dtype))
