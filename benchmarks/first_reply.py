@@ -149,13 +149,13 @@ def main() -> None:
             }
             env |= {"HOME": str(home), "PATH": f"{commands}{os.pathsep}{env['PATH']}"}
             env |= {"HF_ENDPOINT": hub.endpoint, "no_proxy": "127.0.0.1"}
-            length = ["--max-tokens", str(args.tokens)]
+            greedy = ["--max-tokens", str(args.tokens), "--temp", "0"]
 
-            chat = ["mlx_hyds", "chat", "--model", "flash", "--yes", "-p", PROMPT, *length]
+            chat = ["mlx_hyds", "chat", "--model", "flash", "--yes", "-p", PROMPT, *greedy]
             run(chat, home, env, simulated)
             (config,) = home.rglob("config.json")
             generate = ["mlx_lm.generate", "--model", str(config.parent), "--prompt", PROMPT]
-            run([*generate, *length], home, env, simulated)
+            run([*generate, *greedy], home, env, simulated)
 
     resolves = hub.shard_resolves()
     print(f"\n{len(hub.ranges):,} ranges, {hub.shard_bytes / 1e9:.2f} GB. Resolves per shard:")

@@ -29,10 +29,10 @@ def environment(tmp_path_factory):
     python = root / "env" / "bin" / "python"
     (wheel,) = root.glob("*.whl")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel)
-    # Dependencies are borrowed. A folder named this way has its own .pth files left unread.
+    # Dependencies and the simulator are borrowed. Folders named this way come after the wheel's,
+    # and their own .pth files are left unread.
     (packages,) = (root / "env").glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    (packages / "tests").symlink_to(CHECKOUT / "tests")
+    (packages / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{CHECKOUT}\n")
     return root / "env"
 
 

@@ -177,18 +177,17 @@ def _resolve(url: str) -> _Address:
     `get_hf_file_metadata` will not do: for a Xet file it asks for a reply that has no address.
     """
     client, timeout = hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
-    first = request = client.build_request("HEAD", url, headers=_headers(True), timeout=timeout)
+    origin = str(httpx.URL(url).join("/"))
+    request = client.build_request("HEAD", url, headers=_headers(True), timeout=timeout)
     for _ in range(MAX_REDIRECTS):
         reply = client.send(request, follow_redirects=False)
         hf_raise_for_status(reply)
         request = reply.next_request or request
         size = reply.headers.get(constants.HUGGINGFACE_HEADER_X_LINKED_SIZE)
         if size or not reply.next_request:
-            on_hub = (request.url.scheme, request.url.netloc) == (
-                first.url.scheme,
-                first.url.netloc,
-            )
-            size = size or reply.headers.get("Content-Length", 0)
+            on_hub = str(request.url).startswith(origin)
+            if not (size := size or reply.headers.get("Content-Length")):
+                raise InputError(f"the server does not say how large {url} is")
             return _Address(str(request.url), int(size), on_hub)
     raise httpx.TooManyRedirects("the hub redirects in a circle")
 

@@ -200,7 +200,7 @@ def test_a_dry_run_reads_only_headers_and_writes_nothing(hub, tmp_path, capsys):
     for file, _, stop in hub.ranges:
         assert stop <= min(tensor.offset for tensor in tensors if tensor.file == file)
     assert list(tmp_path.iterdir()) == []
-    assert "to download" in capsys.readouterr().out
+    assert "Download" in capsys.readouterr().out
 
 
 def test_cached_files_are_used_and_left_alone(hub, shard, expected, tmp_path):
