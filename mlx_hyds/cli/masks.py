@@ -3,11 +3,10 @@ from pathlib import Path
 
 import mlx.core as mx
 from mlx_lm import load
-from mlx_lm.generate import wired_limit
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.folder import find_model
-from mlx_hyds.plugin.room import unweighed
 from mlx_hyds.tools import masks
 
 
@@ -24,8 +23,8 @@ def run(args: argparse.Namespace) -> None:
         pictures = masks.scaled_down(40)
     else:
         model, tokenizer = load(str(find_model(args.model)[0]))
-        with wired_limit(unweighed(model)):
-            pictures = list(masks.pictures(model, mx.array([tokenizer.encode(args.prompt)])))
+        maybe_set_recommended_wired_limit()
+        pictures = list(masks.pictures(model, mx.array([tokenizer.encode(args.prompt)])))
     print(masks.as_text(pictures))
     if args.svg is not None:
         args.svg.write_text(masks.as_svg(pictures), encoding="utf-8")
