@@ -9,6 +9,9 @@ import mlx_lm
 
 from devtools.tiny import tiny_model
 from mlx_hyds.draft import Lookahead
+from mlx_hyds.draft.proposer import Drafts, Proposer
+from mlx_hyds.models.draft_steps import Proposal
+from mlx_hyds.models.drafter import Chooser
 from mlx_hyds.plugin.cache import HydsCache
 from training.dialogues import dialogue
 from training.score import SEED
@@ -43,11 +46,14 @@ def draft_logits(model, cache, token, drafts):
     state, seen = copy.deepcopy(cache[0]), []
     state.recompute_pending(model.forward)
 
-    def choose(logits, position):
-        seen.append(logits[0, 0])
-        return mx.array([[drafts[len(seen) - 1]]])
+    class Scripted(Chooser):
+        def pick(self, scores):
+            seen.append(scores[0, 0])
+            return mx.array([[drafts[len(seen) - 1]]])
 
-    model.drafter.propose(mx.array([[token]]), state.offset, state.store, len(drafts), choose)
+    drafter, depth = model.drafter, len(drafts)
+    step = Proposal([state.offset], drafter.span(depth), mx.array([[token]]), state.store)
+    drafter.propose(step, depth, Scripted(model.logits))
     return mx.stack(seen)
 
 
@@ -56,16 +62,17 @@ def script(monkeypatch, model, text, accepted):
 
     Returns a list that receives each round's position and count.
     """
-    drafter, rounds = type(model.drafter), []
+    rounds = []
 
-    def propose(self, token, position, store, depth, choose=None):
+    def propose(self, network, store, token, positions, depth, noise, masked, outcome=None):
+        position = positions[0 if outcome is None else outcome.item()]
         drafts = (text[position + 1 :] + [0] * depth)[:depth]
         rounds.append((position, count := min(accepted(position), depth)))
         if count < depth:
             drafts[count] = (drafts[count] + 1) % model.config.vocab_size
-        return [mx.array([[draft]], mx.uint32) for draft in drafts]
+        return Drafts(mx.concatenate([token, mx.array([drafts], mx.uint32)], axis=1))
 
-    monkeypatch.setattr(drafter, "propose", propose)
+    monkeypatch.setattr(Proposer, "__call__", propose)
     monkeypatch.setattr("mlx_hyds.draft.lookup.History.match", lambda *_: None)
     return rounds
 

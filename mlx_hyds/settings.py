@@ -8,7 +8,8 @@ import mlx.core as mx
 from mlx_hyds.errors import InputError
 
 GIB = 2**30
-MAX_DRAFTS = 7  # the decode kernels take 8 rows
+MAX_DRAFTS = 7  # from a drafter, or at a fixed depth
+MAX_COPIED_DRAFTS = 15  # from a long match in the context: the decode kernels take 16 rows
 
 
 def _read(name: str) -> str:

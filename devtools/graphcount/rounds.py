@@ -26,8 +26,8 @@ def drafting_at(
         return Network.__call__(model, model.in_vocabulary(ids), cache)
 
     def round_(ids: mx.array) -> mx.array:
-        plan = DraftPlan(source, depth)
-        _, logits = model.drafting.verify(model, cache, ids, plan, [1] * depth)
+        drafts = model.drafting.draft(model, cache, ids, DraftPlan(source, depth), [1] * depth)
+        logits = model.drafting.verify(model, cache, drafts)
         cache.trim(depth)
         return logits
 

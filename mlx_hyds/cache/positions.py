@@ -17,33 +17,36 @@ def indices(values: np.ndarray) -> mx.array:
 
 
 class Positions:
-    """Positions [B, L]. They reach the graph only through `_once`, which lets it be replayed."""
+    """Positions [B, L]. They reach the graph only through `derived`, so that it can be traced."""
 
     def __init__(self, on_host: np.ndarray) -> None:
         self.on_host = on_host
         self.batch, self.length = on_host.shape
-        self._derived: dict[Hashable, Any] = {}
+        self._values: dict[Hashable, Any] = {}
         self._recipes: dict[Hashable, Callable[[Any], Any]] = {}
 
-    def _once(self, key: Hashable, derive: Callable[[Self], T]) -> T:
-        """`derive(self)`: an array, a number or more positions. `derive` holds no positions."""
-        if key not in self._derived:
-            self._derived[key], self._recipes[key] = derive(self), derive
-        return self._derived[key]
+    def derived(self, key: Hashable, derive: Callable[[Self], T]) -> T:
+        """The result of `derive(self)`, computed once: an array, a number or more positions.
+
+        A trace calls `derive` again for later steps, so it must use no positions but its argument.
+        """
+        if key not in self._values:
+            self._values[key], self._recipes[key] = derive(self), derive
+        return self._values[key]
 
     @property
     def positions(self) -> mx.array:
-        return self._once("positions", lambda at: indices(at.on_host))
+        return self.derived("positions", lambda at: indices(at.on_host))
 
     def rotation(self, rope: Rope) -> mx.array:
-        return self._once(rope, lambda at: rope(at.on_host))
+        return self.derived(rope, lambda at: rope(at.on_host))
 
     def note(self, script: Script) -> bool:
         """Adds what has been derived here to `script`, and tells if any of it was new."""
         new = not self._recipes.keys() <= script.keys()
         for key, derive in self._recipes.items():
             _, inner = script.setdefault(key, (derive, {}))
-            if isinstance(value := self._derived[key], Positions):
+            if isinstance(value := self._values[key], Positions):
                 new |= value.note(inner)
         return new
 
@@ -51,7 +54,7 @@ class Positions:
         """Derives all of `script`. Appends the arrays to `arrays`, and returns the other facts."""
         facts: list[Any] = [self.batch, self.length]
         for key, (derive, inner) in script.items() if self.length else ():
-            value = self._once(key, derive)
+            value = self.derived(key, derive)
             if isinstance(value, mx.array):
                 arrays.append(value)
                 value = None
@@ -61,9 +64,9 @@ class Positions:
     def restore(self, script: Script, facts: tuple, arrays: Iterator[mx.array]) -> Self:
         """Undoes `follow`, for positions that have no `on_host`: nothing else can be derived."""
         self.batch, self.length, *values = facts
-        self._derived = {}
+        self._values = {}
         for (key, (_, inner)), value in zip(script.items(), values, strict=False):
             if isinstance(value, tuple):
                 value = object.__new__(Positions).restore(inner, value, arrays)
-            self._derived[key] = next(arrays) if value is None else value
+            self._values[key] = next(arrays) if value is None else value
         return self

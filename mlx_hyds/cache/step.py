@@ -14,7 +14,7 @@ from mlx_hyds.ops.runtime.matrix import Matrix
 
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
-MAX_TRACED_TOKENS = 8  # per row: decode and verify
+MAX_TRACED_TOKENS = 16  # per row: decode and verify
 
 
 @dataclass
@@ -44,8 +44,9 @@ class Store:
 
 
 class Step(Positions):
-    """Row b brings `length` tokens from `offsets[b]` on, of which the first `lengths[b]` count.
+    """One call's positions, and its access to the cache.
 
+    Row b brings `length` tokens from `offsets[b]` on, of which the first `lengths[b]` count.
     Without a `store` nothing is kept, and the offsets must be 0.
     """
 
@@ -61,6 +62,7 @@ class Step(Positions):
         super().__init__(self.starts + np.arange(length))
         self.ends = self.starts + (length if lengths is None else np.array(lengths)[:, None])
         self.tokens, self.store = tokens, store
+        self.live: mx.array | None = None  # bool [B, L]: the rows whose routed experts must run
         self._extent = max(offsets) + length
         self._fits_slack = length <= SLACK and (lengths is None or min(lengths) == length)
         self._rows = indices(np.arange(self.batch)[:, None])
@@ -100,6 +102,11 @@ class Step(Positions):
             raise InputError("hash layers route by token id: pass the ids with the embeddings")
         return self.tokens
 
+    def part(self, span: slice) -> "Step":
+        """The step for some of this one's positions, which have no padding."""
+        offsets = (self.starts[:, 0] + span.start).tolist()
+        return Step(offsets, span.stop - span.start, self.token_ids[:, span], self.store)
+
     def closing(self, ratio: int) -> Positions:
         """The first positions of the groups of `ratio` tokens that this step completes.
 
@@ -111,12 +118,12 @@ class Step(Positions):
             done = at.starts // ratio
             return Positions((done + np.arange((at.ends // ratio - done).max())) * ratio)
 
-        return self._once(("closing", ratio), derive)
+        return self.derived(("closing", ratio), derive)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
         """Appends an entry for each of `closing(ratio)`, and returns all entries so far."""
 
-        visible = self._once(
+        visible = self.derived(
             ("visible", ratio), lambda at: indices(np.minimum(at.on_host + 1, at.ends) // ratio)
         )
         if self.store is None:
@@ -125,11 +132,13 @@ class Step(Positions):
         if new.shape[1]:
             tape.reserve(self._extent + ratio)
             due = self.closing(ratio)
-            tape.write(due._once("slots", lambda at: indices(at.on_host[..., None] // ratio)), new)
+            tape.write(
+                due.derived("slots", lambda at: indices(at.on_host[..., None] // ratio)), new
+            )
         self._written += tape.parts
         if not self._rounded:
             return Entries(tape.matrix, visible, self._entries(ratio))
-        rounded = self._once(("entries", ratio), lambda at: capacity_for(at._entries(ratio) - 1))
+        rounded = self.derived(("entries", ratio), lambda at: capacity_for(at._entries(ratio) - 1))
         return Entries(tape.matrix, visible, min(rounded, tape.parts[0].shape[1]))
 
     def _entries(self, ratio: int) -> int:
@@ -145,7 +154,7 @@ class Step(Positions):
         ring = self.store.ring(name, new, history + SLACK)
         size = ring.size
         if self._fits_slack:
-            slots = self._once(("slots", size), lambda at: indices(at.on_host[..., None] % size))
+            slots = self.derived(("slots", size), lambda at: indices(at.on_host[..., None] % size))
             ring.write(slots, new)
             readable = ring.parts[0]
         else:
@@ -161,7 +170,7 @@ class Step(Positions):
     def previous(self, ring: mx.array) -> mx.array:
         """The row of `ring` one position before each token."""
         size = ring.shape[1]
-        slots = self._once(("previous", size), lambda at: indices((at.on_host - 1) % size))
+        slots = self.derived(("previous", size), lambda at: indices((at.on_host - 1) % size))
         return ring[self._rows, slots]
 
     def _sources(self, size: int, ends: np.ndarray, count: int) -> mx.array:

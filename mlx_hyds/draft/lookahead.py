@@ -91,7 +91,9 @@ class Lookahead(Speculator):
         if not plan.depth:
             return self._step(network, cache, token, run)
         run.began, run.steps = self.clock(), 0
-        ids, logits = self.verify(network, cache, token, plan, found)
+        drafts = self.draft(network, cache, token, plan, found)
+        mx.async_eval(ids := drafts.acceptable)
+        logits = self.verify(network, cache, drafts)
         cache.trim(plan.depth)
         mx.async_eval(logits)  # the next call may come from another thread
         run.round = Round(plan, ids, logits)

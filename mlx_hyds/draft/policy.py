@@ -5,7 +5,7 @@ that has lost is tried again after a while: the sooner, the less it lost.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from statistics import median_low
@@ -29,6 +29,11 @@ class DraftSource(Enum):
     LONG_MATCH = 0
     DRAFTER = 1
     SHORT_MATCH = 2
+    MASKED_DRAFTER = 3  # with its doubtful rows masked, which makes a deep round cheaper
+
+    @property
+    def is_match(self) -> bool:
+        return self in (DraftSource.LONG_MATCH, DraftSource.SHORT_MATCH)
 
 
 class DraftPlan(NamedTuple):
@@ -63,7 +68,7 @@ class DraftPolicy:
         self._acceptance: dict[tuple[DraftSource, int], AcceptanceEstimate] = defaultdict(
             AcceptanceEstimate
         )
-        self._timings: dict[tuple[int, bool, int], deque[tuple[int, float]]] = {}
+        self._timings: dict[Hashable, deque[tuple[int, float]]] = {}
 
     def choose(self, offers: Mapping[DraftSource, int], context: int, fixed: bool) -> DraftPlan:
         """`offers` says how many drafts each source can give.
@@ -83,7 +88,8 @@ class DraftPolicy:
                 chance = self._acceptance[source, depth].chance(self.tokens, prior=chance)
                 reached *= chance
                 tokens += reached
-                speeds[DraftPlan(source, depth)] = tokens / seconds
+                if depth <= MAX_DRAFTS or (depth + 1) % 4 == 0:  # each depth needs its own traces
+                    speeds[DraftPlan(source, depth)] = tokens / seconds
         return max(speeds, key=speeds.__getitem__)
 
     def judged(self, plan: DraftPlan, accepted: int) -> None:
@@ -106,7 +112,7 @@ class DraftPolicy:
     ) -> list[float]:
         """Seconds a round at each depth from 1 on: measured, in between, or assumed."""
         known = {0: step}
-        for depth in range(1, MAX_DRAFTS + 1):
+        for depth in range(1, max(deepest, MAX_DRAFTS) + 1):
             if (seconds := self.seconds(DraftPlan(source, depth), context)) is not None:
                 known[depth] = seconds
         depths = np.arange(1, deepest + 1)
@@ -114,6 +120,7 @@ class DraftPolicy:
         return (np.interp(depths, list(known), list(known.values())) + beyond).tolist()
 
 
-def _timing_key(plan: DraftPlan, context: int) -> tuple[int, bool, int]:
+def _timing_key(plan: DraftPlan, context: int) -> Hashable:
     """Timings are compared only between contexts within a factor of two, or under 4,096 tokens."""
-    return (context >> 12).bit_length(), plan.source is DraftSource.DRAFTER, plan.depth
+    drafter = None if plan.source is None or plan.source.is_match else plan.source
+    return (context >> 12).bit_length(), drafter, plan.depth

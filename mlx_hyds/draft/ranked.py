@@ -6,9 +6,9 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookahead import Lookahead
+from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
-from mlx_hyds.draft.speculator import propose
-from mlx_hyds.models.drafter import Choose
+from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.models.network import Network
 from mlx_hyds.parallel.pipeline import Group, from_first_rank
 
@@ -34,21 +34,30 @@ class FirstRankPolicy(DraftPolicy):
         return DraftPlan(DraftSource(number), depth) if depth else STEP
 
 
-def ranked_engine(group: Group, *, pipeline: bool) -> Lookahead:
-    def from_the_last_stage(
+class PipelineLookahead(Lookahead):
+    """Only rank 0, the last stage, has the drafter. It gives the others its drafts."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group = group
+
+    def draft(
+        self,
         network: Network,
         cache: Cache,
         token: mx.array,
         plan: DraftPlan,
-        found: Sequence[int],
-        choose: Choose,
-    ) -> mx.array:
-        if group.rank():  # it has no drafter
-            return from_first_rank(mx.zeros((1, 1 + plan.depth), mx.uint32), group)
-        return from_first_rank(propose(network, cache, token, plan, found, choose), group)
+        found: Sequence[int] = (),
+        noise: Noise | None = None,
+    ) -> Drafts:
+        ids = mx.zeros((1, 1 + plan.depth), mx.uint32)
+        if self.group.rank() == 0:
+            ids = super().draft(network, cache, token, plan, found, noise).ids
+        return Drafts(from_first_rank(ids, self.group))
 
-    engine = Lookahead()
-    engine.policy = FirstRankPolicy(group)
-    if pipeline:
-        engine.propose = from_the_last_stage
-    return engine
+
+def ranked_engine(group: Group, *, pipeline: bool) -> Lookahead:
+    """The look-ahead for one rank of `group`."""
+    lookahead = PipelineLookahead(group) if pipeline else Lookahead()
+    lookahead.policy = FirstRankPolicy(group)
+    return lookahead

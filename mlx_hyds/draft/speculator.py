@@ -7,38 +7,18 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookup import LONG_MATCH, History
+from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
+from mlx_hyds.draft.proposer import Drafts, Proposer
 from mlx_hyds.draft.stats import Stats
-from mlx_hyds.models.drafter import Choose, likeliest
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.hyper_connection import Streams
-from mlx_hyds.settings import MAX_DRAFTS
+from mlx_hyds.settings import MAX_COPIED_DRAFTS, MAX_DRAFTS
 
 # Decoding runs a step ahead of the GPU, so steps keep the GPU's pace only from a run's third on.
 UNSTEADY_STEPS = 2
 # A round begins with the GPU idle. It gets work every few blocks, while the rest is being built.
 BLOCKS_PER_SUBMISSION = 4
-
-Proposer = Callable[[Network, Cache, mx.array, DraftPlan, Sequence[int], Choose], mx.array]
-
-
-def propose(
-    network: Network,
-    cache: Cache,
-    token: mx.array,
-    plan: DraftPlan,
-    found: Sequence[int],
-    choose: Choose,
-) -> mx.array:
-    """[1, 1 + depth]: `token`, and then the drafter's drafts or those `found` in the context."""
-    token = network.in_vocabulary(token)
-    if plan.source is DraftSource.DRAFTER:
-        assert network.drafter is not None
-        position = cache.rows[0].length
-        drafts = network.drafter.propose(token, position, cache.store, plan.depth, choose)
-    else:
-        drafts = [network.in_vocabulary(mx.array([found[: plan.depth]]))]
-    return mx.concatenate([token, *drafts], axis=1)
 
 
 class Speculator:
@@ -46,7 +26,7 @@ class Speculator:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock, self.policy, self.stats = clock, DraftPolicy(), Stats()
-        self.propose: Proposer = propose
+        self.proposer = Proposer()
 
     def take_stats(self) -> Stats:
         """Returns the counts since the last call of this, and starts new ones."""
@@ -58,7 +38,7 @@ class Speculator:
         network: Network,
         history: History,
         context: int,
-        wanted: int = MAX_DRAFTS,
+        wanted: int = MAX_COPIED_DRAFTS,
         wait: Callable[[], None] | None = None,
     ) -> tuple[DraftPlan, list[int]]:
         """How to draft at most `wanted` tokens next, and the drafts that the context offers.
@@ -78,35 +58,72 @@ class Speculator:
         self, network: Network, history: History, context: int, wanted: int
     ) -> tuple[DraftPlan, list[int]]:
         fixed, room = network.draft_depth, network.config.max_position_embeddings - context - 1
-        deepest = min(MAX_DRAFTS if fixed is None else fixed, room, wanted)
+        deepest = min(MAX_COPIED_DRAFTS if fixed is None else fixed, room, wanted)
         if deepest <= 0:
             return STEP, []
-        offers, found = {}, []
+        offers, found, usual = {}, [], min(deepest, MAX_DRAFTS)
         if (drafter := network.drafter) is not None:
-            offers[DraftSource.DRAFTER] = drafter.deepest(deepest)
+            offers[DraftSource.DRAFTER] = drafter.deepest(usual)
+            # A step that talks to the host reads its experts from the SSD, or from another stage.
+            if drafter.has_confidence and network.replays is not None:
+                offers[DraftSource.MASKED_DRAFTER] = drafter.deepest(usual)
         if (match := history.match(deepest)) is not None:
-            long = match.length == LONG_MATCH
-            offers[DraftSource.LONG_MATCH if long else DraftSource.SHORT_MATCH] = deepest
+            if match.length == LONG_MATCH:
+                offers[DraftSource.LONG_MATCH] = deepest
+            else:
+                offers[DraftSource.SHORT_MATCH] = usual
             found = match.following
         return self.policy.choose(offers, context, fixed is not None), found
 
-    def verify(
+    def draft(
         self,
         network: Network,
         cache: Cache,
         token: mx.array,
         plan: DraftPlan,
         found: Sequence[int] = (),
-        choose: Choose = likeliest,
-    ) -> tuple[mx.array, mx.array]:
-        """Runs `token` [1, 1] and its drafts in one pass, which adds them all to the cache.
+        noise: Noise | None = None,
+    ) -> Drafts:
+        """`token` [1, 1], which the cache lacks, and then the drafter's drafts or those `found`."""
+        assert plan.source is not None
+        token = network.in_vocabulary(token)
+        if plan.source.is_match:
+            copied = network.in_vocabulary(mx.array([found[: plan.depth]]))
+            return Drafts(mx.concatenate([token, copied], axis=1))
+        masked = plan.source is DraftSource.MASKED_DRAFTER
+        position = cache.rows[0].length
+        return self.proposer(network, cache.store, token, [position], plan.depth, noise, masked)
 
-        Returns their ids [1, 1 + depth] and logits. The caller trims the drafts that it rejects.
+    def draft_ahead(
+        self,
+        network: Network,
+        cache: Cache,
+        plan: DraftPlan,
+        sampled: mx.array,
+        accepted: mx.array,
+        noise: Noise | None,
+    ) -> Drafts:
+        """The next round's drafts, queued behind a round of the same plan that is still running.
+
+        `sampled` [1 + depth] and `accepted` [1] are that round's results, on the GPU, and its rows
+        are still in the cache. `noise` covers 2 x depth positions, from the second `sampled` on.
         """
-        ids = self.propose(network, cache, token, plan, found, choose)
-        mx.async_eval(ids)
-        with cache.advancing(ids.shape, ids) as step:
-            return ids, network.forward(step, watch=_submit)
+        end, depth = cache.rows[0].length, plan.depth
+        if noise is not None:
+            noise = noise._replace(keys=noise.keys[accepted + mx.arange(depth, dtype=mx.uint32)])
+        token, starts = sampled[accepted][None], range(end - depth, end + 1)
+        masked = plan.source is DraftSource.MASKED_DRAFTER
+        return self.proposer(network, cache.store, token, starts, depth, noise, masked, accepted)
+
+    def verify(self, network: Network, cache: Cache, drafts: Drafts) -> mx.array:
+        """Logits [1, 1 + depth, V] from one pass, which adds the token and all drafts to the cache.
+
+        The caller trims those that it rejects.
+        """
+        mx.async_eval(drafts)
+        with cache.advancing(drafts.ids.shape, drafts.ids) as step:
+            step.live = drafts.live
+            return network.forward(step, watch=_submit)
 
     def count_round(self, plan: DraftPlan, accepted: int, context: int, seconds: float) -> None:
         self.policy.judged(plan, accepted)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_hyds.draft.policy import DraftPlan
+from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import Scores, Slot, sample, score
@@ -34,6 +36,7 @@ class Batch:
     def __init__(self, model: Model, generations: list[Generation], cache: HydsCache) -> None:
         self.model, self.generations, self.cache = model, generations, cache
         self._unread: Sampled | None = None
+        self._ahead: tuple[DraftPlan, Drafts] | None = None  # drafts for a next round
         self._passes = 0
         self._steps_in_a_row, self._step_began = 0, 0.0
 
@@ -76,8 +79,9 @@ class Batch:
         plan, found = speculator.plan(self.model, generation.history, context, wanted, wait)
         if generation.ended:
             return
+        ahead, self._ahead = self._ahead, None
         if plan.depth:
-            self._round(generation, plan, found)
+            self._round(generation, plan, found, ahead)
         else:
             self._step_began = now
             self._step()
@@ -104,38 +108,76 @@ class Batch:
         with self.cache.advancing(ids.shape, ids) as step:
             logits = self.model.forward(step)
         self._steps_in_a_row += 1
-        sampled = self._sample(logits, self.generations)
+        if any(each.request.grammar for each in self.generations):
+            mx.async_eval(logits)  # a mask needs the last token, and is made while the step runs
+            self._hand_out()
+        vocabulary = logits.shape[-1]
+        sampled = self._sample(logits, [each.allowed(vocabulary) for each in self.generations])
+        mx.async_eval(sampled)
         self._hand_out()
         self._unread = sampled
 
-    def _round(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> None:
-        """Samples after the last token and after each draft, and keeps all up to a wrong draft."""
-        speculator, context = self.model.drafting, self.cache.offset
-        began, token = speculator.clock(), mx.array([[generation.history.tokens[-1]]], mx.uint32)
-        choose = generation.sampler.draft
-        ids, logits = speculator.verify(self.model, self.cache, token, plan, found, choose)
-        sampled = self._sample(logits, [generation]).read()
-        drafts: Any = ids.tolist()
-        pairs = enumerate(zip(drafts[0][1:], sampled, strict=False))
-        accepted = next((n for n, (draft, (token, _)) in pairs if draft != token), plan.depth)
+    def _round(
+        self,
+        generation: Generation,
+        plan: DraftPlan,
+        found: Sequence[int],
+        ahead: tuple[DraftPlan, Drafts] | None,
+    ) -> None:
+        """Samples after the last token and after each draft, and keeps all up to a wrong draft.
+
+        The next round's drafts are queued before the host waits, so the GPU makes them while the
+        host hands out tokens and builds the next verify.
+        """
+        model, cache, speculator = self.model, self.cache, self.model.drafting
+        began, context, sampler = speculator.clock(), cache.offset, generation.sampler
+        if ahead is not None and ahead[0].source is plan.source and ahead[0].depth >= plan.depth:
+            drafts = ahead[1].first(plan.depth)
+        else:
+            token = mx.array([[generation.history.tokens[-1]]], mx.uint32)
+            noise = sampler.noise(range(context + 1, context + 1 + plan.depth))
+            drafts = speculator.draft(model, cache, token, plan, found, noise)
+        guesses = drafts.acceptable[0, 1:]
+        known: Any = [0] * plan.depth
+        if generation.request.grammar:
+            mx.async_eval(guesses)
+        logits = speculator.verify(model, cache, drafts)
+        if generation.request.grammar:
+            mx.async_eval(logits)
+            known = guesses.tolist()
+        sampled = self._sample(logits, [generation.allowed(logits.shape[-1], known)])
+        right = mx.concatenate([guesses == sampled.tokens[:-1], mx.array([False])])
+        first_wrong = mx.argmin(right, keepdims=True)
+        mx.async_eval(sampled, first_wrong)
+
+        assert plan.source is not None
+        if (
+            not plan.source.is_match
+            and model.stage is None
+            and generation.remaining > plan.depth + 2
+        ):
+            noise = sampler.noise(range(context + 2, context + 2 + 2 * plan.depth))
+            drafts = speculator.draft_ahead(model, cache, plan, sampled.tokens, first_wrong, noise)
+            mx.async_eval(drafts)
+            self._ahead = plan, drafts
+
+        accepted: Any = first_wrong.item()
         speculator.policy.tokens += 1 + accepted
         speculator.count_round(plan, accepted, context, speculator.clock() - began)
-        for each in sampled[: accepted + 1]:
+        for each in sampled.read()[: accepted + 1]:
             if not generation.ended:
                 generation.add(*each)
-        self.cache.trim(self.cache.offset - min(generation.length, context + 1 + accepted))
+        cache.trim(cache.offset - min(generation.length, context + 1 + accepted))
 
-    def _sample(self, logits: mx.array, generations: Sequence[Generation]) -> Sampled:
-        """Queues a choice for each row of `logits` [B, L, V], which end the cache's rows."""
+    def _sample(self, logits: mx.array, allowed: Sequence[Sequence[np.ndarray | None]]) -> Sampled:
+        """A choice from each row of `logits` [B, L, V], which end the cache's rows."""
         slots = []
-        for row, generation in enumerate(generations):
-            sampler, end = generation.sampler, self.cache.rows[row].length + 1
-            for position in range(end - logits.shape[1], end):
+        for row, (generation, masks) in enumerate(zip(self.generations, allowed, strict=True)):
+            sampler, first = generation.sampler, self.cache.rows[row].length + 1 - len(masks)
+            for position, mask in enumerate(masks, first):
                 earlier = self.cache.tokens(row)[:position] if sampler.processors else None
-                slots.append(Slot(sampler, position, earlier))
+                slots.append(Slot(sampler, position, earlier, mask))
         logits = logits.flatten(0, 1)
         tokens = sample(logits, slots)
-        tops = [top for each in generations if (top := each.request.top_logprobs) is not None]
-        sampled = Sampled(tokens, score(logits, tokens, max(tops)) if tops else None)
-        mx.async_eval(sampled)
-        return sampled
+        tops = [top for each in self.generations if (top := each.request.top_logprobs) is not None]
+        return Sampled(tokens, score(logits, tokens, max(tops)) if tops else None)

@@ -62,6 +62,8 @@ class Engine:
         self.adapter_path = adapter_path
         self.model, self.tokenizer = _load(self.folder, adapter_path, pipeline)
         mx.eval(self.model.parameters())  # an unevaluated array belongs to this thread
+        if self.model.drafter is not None and self.model.draft_depth != 0:
+            self.model.drafting.proposer.prepare(self.model)
         self.memory = MemoryBudget.measure(self.model, self.packing)
         scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size)
         self._numbers = itertools.count()

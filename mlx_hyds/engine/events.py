@@ -23,6 +23,7 @@ class Request:
     seed: int | None = None  # None for a fresh one
     top_logprobs: int | None = None  # None for no logprobs, 0 for the sampled token's alone
     score_prompt: bool = False  # asks for `PromptLogprobs`, which needs the whole prompt run
+    grammar: str | None = None  # a `Prompt`'s, which the reply must follow
 
     def __post_init__(self) -> None:
         for name, most in (("max_tokens", 2**63), ("top_logprobs", MAX_TOP_LOGPROBS)):

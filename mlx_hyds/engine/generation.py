@@ -1,10 +1,15 @@
 """One request on its way through the engine."""
 
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.draft.lookup import History
 from mlx_hyds.engine.events import (
     Done,
@@ -17,6 +22,7 @@ from mlx_hyds.engine.events import (
     Token,
 )
 from mlx_hyds.engine.sampling import Sampler
+from mlx_hyds.errors import InputError
 
 
 class Generation:
@@ -39,7 +45,7 @@ class Generation:
         newline = tokenizer.encode("\n", add_special_tokens=False)
         protected = [*newline, *self._stop_tokens]
         self.sampler = Sampler(request.sampling, request.penalties, request.seed, protected)
-        self._first_token = 0.0
+        self._tokenizer, self._first_token = tokenizer, 0.0
         self._detokenizer = tokenizer.detokenizer
         # mlx-lm drops a space at the very start of a text, which a continuation must keep.
         for token in newline:
@@ -54,12 +60,49 @@ class Generation:
         """A copy of the prompt and the reply so far."""
         return np.array(self.history.tokens, np.uint32)
 
+    @cached_property
+    def _matcher(self) -> Matcher:
+        assert self.request.grammar is not None
+        return Matcher(self._tokenizer, self.request.grammar)
+
+    def allowed(self, vocabulary: int, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
+        """The tokens that its grammar permits next, and after each of `drafts`. None for any.
+
+        Nothing is sampled after a draft that the grammar forbids, since that one is rejected.
+        """
+        masks: list[np.ndarray | None] = []
+        if self.request.grammar is not None and not self.ended:
+            with self._failing_on_input():
+                tokens = list(
+                    takewhile(lambda x: x not in self._stop_tokens and x < vocabulary, drafts)
+                )
+                valid = tokens[: self._matcher.accepts(tokens)]
+                masks.append(self._matcher.allowed(vocabulary))
+                for draft in valid:
+                    self._matcher.advance(draft)
+                    masks.append(self._matcher.allowed(vocabulary))
+                self._matcher.rollback(len(valid))
+        return masks + [None] * (1 + len(drafts) - len(masks))
+
+    @contextmanager
+    def _failing_on_input(self) -> Iterator[None]:
+        """A grammar may prove too complex in mid-reply. All ranks find that alike."""
+        try:
+            yield
+        except InputError as error:
+            self.fail(error)
+
     def add(self, token: int, logprobs: Logprobs | None = None) -> None:
         """Appends a sampled token, sends it, and ends the reply if it is the last."""
+        stop = token in self._stop_tokens
+        if self.request.grammar is not None and not stop:
+            with self._failing_on_input():
+                self._matcher.advance(token)
+            if self.ended:
+                return
         self.history.append(token)
         self.remaining -= 1
         self._count_token()
-        stop = token in self._stop_tokens
         if not stop:
             self._detokenizer.add_token(token)
         if stop or not self.remaining:

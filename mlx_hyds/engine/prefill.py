@@ -9,7 +9,7 @@ from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.engine.events import Logprobs, Progress, PromptLogprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import score
-from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.models.fill import fill_cache
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.model import Model
 
@@ -90,13 +90,11 @@ class Prefill:
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:
         """Keeps one layer queued behind the running one: the GPU is busy, and scratch bounded."""
         running = None
-        for block, output in enumerate(self.model.walk(step)):
-            # Of the last block, only what the cache takes is ever computed.
-            if isinstance(output, Streams) and block < len(self.model.layers) - 1:
-                mx.async_eval(output.branch)
-                mx.eval(running)
-                running = output.branch
-                yield False
+        for output in fill_cache(self.model, step):
+            mx.async_eval(output.branch)
+            mx.eval(running)
+            running = output.branch
+            yield False
 
     def _chunks_in_a_row(self) -> int:
         """A pipeline's stages work at once only on different chunks, and a pause drains them."""

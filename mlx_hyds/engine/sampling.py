@@ -7,10 +7,11 @@ nor drafts change a reply, and a drafter that adds the same noise agrees with th
 import hashlib
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.sample_utils import (
     apply_min_p,
     apply_top_k,
@@ -19,6 +20,7 @@ from mlx_lm.sample_utils import (
     make_logits_processors,
 )
 
+from mlx_hyds.draft.noise import Noise
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.options import Penalties, Sampling
 
@@ -58,11 +60,9 @@ class Sampler:
         applies = chance and self._random_words(position)[2] < chance * 2**32
         return self.penalties.xtc_threshold if applies else None
 
-    def draft(self, logits: mx.array, position: int) -> mx.array:
-        """A drafter's choice [1, 1] from its logits [1, 1, V], under that position's noise."""
-        if self.greedy:
-            return mx.argmax(logits, axis=-1)
-        return _draw(logits[0], self.sampling.temp, [self.key(position)])[None]
+    def noise(self, positions: range) -> Noise | None:
+        """What it will add to the logits at these positions, for a drafter to add too."""
+        return None if self.greedy else _noise(self.sampling.temp, map(self.key, positions))
 
 
 class Slot(NamedTuple):
@@ -71,14 +71,15 @@ class Slot(NamedTuple):
     sampler: Sampler
     position: int
     earlier: mx.array | None  # all tokens before it, if the sampler has `processors`
+    allowed: np.ndarray | None = None  # bool [V]: the tokens that a grammar permits
 
 
 def sample(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
     """A token [N] for each row of `logits` [N, V]. Rows with equal settings share launches."""
-    if any(slot.sampler.processors for slot in slots):
-        logits = mx.concatenate([_penalized(logits[n : n + 1], x) for n, x in enumerate(slots)])
+    if any(slot.sampler.processors or slot.allowed is not None for slot in slots):
+        logits = mx.concatenate([_adjusted(logits[n : n + 1], x) for n, x in enumerate(slots)])
     groups = defaultdict(list)
-    for n, (sampler, position, _) in enumerate(slots):
+    for n, (sampler, position, *_) in enumerate(slots):
         settings = None if sampler.greedy else (sampler.sampling, sampler.xtc_threshold(position))
         groups[settings].append(n)
     if len(groups) == 1:
@@ -90,14 +91,14 @@ def sample(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
     return tokens
 
 
-def _penalized(logits: mx.array, slot: Slot) -> mx.array:
+def _adjusted(logits: mx.array, slot: Slot) -> mx.array:
     for processor in slot.sampler.processors:
         logits = processor(slot.earlier, logits)
-    return logits
+    return logits if slot.allowed is None else mx.where(mx.array(slot.allowed), logits, -mx.inf)
 
 
 def _choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
-    sampler, position, _ = slots[0]
+    sampler, position, *_ = slots[0]
     if sampler.greedy:
         return mx.argmax(logits, axis=-1)
     sampling = sampler.sampling
@@ -110,18 +111,17 @@ def _choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
         logits = apply_xtc(logits, 1.0, threshold, sampler.protected)
     if sampling.top_k:
         logits = apply_top_k(logits, sampling.top_k)
-    return _draw(logits, sampling.temp, [slot.sampler.key(slot.position) for slot in slots])
+    keys = (slot.sampler.key(slot.position) for slot in slots)
+    return _gumbel_max(logits, *_noise(sampling.temp, keys))
 
 
-def _draw(logits: mx.array, temp: float, keys: list[tuple[int, ...]]) -> mx.array:
-    return _gumbel_max(logits, mx.array(temp, mx.float32), mx.array(keys, mx.uint32))
+def _noise(temp: float, keys: Iterable[tuple[int, ...]]) -> Noise:
+    return Noise(mx.array(list(keys), mx.uint32), mx.array(temp, mx.float32))
 
 
 @mx.compile
-def _gumbel_max(logits: mx.array, temp: mx.array, keys: mx.array) -> mx.array:
-    """For each row, an exact draw from softmax(logits / temp)."""
-    noise = mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
-    return mx.argmax(logits + temp * noise, axis=-1)
+def _gumbel_max(logits: mx.array, keys: mx.array, temp: mx.array) -> mx.array:
+    return mx.argmax(logits + Noise(keys, temp).values(logits.shape[1]), axis=-1)
 
 
 def _log_softmax(logits: mx.array) -> mx.array:

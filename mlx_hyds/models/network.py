@@ -18,6 +18,15 @@ from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.dispatch import kernel_choice, plain
 
 
+def run_block(
+    block: nn.Module, streams: Streams, chosen: mx.array | None, step: Step
+) -> tuple[Streams, mx.array | None]:
+    """A block's output, tied to its writes to the cache, and the latest choice of keys."""
+    streams, chosen = block(streams, chosen, step)
+    assert streams.branch is not None
+    return streams.add(step.after_writes(streams.branch)), chosen
+
+
 class Trunk(nn.Module):
     """The embedding, the blocks and the final norm."""
 
@@ -42,9 +51,7 @@ class Trunk(nn.Module):
         """The streams after each block."""
         streams, chosen = self.spread(embeddings), None
         for layer in self.layers:
-            streams, chosen = layer(streams, chosen, step)
-            assert streams.branch is not None
-            streams = streams.add(step.after_writes(streams.branch))
+            streams, chosen = run_block(layer, streams, chosen, step)
             yield streams
 
     def collapse(self, streams: Streams) -> mx.array:
@@ -111,7 +118,8 @@ class Network(nn.Module):
         """Logits for a step. `watch` sees each block's output, unless the step is replayed."""
         choice = None if self.training or embeddings is not None else kernel_choice()
         if choice is not None and self.replays is not None and step.replayable:
-            return self.replays(self, Network._pass, step, (choice, self.draft_depth != 0))
+            setting, live = (choice, self.draft_depth != 0), [step.live] * (step.live is not None)
+            return self.replays(self, _replayed_pass, step, setting, *live)
         return self._pass(step, embeddings, watch)
 
     def _pass(
@@ -121,27 +129,20 @@ class Network(nn.Module):
         watch: Callable[[int, Streams], None] | None = None,
     ) -> mx.array:
         """One pass for prefill, decode, verify and batches alike."""
-        with plain(self.training):
-            for block, output in enumerate(self.walk(step, embeddings)):
-                if watch is not None and isinstance(output, Streams):
-                    watch(block, output)
-        assert isinstance(output, mx.array)
-        return output
-
-    def walk(self, step: Step, embeddings: mx.array | None = None) -> Iterator[Streams | mx.array]:
-        """Yields the streams after each block, and last the logits. Prefill pauses in between."""
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None
-        outputs = {}  # only those that the drafter reads: each takes memory once it is evaluated
-        for block, streams in enumerate(self.model.walk(embeddings, step)):
-            if drafter is not None and block in drafter.blocks:
-                outputs[block] = streams
-            yield streams
-        hidden = self.model.collapse(streams)
-        if drafter is not None:
-            drafter.observe(drafter.features(outputs, hidden), embeddings, step)
-        yield step.after_writes(self.logits(hidden))
+        with plain(when=self.training):
+            outputs = {}  # only those that the drafter reads: each takes memory once evaluated
+            for block, streams in enumerate(self.model.walk(embeddings, step)):
+                if watch is not None:
+                    watch(block, streams)
+                if drafter is not None and block in drafter.blocks:
+                    outputs[block] = streams
+            hidden = self.model.collapse(streams)
+            if drafter is not None:
+                drafter.observe(drafter.features(outputs, hidden), embeddings, step)
+            return step.after_writes(self.logits(hidden))
 
     def __call__(
         self,
@@ -157,3 +158,8 @@ class Network(nn.Module):
         cache.recompute_pending(self.forward)
         with cache.advancing(given.shape, tokens, embeddings is None) as step:
             return self.forward(step, embeddings)
+
+
+def _replayed_pass(network: Network, step: Step, live: mx.array | None = None) -> mx.array:
+    step.live = live  # an input of the trace
+    return network._pass(step)

@@ -69,6 +69,8 @@ def divide_layers(
 class RemoteLayer(nn.Module):
     """Stands for a block on another rank."""
 
+    traceable = False
+
     def __call__(self, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
         if streams.branch is None:  # blocks return one, though nothing will read this
             streams = Streams(streams.values, mx.zeros(streams.values.shape[:3]))

@@ -117,7 +117,8 @@ class SplitMoE(nn.Module):
         if not split.by_width(f"{name}.switch_mlp"):
             experts = mx.arange(count := split.config.n_routed_experts)
             start, stop = Cut(0, split.rank, split.ranks).bounds(count)
-            self._own = mx.where((start <= experts) & (experts < stop), experts - start, -1)
+            own = mx.where((start <= experts) & (experts < stop), experts - start, -1)
+            self._own = mx.concatenate([own, mx.array([-1])])  # a masked row's -1 stays
             mx.eval(self._own)
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:

@@ -13,6 +13,7 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from devtools.drafting import DRAFTERS, drafting_model, prefilled, script
 from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.errors import InputError
+from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.plugin.cache import HydsCache
 
 TEXT = random_tokens(64, seed=3)[0].tolist()
@@ -36,8 +37,7 @@ def feed(model, cache, tokens):
 def force_every_count(monkeypatch, model, deepest, first, end, tolerance):
     """Starts a round at each position from `first` + 1 to `end`, with each count of accepts."""
     model.draft_depth = deepest
-    with monkeypatch.context() as patch:
-        patch.setenv("MLX_HYDS_KERNELS", "off")
+    with plain():
         start = prefilled(model, TEXT[:first])
 
     def run():

@@ -7,6 +7,7 @@ import pytest
 
 from devtools.tiny import HY4
 from mlx_hyds.draft import Lookahead
+from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.models import read_config
 from mlx_hyds.plugin.model import Model
 
@@ -20,6 +21,7 @@ class Machine(Model):
         self.acceptance, self.has_drafter, self.token_at = acceptance, has_drafter, text.__getitem__
         self.now, self.chance = 0.0, random.Random(0)
         self.drafting = Lookahead(clock=lambda: self.now)
+        self.drafting.proposer, self.has_confidence = self.propose, False
         self.memory = self.make_cache()[0]
         self.eval()
 
@@ -33,9 +35,10 @@ class Machine(Model):
     def deepest(self, wanted):
         return wanted
 
-    def propose(self, token, position, store, depth, choose=None):
+    def propose(self, network, store, token, positions, depth, *_):
         right = [self.chance.random() < self.acceptance for _ in range(depth)]
-        return [mx.array([[self.token_at(position + 1 + n) * ok for n, ok in enumerate(right)]])]
+        drafts = [self.token_at(positions[0] + 1 + n) * ok for n, ok in enumerate(right)]
+        return Drafts(mx.concatenate([token, mx.array([drafts], mx.uint32)], axis=1))
 
     def forward(self, step, *_, **__):
         self.now += self.costs(step.length - 1)

@@ -10,6 +10,7 @@ from devtools.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
 from devtools.releases import load, small_release
 from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.errors import InputError
+from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.plugin.cache import HydsCache
 from tests.models.drafter_references import REFERENCES
 from tests.oracle import to_mlx
@@ -44,8 +45,7 @@ def test_logits_match_the_reference(model_type, kind):
 @every_drafter
 def test_kernels_give_the_plain_logits(model_type, kind, monkeypatch, metal):
     model = drafting_model(model_type, kind)
-    with monkeypatch.context() as patch:
-        patch.setenv("MLX_HYDS_KERNELS", "off")
+    with plain():
         cache = prefilled(model, TEXT[:14])
         expected = draft_logits(model, prefilled(model, TEXT[:16]), 7, [8, 9])
     model(mx.array([TEXT[14:16]]), cache)
@@ -137,6 +137,7 @@ def test_a_release_drafts_with_what_it_holds_not_what_it_announces(
 ):
     model = load(small_release(tmp_path, layout, drafter=kind, num_nextn_predict_layers=1))
     assert type(model.drafter).__name__ == expected
+    model.draft_depth = 3
     cache = prefilled(model, TEXT[:4])
     for token in TEXT[4:7]:
         assert mx.isfinite(model(mx.array([[token]]), cache)).all()

@@ -91,7 +91,7 @@ def test_on_the_kernels(folders, tmp_path):
     cases = [("tensor", "narrow"), ("pipeline", "hy4")]
     settings = {"MLX_HYDS_KERNELS": "on", "MLX_HYDS_DRAFT": "2"}
     _, printed = reports(cases, folders, tmp_path, [settings] * 2, simulated=True)
-    assert all("experts_up" in out and "attend_decode" in out for out in printed)
+    assert all("experts_up" in out and "attend" in out for out in printed)
 
 
 def test_a_larger_mac_takes_more_layers_and_one_without_kernels_decides_for_all(folders, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
 from mlx_hyds.draft.lookup import History, Match
+from mlx_hyds.engine.events import Done, Statistics, Token
 from mlx_hyds.tools.conversation import Engine
 from mlx_hyds.tools.demo import SAMPLES
 
@@ -128,7 +129,7 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
         "/save no/such": "no folder",
         "/resume long": "not valid JSON",
         "/resume missing": "No such file",
-        "x" * 9000: "context length",
+        "x" * 9000: "the context holds",
     }
     status, answers, notes = piped("\n".join([*slips, "Hi"]))
     *errors, statistics = notes.splitlines()
@@ -137,7 +138,11 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
 
 
 def test_control_characters_from_the_model_are_shown(piped, monkeypatch):
-    monkeypatch.setattr(Engine, "generate", lambda *_: (text for text in ["a\x1b", "[2J\x07\rb"]))
+    def submit(engine, request, listener):
+        for event in [Token(5, "a\x1b"), Token(5, "[2J\x07\rb"), Done(Statistics())]:
+            listener(event)
+
+    monkeypatch.setattr(Engine, "submit", submit)
     assert piped("Hi")[1] == "a\\x1b[2J\\x07\\rb\n"
 
 

@@ -6,18 +6,21 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.cache.positions import indices
-from mlx_hyds.cache.step import DRAFTER, Step, Store
+from mlx_hyds.cache.buffers import SLACK
+from mlx_hyds.cache.positions import Positions
+from mlx_hyds.cache.step import DRAFTER, Step
 from mlx_hyds.models import config_fields
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
 from mlx_hyds.models.deepseek_v4.config import DSPARK_STAGES, DeepseekV4Config
-from mlx_hyds.models.drafter import Choose, Drafter, DraftStep, Mtp, likeliest
+from mlx_hyds.models.draft_steps import BlockStep, DraftStep, Proposal
+from mlx_hyds.models.drafter import Chooser, Drafter, Mtp, Proposed
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.matrix import Matrix
+from mlx_hyds.ops.top_k import top_k
 
 
 class MtpAttention(SlidingAttention):
@@ -51,6 +54,10 @@ class DeepseekV4Mtp(Mtp):
     def build(config: DeepseekV4Config) -> list[nn.Module]:
         return [MtpLayer(config)]
 
+    @property
+    def memory(self) -> int:
+        return self.network.config.sliding_window + SLACK
+
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
         """All the streams, before the head collapses them."""
         return self.merged(outputs[self.blocks[0]]).flatten(2)
@@ -67,23 +74,6 @@ class DeepseekV4Mtp(Mtp):
         streams, _ = layer(layer.enter(earlier, embeddings), None, step)
         hidden, streams = layer.hc_head(streams, layer.norm)
         return streams.values.flatten(2), hidden
-
-
-class BlockStep(Step):
-    """DSpark's step: blocks of `size` positions that begin at `firsts` [B, n], laid end to end.
-
-    It writes nothing to the cache.
-    """
-
-    def __init__(self, firsts: np.ndarray, size: int, contexts: dict[str, mx.array]) -> None:
-        batch, count = firsts.shape
-        super().__init__([0] * batch, count * size)
-        self.on_host = (firsts[..., None] + np.arange(size)).reshape(batch, -1)
-        self.contexts = contexts  # a ring for each stage
-        self.before = indices(firsts.repeat(size, axis=1) - 1)
-        self.everything = indices(np.full(self.on_host.shape, self.length))
-        own = np.arange(self.length).reshape(1, count, size).repeat(size, axis=1)
-        self.own = indices(own.repeat(batch, axis=0)) if count > 1 else None
 
 
 class BlockAttention(SlidingAttention):
@@ -109,19 +99,38 @@ class MarkovHead(nn.Module):
         self.markov_w2 = nn.Linear(rank, vocabulary, bias=False)
 
     def __call__(self, previous: mx.array) -> mx.array:
-        return project(self.markov_w1(previous), Float32(self.markov_w2))[0]
+        """Float32 [B, L, vocabulary], from the embeddings [B, L, rank] of the tokens before."""
+        return project(previous, Float32(self.markov_w2))[0]
+
+    def rows(self, tokens: mx.array) -> mx.array | None:
+        """Float32 [..., rank]: the output matrix's rows for `tokens`. None under an adapter."""
+        table = self.markov_w2
+        if "weight" not in table:
+            return None
+        rows = [table[name][tokens] for name in ("weight", "scales", "biases") if name in table]
+        if len(rows) == 1:
+            return rows[0].astype(mx.float32)
+        form = {"group_size": table.group_size, "bits": table.bits, "mode": table.mode}
+        return mx.dequantize(*rows, **form).astype(mx.float32)
 
 
 class ConfidenceHead(nn.Module):
-    """Loaded and saved, but not run: acting on it would stop the GPU before every verify."""
+    """Estimates the chance that a draft is accepted, if all before it are."""
 
     def __init__(self, dims: int) -> None:
         super().__init__()
         self.proj = nn.Linear(dims, 1, bias=False)
 
+    def __call__(self, hidden: mx.array, previous: mx.array) -> mx.array:
+        """[B, L], from hidden states before their norm, and the tokens' Markov embeddings."""
+        both = mx.concatenate([hidden, previous.astype(hidden.dtype)], axis=-1)
+        return mx.sigmoid(self.proj(both).astype(mx.float32))[..., 0]
+
 
 class DSpark(Drafter):
     """Three blocks that draft several positions in one pass, from a token followed by noise."""
+
+    has_confidence = True
 
     @staticmethod
     def build(config: DeepseekV4Config) -> list[nn.Module]:
@@ -155,6 +164,13 @@ class DSpark(Drafter):
     def blocks(self) -> Sequence[int]:
         return self.config.dspark_target_layer_ids
 
+    @property
+    def memory(self) -> int:
+        return self.config.sliding_window + SLACK
+
+    def span(self, depth: int) -> int:
+        return self.config.dspark_block_size
+
     def deepest(self, wanted: int) -> int:
         return min(wanted, self.config.dspark_block_size)
 
@@ -176,32 +192,45 @@ class DSpark(Drafter):
             rings[attn.name] = step.ring(attn.name, kv, size, snapshot=size)
         return rings
 
-    def _hidden(self, tokens: mx.array, firsts: np.ndarray, rings: dict[str, mx.array]) -> mx.array:
-        """[B, n, block, D] for the blocks that begin with `tokens` [B, n]."""
+    def _hidden(self, tokens: mx.array, blocks: Positions, rings: dict[str, mx.array]) -> mx.array:
+        """[B, n, block, D], not yet normed, for the blocks that begin with `tokens` [B, n]."""
         size, noise = self.config.dspark_block_size, self.config.dspark_noise_token_id
-        blocks = mx.pad(tokens[..., None], [(0, 0), (0, 0), (0, size - 1)], constant_values=noise)
-        streams = self.trunk.spread(self.trunk.embed(blocks.flatten(1)))
-        step = BlockStep(firsts, size, rings)
+        ids = mx.pad(tokens[..., None], [(0, 0), (0, 0), (0, size - 1)], constant_values=noise)
+        streams = self.trunk.spread(self.trunk.embed(ids.flatten(1)))
+        step = BlockStep(blocks, size, rings)
         for stage in self.layers:
             streams, _ = stage(streams, None, step)
-        return mx.unflatten(stage.hc_head(streams, stage.norm)[0], 1, (-1, size))
+        return mx.unflatten(stage.hc_head(streams, None)[0], 1, (-1, size))
 
-    def propose(
-        self, token: mx.array, position: int, store: Store, depth: int, choose: Choose = likeliest
-    ) -> list[mx.array]:
-        rings = {stage.attn.name: store.buffers[stage.attn.name].parts[0] for stage in self.layers}
-        hidden = self._hidden(token, np.array([[position]]), rings)
-        base, drafts = self.network.logits(hidden[:, 0, :depth]), []
-        for row in range(depth):
-            logits = base[:, row, None] + self.layers[-1].markov_head(token)
-            token = choose(logits, position + 1 + row)
+    def propose(self, step: Proposal, depth: int, chooser: Chooser) -> Proposed:
+        last, token = self.layers[-1], step.token_ids
+        rings = {stage.attn.name: step.buffer(stage.attn.name) for stage in self.layers}
+        hidden = self._hidden(token, step, rings)[:, 0, :depth]
+        scores, markov = chooser.scores(last.norm(hidden), 0), last.markov_head
+        best = rows = None
+        if chooser.candidates is not None and chooser.candidates < scores.shape[-1]:
+            # `top_k` fills with -1 if it finds too few numbers, as in a damaged model.
+            best = mx.maximum(top_k(scores, chooser.candidates), 0).astype(mx.uint32)
+            rows = markov.rows(best)  # [1, depth, candidates, rank]
+
+        drafts, previous = [], []
+        for n in range(depth):
+            previous.append(markov.markov_w1(token))
+            if best is None or rows is None:
+                token = chooser.pick(scores[:, n, None] + markov(previous[-1]))
+            else:
+                bigrams = previous[-1] @ rows[:, n].swapaxes(1, 2)
+                place = chooser.pick(scores[0, n][best[:, n, None]] + bigrams)
+                token = best[0, n][place]
             drafts.append(token)
-        return drafts
+        return drafts, last.confidence_head(hidden, mx.concatenate(previous, axis=1))
 
     def _training_logits(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
-        step = Step([0] * len(tokens), tokens.shape[1])
-        hidden = self._hidden(tokens, step.on_host, self._contexts(features, step))
-        bigrams = self.layers[-1].markov_head(tokens)
+        step, last = Step([0] * len(tokens), tokens.shape[1]), self.layers[-1]
+        positions = step.on_host[..., None] + np.arange(self.config.dspark_block_size)
+        blocks = Positions(positions.reshape(len(tokens), -1))
+        hidden = last.norm(self._hidden(tokens, blocks, self._contexts(features, step)))
+        bigrams = last.markov_head(last.markov_head.markov_w1(tokens))
         return [
             self.network.logits(mx.roll(hidden[:, :, row], row, axis=1)) + bigrams
             for row in range(self.deepest(depth))

@@ -6,7 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Step
-from mlx_hyds.models.drafter import DraftStep, Mtp
+from mlx_hyds.models.draft_steps import DraftStep
+from mlx_hyds.models.drafter import Mtp
 from mlx_hyds.models.hy_v4.attention import FullAttention, Indexer
 from mlx_hyds.models.hy_v4.block import moe
 from mlx_hyds.models.hy_v4.config import HyV4Config

@@ -1,0 +1,139 @@
+"""Runs a network's drafter as cheaply as it can: from a trace, and with a low-bit head."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.cache.step import DRAFTER, Store
+from mlx_hyds.draft.noise import Noise
+from mlx_hyds.models.draft_steps import Proposal
+from mlx_hyds.models.drafter import DRAFT_HEAD, MARKOV_CANDIDATES, Chooser
+from mlx_hyds.models.network import Network
+from mlx_hyds.models.tracing import Replays
+from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.runtime.dispatch import kernel_choice
+
+# A verified row costs about a fifth of the time of a token, so a less likely draft does not pay.
+MIN_SURVIVAL = 0.2
+NO_TOKEN = 2**32 - 1
+_ROWS_AT_ONCE = 8192  # of the head, while it is requantized
+
+
+class Drafts(NamedTuple):
+    """A token and the drafts that follow it, each [1, 1 + depth]."""
+
+    ids: mx.array
+    live: mx.array | None = None  # false from the first masked row on, which runs no routed expert
+
+    @property
+    def acceptable(self) -> mx.array:
+        """The ids, with one that no sampler gives in place of each masked row's."""
+        return self.ids if self.live is None else mx.where(self.live, self.ids, NO_TOKEN)
+
+    def first(self, depth: int) -> "Drafts":
+        if depth + 1 == self.ids.shape[1]:
+            return self
+        return Drafts(*(x[:, : depth + 1] for x in self if x is not None))
+
+
+class _DraftWeights(nn.Module):
+    """The modules that drafting reads. A trace of the whole network would take all as inputs."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        assert network.drafter is not None
+        self.network = weakref.ref(network)
+        self.layers, self.embed_tokens = network.drafter.layers, network.model.embed_tokens
+        if "lm_head" in network:
+            self.head = _low_bit_copy(network.lm_head) or network.lm_head
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        if "head" in self:
+            return project(hidden, Float32(self.head))[0]
+        return self.network().logits(hidden)
+
+
+class Proposer:
+    """Makes the drafts of one network's drafter."""
+
+    def __init__(self) -> None:
+        self._weights: _DraftWeights | None = None
+        self._made_from: tuple[int, ...] = ()
+        self._replays = Replays()
+
+    def __reduce__(self) -> tuple:
+        return Proposer, ()  # a copy of a model starts afresh
+
+    def prepare(self, network: Network) -> _DraftWeights:
+        """Makes the low-bit head, which takes memory, unless that is done."""
+        assert network.drafter is not None
+        parts = network, network.drafter.layers, network.model.embed_tokens, network.get("lm_head")
+        if self._weights is None or self._made_from != tuple(map(id, parts)):
+            self._weights, self._made_from = _DraftWeights(network), tuple(map(id, parts))
+        return self._weights
+
+    def __call__(
+        self,
+        network: Network,
+        store: Store,
+        token: mx.array,
+        positions: Sequence[int],
+        depth: int,
+        noise: Noise | None = None,
+        masked: bool = False,
+        outcome: mx.array | None = None,
+    ) -> Drafts:
+        """`depth` drafts after `token` [1, 1], which is at `positions[outcome]` or the only one.
+
+        `noise` is for the drafts' positions. With `masked`, the doubtful ones are not live.
+        """
+        assert network.drafter is not None
+        own = {name: each for name, each in store.buffers.items() if name.startswith(DRAFTER)}
+        span = network.drafter.span(depth)
+        step = Proposal(positions, span, token, replace(store, buffers=own), outcome)
+        weights, choice = self.prepare(network), kernel_choice()
+        # Only the shape of this matters: it tells a trace the depth, and whether to mask.
+        inputs = (mx.zeros((depth, int(masked))), *(noise or ()))
+        if choice is None or network.replays is None:
+            return Drafts(*_propose(weights, step, *inputs))
+        return Drafts(*self._replays(weights, _propose, step, choice, *inputs))
+
+
+def _propose(weights: _DraftWeights, step: Proposal, form: mx.array, *noise: mx.array) -> list:
+    (depth, masked), network = form.shape, weights.network()
+    values = Noise(*noise).values(network.config.vocab_size)[None] if noise else None
+    chooser = Chooser(weights.logits, values, MARKOV_CANDIDATES)
+    drafts, confidence = network.drafter.propose(step, depth, chooser)
+    ids = mx.concatenate([step.token_ids, *drafts], axis=1)
+    if not masked:
+        return [ids]
+    survival = mx.cumprod(mx.concatenate([mx.ones((1, 1)), confidence], axis=1), axis=1)
+    return [ids, survival >= MIN_SURVIVAL]
+
+
+def _low_bit_copy(head: Any) -> nn.Module | None:
+    """None for a head that is as small already, has an adapter, or is split over ranks."""
+    if type(head) not in (nn.Linear, nn.QuantizedLinear):
+        return None
+    bits = getattr(head, "bits", None)
+    width = head.weight.shape[1] * 32 // bits if bits else head.weight.shape[1]
+    if (bits or 16) <= DRAFT_HEAD.bits or width % DRAFT_HEAD.group_size:
+        return None
+    pieces = []
+    for start in range(0, len(head.weight), _ROWS_AT_ONCE):
+        names = ("weight", "scales", "biases")
+        rows = [head[name][start : start + _ROWS_AT_ONCE] for name in names if name in head]
+        form = {"group_size": head.group_size, "bits": bits, "mode": head.mode} if bits else {}
+        values = mx.dequantize(*rows, **form) if bits else rows[0]
+        pieces.append(mx.quantize(values, DRAFT_HEAD.group_size, DRAFT_HEAD.bits))
+        mx.eval(pieces[-1])
+    copy = nn.QuantizedLinear(width, 1, False, DRAFT_HEAD.group_size, DRAFT_HEAD.bits)
+    copy.weight, copy.scales, copy.biases = (
+        mx.concatenate(list(each)) for each in zip(*pieces, strict=True)
+    )
+    mx.eval(copy.parameters())
+    return copy

@@ -1,0 +1,131 @@
+"""The steps that drafters run on. None of them writes to the cache."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_hyds.cache.buffers import Tape, capacity_for
+from mlx_hyds.cache.positions import Positions, Rope, indices
+from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.runtime.matrix import Matrix
+
+
+class Proposal(Step):
+    """The positions that one row's drafter runs, starting with that of `tokens` [1, 1].
+
+    Drafts may be queued before the last round's result is known. `offsets` then holds each position
+    that they may start at, and `outcome` [1], which is on the GPU, is the index of the true one.
+    """
+
+    def __init__(
+        self,
+        offsets: Sequence[int],
+        length: int,
+        tokens: mx.array,
+        store: Store,
+        outcome: mx.array | None = None,
+    ) -> None:
+        super().__init__(offsets, length, tokens, store)
+        self.outcome, self.batch, self._rows = outcome, 1, self._rows[:1]
+
+    def derived(self, key: Hashable, derive: Callable[[Any], Any]) -> Any:
+        known = key in self._values
+        value = super().derived(key, derive)
+        if not known and self.outcome is not None and isinstance(value, mx.array):
+            value = self._values[key] = value[self.outcome]
+        return value
+
+    def buffer(self, name: str) -> mx.array:
+        assert self.store is not None
+        return self.store.buffers[name].parts[0]
+
+
+class DraftStep(Step):
+    """Draft number `depth` of an MTP layer. It reads the cache from position 1 up to the round's.
+
+    The round's own rows are kept apart, in `drafted`. The draft before is still reading the
+    cache, so to write there MLX would copy the whole buffer.
+    """
+
+    def __init__(self, proposal: Proposal, depth: int, drafted: dict[str, mx.array]) -> None:
+        super().__init__([0], 1)
+        self.proposal, self.own, self.drafted = proposal, slice(depth, depth + 1), drafted
+        self.count, self.last = (indices(np.array([[n]])) for n in (depth + 1, depth))  # its rows
+
+    def rotation(self, rope: Rope) -> mx.array:
+        return self.proposal.rotation(rope)[:, self.own]
+
+    def _keep(self, name: str, new: mx.array) -> mx.array:
+        earlier = self.drafted.get(name)
+        self.drafted[name] = new if earlier is None else mx.concatenate([earlier, new], axis=1)
+        return self.drafted[name]
+
+    def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
+        """The round's rows alone. `latest` has the rest."""
+        return self._keep(name, new)
+
+    def latest(self, name: str, size: int) -> Entries:
+        """The rows of the cache's ring that are among the last `size` positions."""
+        ring = self.proposal.buffer(name)
+        rows = ring.shape[1]
+
+        def slots(at: Step) -> mx.array:
+            positions = at.on_host[..., None] + np.arange(1 - size, 1)
+            cached = (positions > 0) & (positions < at.starts[..., None])
+            return indices(np.where(cached, positions % rows, -1))
+
+        chosen = self.proposal.derived(("latest", size, rows), slots)[:, self.own]
+        return Entries(Matrix(ring), indices(np.array([[rows]])), rows, chosen)
+
+    def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
+        """The cache's entries alone. `drafted` has the rest."""
+        self._keep(name, new)
+        assert self.proposal.store is not None
+        tape = self.proposal.store.buffers[name]
+        assert isinstance(tape, Tape)
+        matrix = tape.matrix.mapped(lambda part: part[:, 1:])
+        visible = self.proposal.derived("cached", lambda at: indices(at.starts - 1))
+        bound = self.proposal.derived("bound", lambda at: capacity_for(int(at.starts.max())))
+        return Entries(matrix, visible, min(bound, matrix.data.shape[1]))
+
+
+class BlockStep(Step):
+    """DSpark's step: blocks of `size` positions, laid end to end in `blocks` [B, n x size].
+
+    `contexts` holds each stage's ring of keys from the trunk.
+    """
+
+    def __init__(self, blocks: Positions, size: int, contexts: dict[str, mx.array]) -> None:
+        batch, length = blocks.batch, blocks.length
+        super().__init__([0] * batch, length)
+        self.blocks, self.contexts = blocks, contexts
+        self.before = blocks.derived(
+            ("before", size), lambda at: indices(at.on_host[:, ::size].repeat(size, axis=1) - 1)
+        )
+        self.everything = indices(np.full((batch, length), length))
+        own = np.arange(length).reshape(1, -1, size).repeat(size, axis=1)
+        self.own = indices(own.repeat(batch, axis=0)) if length > size else None
+
+    def rotation(self, rope: Rope) -> mx.array:
+        return self.blocks.rotation(rope)
+
+
+class TeacherForcedStep(Step):
+    """Whole sequences for an MTP layer in training, without a cache.
+
+    Position 0 has no features before it, so its row is never seen.
+    """
+
+    @cached_property
+    def positions(self) -> mx.array:
+        return indices(self.on_host - 1)
+
+    def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
+        return mx.roll(new, -1, axis=1)
+
+    def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
+        return Entries(Matrix(new[:, 1:]), indices(self.on_host), self.length - 1)

@@ -1,0 +1,53 @@
+"""A pass over a chunk of a prompt that fills the cache, and computes nothing else."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+
+from mlx_hyds.cache import Step
+from mlx_hyds.models.network import Network, run_block
+from mlx_hyds.ops.hyper_connection import Streams
+
+
+def fill_cache(network: Network, step: Step) -> Iterator[Streams]:
+    """Builds the writes of a one-row step, and yields the output of each block but the last.
+
+    Only a drafter reads the last block's output. Elsewhere MLX never computes it, only its keys.
+    """
+    trunk, drafter = network.model, network.drafter if network.draft_depth != 0 else None
+    embeddings = trunk.embed(step.token_ids)
+    streams, chosen, outputs = trunk.spread(embeddings), None, {}
+    *blocks, last = trunk.layers
+    for number, block in enumerate(blocks):
+        streams, chosen = run_block(block, streams, chosen, step)
+        if drafter is not None and number in drafter.blocks:
+            outputs[number] = streams
+        yield streams
+
+    for span, observed in _spans(step, None if drafter is None else drafter.memory):
+        part, keys = step.part(span), None if chosen is None else chosen[:, span]
+        output, _ = run_block(last, _sliced(streams, span), keys, part)
+        if drafter is not None and observed:
+            read = {n: _sliced(each, span) for n, each in outputs.items()} | {len(blocks): output}
+            features = drafter.features(read, trunk.collapse(output))
+            drafter.observe(features, embeddings[:, span], part)
+
+
+def _spans(step: Step, memory: int | None) -> Iterator[tuple[slice, bool]]:
+    """The step in pieces, and whether a drafter that remembers `memory` positions needs each.
+
+    It needs those before the step's end, and before each snapshot.
+    """
+    assert step.store is not None
+    (positions,) = step.on_host
+    until_needed = np.minimum(
+        positions[-1] - positions, (-1 - positions) % step.store.snapshot_interval
+    )
+    start = 0
+    for needed, run in groupby((until_needed < (memory or np.inf)).tolist()):
+        yield slice(start, start := start + len(list(run))), needed
+
+
+def _sliced(streams: Streams, span: slice) -> Streams:
+    return Streams(*(None if x is None else x[:, span] for x in streams))  # type: ignore[arg-type]
