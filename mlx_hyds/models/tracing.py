@@ -142,7 +142,8 @@ class _Modules:
         self._lengths = [len(model), *map(len, self._containers)]
         self._modules = [node for node in self._containers if isinstance(node, nn.Module)]
         self._classes = [type(model), *map(type, self._modules)]
-        self._attributes = [_own_attributes(model), *(vars(x).copy() for x in self._modules)]
+        self._own, self._live = _own_attributes(model), [*map(vars, self._modules)]
+        self._attributes = [*map(dict, self._live)]
         self.traceable = all(map(_traceable, dict.fromkeys(self._classes)))
 
     def unchanged(self, model: nn.Module) -> bool:
@@ -152,7 +153,8 @@ class _Modules:
                 and all(map(is_, map(getitem, self._parents, self._keys), self._nodes))
                 and self._lengths == [len(model), *map(len, self._containers)]
                 and self._classes == [type(model), *map(type, self._modules)]
-                and self._attributes == [_own_attributes(model), *map(vars, self._modules)]
+                and self._attributes == self._live
+                and self._own == _own_attributes(model)
             )
         except (LookupError, ValueError):  # a module is gone, or a NumPy array was replaced
             return False
