@@ -1,28 +1,12 @@
 """Drives a scheduler without a thread, and counts the tokens that a model really runs."""
 
-from types import SimpleNamespace
-
 from mlx_hyds.cache import Cache
 from mlx_hyds.engine.events import Done, Failed, Request, Token
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.options import Sampling
+from mlx_hyds.tools.bench.timing import NoText
 
 GREEDY = Sampling(temp=0)
-
-
-class Silent:
-    """A detokenizer that writes nothing, for models without a vocabulary."""
-
-    last_segment = ""
-
-    def add_token(self, token):
-        pass
-
-    def finalize(self):
-        pass
-
-
-NO_TEXT = SimpleNamespace(eos_token_ids=set(), encode=lambda *_, **__: [], detokenizer=Silent())
 
 
 class Client:
@@ -31,7 +15,7 @@ class Client:
     def __init__(self, scheduler, tokens, max_tokens=8, sampling=GREEDY, seed=0, **options):
         self.events = []
         request = Request(list(tokens), sampling, max_tokens=max_tokens, seed=seed, **options)
-        self.generation = Generation(request, NO_TEXT, self.events.append)
+        self.generation = Generation(request, NoText(), self.events.append)
         scheduler.add(self.generation)
 
     @property

@@ -25,7 +25,7 @@ def hollow_conversion(release: Path, recipe: str, folder: Path) -> Plan:
     source = open_source(release, None)
     with contextlib.closing(source.checkpoint):
         plan = Plan(source, load_recipe(recipe), source.dtype)
-        output = Output(folder, plan, small_files(plan))
+        output = Output(folder, plan, small_files(plan), {})
         with output.opened():
             output.begin(0)
             output.finish()
