@@ -17,15 +17,28 @@ METAL_FUNC int step_channel(int t, int column) {
   return 4 * (column & 12) + 8 * (column & 1) + 2 * t + (column >> 1 & 1);
 }
 
-// Fills right[0], right[2], right[4] and right[6] from 16 weight rows, for the step at `step`.
+// A lane's two of 16 weight rows.
+template <typename Reader>
+struct WeightRows {
+  Reader at[2];
+};
+
+// The 16 rows from `first` on. Past the matrix's `count` rows, the last one stands in.
+template <int WIDTH, typename Reader>
+METAL_FUNC WeightRows<Reader> weight_rows(Reader matrix, int first, int count, int lane) {
+  const size_t upper = metal::min(first + tile_row(lane, 0), count - 1);
+  const size_t lower = metal::min(first + tile_row(lane, 1), count - 1);
+  return {{matrix.skip(upper * WIDTH), matrix.skip(lower * WIDTH)}};
+}
+
+// Fills right[0], right[2], right[4] and right[6] with the channels from `step` on.
 template <int WIDTH, typename Factor, typename Reader>
-METAL_FUNC void decode_step(Reader matrix, uint step, int lane, thread Tile<Factor>* right) {
+METAL_FUNC void decode_step(WeightRows<Reader> rows, uint step, int lane, thread Tile<Factor>* right) {
   const uint at = step + step_channel(0, tile_column(lane));
   UNROLL for (int i = 0; i < 2; i++) {
     float values[TILE] = {};
     if (WIDTH % STEP == 0 || at < uint(WIDTH)) {
-      const Reader row = matrix.skip(tile_row(lane, i) * WIDTH);
-      UNROLL for (int c = 0; c < TILE; c += Reader::CHUNK) decode(row, at + c, values + c);
+      UNROLL for (int c = 0; c < TILE; c += Reader::CHUNK) decode(rows.at[i], at + c, values + c);
     }
     UNROLL for (int n = 0; n < TILE; n++) {
       right[n / 4 * 2].at[i][n % 4] = static_cast<Factor>(values[step_channel(n / 4, n % 4)]);
@@ -33,12 +46,13 @@ METAL_FUNC void decode_step(Reader matrix, uint step, int lane, thread Tile<Fact
   }
 }
 
-// sums[2 * b] and sums[2 * b + 1] become the b-th 16 rows times the first 16 rows of `first` and
-// of `second`. Input row r starts at `x + starts(r)`.
+// sums[2 * b] and sums[2 * b + 1] become the b-th 16 rows times the weight rows `first` and
+// `second`. Input row r starts at `x + starts(r)`. With `parts`, only every so many steps count,
+// from step `part` on.
 template <int WIDTH, int ROWS, typename Factor, typename A, typename B, typename X, typename Starts>
 METAL_FUNC void gemm(
     A first, B second, const device X* x, Starts starts, int rows, int lane,
-    thread DotTile<float>* sums) {
+    thread DotTile<float>* sums, int part = 0, int parts = 1) {
   using Left = DotTile<Factor>;
   UNROLL for (int n = 0; n < 2 * ROWS / TILE; n++) sums[n] = {};
   if (rows == 0) return;
@@ -51,7 +65,7 @@ METAL_FUNC void gemm(
     offsets[n / 8][n % 8] = starts(metal::min(row, rows - 1)) + nearest;
   }
 
-  for (uint step = 0; step < uint(WIDTH); step += STEP) {
+  for (uint step = part * STEP; step < uint(WIDTH); step += parts * STEP) {
     Tile<Factor> right[8];
     decode_step<WIDTH>(first, step, lane, right);
     decode_step<WIDTH>(second, step, lane, right + 1);
@@ -78,9 +92,9 @@ struct Consecutive {
 };
 
 // Stores the first `rows` rows of `sums`, 32 columns each, `stride` apart.
-template <int ROWS, typename Out>
+template <int ROWS, typename Out, typename Pointer>
 METAL_FUNC void store_sums(
-    const thread DotTile<float>* sums, int rows, int lane, device Out* out, int stride) {
+    const thread DotTile<float>* sums, int rows, int lane, Pointer out, int stride) {
   UNROLL for (int n = 0; n < ROWS; n++) {
     const int s = n / 8, i = n / 4 % 2, j = n % 4;
     const int row = s / 2 * TILE + DotTile<float>::row(lane, i, j);

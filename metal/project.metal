@@ -4,8 +4,8 @@
 // weights multiply the inputs as they are prepared and its divisor multiplies the sums, so the
 // normed input is neither stored nor rounded.
 //
-// `sizes` holds the number of rows, then three numbers for each layer: its outputs, and the first
-// column and the width of the result that they go to.
+// `sizes` holds three numbers for each layer: its outputs, and the first column and the width of
+// the result that they go to.
 #include "matvec.h"
 
 constant constexpr int OWNED = SIMDGROUPS * OUTS;
@@ -44,7 +44,7 @@ threadgroup float factors[TILE];
 const uint lane = thread_index_in_simdgroup;
 const int simdgroup = simdgroup_index_in_threadgroup;
 const int top = threadgroup_position_in_grid.x * TILE;
-const int rows = metal::min(int(TILE), sizes[0] - top);
+const int rows = metal::min(int(TILE), tokens - top);
 const Stage<SHARERS> stage = {staged, simdgroup};
 int corner = threadgroup_position_in_grid.y * OWNED;
 
@@ -60,11 +60,11 @@ const Inputs<T> inputs = {x + top * WIDTH, WIDTH};
 
 #define LAYER(index, matrix, out)                                                        \
   {                                                                                      \
-    const int count = sizes[3 * index + 1], stride = sizes[3 * index + 3];               \
+    const int count = sizes[3 * index], stride = sizes[3 * index + 2];                   \
     if (corner < count) {                                                                \
       const Product product = matvec<WIDTH, TILE, OUTS>(                                 \
           matrix, corner + simdgroup * OUTS, count, inputs, rows, stage, lane);          \
-      store(product, factors, out + top * stride + sizes[3 * index + 2], stride);        \
+      store(product, factors, out + top * stride + sizes[3 * index + 1], stride);        \
       return;                                                                            \
     }                                                                                    \
     corner -= (count + OWNED - 1) / OWNED * OWNED;                                       \

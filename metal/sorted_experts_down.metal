@@ -11,9 +11,12 @@ const int first = thread_position_in_grid.x / LANES * 2 * TILE;
 const Choices choices = choices_of<true>(tiles, threadgroup_position_in_grid.y);
 if (choices.rows == 0 || first >= columns) return;
 
-const size_t offset = (size_t(metal::max(choices.expert, 0)) * DIMS + first_column + first) * HIDDEN;
+const auto matrix = DOWN.skip(size_t(metal::max(choices.expert, 0)) * DIMS * HIDDEN);
 DotTile<float> sums[2 * ROWS / TILE];
 gemm<HIDDEN, ROWS, T>(
-    DOWN.skip(offset), DOWN.skip(offset + TILE * HIDDEN), hidden + size_t(choices.start) * HIDDEN,
-    Consecutive<HIDDEN>{}, choices.expert < 0 ? 0 : choices.rows, lane, sums);
-store_sums<ROWS>(sums, choices.rows, lane, outputs + size_t(choices.start) * columns + first, columns);
+    weight_rows<HIDDEN>(matrix, first_column + first, DIMS, lane),
+    weight_rows<HIDDEN>(matrix, first_column + first + TILE, DIMS, lane),
+    hidden + size_t(choices.start) * HIDDEN, Consecutive<HIDDEN>{},
+    choices.expert < 0 ? 0 : choices.rows, lane, sums);
+device T* out = outputs + size_t(choices.start) * columns + first;
+store_sums<ROWS, T>(sums, choices.rows, lane, out, columns);

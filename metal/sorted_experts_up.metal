@@ -20,11 +20,13 @@ const int first = thread_position_in_grid.x / LANES * TILE;
 const Choices choices = choices_of<true>(tiles, threadgroup_position_in_grid.y);
 if (choices.rows == 0 || first >= columns) return;
 
-const size_t offset = (size_t(metal::max(choices.expert, 0)) * HIDDEN + first_column + first) * DIMS;
+const size_t offset = size_t(metal::max(choices.expert, 0)) * HIDDEN * DIMS;
 const Gathered<decltype(sources + 0)> starts = {sources + choices.start};
 DotTile<float> sums[2 * ROWS / TILE];
 gemm<DIMS, ROWS, T>(
-    GATE.skip(offset), UP.skip(offset), x, starts, choices.expert < 0 ? 0 : choices.rows, lane, sums);
+    weight_rows<DIMS>(GATE.skip(offset), first_column + first, HIDDEN, lane),
+    weight_rows<DIMS>(UP.skip(offset), first_column + first, HIDDEN, lane),
+    x, starts, choices.expert < 0 ? 0 : choices.rows, lane, sums);
 
 device T* out = hidden + size_t(choices.start) * columns + first;
 UNROLL for (int n = 0; n < ROWS / TILE * 8; n++) {

@@ -1,14 +1,15 @@
 """Several linear layers on one input."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.project_float32 import project_float32
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher, Race
+from mlx_hyds.ops.runtime.layer_table import LayerTable, fits_one_launch
 from mlx_hyds.ops.runtime.linears import (
     MATVEC_VARIANTS,
     MAX_OUTS,
@@ -24,10 +25,6 @@ from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 # With fewer outputs than this, as in a router, a simdgroup takes just one: that fills the GPU.
 FEW_OUTPUTS = 1024
-# MLX has to copy narrow weights to multiply them in float32. Up to this many rows it is cheaper to
-# read them once for every tile.
-MAX_FLOAT32_ROWS = 32
-MAX_LAYERS = 7  # any more could pass Metal's limit of 31 buffers
 
 
 class Float32:
@@ -44,10 +41,10 @@ def project(
     """`linear(norm(x))` for each of `linears`. x is [B, L, D]."""
     if norm is not None:
         x = norm(x).astype(x.dtype)
+    groups = [linear.linears for linear in linears if isinstance(linear, Float32)]
+    wide = iter(project_float32(x, *groups) if groups else ())
     return [
-        mx.concatenate([part(x.astype(mx.float32)) for part in linear.linears], axis=-1)
-        if isinstance(linear, Float32)
-        else linear(x).astype(x.dtype)
+        next(wide) if isinstance(linear, Float32) else linear(x).astype(x.dtype)
         for linear in linears
     ]
 
@@ -59,8 +56,7 @@ class Project(Launcher):
         x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
     ) -> tuple | None:
         shape = x.shape
-        rows = shape[0] * shape[1]
-        if rows > MAX_ROWS and (rows > MAX_FLOAT32_ROWS or Float32 not in map(type, linears)):
+        if shape[0] * shape[1] > MAX_ROWS:
             return None
         results: list = []  # a layout for each plain linear, and a tuple of them for each Float32
         count = 0
@@ -72,7 +68,7 @@ class Project(Launcher):
             else:
                 results.append(layout_of(linear))
                 count += 1
-        if None in results or count > MAX_LAYERS:
+        if None in results or not fits_one_launch(count, len(results)):
             return None
         return shape, x.dtype, norm and (norm.eps, norm["weight"].dtype), *results
 
@@ -95,36 +91,24 @@ class Project(Launcher):
     ) -> None:
         batch, length, self.width = shape
         self.dtype, self.norm, self.results = dtype, norm, results
-        joined = [result if isinstance(result, tuple) else (result,) for result in results]
-        self.layouts = [layout for layouts in joined for layout in layouts]
-        self.shapes = [(batch, length, sum(part.outputs for part in parts)) for parts in joined]
+        self.table = LayerTable([r if isinstance(r, tuple) else (r,) for r in results])
+        self.shapes = [(batch, length, width) for width in self.table.widths]
         self.dtypes = [mx.float32 if isinstance(result, tuple) else dtype for result in results]
+        self.tokens = scalar(batch * length)
 
-        inputs = ["x", "sizes", *(["gains"] if norm else [])]
-        sizes = [batch * length]
-        layers: list[str] = []
-        for result, layouts in enumerate(joined):
-            columns = [0, *accumulate(layout.outputs for layout in layouts)]
-            for layout, column in zip(layouts, columns, strict=False):
-                name = f"w{len(layers)}"
-                inputs += layout.format.inputs(name)
-                sizes += [layout.outputs, column, columns[-1]]
-                layers.append(f"LAYER({len(layers)}, {layout.format.reader(name)}, out{result})")
-        self.sizes = mx.array(sizes)
-
-        rows, counts = batch * length, [layout.outputs for layout in self.layouts]
+        rows, counts = batch * length, [layout.outputs for layout in self.table.layouts]
         if sum(counts) < FEW_OUTPUTS or min(counts) < MAX_OUTS:
             outs, staged = 1, False
         self.tile, sharers = tile_for(rows), sharers_for(rows, norm is not None) if staged else 0
         simdgroups = sharers or SIMDGROUPS
-        owners = sum(ceil_div(count, outs * simdgroups) for count in counts)
+        owners = self.table.threadgroups(outs * simdgroups)
         self.groups, self.threads = (ceil_div(rows, self.tile), owners, 1), simdgroups * LANES
         eps, gain = norm or (0.0, dtype)
         self.kernel = Kernel(
             "project",
-            inputs,
-            [f"out{result}" for result in range(len(results))],
-            {"LAYERS": " ".join(layers), "NORMED": int(norm is not None)},
+            ["x", "tokens", *self.table.inputs, *(["gains"] if norm else [])],
+            self.table.outputs,
+            {"LAYERS": self.table.macro, "NORMED": int(norm is not None)},
             T=dtype,
             Gain=gain,
             WIDTH=self.width,
@@ -138,11 +122,12 @@ class Project(Launcher):
     def __call__(
         self, x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
     ) -> list[mx.array]:
-        inputs = [x, self.sizes] if norm is None else [x, self.sizes, norm["weight"]]
-        layouts = iter(self.layouts)
+        parts: list[nn.Module] = []
         for linear in linears:
-            for part in linear.linears if type(linear) is Float32 else (linear,):
-                inputs += next(layouts).arrays(part)
+            parts += linear.linears if type(linear) is Float32 else (linear,)
+        inputs = [x, self.tokens, *self.table.arrays(parts)]
+        if norm is not None:
+            inputs.append(norm["weight"])
         return self.kernel(inputs, self.shapes, self.dtypes, self.groups, self.threads)
 
     def samples(self, draw: Draw) -> Iterator[Sample]:

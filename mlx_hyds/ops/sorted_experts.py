@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
-from mlx_hyds.ops.runtime.linears import MlpLayout, mlp_layout_of
+from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.sorting import SortChoices
 from mlx_hyds.ops.runtime.tensor_units import tile_variants
@@ -59,7 +59,7 @@ class SortedExperts(Launcher):
         routed: nn.Module,
         shared: mx.array | None,
     ) -> tuple | None:
-        if (layout := mlp_layout_of(routed)) is None or not 0 < x.size < 2**32:
+        if len(x) <= MAX_ROWS or x.size >= 2**32 or (layout := mlp_layout_of(routed)) is None:
             return None
         long = experts.size >= LONG_ROWS_PER_EXPERT * layout.gate.shape[0]
         return x.dtype, experts.shape[1], layout, long
@@ -128,7 +128,7 @@ class SortedExperts(Launcher):
     def samples(self, draw: Draw) -> Iterator[Sample]:
         # Real experts are large, so there are three. The last overflows a tile by 3 rows.
         ids = [2] * (self.rows + 3) + [0] * 9 + [1]
-        ids += [-1] * (self.top_k - len(ids) % self.top_k)
+        ids += [-1] * (self.top_k * max(len(ids) // self.top_k + 1, MAX_ROWS + 1) - len(ids))
         experts = mx.array(draw.host.permutation(ids).tolist()).reshape(-1, self.top_k)
         x = draw.normal([len(experts), self.dims], self.dtype, min(self.layout.limit, 10))
         yield Sample(x, experts, draw.normal(experts.shape), self.layout.sample(draw, 3), None)

@@ -7,10 +7,16 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from devtools.metalsim import simulate
 from mlx_hyds.ops.project import Float32, project
+from mlx_hyds.ops.project_float32 import project_float32
 from mlx_hyds.ops.runtime.linears import SampleLinear
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
-from tests.ops.compare import assert_matches_definition, assert_variants_match_definition, formats
+from tests.ops.compare import (
+    assert_close,
+    assert_matches_definition,
+    assert_variants_match_definition,
+    formats,
+)
 from tests.ops.layers import DTYPES, MXFP8, REAL, assert_rows_stand_alone
 
 
@@ -112,9 +118,15 @@ def test_prefill_is_left_to_mlx(metal):
     assert not metal.launches
 
 
-def test_a_large_batch_still_casts_no_weight_to_float32(metal):
-    draw = Draw()
-    head = Float32(SampleLinear(draw, (37, 96), Format("dense", mx.bfloat16)))
-    x = draw.normal([19, 1, 96], mx.bfloat16)
-    assert_matches_definition(project, x, head)
-    assert_rows_stand_alone(lambda x: project(x, head), x)
+@pytest.mark.parametrize(
+    "form", [Format("dense", mx.bfloat16), Format("affine", mx.bfloat16, 6, 32)]
+)
+def test_a_turn_casts_no_weight_to_float32_and_loses_no_precision(metal, form):
+    draw, width = Draw(), 352  # some simdgroups take two steps, and the last is ragged
+    a, b, c = (SampleLinear(draw, (outputs, width), form) for outputs in (37, 64, 5))
+    x = draw.normal([3, 15, width], mx.bfloat16)
+    wide, narrow, last = project(x, Float32(a, b), b, Float32(c))
+    assert metal.launches == {"project_float32": 1}
+    assert narrow.dtype == mx.bfloat16
+    for result in assert_variants_match_definition(project_float32, x, (a, b), (c,)).values():
+        assert_close(result, [wide, last])

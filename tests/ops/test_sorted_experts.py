@@ -19,9 +19,9 @@ from tests.ops.layers import MXFP4, MXFP8, feed_forward
 
 
 def ragged(draw, counts, top_k):
-    """Choices in which expert e has counts[e] rows, and a few are skipped."""
+    """Choices in which expert e has counts[e] rows, and the others are skipped."""
     ids = np.repeat(np.arange(len(counts)), counts).tolist()
-    ids += [-1] * (2 * top_k - len(ids) % top_k)
+    ids += [-1] * (top_k * max(len(ids) // top_k + 2, 17) - len(ids))
     experts = mx.array(draw.host.permutation(ids).tolist()).reshape(-1, top_k)
     return experts, draw.normal(experts.shape)
 
