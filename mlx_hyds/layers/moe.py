@@ -14,6 +14,8 @@ from mlx_hyds.ops.swiglu import swiglu
 
 
 class MLP(nn.Module):
+    """A SwiGLU feed-forward layer: a dense layer's, or the shared expert."""
+
     def __init__(self, dims: int, hidden: int, limit: float = math.inf) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(dims, hidden, bias=False)
@@ -27,6 +29,8 @@ class MLP(nn.Module):
 
 
 class ExpertLinear(SwitchLinear):
+    """A stack of linear layers, one for each expert, that also runs in 16 bits on the CPU."""
+
     is_product = True
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
@@ -59,7 +63,10 @@ class Experts(nn.Module):
 
 
 class Router(nn.Module):
-    """Not an `nn.Linear`, so that no tool quantizes it or wraps it in an adapter."""
+    """Chooses each token's experts: by score, or in a hash layer by its id.
+
+    It is not an `nn.Linear`, so that no tool quantizes it or wraps it in an adapter.
+    """
 
     is_product = True
 
@@ -76,13 +83,16 @@ class Router(nn.Module):
         return x @ self.weight.T
 
     def choose(self, x: mx.array, step: Step) -> tuple[mx.array, mx.array]:
+        """Each token's experts and their weights, both [B, L, k], for x [B, L, D]."""
         (logits,) = project(x, Float32(self))
         if "tid2eid" in self:
-            return route(logits, self.rule, fixed=self.tid2eid[step.token_ids])
-        return route(logits, self.rule, bias=self.e_score_correction_bias)
+            return route(logits, self.rule, fixed=self.tid2eid[step.token_ids], live=step.live)
+        return route(logits, self.rule, bias=self.e_score_correction_bias, live=step.live)
 
 
 class MoE(nn.Module):
+    """The routed experts that the router chooses, plus the shared one."""
+
     def __init__(self, gate: Router, routed: Experts, shared: MLP) -> None:
         super().__init__()
         self.gate = gate
