@@ -34,7 +34,7 @@ def _arithmetic() -> Rows:
         return max(ours(name, rows) for name in ("affine 4", "affine 5", "mxfp8"))
 
     over_mlx = {
-        name: ours(name, 1) / matvecs.of_mlx(form).loop.operations
+        name: matvecs.of_project(form, 1).loop.operations / matvecs.of_mlx(form).loop.operations
         for name, form in matvecs.FORMATS.items()
         if form.bits
     }
@@ -42,7 +42,7 @@ def _arithmetic() -> Rows:
     return [
         bar("Operations a weight with a norm, 4 rows: most of 4-bit, 5-bit and mxfp8", worst(4), 8),
         bar("The same, 6 rows", worst(6), 10.5),
-        bar(f"The same, 1 row, over MLX's: most of all formats ({name})", over_mlx[name], 1),
+        bar(f"1 row and no norm, over MLX's: most of all formats ({name})", over_mlx[name], 1),
     ]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.workload import Keys, Matrices, Workload, keys_seen
@@ -24,7 +25,6 @@ SINKHORN_SECONDS = 5e-6  # what ds4's 39 µs a layer leave for each, after launc
 # An estimate, for each token, layer and hidden channel: norms, streams, and rows sorted by expert.
 ELEMENTWISE_BYTES = 370
 
-MAX_MATVEC_ROWS = 8
 MATMUL_TILE = 32
 SORTED_FROM_ROWS = 4  # for each expert; with fewer, MLX does not share its weights between them
 KEY_BYTES = 2  # of one channel
@@ -78,25 +78,12 @@ class Passes:
 
     def products(self, matrices: Iterable[Matrices], rows: int) -> Costs:
         """Multiplying `rows` consecutive tokens by `matrices`."""
-        config, costs = self.workload.config, Costs()
+        costs = Costs()
         for part in matrices:
-            if part.routed:
-                copies, share = self.workload.distinct_experts(rows), self.profile.expert_share
-                choices = rows * config.num_experts_per_tok
-                each = choices / copies
-                padded = each + self.profile.expert_padding[self.chip.tensor_units]
-                matvec = (
-                    rows <= MAX_MATVEC_ROWS or choices < SORTED_FROM_ROWS * config.n_routed_experts
-                )
-                if matvec and rows > MAX_MATVEC_ROWS:  # each tile of rows reads its own experts
-                    copies = (
-                        self.workload.distinct_experts(MAX_MATVEC_ROWS) * rows / MAX_MATVEC_ROWS
-                    )
-                    each = choices / copies
-            else:
-                copies, share, each, matvec = 1, MATVEC_SHARE, rows, rows <= MAX_MATVEC_ROWS
-                padded = -(-rows // MATMUL_TILE) * MATMUL_TILE
-            arithmetic = self._matvec(part, each) if matvec else self._matmul(part, padded)
+            copies, arithmetic = (
+                self._experts(part, rows) if part.routed else self._dense(part, rows)
+            )
+            share = self.profile.expert_share if part.routed else MATVEC_SHARE
             nbytes = copies * part.nbytes
             memory = nbytes / (share * self.chip.bandwidth)
             costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
@@ -105,7 +92,7 @@ class Passes:
     def attention(self, keys: Keys, rows: int) -> Costs:
         """Scoring, choosing and attending, for `rows` queries that each see `keys`."""
         config, chip, profile, costs = self.workload.config, self.chip, self.profile, Costs()
-        decoding = rows <= MAX_MATVEC_ROWS
+        decoding = rows <= MAX_DECODE_QUERIES
 
         def add(name: str, channels: int, flops: float, share: float, loads: float) -> None:
             tensor = chip.tensor_units and profile.attends_on_tensor_units and not decoding
@@ -129,6 +116,27 @@ class Passes:
         if isinstance(self.workload.config, DeepseekV4Config):
             costs.add("hyper_collapse", 2 * layers * SINKHORN_SECONDS)
         return costs
+
+    def _dense(self, part: Matrices, rows: int) -> tuple[float, float]:
+        """How many times the matrices are read, and the seconds of arithmetic each time."""
+        if rows <= self.profile.matvec_rows:
+            return 1, self._matvec(part, rows)
+        return 1, self._matmul(part, -(-rows // MATMUL_TILE) * MATMUL_TILE)
+
+    def _experts(self, part: Matrices, rows: int) -> tuple[float, float]:
+        """As `_dense`, for an expert in each layer."""
+        config, profile = self.workload.config, self.profile
+        choices, copies = rows * config.num_experts_per_tok, self.workload.distinct_experts(rows)
+        if profile.matvec_choices is None:
+            matvec = choices < SORTED_FROM_ROWS * config.n_routed_experts
+            if matvec and rows > (tile := profile.matvec_rows):
+                copies = self.workload.distinct_experts(tile) * rows / tile
+        else:
+            matvec = choices + rows <= profile.matvec_choices
+        if matvec or rows <= profile.matvec_rows:
+            return copies, self._matvec(part, choices / copies)
+        padding = profile.expert_padding[self.chip.tensor_units]
+        return copies, self._matmul(part, choices / copies + padding)
 
     def _matvec(self, part: Matrices, rows: float) -> float:
         per_weight, per_output = self.profile.operations(part.format, rows, part.routed)

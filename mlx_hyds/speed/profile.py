@@ -10,6 +10,8 @@ import numpy as np
 
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import Config
+from mlx_hyds.ops.experts import MAX_CHOICES
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
 COUNTED = Path(__file__).with_name("counted.json")  # by `python -m benchmarks.performance`
 
@@ -31,13 +33,19 @@ class Profile:
     top_k_seconds: float = 20e-6  # an estimate: one threadgroup, and over a dozen barriers
     expert_share: float = 585 / 692  # of the bandwidth (ds4's speed-bench)
 
+    matvec_rows: int = 8  # more take a matrix product
+    # How many choices of experts, shared ones included, its matvecs can group by expert. With None,
+    # only each `matvec_rows` rows share theirs, until there are enough for MLX's sorted matmul.
+    matvec_choices: int | None = None
+
     # Shares of the peak FLOPS without tensor units. oMLX's kernels reach 0.25 to 0.42, and 0.66.
     attention_share: float = 0.35
     indexer_share: float = 0.53
     attends_on_tensor_units: bool = False
     chunk: int = 2048  # tokens of a prompt
     # Rows that a prefill wastes on each expert, without and with tensor units. MLX's sorted matmul
-    # reaches 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX).
+    # reaches 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX). Our own
+    # kernels waste fewer, but nobody has timed them, so they get no credit for it.
     expert_padding: tuple[float, float] = (19, 58)
 
     # A round of drafts.
@@ -56,7 +64,13 @@ def our_profile(config: Config) -> Profile:
     """The engine and the kernels of this package, on a Mac with memory to spare."""
     counts = counted()["models"][config.model_type]
     return Profile(
-        _our_operations, **counts, attends_on_tensor_units=True, chunk=8192, shares_noise=True
+        _our_operations,
+        **counts,
+        matvec_rows=MAX_ROWS,
+        matvec_choices=MAX_CHOICES,
+        attends_on_tensor_units=True,
+        chunk=8192,
+        shares_noise=True,
     )
 
 
