@@ -1,7 +1,7 @@
 """Runs a network's drafter as cheaply as it can: from a trace, and with a low-bit head."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class _DraftWeights(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         assert network.drafter is not None
-        self.network = weakref.ref(network)
+        self.network: Callable[[], Any] = weakref.ref(network)
         self.layers, self.embed_tokens = network.drafter.layers, network.model.embed_tokens
         if "lm_head" in network:
             self.head = _low_bit_copy(network.lm_head) or network.lm_head

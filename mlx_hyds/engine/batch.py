@@ -60,6 +60,9 @@ class Batch:
 
     def advance(self) -> None:
         """Runs a step or, if the batch is one generation and drafts pay, a round."""
+        if self._unread is not None and all(each.remaining == 1 for each in self.generations):
+            self.flush()  # the step in flight is the last
+            return
         # A drafter starts from the features that a pass has left it.
         drafting = len(self.generations) == 1 and self._passes and self.model.draft_depth != 0
         self._passes += 1

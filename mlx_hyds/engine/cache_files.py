@@ -74,7 +74,7 @@ def _checksum(cache: HydsCache) -> str:
     digest = hashlib.sha256(header.encode())
     for array in arrays:
         digest.update(f"{array.shape} {array.dtype}".encode())
-        digest.update(raw_bytes(mx.contiguous(array)))
+        digest.update(raw_bytes(mx.contiguous(array)).data)
     return digest.hexdigest()
 
 

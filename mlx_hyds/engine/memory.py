@@ -30,9 +30,9 @@ class MemoryBudget:
         """Shares out what is free. Call it once the weights are loaded."""
         config, held = network.config, mx.get_active_memory()
         # A pipeline's drafter is on one stage only.
-        kinds = sorted(architecture_of(config).drafters)
-        kind = ranks.all_min(kinds.index(network.drafter_kind) if network.drafter else len(kinds))
-        drafter = [*kinds, None][kind] if network.draft_depth != 0 else None
+        kinds = [*architecture_of(config).drafters, None]
+        drafter = kinds[ranks.all_min(kinds.index(network.drafter_kind))]
+        drafter = drafter if network.draft_depth != 0 else None
         size = budget.CacheSize(config, network.model.norm.weight.dtype, packing, drafter)
         free = max(budget.usable_bytes() - held, 0)
         for_caches = ranks.all_min(free - min(budget.scratch_bytes(config), free // 2))

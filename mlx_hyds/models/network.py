@@ -118,7 +118,10 @@ class Network(nn.Module):
         """Logits for a step. `watch` sees each block's output, unless the step is replayed."""
         choice = None if self.training or embeddings is not None else kernel_choice()
         if choice is not None and self.replays is not None and step.replayable:
-            setting, live = (choice, self.draft_depth != 0), [step.live] * (step.live is not None)
+            setting, live = (
+                (choice, self.draft_depth != 0),
+                () if step.live is None else (step.live,),
+            )
             return self.replays(self, _replayed_pass, step, setting, *live)
         return self._pass(step, embeddings, watch)
 

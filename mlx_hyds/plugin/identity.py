@@ -45,11 +45,11 @@ class Identity:
                     middle = tensor.offset + (tensor.nbytes - size) // 2
                     samples[name] = _digest(tensor.shape, files.read(file, middle, size))
         self._checkpoint = _digest(sorted(samples.items()))
-        self._known = {id(x): (weakref.ref(x), None) for _, x in tree_flatten(model.parameters())}
+        self._known = {id(x): (weakref.ref(x), None) for x in _parameters(model).values()}
 
     def of(self, model: nn.Module, layers: range) -> str:
         """The identity of a model that runs these `layers`. It takes a walk over the parameters."""
-        parameters = dict(tree_flatten(model.parameters()))
+        parameters = _parameters(model)
         known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
         new = {id(x): x for x in parameters.values() if id(x) not in known}
         samples = {key: _sample(x) for key, x in new.items()}
@@ -74,6 +74,10 @@ def version_1_identity(model: nn.Module, layers: range) -> str:
     digest = hashlib.sha256(bytes(memoryview(norm.astype(mx.float32)))).hexdigest()[:12]
     dtype = str(norm.dtype).rpartition(".")[2]
     return f"{model.config.model_type}, layers {layers[0]} to {layers[-1]}, {dtype}, {digest}"
+
+
+def _parameters(model: nn.Module) -> dict[str, mx.array]:
+    return dict(tree_flatten(model.parameters()))
 
 
 def _sample(array: mx.array) -> mx.array:
