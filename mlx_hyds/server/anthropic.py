@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from mlx_hyds.chat.messages import Message
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import anthropic_error
-from mlx_hyds.server.job import Chat, Job, ResponseFormat, Thinking, Tool, ToolChoice
+from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
 from mlx_hyds.server.reply import Block, Closed, Delta, Opened, Reply
 from mlx_hyds.server.wire import (
     Body,
@@ -104,8 +104,7 @@ class ToolDefinition(Fields):
                 f"the tool {self.name:.80} has no input_schema: "
                 "this server has none of Anthropic's built-in tools"
             )
-        function = {"name": self.name, "description": self.description}
-        return Tool({**function, "parameters": self.input_schema}, self.strict)
+        return make_tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class Choice(Fields):
@@ -160,7 +159,7 @@ class MessagesBody(Body):
             [definition.tool() for definition in self.tools],
             self.tool_choice.tool_choice(),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
-            response_format=ResponseFormat(config.format.schema_) if config.format else None,
+            response_format=(config.format.schema_ or ANY_OBJECT) if config.format else None,
             thinking=Thinking(enabled, config.effort, otherwise="none"),
             continue_final=last["role"] == "assistant" and "tool_calls" not in last,
         )

@@ -1,6 +1,6 @@
 """A request in no API's terms. Each wire format makes these, and `Service` runs them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,20 +8,18 @@ from mlx_hyds.chat.messages import Message, effort_level
 from mlx_hyds.engine.options import Penalties
 from mlx_hyds.errors import InputError
 
+Tool = dict[str, Any]  # `name`, `description` and `parameters`, and `strict` if it is
+ANY_OBJECT = {"type": "json_object"}  # a response format without a schema
 
-class Tool(NamedTuple):
-    function: dict[str, Any]  # `name`, `description` and `parameters`, as the model is shown them
-    strict: bool = False
+
+def make_tool(name: str, description: str, parameters: dict[str, Any], strict: bool) -> Tool:
+    tool = {"name": name, "description": description, "parameters": parameters}
+    return {**tool, "strict": True} if strict else tool
 
 
 class ToolChoice(NamedTuple):
     mode: Literal["auto", "none", "required"] = "auto"
-    names: Collection[str] | None = None  # the tools to choose among; None for all
-
-
-class ResponseFormat(NamedTuple):
-    schema: dict[str, Any] | None = None  # None for any JSON object
-    strict: bool = False
+    names: Sequence[str] | None = None  # the tools to choose among; None for all
 
 
 class Thinking(NamedTuple):
@@ -45,22 +43,22 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     parallel_calls: bool = True
-    response_format: ResponseFormat | None = None
+    response_format: dict[str, Any] | None = None  # a JSON schema, or `ANY_OBJECT`
     thinking: Thinking = field(default_factory=Thinking)
     continue_final: bool = False  # the reply goes on from the last message
     template_options: dict[str, Any] = field(default_factory=dict)
 
-    def offered_tools(self) -> list[Tool]:
-        """The tools that the choice leaves to the model."""
+    def offered_tools(self) -> tuple[list[Tool], str | None]:
+        """The tools to show the model, and the one that it must call: "" for any, None for none."""
         mode, names = self.tool_choice
-        if mode == "none":
-            return []
-        tools = [tool for tool in self.tools if names is None or tool.function["name"] in names]
-        if len({tool.function["name"] for tool in tools}) < len(set(names or ())):
+        if not set(names or ()) <= {tool["name"] for tool in self.tools}:
             raise InputError("tool_choice names a tool that is not in tools")
+        if mode == "required" and names and len(names) == 1:
+            return list(self.tools), names[0]  # showing them all keeps the prefix cache
+        tools = [tool for tool in self.tools if names is None or tool["name"] in names]
         if mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
-        return tools
+        return [] if mode == "none" else tools, "" if mode == "required" else None
 
 
 Input = Chat | str | list[int]  # text and token ids are taken as they are

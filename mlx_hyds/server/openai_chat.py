@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from mlx_hyds.chat.messages import function_of
 from mlx_hyds.errors import InputError
-from mlx_hyds.server.job import Chat, Job, ResponseFormat, Thinking, Tool, ToolChoice
+from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, ToolChoice
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.openai_completions import (
     CompletionBody,
@@ -35,7 +35,6 @@ def _checked_function(tool: Any) -> Any:
 
 class Schema(Fields):
     schema_: JsonObject | None = Field(default=None, alias="schema")
-    strict: bool = False
 
 
 class Format(Fields):
@@ -73,12 +72,11 @@ class ChatBody(CompletionBody):
     continue_final_message: bool = False
 
     def jobs(self) -> list[Job]:
-        named = isinstance(self.tool_choice, dict) and "function" in self.tool_choice
         chat = Chat(
             self.messages,
-            [Tool(function, function.get("strict") is True) for function in self.tools],
+            self.tools,
             self._tool_choice(),
-            parallel_calls=self.parallel_tool_calls and not named,
+            parallel_calls=self.parallel_tool_calls,
             response_format=self._response_format(),
             thinking=self._thinking(),
             continue_final=self.continue_final_message,
@@ -102,11 +100,10 @@ class ChatBody(CompletionBody):
                 return ToolChoice(mode, [function_of(tool)["name"] for tool in tools])
         raise InputError("tool_choice must be auto, none, required, a function or allowed_tools")
 
-    def _response_format(self) -> ResponseFormat | None:
+    def _response_format(self) -> Json | None:
         if self.response_format is None or self.response_format.type == "text":
             return None
-        wanted = self.response_format.json_schema
-        return ResponseFormat(wanted.schema_, wanted.strict)
+        return self.response_format.json_schema.schema_ or ANY_OBJECT
 
 
 class ChatWriter(CompletionWriter[ChatBody]):

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 from mlx_hyds.chat.messages import Message, function_of, to_json
 from mlx_hyds.errors import ContextOverflow, InputError
 from mlx_hyds.server.errors import openai_error
-from mlx_hyds.server.job import Chat, Job, ResponseFormat, Thinking, Tool, ToolChoice
+from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
 from mlx_hyds.server.reply import Block, Closed, Delta, Opened, Reply
 from mlx_hyds.server.wire import (
     Body,
@@ -79,8 +79,7 @@ class Declared(NamedTuple):
                 "required": [FREE_TEXT],
             }
         name = _shown_name(self.name, self.namespace)
-        function = {"name": name, "description": definition.description, "parameters": parameters}
-        return Tool(function, definition.strict)
+        return make_tool(name, definition.description, parameters, definition.strict)
 
 
 def _declared(definitions: Sequence[ToolDefinition]) -> dict[str, Declared]:
@@ -136,7 +135,7 @@ class Item(Fields):
                 yield self._result([part.part() for part in self.output])
             case "tool_search_output":
                 found = _declared(self.tools).values()
-                yield self._result("\n".join(to_json(one.tool().function) for one in found))
+                yield self._result("\n".join(to_json(one.tool()) for one in found))
             case "additional_tools":
                 pass
             case "item_reference":
@@ -159,7 +158,6 @@ def _as_items(items: Any) -> Any:
 class Format(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: JsonObject | None = Field(default=None, alias="schema")
-    strict: bool = False
 
 
 class Text(Fields):
@@ -204,7 +202,7 @@ class ResponsesBody(Body):
             [declared.tool() for declared in self.declared("additional_tools").values()],
             self._tool_choice(),
             self.parallel_tool_calls,
-            None if wanted.type == "text" else ResponseFormat(wanted.schema_, wanted.strict),
+            None if wanted.type == "text" else wanted.schema_ or ANY_OBJECT,
             Thinking(effort=self.reasoning.effort),
         )
         return [Job(chat, self.sampling(), max_tokens=self.max_output_tokens)]

@@ -10,7 +10,7 @@ from mlx_hyds.chat.prompt import Prompt, chat_prompt, text_prompt
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Request
 from mlx_hyds.engine.options import Sampling
-from mlx_hyds.errors import ContextOverflow, InputError
+from mlx_hyds.errors import ContextOverflow
 from mlx_hyds.server.job import Chat, Job
 from mlx_hyds.server.logprobs import Scorer
 from mlx_hyds.server.reply import Reply
@@ -68,6 +68,7 @@ class Service:
             max_tokens=self.max_tokens if job.max_tokens is None else job.max_tokens,
             seed=job.seed,
             top_logprobs=job.top_logprobs,
+            grammar=prompt.grammar,
             score_prompt=job.echo and job.top_logprobs is not None,
         )
 
@@ -81,28 +82,18 @@ class Service:
                 return Prompt(tokens)
 
     def _chat_prompt(self, chat: Chat) -> Prompt:
-        """Every API's response format, strict tools and tool choice take effect here.
-
-        Decoding is not constrained: a format is asked for in the prompt, and a call is forced by
-        beginning it there.
-        """
-        tools, shape, forced_call = chat.offered_tools(), None, None
-        if chat.response_format is not None:
-            if chat.response_format.strict:
-                raise InputError(
-                    "a response format is asked of the model, not enforced: drop strict"
-                )
-            shape = chat.response_format.schema or {"type": "json_object"}
-        if chat.tool_choice.mode == "required":
-            forced_call = tools[0].function["name"] if len(tools) == 1 else ""
+        """Every API's response format, strict tools and tool choice become a grammar here."""
+        tools, forced_call = chat.offered_tools()
         return chat_prompt(
             self.engine.tokenizer,
             chat.messages,
             limit=self.context,
-            tools=[{"type": "function", "function": tool.function} for tool in tools] or None,
+            tools=[{"type": "function", "function": tool} for tool in tools] or None,
             effort=chat.thinking.level(self.effort),
-            response_format=shape,
+            response_format=chat.response_format,
             continue_final=chat.continue_final,
             forced_call=forced_call,
+            single_call=not chat.parallel_calls,
+            constrain=True,
             options=chat.template_options,
         )

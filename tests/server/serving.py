@@ -9,6 +9,7 @@ from unittest import mock
 
 import httpx2
 import openai
+from pydantic import BaseModel
 
 from mlx_hyds import cli
 from mlx_hyds.chat import dsml
@@ -26,6 +27,12 @@ def client_for(url, api_key="none"):
         timeout=PATIENCE,
         http_client=openai.DefaultHttpxClient(**DIRECT),
     )
+
+
+class Verdict(BaseModel):
+    """A shape that the samples have never seen."""
+
+    ok: bool
 
 
 class Served:

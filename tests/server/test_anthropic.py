@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from mlx_hyds.tools.demo import WEATHER_TOOL
 from tests.server.scripted import CACHED
-from tests.server.serving import DIRECT, call_markup, serving, user
+from tests.server.serving import DIRECT, Verdict, call_markup, serving, user
 
 PATH = "/v1/messages"
 SCHEMA = WEATHER_TOOL["function"]["parameters"]
@@ -151,12 +151,13 @@ def test_thinking_is_off_unless_the_request_or_the_server_asks(served):
         assert not thinks(eager, thinking={"type": "disabled"})
 
 
-def test_a_named_tool_is_called(served):
-    served.engine.say(PARIS.partition("get_weather")[2], PARIS)
+def test_a_named_tool_is_called_once(served):
+    served.engine.say(PARIS, PARIS)
     choice = {"type": "tool", "name": "get_weather", "disable_parallel_tool_use": True}
     assert contents(ask(served, tools=TOOLS, tool_choice=choice)) == [
         ("tool_use", {"city": "Paris"})
     ]
+    assert "get_weather" in served.engine.request.grammar
 
 
 @both_ways
@@ -194,3 +195,9 @@ def test_a_tool_round_with_a_sample(sample, stream):
     usage = first.usage
     before = usage.input_tokens + usage.cache_read_input_tokens + usage.output_tokens
     assert second.usage.cache_read_input_tokens >= before - 1
+
+
+def test_a_sample_answers_in_the_shape_that_is_asked(sample):
+    options = {"model": "any", "max_tokens": 300, "extra_body": {"temperature": 0}}
+    reply = client_for(sample).messages.parse(messages=user("Hi"), output_format=Verdict, **options)
+    assert isinstance(reply.parsed_output, Verdict)

@@ -9,7 +9,7 @@ import pytest
 from devtools.odd_requests import COMPLETION, NUMBERS, places, spoiled
 from devtools.stand_ins import write_babbler
 from mlx_hyds.tools.demo import WEATHER_TOOL
-from tests.server.serving import cached, serving, user
+from tests.server.serving import Verdict, cached, serving, user
 
 WEATHER = {"model": "any", "messages": user("What is the weather in Paris?"), "temperature": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's text completions
@@ -31,6 +31,18 @@ def test_a_forced_call_is_made(sample, choice):
     )
     (call,) = reply.choices[0].message.tool_calls
     assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Paris"}')
+
+
+def test_a_sample_answers_in_the_shape_that_is_asked(sample):
+    client, options = sample.openai, {"model": "any", "temperature": 0}
+    chat = client.chat.completions.parse(
+        messages=user("Hi"), response_format=Verdict, reasoning_effort="none", **options
+    )
+    assert isinstance(chat.choices[0].message.parsed, Verdict)
+    response = client.responses.parse(
+        input="Hi", text_format=Verdict, reasoning={"effort": "none"}, **options
+    )
+    assert isinstance(response.output_parsed, Verdict)
 
 
 def test_a_reply_that_the_client_joins_from_a_stream_can_be_sent_back(sample):

@@ -90,20 +90,20 @@ def test_without_parallel_calls_the_first_ends_the_reply(served, stream):
     assert reply[1:4] == ("", [["get_weather", '{"city": "Paris"}']], "tool_calls")
 
 
-def test_tool_choice_decides_what_the_prompt_offers(served):
-    def offered(choice):
-        ask(served, tools=TOOLS, tool_choice=choice)
-        prompt = served.engine.prompt
-        return [name for name in ("get_weather", "now") if f'"name": "{name}"' in prompt]
+def test_tool_choice_decides_what_the_prompt_and_the_grammar_offer(served):
+    def offered(choice, tools=TOOLS):
+        ask(served, tools=tools, tool_choice=choice)
+        prompt, grammar = served.engine.prompt, served.engine.request.grammar or ""
+        shown = [name for name in both if f'"name": "{name}"' in prompt]
+        return shown, [name for name in both if name in grammar]
 
-    assert offered("auto") == ["get_weather", "now"]
-    assert offered("none") == []
-    assert offered({"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}) == ["now"]
-    assert served.engine.prompt.endswith("<think>")
-    assert offered({"type": "function", "function": {"name": "now"}}) == ["now"]
-    assert served.engine.prompt.endswith('invoke name="now')
-    assert offered("required") == ["get_weather", "now"]
-    assert "tool_calls>" in served.engine.prompt.rpartition("</think>")[2]
+    both = ["get_weather", "now"]
+    assert offered("auto") == (both, [])
+    assert offered("auto", [WEATHER_TOOL, {"name": "now", "strict": True}]) == (both, both)
+    assert offered("none") == ([], [])
+    assert offered({"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}) == (["now"], [])
+    assert offered({"type": "function", "function": {"name": "now"}}) == (both, ["now"])
+    assert offered("required") == (both, both)
 
 
 ON = [
@@ -156,19 +156,13 @@ def test_fields_reach_the_engine(served):
     assert (request.seed, request.max_tokens) == (None, None)
 
 
-def test_a_format_a_picture_and_a_begun_reply_reach_the_prompt(served):
-    schema = {"type": "json_schema", "json_schema": {"schema": {"title": "Shape"}}}
+def test_a_picture_and_a_begun_reply_reach_the_prompt(served):
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}
-    messages = [
-        *user([picture, {"type": "text", "text": "Hi"}]),
-        {"role": "assistant", "content": "{"},
-    ]
-    served.engine.say('"a": 1}')
-    reply = ask(served, messages=messages, response_format=schema, continue_final_message=True)
-    assert reply[:2] == ("", '"a": 1}')
-    assert '{"title": "Shape"}' in served.engine.prompt
+    messages = [*user([picture]), {"role": "assistant", "content": "It is"}]
+    served.engine.say(" 7.")
+    assert ask(served, messages=messages, continue_final_message=True)[:2] == ("", " 7.")
     assert "image left out" in served.engine.prompt
-    assert served.engine.prompt.endswith("</think>{")
+    assert served.engine.prompt.endswith("</think>It is")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +174,10 @@ def test_a_format_a_picture_and_a_begun_reply_reach_the_prompt(served):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"tools": [{"function": {"name": 7}}]}, "tools.0.name"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"strict": True}}}, "strict"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            "compiled",
+        ),
         ({"n": 2}, "n must be 1"),
         ({"stop": [7]}, "stop.0"),
         ({"top_k": True}, "top_k"),

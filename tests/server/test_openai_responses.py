@@ -128,7 +128,7 @@ def test_settings_reach_the_prompt(served):
     prompt = served.engine.prompt
     assert "Be kind." in prompt and '"Shape"' in prompt and prompt.endswith("</think>")
     ask(served, tools=TOOLS, tool_choice={"type": "custom", "name": "patch"})
-    assert served.engine.prompt.endswith('name="patch')
+    assert "patch" in served.engine.request.grammar
 
 
 def test_a_long_prompt_fails_as_codex_expects(served):
