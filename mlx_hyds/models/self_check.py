@@ -33,7 +33,7 @@ AllGather = Callable[[list[int]], list[list[int]]]  # each rank's list, all of o
 
 def keys_of(network: Network) -> list[tuple[Op, Key]]:
     """The kinds of call that its steps make. The steps are only built, so no weight is read."""
-    found = {}
+    found: dict[tuple[Op, Key], None] = {}
     for length, context in STEPS:
         offset = max(min(context, network.config.max_position_embeddings) - length, 0)
         tokens, store = mx.zeros((1, length), mx.uint32), Store(network.config.snapshot_interval)

@@ -19,11 +19,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from mlx_hyds.cache.cache import TOKENS
 from mlx_hyds.cache.positions import Script
 from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 
 Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or tuple of them
@@ -206,9 +207,9 @@ def _check(replay: Callable[[], Any], build: Callable[[], Any]) -> tuple[Any, bo
         _warn(f"a traced step failed the self-check: {error}")
         return build(), False
     built = build()
-    for (_, got), (_, wanted) in zip(tree_flatten(replayed), tree_flatten(built), strict=True):
+    for got, wanted in zip(arrays_in(replayed), arrays_in(built), strict=True):
         if mx.issubdtype(wanted.dtype, mx.floating):  # a near tie may change a token
-            bound = TOLERANCE * mx.where(mx.isfinite(wanted), mx.abs(wanted), 0).max().item()  # type: ignore[operator]
+            bound = TOLERANCE * float(mx.where(mx.isfinite(wanted), mx.abs(wanted), 0).max())
             if not mx.allclose(got, wanted, rtol=0, atol=bound, equal_nan=True):
                 _warn("a traced step failed the self-check: it differs from an untraced one")
                 return built, False

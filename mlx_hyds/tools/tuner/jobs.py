@@ -63,8 +63,8 @@ def find_jobs(network: Network, passes: Sequence[Pass]) -> list[Job]:
                     job = jobs.setdefault(kind, Job(call.op, kind[1], each.rows))
                     if len(job.calls) < len(steps):
                         job.calls.append(Sample(*call.args, **call.kwargs))
-        for kind in counts.keys() & jobs.keys():
-            jobs[kind].counts[each] = counts[kind]
+        for known in counts.keys() & jobs.keys():
+            jobs[known].counts[each] = counts[known]
     return [job for job in jobs.values() if job.counts]
 
 
@@ -72,7 +72,7 @@ def _kind(call: Call) -> tuple[Op, Key, tuple] | None:
     """Equal for the calls of one job. None if no kernel could serve the call."""
     if (key := call.op.key(*call.args, **call.kwargs)) is None:
         return None
-    leaves = (leaf for _, leaf in tree_flatten([call.args, call.kwargs, call.result]))
+    leaves = dict(tree_flatten([call.args, call.kwargs, call.result])).values()
     return call.op, key, tuple(leaf.shape for leaf in leaves if isinstance(leaf, mx.array))
 
 

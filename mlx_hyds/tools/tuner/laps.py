@@ -65,7 +65,7 @@ def _after(results: list[Any], argument: Any) -> Any:
 
     Metal overlaps launches unless one reads what the other writes, which `mx.depends` does not.
     """
-    first = next(leaf for _, leaf in tree_flatten(argument) if isinstance(leaf, mx.array))
+    first = next(x for x in dict(tree_flatten(argument)).values() if isinstance(x, mx.array))
     source = next(iter(arrays_in(results)), first)
     value = source.reshape(-1).view(mx.uint8)[: first.itemsize].view(first.dtype)
     linked = mx.where(True, first, value)
