@@ -1,12 +1,9 @@
 import os
-from functools import lru_cache
 
 import mlx.core as mx
 import pytest
 
 from devtools.metalsim import simulate
-from mlx_hyds import settings
-from mlx_hyds.ops.runtime import dispatch
 from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, override
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
@@ -34,7 +31,6 @@ def kernel_settings_of_its_own():
 def metal(monkeypatch):
     """Run our kernels, simulated unless this is a Mac, and yield the record of their launches."""
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
-    monkeypatch.setattr(dispatch, "_setting", lru_cache(0)(settings.kernel_mode))  # read anew
     with simulate() as record:
         yield record
 

@@ -1,4 +1,5 @@
-"""Traces are evaluated for real: over simulated kernels, or with `traces` over the plain ops."""
+"""With `simulate(traced=True)` or `traces`, MLX really traces. In other simulations a trace's
+function runs each time, on what the trace would be given."""
 
 import copy
 import operator
@@ -69,14 +70,26 @@ class Twins:
 def test_replayed_kernels_give_the_same_bits(monkeypatch, builds, model_type, drafter):
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
     twins = Twins(tiny_model(model_type, drafter=drafter))
-    with simulate(checked=False, traced=True):
+    with simulate(checked=False):
         assert twins.error(110, *[1] * 24, *[4] * 5) == 0
         for cache in twins.caches:
             cache.trim(3)
         assert twins.error(4, 1) == 0
-    assert sum(builds) and builds.count(False) < 2 * 32 - 10  # the other steps were replayed
+    assert sum(builds) > 10
     for name, buffer in twins.caches[1].store.buffers.items():
         assert mx.array_equal(buffer.parts[0], twins.caches[0].store.buffers[name].parts[0])
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
+def test_real_traces_over_kernels_give_the_same_bits(monkeypatch, builds, model_type):
+    """This pair is the default on a Mac. The last steps have other positions than the traced."""
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
+    layers = {"compress_ratios": [4]} if model_type == "deepseek_v4" else {}
+    twins = Twins(tiny_model(model_type, num_hidden_layers=1, **layers))
+    with simulate(checked=False, traced=True):
+        assert twins.error(40, *[1] * 12, *[4] * 6) == 0
+    assert builds.count(True) == 2 * 2  # each kind is surveyed for its launches, and traced once
+    assert builds.count(False) <= 2 * 19 - 6
 
 
 def test_a_recording_sees_every_step(metal):

@@ -91,11 +91,6 @@ class Op(Generic[P, R]):
         self._chosen: dict[tuple[Key, str], Launcher | None] = {}
         self._warned = False
 
-    def withdraw(self) -> None:
-        """Runs the definition from now on in this process, whatever the verdicts say."""
-        self.key = lambda *args, **kwargs: None
-        _choose_again()
-
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         launcher, mode = None, kernel_mode()
         if mode != "off" and (key := self.key(*args, **kwargs)) is not None:
@@ -205,7 +200,7 @@ class Op(Generic[P, R]):
 class plain:
     """Runs every op by its definition, `when` asked. Kernels have no gradients: training must."""
 
-    def __init__(self, when: bool = True) -> None:
+    def __init__(self, *, when: bool = True) -> None:
         self._when = when
 
     def __enter__(self) -> None:
