@@ -133,7 +133,7 @@ class Attend(Launcher):
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
         reader = "entries" if stored.mode == "dense" else stored.reader("entries")
         self.kernel = Kernel(
-            "attend_decode" if decoding else "attend_prefill",
+            "attend",
             ["q", "rotation", "sinks", *keys],
             ["out"],
             {"TENSOR_UNITS": int(tensor_units), "ENTRIES": reader},

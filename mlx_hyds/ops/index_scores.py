@@ -1,13 +1,14 @@
 """The lightning indexer's score of every key for every query."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.norm_rope import draw_rotation, rotate
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Constant, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_slices
@@ -79,10 +80,10 @@ class IndexScores(Launcher):
     ) -> None:
         self.dtype, self.heads, self.width, self.pairs = dtype, heads, width, pairs
         self.decoding = decoding
-        shape: dict[str, Constant] = {"Value": dtype, "HEADS": heads, "WIDTH": width}
+        shape: dict[str, Any] = {"Value": dtype, "HEADS": heads, "WIDTH": width}
         if not decoding:
             names = ["q", "rotation"], ["out"]
-            self.rope = Kernel("rope", *names, None, **shape, PAIRS=pairs, THREADS=ROPE_THREADS)
+            self.rope = Kernel("rope", *names, **shape, PAIRS=pairs, THREADS=ROPE_THREADS)
         self.kernel = Kernel(
             "index_scores",
             ["q", "rotation", "weights", "keys", "visible", "length", "run"],

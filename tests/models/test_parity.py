@@ -8,7 +8,6 @@ import mlx.core as mx
 import pytest
 import torch
 
-from devtools.metalsim import simulate
 from devtools.tiny import CONFIGS, random_tokens, relative_error, tiny_model
 from mlx_hyds.ops import hyper_connection
 from mlx_hyds.ops.runtime.dispatch import forcing, recording
@@ -90,7 +89,7 @@ def test_bfloat16_on_the_kernels(model_type, metal):
 
 @both_models
 def test_bfloat16_on_tensor_units_with_the_indexer_choosing(model_type, metal):
-    with simulate(checked=False), forcing(tensor_units=True):
+    with forcing(tensor_units=True):
         ours, theirs = bfloat16_errors(model_type, CONFIGS[model_type]["index_topk"])
     assert ours < 1.5 * theirs
     assert metal.launches["index_scores"]

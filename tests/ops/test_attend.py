@@ -40,7 +40,7 @@ def runs(starts, length):
 def test_real_decode_sizes(model, dtype, metal):
     with simulate(checked=False):
         assert_matches_definition(attend, *attend_arguments(REAL[model], dtype, [[9000]]))
-    assert metal.launches == {"attend_decode": 1, "attend_merge": 1}
+    assert metal.launches == {"attend": 1, "attend_merge": 1}
     assert 40 <= metal.log[0].threadgroups <= 150
 
 
@@ -171,7 +171,7 @@ def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
     whole = attend(*args)
     monkeypatch.setattr(slices, "MAX_LAUNCH_FLOPS", 1_300_000)
     assert mx.array_equal(attend(*args), whole)
-    assert metal.launches == {"attend_prefill": 1 + 3}
+    assert metal.launches == {"attend": 1 + 3}
     assert [launch.threadgroups for launch in metal.log] == [38, 14, 14, 10]
 
 

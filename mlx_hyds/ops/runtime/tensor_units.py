@@ -1,7 +1,7 @@
 """Which back ends of metal/tiles.h a launcher offers."""
 
 import re
-from collections.abc import Hashable
+from typing import Any
 
 import mlx.core as mx
 
@@ -11,7 +11,7 @@ TILE = 16  # rows and columns
 FIRST_GENERATION = 17  # of GPUs with tensor units, by MLX's own rule. Older ones emulate them.
 
 
-def tile_variants(dtype: mx.Dtype, **options: Hashable) -> list[Variant]:
+def tile_variants(dtype: mx.Dtype, **options: Any) -> list[Variant]:
     """Variants with `options` for a kernel whose tiles hold `dtype`: tensor units first, if any.
 
     The launcher gets `tensor_units`, and defines the macro TENSOR_UNITS as 0 or 1. Whether this

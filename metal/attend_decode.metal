@@ -1,1 +1,0 @@
-attend.metal
