@@ -104,8 +104,10 @@ class Plan:
 
     @property
     def fixed_bytes(self) -> int:
-        """The memory that no context changes: all weights, and scratch."""
-        return self.total_bytes + budget.scratch_bytes(self.source.config)
+        """The memory that no context changes: all weights, the drafter's head, and scratch."""
+        config = self.source.config
+        head = budget.draft_head_bytes(config, self.sizes)
+        return self.total_bytes + head + budget.scratch_bytes(config)
 
     @property
     def needed_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlx_hyds.checkpoint.formats import Format, Packed
-from mlx_hyds.converter.calibration.search import quantize_weighted
+from mlx_hyds.converter.search import quantize_weighted
 
 
 def quantize(values: mx.array, target: Format, importance: mx.array | None = None) -> Packed:

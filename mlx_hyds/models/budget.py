@@ -13,6 +13,7 @@ from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.mac import MAC_SIZES, Mac
 from mlx_hyds.models import Config
 from mlx_hyds.models.cache_layout import TOKEN_IDS, RingShape, TapeShape
+from mlx_hyds.models.drafter import DRAFT_HEAD
 from mlx_hyds.settings import GIB
 
 SHORT_CONTEXT = 32_768  # the least that a plan leaves room for, unless it is told
@@ -88,6 +89,14 @@ def cache_bytes(
     return cache_size(config, dtype, packing, drafter)(tokens)
 
 
+def draft_head_bytes(config: Config, sizes: Mapping[str, int]) -> int:
+    """The coarse copy of the head that a drafter gets at load, unless the head is that small."""
+    head = "model.embed_tokens." if config.tie_word_embeddings else "lm_head."
+    coarse = DRAFT_HEAD.nbytes((config.vocab_size, config.hidden_size))
+    stored = sum(size for name, size in sizes.items() if name.startswith(head))
+    return coarse if stored > coarse and any(map(in_drafter, sizes)) else 0
+
+
 def least_bytes(config: Config, weight_bytes: int) -> int:
     """What the loader needs to hold all weights. It counts no context, so all of `--fit` passes."""
     return weight_bytes + min(scratch_bytes(config), weight_bytes // 8)
@@ -109,6 +118,7 @@ def streaming_reserve(config: Config, weight_bytes: int, usable: int) -> int:
 def pool_bytes(config: Config, sizes: Mapping[str, int], usable: int) -> int:
     """The memory for streamed experts, given each parameter's bytes. It may be negative."""
     resident = sum(size for name, size in sizes.items() if not is_routed(name))
+    resident += draft_head_bytes(config, sizes)
     return usable - resident - streaming_reserve(config, sum(sizes.values()), usable)
 
 

@@ -141,7 +141,9 @@ def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
     facts, text = report.summary(made, 0, None), report.describe(made, 0, None)
     limit, config = facts["wired_limit_mb"] * 2**20, made.source.config
     cache = budget.cache_bytes(config, facts["context"], drafter=drafter)
-    assert facts["weight_bytes"] + cache + budget.scratch_bytes(config) == facts["needed_bytes"]
+    draft_head = config.vocab_size * config.hidden_size * 4.5 / 8 if drafter else 0
+    besides = draft_head + cache + budget.scratch_bytes(config)
+    assert facts["weight_bytes"] + besides == facts["needed_bytes"]
     assert 0.94 * limit < facts["needed_bytes"] <= 0.95 * limit <= 0.95 * (gib - 8) * GIB
     assert limit == (gib - 8) * GIB or facts["context"] == config.max_position_embeddings
     assert facts["context"] >= context

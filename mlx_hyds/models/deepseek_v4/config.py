@@ -156,17 +156,6 @@ class DeepseekV4Config:
         """The first position that has more keys before it than the indexer may choose."""
         return (self.index_topk + 1) * self.compress_rate_csa - 1
 
-    def cache_bytes(self, tokens: int) -> int:
-        """Of one row in 16-bit precision: entries, index keys, windows and their snapshots."""
-        sparse, heavy = self.layer_types.count(SPARSE), self.layer_types.count(HEAVY)
-        sparse_width = self.head_dim + self.index_head_dim
-        entries = 2 * sparse * sparse_width * (tokens // self.compress_rate_csa)
-        entries += 2 * heavy * self.head_dim * (tokens // self.compress_rate_hca)
-        snapshot = 2 * self.num_hidden_layers * self.sliding_window * self.head_dim
-        snapshot += 16 * sparse * sparse_width * self.compress_rate_csa
-        open_groups = 8 * heavy * self.head_dim * self.compress_rate_hca
-        return entries + open_groups + snapshot * (1 + tokens // self.snapshot_interval)
-
 
 def _with_released_names(raw: Raw) -> Raw:
     rates = config_fields.table("compress_rates", raw.get("compress_rates"))

@@ -134,11 +134,6 @@ class HyV4Config:
         """The first position that has more keys before it than the indexer may choose."""
         return self.index_topk
 
-    def cache_bytes(self, tokens: int) -> int:
-        """Of one row in 16-bit precision: latents and index keys."""
-        latents = self.num_hidden_layers * (self.kv_lora_rank + self.qk_rope_head_dim)
-        return 2 * tokens * (latents + self.indexer_types.count("full") * self.index_head_dim)
-
 
 def _rope(raw: Raw, config: HyV4Config) -> Rope:
     settings = {"rope_theta": raw.get("rope_theta", 10000.0), **config_fields.rope_settings(raw)}

@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOATS, Format
-from mlx_hyds.converter.calibration.search import quantize_weighted, searcher
 from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.search import quantize_weighted, searcher
 
 
 def matrix_and_importance(seed, rows=48, width=384):
