@@ -35,7 +35,8 @@ class MemoryBudget:
         drafter = drafter if network.draft_depth != 0 else None
         size = budget.CacheSize(config, network.model.norm.weight.dtype, packing, drafter)
         free = max(budget.usable_bytes() - held, 0)
-        for_caches = ranks.all_min(free - min(budget.scratch_bytes(config), free // 2))
+        for_caches = free - min(budget.scratch_bytes(config), free // 2)
+        for_caches = ranks.all_min(max(for_caches, size(1)))  # the smallest cache is a few MB
         # A small model on a large Mac has no business filling it with old conversations.
         for_prefixes = ranks.all_min(min(for_caches, max(held, MIN_PREFIX_CACHE_BYTES)))
         return cls(config, size, for_caches, for_prefixes, size.max_tokens(for_caches))
