@@ -61,8 +61,10 @@ def chat_prompt(
     """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.
 
     With `continue_final` the reply goes on from the last message, which is the assistant's.
-    `forced_call` begins a call to the tool of that name, or with "" to any, which leaves no place
-    to reason. `options` are a client's `chat_template_kwargs`, and overrule `effort`.
+    `forced_call` requires a call to the tool of that name, or with "" to any. With `constrain` the
+    prompt's grammar enforces that, `single_call`, strict tools and the response format. Without it
+    the prompt begins the call, which leaves no place to reason. `options` are a client's
+    `chat_template_kwargs`, and overrule `effort`.
     """
     markup = getattr(tokenizer, "markup", None)
     if markup is None:

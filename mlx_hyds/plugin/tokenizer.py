@@ -1,12 +1,11 @@
 """Gives mlx-lm's tokenizer each model's chat format, think tags and tool parser."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from mlx_lm.generate import TextStateMachine
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_config
 
@@ -19,12 +18,6 @@ from mlx_hyds.errors import InputError
 
 # Conversions made with forks of mlx-lm name modules here that stock mlx-lm does not have.
 _MODULE_KEYS = ("chat_template_type", "tool_parser_type")
-
-
-class _ServerMarkup(Markup):
-    """What plugin/server asks of the markup."""
-
-    parse_calls = parse_block
 
 
 class ChatTokenizer(TokenizerWrapper):
@@ -40,7 +33,7 @@ class ChatTokenizer(TokenizerWrapper):
             tool_parser=partial(parse_block, markup),
             response_format={"transitions": _transitions(markup)},
         )
-        self._markup = _ServerMarkup(**vars(markup))
+        self._markup = markup
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))
@@ -48,18 +41,6 @@ class ChatTokenizer(TokenizerWrapper):
     @property
     def markup(self) -> Markup:
         return self._markup
-
-    def reply_machine(self, stop_words: Sequence[str] = ()) -> TextStateMachine:
-        """mlx-lm's, except that only the prompt opens reasoning: an answer may name the tag."""
-        markup, to_tool = self._markup, self.response_transitions["reasoning"]
-        edges = {
-            "reasoning": [(markup.think_end, "normal"), *to_tool],
-            "normal": to_tool,
-            "tool": [(markup.calls_end, "normal")],
-        }
-        return TextStateMachine(
-            {state: [*out, *((word, state) for word in stop_words)] for state, out in edges.items()}
-        )
 
     def encode(self, text: Any, *args: Any, **options: Any) -> Any:
         """As in transformers, but in a rendered prompt what users wrote stays text."""
