@@ -1,4 +1,4 @@
-"""The number formats that MLX stores matrices in, and rows held in one of them."""
+"""The number formats that matrices are stored in, MLX's and our trellis, and rows in one."""
 
 import functools
 import math
@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
+
+from mlx_hyds.checkpoint import trellis
 
 FLOATS = {"bfloat16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)
@@ -36,6 +38,11 @@ class Format:
     def float_mode(mode: str) -> "Format":
         return Format(mode, mx.uint8, *FLOAT_MODES[mode])
 
+    @staticmethod
+    def trellis(dtype: mx.Dtype, bits: int, width: int) -> "Format":
+        """For routed experts whose rows are `width` long, which must be a multiple of 32."""
+        return Format("trellis", dtype, bits, trellis.group_for(width))
+
     @property
     def quantized(self) -> bool:
         return self.mode != "plain"
@@ -55,10 +62,12 @@ class Format:
             return {name: (self.dtype, shape)}
         module, (*rows, width) = name.removesuffix(".weight"), shape
         per_group = (self.dtype, (*rows, width // self.group_size))
+        per_channel = (self.dtype, (*rows[:-1], 1, width))
         return {
             name: (mx.uint32, (*rows, width * self.bits // 32)),
             f"{module}.scales": per_group,
             **({f"{module}.biases": per_group} if self.mode == "affine" else {}),
+            **({f"{module}.channel_scales": per_channel} if self.mode == "trellis" else {}),
         }
 
     @functools.lru_cache(1024)  # noqa: B019 (there are only a few formats to keep alive)
@@ -68,12 +77,18 @@ class Format:
     def __str__(self) -> str:
         if self.mode == "affine":
             return f"{self.bits}-bit/{self.group_size}"
+        if self.mode == "trellis":
+            return f"{self.bits}-bit trellis"
         return self.mode if self.quantized else dtype_name(self.dtype)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Rows in a format: the values or codes, then any scales, then any biases."""
+    """Rows in a format: the values or codes, then any scales, then any biases.
+
+    In their place, trellis rows have channel scales [matrices, width]. So such rows are either
+    whole matrices or part of one.
+    """
 
     format: Format
     arrays: tuple[mx.array, ...]
@@ -87,6 +102,8 @@ class Packed:
         if not self.format.quantized:
             return self.arrays[0]
         codes, scales, *biases = self.cast(self.format.with_dtype(mx.float32)).arrays
+        if self.format.mode == "trellis":
+            return trellis.dequantize(codes, scales, biases[0], self.format.bits)
         bias = biases[0] if biases else None
         return mx.dequantize(codes, scales, bias, **self.format.options, dtype=mx.float32)
 

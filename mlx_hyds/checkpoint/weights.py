@@ -11,6 +11,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import (
     AFFINE_BITS,
     AFFINE_GROUPS,
@@ -47,8 +48,13 @@ class Stored:
     names: tuple[str, ...]
     format: Format
     block_scaled: bool = False
+    matrix_rows: int = 0  # in a trellis format, how many rows share their channel scales
 
     def read(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
+        if self.format.mode == "trellis":
+            matrices = start // self.matrix_rows, math.ceil(stop / self.matrix_rows)
+            codes, scales = (fetch(name, start, stop) for name in self.names[:2])
+            return codes, scales, fetch(self.names[2], *matrices)
         if self.format.mode not in FLOAT_MODES:
             return tuple(fetch(name, start, stop) for name in self.names)
         # Released FP4 and FP8 codes are already in MLX's order: the low bits come first.
@@ -73,13 +79,23 @@ def recognize(names: tuple[str, ...], tensors: Mapping[str, Described], *shapes:
     """How a tensor and any scales and biases encode numbers of one of these shapes."""
     described = [tensors[name] for name in names]
     for shape in shapes:
-        if described[0].shape[:-1] == shape[:-1] and (found := _encoding(described, shape)):
+        if names[-1].endswith(".channel_scales"):
+            if form := _trellis_format(described, shape):
+                return Stored(names, form, matrix_rows=shape[-2])
+        elif described[0].shape[:-1] == shape[:-1] and (found := _encoding(described, shape)):
             return Stored(names, *found)
     held = " with ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in described)
     raise InputError(
         f"tensor {names[0]!r} is {held}, which is no known way to store "
         f"the {list(shapes[0])} that config.json implies"
     )
+
+
+def _trellis_format(described: list[Described], shape: Shape) -> Format | None:
+    held, dtype = [(tensor.dtype, tensor.shape) for tensor in described], described[-1].dtype
+    groups = [size for size in trellis.GROUPS if shape[-1] % size == 0 and dtype in FLOATS.values()]
+    formats = (Format("trellis", dtype, bits, size) for bits in trellis.BITS for size in groups)
+    return next((form for form in formats if [*form.arrays("", shape).values()] == held), None)
 
 
 def _encoding(described: list[Described], shape: Shape) -> tuple[Format, bool] | None:

@@ -19,6 +19,7 @@ from mlx_hyds.models.registry import ARCHITECTURES
 NAME_TABLES: dict[str, NameTable] = {name: each.names for name, each in ARCHITECTURES.items()}
 EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
+THIRD_SUFFIXES = (".biases", ".channel_scales")  # of affine and of trellis formats
 
 Pieces = tuple[tuple[Stored, int], ...]
 
@@ -147,7 +148,7 @@ class _Finder:
         if name.endswith(".weight"):
             module = name.removesuffix(".weight")
             parts += [module + end for end in SCALE_SUFFIXES if module + end in self.spelled][:1]
-            parts += [f"{module}.biases"] if f"{module}.biases" in self.spelled else []
+            parts += [module + end for end in THIRD_SUFFIXES if module + end in self.spelled]
         self.used.update(parts)
         return recognize(tuple(self.spelled[part] for part in parts), self.tensors, *shapes)
 
