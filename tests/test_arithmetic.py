@@ -6,6 +6,7 @@ import pytest
 from devtools.arithmetic import counting
 from devtools.arithmetic.instructions import cost_of
 from devtools.arithmetic.matvecs import FORMATS, of_mlx, of_project
+from devtools.arithmetic.turns import of_turn
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 
@@ -40,3 +41,12 @@ def test_a_verify_is_not_bound_by_arithmetic(name, rows, bar):
 @pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.bits])
 def test_one_row_takes_no_more_than_mlx(name):
     assert 1 < of_project(FORMATS[name], 1).loop.operations <= of_mlx(FORMATS[name]).loop.operations
+
+
+@pytest.mark.parametrize("tokens", [32, 128, 512])
+def test_a_turn_reads_its_experts_about_once(tokens):
+    assert 1 <= of_turn(tokens, 6, skew=1.0).weight_bytes <= 1.1
+
+
+def test_a_chunk_multiplies_little_padding():
+    assert 1 <= of_turn(2048, 6, skew=1.0, rows=32, tensor_units=False).flops <= 1.15

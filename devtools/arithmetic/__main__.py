@@ -1,9 +1,12 @@
-"""Prints the operations per weight of the matvec kernels, beside MLX's."""
+"""Prints the operations per weight of the matvecs, beside MLX's, and what prefill wastes."""
+
+from itertools import product
 
 from rich.console import Console
 from rich.table import Table
 
 from .matvecs import FORMATS, PerWeight, of_experts, of_mlx, of_project
+from .turns import of_turn
 
 PROJECT_ROWS, EXPERT_ROWS = (1, 4, 6, 8), (1, 2, 4)
 
@@ -23,3 +26,11 @@ for name, form in FORMATS.items():
     ours += [of_experts(form, rows) for rows in EXPERT_ROWS]
     table.add_row(name, _cell(of_mlx(form)) if form.bits else "", *map(_cell, ours))
 Console(width=200).print(table)
+
+columns = "Experts a token", "Skew", "Tensor units", "Tokens", "Weight bytes", "FLOPs"
+table = Table(*columns, title="Routed experts in prefill: issued over needed")
+for case in product((6, 8), (0, 1), (False, True), (32, 128, 512, 2048, 8192)):
+    top_k, skew, tensor_units, tokens = case
+    excess = of_turn(tokens, top_k, skew, rows=32, tensor_units=tensor_units)
+    table.add_row(*map(str, case), *(f"{ratio:.3f}" for ratio in excess))
+Console().print(table)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import project
-from mlx_hyds.ops.runtime.linears import SampleLinear
+from mlx_hyds.ops.runtime.linears import Layout, MlpLayout, SampleLinear
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
 
@@ -38,6 +39,11 @@ class PerWeight(NamedTuple):
     whole: Counts
 
 
+def sample_experts(draw: Draw, form: Format, count: int, dims: int, hidden: int) -> nn.Module:
+    wide, narrow = Layout(form, (hidden, dims)), Layout(form, (dims, hidden))
+    return MlpLayout(wide, wide, narrow, 10.0).sample(draw, count)
+
+
 def of_project(form: Format, rows: int, normed: bool = False) -> PerWeight:
     def run(width: int) -> int:
         draw = Draw()
@@ -54,9 +60,7 @@ def of_experts(form: Format, rows: int) -> PerWeight:
 
     def run(width: int) -> int:
         draw, hidden = Draw(), 128
-        mlp = SampleLinear(draw, (8, 32), FORMATS["bfloat16"])
-        mlp.gate_proj = mlp.up_proj = SampleLinear(draw, (1, hidden, width), form)
-        mlp.down_proj, mlp.limit = SampleLinear(draw, (1, width, hidden), form), 10.0
+        mlp = sample_experts(draw, form, 1, width, hidden)
         x, experts = draw.normal([1, rows, width], DTYPE), mx.zeros((1, rows, 1), mx.int32)
         arguments = x, experts, mx.ones(experts.shape), mlp, None
         mix_experts.launcher_for(*arguments)(*arguments)

@@ -7,12 +7,11 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from devtools.metalsim import simulate
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.ops.project_float32 import project_float32
+from mlx_hyds.ops.project_turn import project_turn
 from mlx_hyds.ops.runtime.linears import SampleLinear
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import (
-    assert_close,
     assert_matches_definition,
     assert_variants_match_definition,
     formats,
@@ -125,8 +124,8 @@ def test_a_turn_casts_no_weight_to_float32_and_loses_no_precision(metal, form):
     draw, width = Draw(), 352  # some simdgroups take two steps, and the last is ragged
     a, b, c = (SampleLinear(draw, (outputs, width), form) for outputs in (37, 64, 5))
     x = draw.normal([3, 15, width], mx.bfloat16)
-    wide, narrow, last = project(x, Float32(a, b), b, Float32(c))
-    assert metal.launches == {"project_float32": 1}
-    assert narrow.dtype == mx.bfloat16
-    for result in assert_variants_match_definition(project_float32, x, (a, b), (c,)).values():
-        assert_close(result, [wide, last])
+    linears = Float32(a, b), SampleLinear(draw, (40, width), MXFP8), Float32(c)
+    assert_variants_match_definition(project_turn, x, *linears)
+    metal.launches.clear()
+    project(x, *linears)
+    assert metal.launches == {"project_turn": 1}

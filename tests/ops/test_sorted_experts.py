@@ -3,9 +3,11 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+from devtools.metalsim import simulate
 from mlx_hyds.layers.moe import MLP, Experts
 from mlx_hyds.ops import sorted_experts as module
 from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -15,7 +17,8 @@ from tests.ops.compare import (
     assert_variants_match_definition,
     formats,
 )
-from tests.ops.layers import MXFP4, MXFP8, feed_forward
+from tests.ops.layers import MXFP4, MXFP8, REAL, feed_forward
+from tests.ops.planting import plant
 
 
 def ragged(draw, counts, top_k):
@@ -47,6 +50,29 @@ def test_every_format(metal, first):
     if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
         for name in ("gate", "up", "down"):  # once for 3 rows, and twice for 35
             assert read[name] == 3 * routed[f"{name}_proj"].weight[0].nbytes
+
+
+def test_real_widths(metal):
+    draw, (dims, _, hidden, _, top_k) = Draw(), REAL["flash"]
+    routed = feed_forward(draw, dims, hidden, [MXFP4] * 3, 10.0, 4)
+    x, weights = draw.normal([17, dims], mx.bfloat16, 8.0), draw.normal([17, top_k])
+    experts = mx.full((17, top_k), -1)
+    experts[-1, -1] = 3
+    with simulate(checked=False):
+        actual = sorted_experts(x, experts, weights, routed, None)
+    with plain():
+        alone = sorted_experts(x[-1:], experts[-1:, -1:], weights[-1:, -1:], routed, None)
+    assert_close(actual, mx.concatenate([mx.zeros_like(x[1:]), alone]))
+    assert metal.launches["sorted_experts_down"] == 1
+
+
+def test_the_samples_notice_a_wrong_expert(unchecked_mac, monkeypatch, tmp_path):
+    draw = Draw()
+    routed = feed_forward(draw, 160, 96, [MXFP4, MXFP4, MXFP8], 0.8, 7)
+    arguments = draw.normal([17, 160], mx.bfloat16), mx.zeros((17, 3), mx.int32), None, routed, None
+    assert sorted_experts.check(sorted_experts.launcher_for(*arguments)) == verdicts.PASSED
+    plant(monkeypatch, tmp_path, "sorted_experts_down.metal", "expert, 0)", "expert % 2, 0)")
+    assert "wrong" in sorted_experts.check(sorted_experts.launcher_for(*arguments))
 
 
 def test_a_long_launch_is_cut_without_changing_a_bit(metal, monkeypatch):

@@ -1,50 +1,85 @@
-"""How one launch is told about several linear layers, each in its own format."""
+"""How one launch is told about several linear layers on one input, each in its own format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.kernel import ceil_div
-from mlx_hyds.ops.runtime.linears import Layout
+from mlx_hyds.ops.runtime.kernel import Shape, ceil_div
+from mlx_hyds.ops.runtime.linears import Layout, layout_of
+from mlx_hyds.ops.runtime.samples import Draw
 
 MAX_BUFFERS = 31  # Metal's
 
+Result = Layout | tuple[Layout, ...]  # of a linear layer, or of the layers of a `Float32`
 
-def fits_one_launch(layers: int, results: int) -> bool:
-    """A layer takes up to three buffers, and the rows, their number, `sizes` and a norm four."""
-    return 3 * layers + results + 4 <= MAX_BUFFERS
+
+class Float32:
+    """Linear layers whose outputs are joined end to end and never rounded below float32."""
+
+    def __init__(self, *linears: nn.Module) -> None:
+        self.linears = linears
+
+
+def results_of(linears: Sequence[nn.Module | Float32]) -> list[Result] | None:
+    """The layouts of these layers, or None if one launch cannot take them."""
+    results: list = []
+    buffers = 4  # the rows, their number, `sizes` and a norm
+    for linear in linears:
+        if type(linear) is Float32:
+            layouts = (*map(layout_of, linear.linears),)
+            results.append(None if None in layouts else layouts)
+            buffers += 3 * len(layouts) + 1
+        else:
+            results.append(layout_of(linear))
+            buffers += 3 + 1
+    return None if None in results or buffers > MAX_BUFFERS else results
+
+
+def layouts_in(*results: Result) -> list[Layout]:
+    return [part for r in results for part in (r if isinstance(r, tuple) else (r,))]
 
 
 class LayerTable:
-    """The inputs, `sizes` and macro LAYERS of the `project` kernels.
+    """The inputs, outputs and macro LAYERS of the `project` kernels, for rows of `dtype`."""
 
-    Each of `results` is one output of the kernel: the layers whose outputs it joins end to end.
-    """
-
-    def __init__(self, results: Sequence[Sequence[Layout]]) -> None:
-        self.layouts = [layout for layouts in results for layout in layouts]
-        self.widths = [sum(layout.outputs for layout in layouts) for layouts in results]
+    def __init__(self, dtype: mx.Dtype, results: Sequence[Result]) -> None:
+        self.results, self.layouts = results, layouts_in(*results)
+        self.dtypes = [mx.float32 if isinstance(result, tuple) else dtype for result in results]
         self.inputs, self.outputs = ["sizes"], [f"out{n}" for n in range(len(results))]
+        self.widths: list[int] = []
         sizes: list[int] = []
         layers: list[str] = []
-        for layouts, out, width in zip(results, self.outputs, self.widths, strict=True):
-            columns = accumulate((layout.outputs for layout in layouts), initial=0)
-            for layout, column in zip(layouts, columns, strict=False):
+        for layouts, out in zip(map(layouts_in, results), self.outputs, strict=True):
+            *columns, width = accumulate((layout.outputs for layout in layouts), initial=0)
+            self.widths.append(width)
+            for layout, column in zip(layouts, columns, strict=True):
                 name = f"w{len(layers)}"
                 self.inputs += layout.format.inputs(name)
                 sizes += [layout.outputs, column, width]
                 layers.append(f"LAYER({len(layers)}, {layout.format.reader(name)}, {out})")
         self.sizes, self.macro = mx.array(sizes), " ".join(layers)
 
+    def shapes(self, batch: int, length: int) -> list[Shape]:
+        return [(batch, length, width) for width in self.widths]
+
     def threadgroups(self, owned: int) -> int:
         """How many it takes if each owns `owned` outputs of one layer."""
         return sum(ceil_div(layout.outputs, owned) for layout in self.layouts)
 
-    def arrays(self, linears: Iterable[nn.Module]) -> list[mx.array]:
+    def arrays(self, linears: Sequence[nn.Module | Float32]) -> list[mx.array]:
         """The values of `inputs`."""
-        arrays = [self.sizes]
-        for layout, linear in zip(self.layouts, linears, strict=True):
-            arrays += layout.arrays(linear)
+        arrays, layouts = [self.sizes], iter(self.layouts)
+        for linear in linears:
+            for part in linear.linears if type(linear) is Float32 else (linear,):
+                arrays += next(layouts).arrays(part)
         return arrays
+
+    def sample(self, draw: Draw, max_outputs: int) -> list[nn.Module | Float32]:
+        """Random layers like these, cut to `max_outputs` each."""
+
+        def like(layout: Layout) -> nn.Module:
+            return layout.sample(draw, min(layout.outputs, max_outputs))
+
+        return [Float32(*map(like, r)) if isinstance(r, tuple) else like(r) for r in self.results]

@@ -1,4 +1,4 @@
-// Several linear layers on the rows of a turn, with results in float32 and no copy of a weight.
+// Several linear layers on the rows of a turn, with no copy of a weight for results in float32.
 //
 // A threadgroup owns 32 outputs of one layer (y) for ROWS rows (x). These layers are narrow, so to
 // fill the GPU its SIMDGROUPS split the channels, and add their sums up in threadgroup memory.
@@ -7,10 +7,10 @@
 
 constant constexpr int OWNED = 2 * TILE;
 
-template <typename Reader>
+template <typename Reader, typename Out>
 METAL_FUNC void apply(
     Reader matrix, int first, int count, const device T* x, int rows, int lane, int simdgroup,
-    threadgroup float* parts, device float* out, int stride) {
+    threadgroup float* parts, device Out* out, int stride) {
   DotTile<float> sums[2 * ROWS / TILE];
   gemm<WIDTH, ROWS, Factor>(
       weight_rows<WIDTH>(matrix, first, count, lane),
@@ -22,7 +22,7 @@ METAL_FUNC void apply(
   for (int row = simdgroup; row < rows; row += SIMDGROUPS) {
     float total = 0.0f;
     UNROLL for (int s = 0; s < SIMDGROUPS; s++) total += parts[(s * ROWS + row) * OWNED + lane];
-    out[row * stride + first + lane] = total;
+    out[row * stride + first + lane] = static_cast<Out>(total);
   }
 }
 

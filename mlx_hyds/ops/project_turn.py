@@ -1,0 +1,86 @@
+"""Several linear layers on more rows than a decode step has."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.tensor_units import tile_variants
+
+MAX_TURN = 1024  # in a longer step, copies and launches are small beside the products
+MAX_OUTPUTS = 2048  # a wider layer fills the GPU by itself, so MLX's matmul takes it
+ROWS, OWNED, SIMDGROUPS = 32, 32, 4  # of a threadgroup
+
+
+@Op
+def project_turn(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
+    """`linear(x)` for each of `linears`. x is [B, L, D]."""
+    return [
+        mx.concatenate([part(x.astype(mx.float32)) for part in linear.linears], axis=-1)
+        if isinstance(linear, Float32)
+        else linear(x).astype(x.dtype)
+        for linear in linears
+    ]
+
+
+def _factor_type(dtype: mx.Dtype, results: tuple[Result, ...]) -> mx.Dtype:
+    """The inputs' type if it holds every weight of a float32 result exactly, or else float32."""
+    forms = [layout.format for result in results if isinstance(result, tuple) for layout in result]
+    exact = all(form.mode == "dense" and form.dtype == dtype for form in forms)
+    return dtype if exact else mx.float32
+
+
+@project_turn.launcher
+class ProjectTurn(Launcher):
+    """One launch for a router, or for the narrow layers that open an attention.
+
+    For a `Float32`, MLX copies the inputs and each weight to float32 and then joins the results.
+    """
+
+    @staticmethod
+    def key(x: mx.array, *linears: nn.Module | Float32) -> tuple | None:
+        if not MAX_ROWS < x.shape[0] * x.shape[1] <= MAX_TURN or Float32 not in map(type, linears):
+            return None
+        results = results_of(linears)
+        if not results or any(
+            not isinstance(r, tuple) and r.outputs > MAX_OUTPUTS for r in results
+        ):
+            return None
+        return x.dtype, *results
+
+    @staticmethod
+    def race(dtype: mx.Dtype, *results: Result) -> Race:
+        name = f"short prefill {', '.join(map(str, layouts_in(*results)))}"
+        return Race(name, [*tile_variants(_factor_type(dtype, results)), PLAIN])
+
+    def __init__(self, dtype: mx.Dtype, *results: Result, tensor_units: bool) -> None:
+        self.dtype, self.table = dtype, LayerTable(dtype, results)
+        self.width = self.table.layouts[0].width
+        self.kernel = Kernel(
+            "project_turn",
+            ["x", "tokens", *self.table.inputs],
+            self.table.outputs,
+            {"LAYERS": self.table.macro, "TENSOR_UNITS": int(tensor_units)},
+            T=dtype,
+            Factor=_factor_type(dtype, results),
+            WIDTH=self.width,
+            ROWS=ROWS,
+            SIMDGROUPS=SIMDGROUPS,
+        )
+
+    def __call__(self, x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
+        (batch, length, _), table = x.shape, self.table
+        inputs = [x, scalar(batch * length), *table.arrays(linears)]
+        groups = ceil_div(batch * length, ROWS), table.threadgroups(OWNED), 1
+        shapes = table.shapes(batch, length)
+        return self.kernel(inputs, shapes, table.dtypes, groups, SIMDGROUPS * LANES)
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        x = draw.normal([1, ROWS + 5, self.width], self.dtype, 3.0)
+        yield Sample(x, *self.table.sample(draw, OWNED + 11))
