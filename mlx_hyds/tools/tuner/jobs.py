@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import pairwise
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -50,7 +50,7 @@ def find_jobs(network: Network, passes: Sequence[Pass]) -> list[Job]:
     """Runs one layer of each kind on random tokens. The other layers' weights are never read."""
     plans = {each: _kinds_by_layer(network, each) for each in passes}
     layers, draw = _covering_layers(network, list(plans.values())), Draw()
-    jobs: dict[Hashable, Job] = {}
+    jobs: dict[tuple, Job] = {}
     for each, plan in plans.items():
         counts = Counter(kind for layer in plan for kind in layer)
         if counts.keys() - jobs.keys():
@@ -80,20 +80,18 @@ def _step(each: Pass, tokens: mx.array, store: Store) -> Step:
     return Step([each.context - each.rows], each.rows, tokens, store)
 
 
-def _kinds_by_layer(network: Network, each: Pass) -> list[list[Hashable]]:
-    """The kinds of call in each layer, and last in the head. The pass is only built."""
+def _kinds_by_layer(network: Network, each: Pass) -> list[list[tuple]]:
+    """The kinds of call in each layer, then in a decode step's head. The pass is only built."""
     tokens, store = mx.zeros((1, each.rows), mx.uint32), Store(network.config.snapshot_interval)
-    kinds: list[list[Hashable]] = []
+    ends = [0]
     with _only(network, network.model.layers), plain(), recording() as calls:
-        for _ in network.walk(_step(each, tokens, store)):
-            kinds.append([kind for kind in map(_kind, calls) if kind])
-            calls.clear()
-    if not each.decoding:
-        kinds[-1].clear()  # nothing reads a chunk's logits
-    return kinds
+        network.forward(_step(each, tokens, store), watch=lambda *_: ends.append(len(calls)))
+    if each.decoding:  # nothing reads a chunk's logits
+        ends.append(len(calls))
+    return [[*filter(None, map(_kind, calls[start:end]))] for start, end in pairwise(ends)]
 
 
-def _covering_layers(network: Network, plans: list[list[list[Hashable]]]) -> list[nn.Module]:
+def _covering_layers(network: Network, plans: list[list[list[tuple]]]) -> list[nn.Module]:
     """The first layer, and those that make a new kind of call, as far as memory allows."""
     chosen: list[nn.Module] = []
     seen: set[Hashable] = set()
@@ -130,12 +128,10 @@ def _run(network: Network, each: Pass, draw: Draw) -> Iterator[list[Call]]:
 
     store = Store(network.config.snapshot_interval)
     with plain():
-        list(network.walk(_step(each, tokens(), store)))  # only built, to make the buffers
+        network.forward(_step(each, tokens(), store))  # only built, to make the buffers
     for buffer in store.buffers.values():
         buffer.parts = [draw.normal(part.shape, part.dtype) for part in buffer.parts]
     for _ in range(DECODE_STEPS if each.decoding else 1):
-        walk = network.walk(_step(each, tokens(), store))
         with recording() as calls:
-            for output in islice(walk, None if each.decoding else len(network.model.layers)):
-                mx.eval(output)
+            network.forward(_step(each, tokens(), store), watch=lambda _, streams: mx.eval(streams))
         yield calls
