@@ -12,6 +12,7 @@ import mlx_lm
 import pytest
 
 from devtools.ranks import free_ports, start_ranks
+from devtools.stand_ins import write_babbler
 from mlx_hyds.settings import GIB
 from tests.server.serving import client_for
 
@@ -90,12 +91,20 @@ def test_two_ranks_serve(command, name, flags, folders, tmp_path):
             assert re.search("^mlx_hyds: .*peer was lost", first.stderr.read(), re.MULTILINE)
 
 
-@pytest.mark.parametrize(("command", "name"), [(STOCK, "hy4"), (OURS, "deepseek-float")])
-def test_streamed_experts_serve(command, name, folders, tmp_path):
-    size = sum(shard.stat().st_size for shard in (folders / name).glob("*.safetensors"))
+def with_many_experts(scratch):
+    """A toy's caches get a sixteenth of its size, and DeepSeek's rings need 0.5 MB."""
+    return write_babbler(
+        scratch / "model", "deepseek_v4", moe_intermediate_size=256, n_routed_experts=16
+    )
+
+
+@pytest.mark.parametrize("command", [STOCK, OURS], ids=["stock", "ours"])
+def test_streamed_experts_serve(command, folders, tmp_path):
+    folder = folders / "hy4" if command == STOCK else with_many_experts(tmp_path)
+    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
     settings = {"MLX_HYDS_MEMORY_GB": str(0.9 * size / GIB)}
-    with started(command, folders / name, [], tmp_path, [settings]) as ((process,), client):
-        asker = Asker(client, folders / name, command)
+    with started(command, folder, [], tmp_path, [settings]) as ((process,), client):
+        asker = Asker(client, folder, command)
         asker.check(*PROMPTS)
         asker.leave_early()
         asker.check("four, five")

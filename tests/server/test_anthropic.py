@@ -179,7 +179,9 @@ def test_the_model_is_listed(served):
     assert ModelInfo.model_validate(model.to_dict()).max_input_tokens == 4096
 
 
-@both_ways
+@pytest.mark.parametrize(
+    ("sample", "stream"), [("hy_v4", False), ("deepseek_v4", True)], indirect=["sample"]
+)
 def test_a_tool_round_with_a_sample(sample, stream):
     options = {"stream": stream, "temperature": 0, "tools": TOOLS, "thinking": THINK}
     messages = user("What is the weather in Lima?")
@@ -197,6 +199,7 @@ def test_a_tool_round_with_a_sample(sample, stream):
     assert second.usage.cache_read_input_tokens >= before - 1
 
 
+@pytest.mark.parametrize("sample", ["deepseek_v4"], indirect=True)
 def test_a_sample_answers_in_the_shape_that_is_asked(sample):
     options = {"model": "any", "max_tokens": 300, "extra_body": {"temperature": 0}}
     reply = client_for(sample).messages.parse(messages=user("Hi"), output_format=Verdict, **options)

@@ -24,7 +24,11 @@ def test_the_manuals_first_example(sample):
     assert (bool(message.reasoning), message.content) == (True, "Hello! I am a tiny sample model.")
 
 
-@pytest.mark.parametrize("choice", ["required", WEATHER_TOOL], ids=["required", "named"])
+@pytest.mark.parametrize(
+    ("sample", "choice"),
+    [("deepseek_v4", "required"), ("hy_v4", WEATHER_TOOL)],
+    indirect=["sample"],
+)
 def test_a_forced_call_is_made(sample, choice):
     reply = sample.openai.chat.completions.create(
         **WEATHER, tools=[WEATHER_TOOL], tool_choice=choice
@@ -33,6 +37,7 @@ def test_a_forced_call_is_made(sample, choice):
     assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Paris"}')
 
 
+@pytest.mark.parametrize("sample", ["deepseek_v4"], indirect=True)
 def test_a_sample_answers_in_the_shape_that_is_asked(sample):
     client, options = sample.openai, {"model": "any", "temperature": 0}
     chat = client.chat.completions.parse(
@@ -45,6 +50,7 @@ def test_a_sample_answers_in_the_shape_that_is_asked(sample):
     assert isinstance(response.output_parsed, Verdict)
 
 
+@pytest.mark.parametrize("sample", ["hy_v4"], indirect=True)
 def test_a_reply_that_the_client_joins_from_a_stream_can_be_sent_back(sample):
     completions, options = sample.openai.chat.completions, {**WEATHER, "tools": [WEATHER_TOOL]}
     with completions.stream(**options) as stream:

@@ -158,7 +158,9 @@ def test_what_needs_storage_is_refused(served, body):
     assert (response.status_code, "store" in response.text) == (400, True)
 
 
-@both_ways
+@pytest.mark.parametrize(
+    ("sample", "stream"), [("deepseek_v4", False), ("hy_v4", True)], indirect=["sample"]
+)
 def test_a_tool_round_with_a_sample(sample, stream):
     options = {"stream": stream, "temperature": 0, "tools": [WEATHER]}
     items = user("What is the weather in Cairo?")
