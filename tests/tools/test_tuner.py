@@ -145,6 +145,7 @@ def test_jobs_come_from_one_layer_of_each_kind_and_count_for_all(monkeypatch):
     found = find_jobs(model, passes)
     assert model.layers is layers and model.draft_depth is None
     for job in found:
+        assert laps.Lap(job, itertools.count().__next__).seconds(job.op) > 0
         assert len(job.calls) == (2 if job.rows == 1 else 1)
         assert not any(mx.isnan(x).any() for x in job.calls[0].args[:1] if isinstance(x, mx.array))
 

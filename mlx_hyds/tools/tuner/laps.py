@@ -6,8 +6,9 @@ from itertools import cycle, islice
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
 
+from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.samples import Sample
 from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Job
@@ -49,15 +50,33 @@ class Lap:
         return self.seconds(lambda first, *rest, **named: first)
 
 
+def map_arrays(value: Any, change: Callable[[mx.array], mx.array]) -> Any:
+    """A copy of an op's arguments or results, with `change` applied to every array in them."""
+    if isinstance(value, mx.array):
+        return change(value)
+    if isinstance(value, Float32):
+        return Float32(*map_arrays(value.linears, change))
+    if isinstance(value, tuple | list):
+        return getattr(type(value), "_make", type(value))(map_arrays(x, change) for x in value)
+    if isinstance(value, dict):  # as modules are
+        value = copy.copy(value)
+        dict.update(value, {name: map_arrays(x, change) for name, x in value.items()})
+    return value
+
+
 def _copy(call: Sample) -> tuple[Sample, list[mx.array]]:
     """The call with its arrays at new addresses, but for those too large to stay in a cache."""
-    made: dict[int, Any] = {}
-    twin = copy.deepcopy(call, made)  # its arrays still share their memory
-    arrays = [x for x in made.values() if isinstance(x, mx.array) and 0 < x.nbytes < CACHE_BYTES]
-    for array in arrays:
-        array[...] = mx.where(True, array, array)
-    mx.eval(arrays)
-    return twin, arrays
+    copies = []
+
+    def move(array: mx.array) -> mx.array:
+        if array.nbytes >= CACHE_BYTES:
+            return array
+        copies.append(mx.where(True, array, array))
+        return copies[-1]
+
+    args, kwargs = map_arrays((call.args, call.kwargs), move)
+    mx.eval(copies)
+    return Sample(*args, **kwargs), copies
 
 
 def _after(results: list[Any], argument: Any) -> Any:
@@ -69,4 +88,4 @@ def _after(results: list[Any], argument: Any) -> Any:
     source = next(iter(arrays_in(results)), first)
     value = source.reshape(-1).view(mx.uint8)[: first.itemsize].view(first.dtype)
     linked = mx.where(True, first, value)
-    return tree_map(lambda leaf: linked if leaf is first else leaf, argument)
+    return map_arrays(argument, lambda array: linked if array is first else array)

@@ -12,12 +12,12 @@ from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
 from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Job, Pass
-from mlx_hyds.tools.tuner.laps import Clock, Lap
+from mlx_hyds.tools.tuner.laps import Clock, Lap, map_arrays
 
 MARGIN = 0.05  # by which a rival must beat the default
 ROUNDS = 5  # the best counts, so the first may spend its time compiling
 HOPELESS = 2.0  # a rival that is this many times slower after two rounds runs no more
-RESOLUTION = 1e-7  # seconds
+RESOLUTION = 1e-6  # seconds: no launch is quicker, so less than this is noise
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ def _rounds_rows_alike(job: Job) -> bool:
     call = job.calls[0]
     together = job.op(*call.args, **call.kwargs)
     for row in (0, job.rows - 1):
-        named = {name: _row(value, row, job.rows) for name, value in call.kwargs.items()}
-        alone = job.op(*_row(call.args, row, job.rows), **named)
+        args, kwargs = _row((call.args, call.kwargs), row, job.rows)
+        alone = job.op(*args, **kwargs)
         pairs = zip(arrays_in(alone), arrays_in(_row(together, row, job.rows)), strict=True)
         if not all(mx.array_equal(*pair, equal_nan=True) for pair in pairs):
             return False
@@ -128,12 +128,7 @@ def _rounds_rows_alike(job: Job) -> bool:
 
 def _row(value: Any, row: int, rows: int) -> Any:
     """`value` with each array [1, `rows`, ...] in it cut down to one row."""
-    if isinstance(value, mx.array):
-        return value[:, row : row + 1] if value.shape[:2] == (1, rows) else value
-    if isinstance(value, tuple | list):
-        parts = [_row(part, row, rows) for part in value]
-        return getattr(type(value), "_make", type(value))(parts)
-    return value
+    return map_arrays(value, lambda x: x[:, row : row + 1] if x.shape[:2] == (1, rows) else x)
 
 
 def _best_times(job: Job, variants: list[str], clock: Clock) -> dict[str, float]:
