@@ -18,6 +18,7 @@ VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 MAX_RECIPE_BYTES = 2**20
 MODES = ("affine", *FLOAT_MODES, "keep", "plain")
+SWITCHES = {"drafter": True, "calibrate": False}  # with their defaults
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Recipe:
     description: str
     rules: tuple[Rule, ...]
     drafter: bool = True  # false leaves its tensors out
+    calibrate: bool = False  # true calibrates even if no matrix has 3 bits or fewer
 
     def rule_for(self, tensor_class: str, layer: int | None, layer_count: int) -> Rule | None:
         covering = (r for r in reversed(self.rules) if r.covers(tensor_class, layer, layer_count))
@@ -96,11 +98,14 @@ class Recipe:
             if rule.tensors != ("drafter_experts",):  # the drafter is in no layer
                 rules.append(replace(rule, last_layers=last))
         description = f"{self.description}; the last {count} layers as in {better.name}"
-        return Recipe(f"{self.name}+", description, (*self.rules, *rules), self.drafter)
+        return replace(
+            self, name=f"{self.name}+", description=description, rules=(*self.rules, *rules)
+        )
 
     def as_toml(self) -> str:
         head = {"version": VERSION, "description": self.description}
-        tables = [head if self.drafter else head | {"drafter": False}, *map(asdict, self.rules)]
+        head |= {k: getattr(self, k) for k, usual in SWITCHES.items() if getattr(self, k) != usual}
+        tables = [head, *map(asdict, self.rules)]
         lines = (
             (f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in t.items() if v is not None)
             for t in tables
@@ -116,16 +121,18 @@ def load_recipe(name_or_file: str | Path) -> Recipe:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError("it is too large to be a recipe")
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        _refuse_unknown(table, ("version", "description", "drafter", "rule"))
+        _refuse_unknown(table, ("version", "description", *SWITCHES, "rule"))
         _choose("version", table.get("version"), (VERSION,))
         description, rules = table.get("description", path.name), table.get("rule", [])
         if not isinstance(description, str) or re.search(r"[\x00-\x1f\x7f-\x9f]", description):
             raise InputError("description must be one line of text")
         if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
             raise InputError("each rule must start with [[rule]]")
-        if not isinstance(drafter := table.get("drafter", True), bool):
-            raise InputError(f"drafter must be true or false, not {drafter!r}")
-        return Recipe(path.stem, description, tuple(map(_read_rule, rules)), drafter)
+        switches = {key: table.get(key, usual) for key, usual in SWITCHES.items()}
+        for key, value in switches.items():
+            if not isinstance(value, bool):
+                raise InputError(f"{key} must be true or false, not {value!r}")
+        return Recipe(path.stem, description, tuple(map(_read_rule, rules)), **switches)
     except ValueError as error:  # ours, TOML's and Unicode's
         raise InputError(f"recipe {path}: {error}") from None
 

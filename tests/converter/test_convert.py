@@ -163,10 +163,10 @@ def test_q_never_makes_a_tensor_larger_and_worse(release, bits, attention, tmp_p
 
 
 def test_the_config_names_every_modules_format_for_other_engines(release, tmp_path):
-    converted = convert(release("fp4"), tmp_path / "out", recipe="fast")
+    converted = convert(release("fp4"), tmp_path / "out", quantize=True, q_bits=5)
     settings = read_checkpoint(converted)[0]["quantization"]
     quantized = [(path, m) for path, m in load(converted).named_modules() if "scales" in m]
-    assert {module.bits for _, module in quantized} == {4, 5, 6}
+    assert {module.bits for _, module in quantized} == {4, 5}
     for path, module in quantized:
         for key in ("bits", "group_size", "mode"):
             assert settings.get(path, settings)[key] == getattr(module, key)
@@ -215,7 +215,7 @@ def test_the_output_has_all_a_user_needs_and_no_code(source, tmp_path):
     (source / "README.md").write_text("---\nlicense: mit\n---\n")
     (source / "generation_config.json").write_text('{"top_p": 0.95}')
 
-    converted = convert(source, tmp_path / "out", recipe="fast")
+    converted = convert(source, tmp_path / "out", recipe="4bit")
 
     files = contents(converted)
     assert files["LICENSE"] == b"the terms"
@@ -233,7 +233,7 @@ def test_the_output_has_all_a_user_needs_and_no_code(source, tmp_path):
     assert str(tmp_path) not in card.text
     assert "--max-tokens" in card.text and "--temp" in card.text
     (tmp_path / "again.toml").write_text(card.text.split("```toml\n")[1].split("```")[0])
-    assert load_recipe(tmp_path / "again.toml").rules == load_recipe("fast").rules
+    assert load_recipe(tmp_path / "again.toml").rules == load_recipe("4bit").rules
 
 
 def test_upload_sends_the_card_and_can_be_repeated_after_a_failure(source, tmp_path, monkeypatch):

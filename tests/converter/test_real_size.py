@@ -7,7 +7,6 @@ import math
 import re
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -18,6 +17,8 @@ from devtools.releases import RELEASES, load, published, sparse_community_hy4, s
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
+from mlx_hyds.converter.calibration.calibrate import calibration_for
+from mlx_hyds.converter.classes import class_of
 from mlx_hyds.converter.conversion import conversion_to_fit
 from mlx_hyds.converter.fit import plan_to_fit
 from mlx_hyds.converter.output import JOURNAL
@@ -199,10 +200,12 @@ def test_an_earlier_version_s_fit_keeps_its_formats_and_its_recipe_gives_them(op
 
 def test_fast_leaves_the_experts_alone_and_reads_less(opened):
     fast = plan(opened("flash"), "fast")
-    lossless, weights = replace(fast, recipe=load_recipe("lossless")), fast.source.weights.values()
+    weights = fast.source.weights.values()
     assert all(fast.is_exact(weight) for weight in weights if "switch_mlp" in weight.name)
-    fewer = sum(map(fast.bytes_per_token, weights)) / sum(map(lossless.bytes_per_token, weights))
-    assert fewer < 0.75
+    assert sum(map(fast.bytes_per_token, weights)) <= 8.1e9
+    bits = {class_of(weight): fast.formats[weight.name].bits for weight in weights}
+    assert (bits["attention"], bits["mlp"], bits["compressor"]) == (4, 6, 8)
+    assert calibration_for(fast, None)
 
 
 @pytest.mark.parametrize(("ram", "advice"), [(384, "--fit makes the best model"), (640, None)])

@@ -44,7 +44,8 @@ def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None
     bits = [target.bits for target in targets if target.mode == "affine"]
     if given is not None and not bits:
         raise InputError("--calibration chooses affine scales, and this conversion makes none")
-    if given is None and min(bits, default=math.inf) > CALIBRATED_BITS:
+    max_bits = math.inf if plan.recipe.calibrate else CALIBRATED_BITS
+    if given is None and not any(each <= max_bits for each in bits):
         return None
     return Calibration(replace(plan.source, weights=plan.weights, drafter=plan.drafter), given)
 
