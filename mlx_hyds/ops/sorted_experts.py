@@ -86,7 +86,7 @@ class SortedExperts(Launcher):
         self.dtype, self.top_k, self.layout, self.rows = dtype, top_k, layout, rows
         self.hidden, self.dims = layout.gate.outputs, layout.gate.width
         self.sorter = SortChoices(top_k, rows)
-        macros = {**layout.readers(), "TENSOR_UNITS": int(tensor_units)}
+        macros: dict[str, str | int] = {**layout.readers(), "TENSOR_UNITS": int(tensor_units)}
         constants: dict[str, Any] = {"T": dtype, "DIMS": self.dims, "HIDDEN": self.hidden}
         constants |= {"ROWS": rows, "LIMIT": float(layout.limit)}
         inputs = ["first_column", "columns", "tiles", "x", "sources", *layout.up_inputs()]
