@@ -24,7 +24,7 @@ def start_ranks(count, arguments, scratch, environments=None):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     # Users have no torch, and transformers would spend half of a rank's start on importing it.
     (scratch / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    shared = os.environ | {"PYTHONPATH": str(scratch)}
+    shared = os.environ | {"PYTHONPATH": str(scratch), "HOME": str(scratch)}
     if count > 1:  # a ring of one would wait for itself
         shared["MLX_HOSTFILE"] = str(scratch / "hosts.json")
     return [

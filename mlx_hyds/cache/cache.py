@@ -125,7 +125,7 @@ class Cache:
             row.resume_points = tuple(points)
 
     def is_trimmable(self) -> bool:
-        return all(row.recomputable for row in self.rows) or not self._rewinds()
+        return all(row.recomputable for row in self.rows) or not self.rewinds()
 
     def trim(self, n: int) -> int:
         """Forgets the last `n` positions of every row, exactly, for any `n`."""
@@ -156,14 +156,14 @@ class Cache:
     def _rings(self) -> dict[str, Ring]:
         return {name: ring for name, ring in self.store.buffers.items() if isinstance(ring, Ring)}
 
-    def _rewinds(self) -> bool:
+    def rewinds(self) -> bool:
         """Whether a long trim must restore rings. A drafter's stale row only spoils a draft."""
         return any(not name.startswith(DRAFTER) for name in self._rings())
 
     def reusable(self, target: int, index: int = 0) -> int:
         """How many of a row's first `target` positions a trim to there would not recompute."""
         row, interval = self.rows[index], self.store.snapshot_interval
-        if target >= row.min_rewind or not self._rewinds():
+        if target >= row.min_rewind or not self.rewinds():
             return min(target, row.computed)
         points = (point.positions[-1] for point in row.points_up_to(target))
         return max([target // interval * interval, *points])
@@ -179,7 +179,7 @@ class Cache:
             mx.eval(self.arrays())
             row.computed, row.min_rewind = positions[-1], positions.start
             return
-        if not self._rewinds():
+        if not self.rewinds():
             return
         if not row.recomputable and position < target:
             raise InputError("a cache that was fed embeddings cannot be trimmed this far")
@@ -215,14 +215,16 @@ class Cache:
                     buffer.pack(packing)
             self.store.packing, self.lookahead = packing, None
 
+    def empty_copy(self) -> Self:
+        """A cache with the same owner and format, and one row that holds nothing."""
+        empty = copy.copy(self)
+        empty.store, empty.rows = replace(self.store, buffers={}), [Row()]
+        empty.unpadded = empty.lookahead = None
+        return empty
+
     def select(self, rows: Sequence[int]) -> Self:
         """A separate cache of these rows, no longer than they need."""
-        chosen = copy.copy(self)
-        chosen.store, chosen.unpadded, chosen.lookahead = (
-            replace(self.store, buffers={}),
-            None,
-            None,
-        )
+        chosen = self.empty_copy()
         chosen.rows = [replace(self.rows[index]) for index in rows]
         longest = max((row.length for row in chosen.rows), default=0)
         whole, index = list(rows) == list(range(len(self.rows))), mx.array(list(rows), mx.int32)

@@ -59,7 +59,6 @@ MARKUP = Markup(
     call_tags=(INVOKE, INVOKE_END),
     parameter_tags=(PARAMETER, PARAMETER_END),
     call_start=f"<{TOKEN}invoke",
-    begin_call=lambda name: f'\n<{TOKEN}invoke name="{name}' if name else f"\n<{TOKEN}",
     before_calls="\n\n",
     between_tags="\n",
     misspelled_blocks=tuple(

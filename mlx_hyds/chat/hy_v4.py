@@ -82,5 +82,4 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
         call_tags=(f"<tool_call{s}>{{name}}", f"</tool_call{s}>"),
         parameter_tags=(f"<arg_key{s}>{{name}}</arg_key{s}><arg_value{s}>", f"</arg_value{s}>"),
         call_start=f"<tool_call{s}>",
-        begin_call=lambda name: f"<tool_call{s}>{name}",
     )

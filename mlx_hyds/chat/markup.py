@@ -1,6 +1,6 @@
 """A model's tags for reasoning and tool calls, and a lexer that finds them in streamed text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -54,9 +54,6 @@ class Markup:
     call_tags: tuple[str, str]  # the opener is a format string with `name`
     parameter_tags: tuple[str, str]  # with `name`, and `string` if the tag tells the type
     call_start: str  # the part of a call's opener that is always the same
-    # What follows `calls_start` in a call to the named function, or with "" to any. It ends
-    # where a token must: punctuation merges with what comes next.
-    begin_call: Callable[[str], str]
     before_calls: str = ""  # white space that belongs to the markup
     between_tags: str = ""
     misspelled_blocks: tuple[tuple[str, str], ...] = ()  # for readers that take no patterns

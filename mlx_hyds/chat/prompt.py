@@ -30,13 +30,10 @@ class Prompt:
     markup: Markup | None = None
     tools: Tools = None
     thinking: bool = False  # whether the reply starts inside the reasoning
-    prefix: str = ""  # the markup of a call that the prompt has begun
     grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
 
     def parser(self, stop: Iterable[str] = ()) -> ReplyParser:
-        parser = ReplyParser(self.markup, thinking=self.thinking, tools=self.tools, stop=stop)
-        parser.feed(self.prefix)  # it ends inside a tag, so no event comes of it yet
-        return parser
+        return ReplyParser(self.markup, thinking=self.thinking, tools=self.tools, stop=stop)
 
 
 def text_prompt(tokenizer: Any, text: str, *, limit: int) -> Prompt:
@@ -61,9 +58,8 @@ def chat_prompt(
     """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.
 
     With `continue_final` the reply goes on from the last message, which is the assistant's.
-    `forced_call` requires a call to the tool of that name, or with "" to any. With `constrain` the
-    prompt's grammar enforces that, `single_call`, strict tools and the response format. Without it
-    the prompt begins the call, which leaves no place to reason. `options` are a client's
+    `forced_call` requires a call to the tool of that name, or with "" to any. The prompt's grammar
+    enforces that, `single_call`, strict tools and the response format. `options` are a client's
     `chat_template_kwargs`, and overrule `effort`.
     """
     markup = getattr(tokenizer, "markup", None)
@@ -73,12 +69,7 @@ def chat_prompt(
     turns = as_turns(developer_as_system(normalized(messages)))
     begun = _begun_turn(turns) if continue_final else None
     effort = _chosen_effort(effort, options)
-    prefix = ""
-    if forced_call is not None:
-        offered = _offered(tools, forced_call)
-    if forced_call is not None and not constrain:
-        tools, effort = offered, "none"
-        prefix = markup.before_calls + markup.calls_start + markup.begin_call(forced_call)
+    offered = tools if forced_call is None else _offered(tools, forced_call)
 
     text = tokenizer.apply_chat_template(
         turns,
@@ -95,18 +86,14 @@ def chat_prompt(
         if begun["content"]:
             text += (markup.think_end if thinking else "") + masked(begun["content"])
             thinking = False
-    if forced_call is not None and not constrain:
-        text += prefix.removesuffix(forced_call) + masked(forced_call)
     tokens = encode(tokenizer, PromptText(text), limit)
-    if not constrain:
-        return Prompt(tokens, markup, tools, thinking, prefix)
     if begun and begun["content"] and response_format:
         raise InputError("a response format cannot be enforced on an answer that is already begun")
     grammar = reply_grammar(
         tokenizer,
         thinking=thinking,
         response_format=response_format,
-        tools=tools if forced_call is None else offered,
+        tools=offered,
         must_call=forced_call is not None,
         single_call=single_call or bool(forced_call),
     )
@@ -129,7 +116,7 @@ def _chosen_effort(effort: str | None, options: Mapping[str, Any]) -> str | None
 
 
 def _offered(tools: Tools, name: str) -> Tools:
-    """For a named call, that tool alone: or the model might go on from the name to a longer one."""
+    """The tools that a forced call may go to."""
     offered = [tool for tool in tools or () if name in ("", function_of(tool)["name"])]
     if not offered:
         raise InputError(f"a call to {name or 'a tool'} is required, but tools does not list one")

@@ -15,6 +15,7 @@ from mlx_hyds.tools.conversation import Conversation, storage
 from mlx_hyds.tools.repl import Repl
 
 HISTORY = "~/.cache/mlx_hyds/chat_history"
+LAST_CHAT = "~/.cache/mlx_hyds/last_chat.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,24 +24,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-p", "--prompt", metavar="TEXT", help="answer this, with standard input appended, and exit"
     )
     parser.add_argument("--system", "--system-prompt", help="the system text")
-    parser.add_argument("--resume", metavar="PATH", help="take up a saved conversation")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--resume", metavar="PATH", help="take up a saved conversation")
+    earlier.add_argument(
+        "-c", "--continue", dest="go_on", action="store_true", help="take up the last conversation"
+    )
     parser.add_argument("--seed", type=int, help="makes the replies repeatable")
-    parser.add_argument("--no-history", action="store_true", help=f"keep nothing in {HISTORY}")
+    parser.add_argument(
+        "--no-history", action="store_true", help="keep nothing of this chat on disk"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     # Loading takes minutes, so find the user's slips first.
     Sampling().changed(**generating.sampling_changes(args))
-    if args.resume and ranks.is_first():
-        storage.read(user_path(args.resume))
+    last = user_path(LAST_CHAT)
+    if args.go_on and ranks.is_first() and not last.exists():
+        raise InputError("there is no earlier conversation to continue")
+    if (args.resume or args.go_on) and ranks.is_first():
+        storage.read(last if args.go_on else user_path(args.resume))
+    if args.no_history:
+        args.disk_cache_gb = 0
 
     with closing(generating.open_engine(args)) as engine:
         if not ranks.is_first():
             engine.follow()
             return 0
         once = args.prompt is not None
-        repl = Repl(Conversation(engine), None if args.no_history or once else user_path(HISTORY))
-        if args.resume:
+        history = None if args.no_history or once else user_path(HISTORY)
+        repl = Repl(Conversation(engine), history, None if args.no_history else last)
+        if args.go_on:
+            repl.continue_from(last)
+        elif args.resume:
             repl.resume(args.resume)
         _apply_options(args, repl.conversation)
         if not once:

@@ -1,12 +1,17 @@
 """The arguments that `chat` and `serve` share."""
 
 import argparse
+import math
+import sys
 from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.messages import EFFORTS
+from mlx_hyds.engine.disk_folder import DEFAULT_PATH, DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
+from mlx_hyds.parallel import ranks
+from mlx_hyds.paths import user_path
 from mlx_hyds.tools.first_run import ALIASES, prepare_model
 
 
@@ -14,6 +19,12 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def gigabytes(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help="the size of a prompt's chunks (default: as large as memory and time allow)",
     )
+    parser.add_argument(
+        "--disk-cache-gb",
+        type=gigabytes,
+        metavar="GB",
+        help=f"the size of the prefix cache in {DEFAULT_PATH}, 0 for none "
+        "(default: 20, or a tenth of the free disk if that is less)",
+    )
     sampling = parser.add_argument_group("sampling (default: the checkpoint's)")
     for field in fields(Sampling):
         sampling.add_argument(f"--{field.name.replace('_', '-')}", type=type(field.default))
@@ -45,10 +63,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_engine(args: argparse.Namespace) -> Engine:
     """Loads `--model`, after converting it if it names a release that this Mac lacks."""
+    folder, disk = prepare_model(args.model, yes=args.yes), None
+    if args.disk_cache_gb != 0 and not ranks.is_distributed():
+        limit = args.disk_cache_gb and int(args.disk_cache_gb * 1e9)
+        try:
+            disk = DiskFolder(user_path(DEFAULT_PATH), limit)
+        except OSError as error:  # no reason not to run
+            print(f"mlx_hyds: running without a disk cache: {error}", file=sys.stderr)
     options = ("adapter_path", "kv_bits", "pipeline", "prefill_step_size")
-    return Engine(
-        prepare_model(args.model, yes=args.yes), **{name: getattr(args, name) for name in options}
-    )
+    return Engine(folder, disk=disk, **{name: getattr(args, name) for name in options})
 
 
 def sampling_changes(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 from mlx_lm.utils import load, sharded_load
 
+from mlx_hyds.engine.disk_cache import DiskCache
+from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import require_whole
@@ -41,8 +43,9 @@ class Ticket(NamedTuple):
 class Engine:
     """Loads a model and runs requests on it, batched, on a thread of its own.
 
-    `kv_bits` quantizes the caches. `prefill_step_size` fixes the size of a prompt's chunks. Under
-    `mlx.launch` every rank makes an engine: rank 0 submits, and the others `follow`.
+    `kv_bits` quantizes the caches. `prefill_step_size` fixes the size of a prompt's chunks. `disk`
+    keeps prompts' caches for later runs too, on one Mac only. Under `mlx.launch` every rank makes
+    an engine: rank 0 submits, and the others `follow`.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Engine:
         kv_bits: int | None = None,
         pipeline: bool = False,
         prefill_step_size: int | None = None,
+        disk: DiskFolder | None = None,
     ) -> None:
         register()
         if prefill_step_size is not None:
@@ -65,7 +69,11 @@ class Engine:
         if self.model.drafter is not None and self.model.draft_depth != 0:
             self.model.drafting.proposer.prepare(self.model)
         self.memory = MemoryBudget.measure(self.model, self.packing)
-        scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size)
+        self.disk, on_disk = None if ranks.is_distributed() else disk, None
+        if self.disk is not None:
+            name = f"{self.model.identity()} {self.packing} {self.model.draft_depth != 0}"
+            on_disk = DiskCache(self.disk, name, self.config.snapshot_interval)
+        scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size, on_disk)
         self._numbers = itertools.count()
         self._worker = Worker(scheduler, self.tokenizer)
         self._worker.start()

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Step
 from mlx_hyds.cache.buffers import SLACK
+from mlx_hyds.engine.disk_cache import MIN_TOKENS, DiskCache
 from mlx_hyds.engine.events import Logprobs, Progress, PromptLogprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import score
@@ -33,12 +34,13 @@ class Prefill:
         cache: HydsCache,
         shared: int,
         chunk_size: Callable[["Prefill"], int],
+        disk: DiskCache | None = None,
     ) -> None:
         self.model, self.generation, self.cache = model, generation, cache
         self.tokens = generation.tokens()
         self.start, self.end = cache.offset, generation.length - 1
         self.chunk = 0  # the size of the chunk under way
-        self._branch = shared if self.start + MIN_BRANCH <= shared < self.end - SLACK else 0
+        self._shared, self._disk = shared, disk
         self._work = self._run(chunk_size)
 
     @property
@@ -54,15 +56,22 @@ class Prefill:
         self._work.close()
 
     def _run(self, chunk_size: Callable[["Prefill"], int]) -> Generator[bool, None, None]:
-        cache, generation = self.cache, self.generation
+        generation = self.generation
         starting = not generation.statistics.reply_tokens  # rather than resuming after a pause
         scored: list[Logprobs] | None = [] if starting and generation.request.score_prompt else None
+        if self._disk is not None and scored is None and self.left >= MIN_TOKENS:
+            yield from self._read_from_disk(self._disk)
+        if starting:
+            generation.statistics.reused_tokens = self.start
+            generation.send(Progress(0, self.left, self.start))
+        cache, shared = self.cache, self._shared
+        branch = shared if self.start + MIN_BRANCH <= shared < self.end - SLACK else 0
         if self.left > SLACK:
             cache.add_resume_point()
         chunks = 0
         while self.left:
             done = cache.offset
-            stop = self._branch if done < self._branch else self.end
+            stop = branch if done < branch else self.end
             self.chunk = min(chunk_size(self) if scored is None else SCORED_CHUNK, stop - done)
             ids = mx.array(self.tokens[None, done : done + self.chunk])
             with cache.advancing(ids.shape, ids) as step:
@@ -76,8 +85,12 @@ class Prefill:
                     yield from self._layer_by_layer(step)
                 (mx.async_eval if self.chunk <= SHORT_CHUNK else mx.eval)(cache.arrays())
             self.chunk, chunks = 0, chunks + 1
-            if cache.offset == self._branch:
+            if cache.offset == branch:
                 cache.add_resume_point()
+            if self._disk is not None:
+                grown = cache.offset // MIN_TOKENS > self.start // MIN_TOKENS
+                with_tail = grown and cache.offset in (branch, self.end)
+                self._disk.store(self.tokens[: cache.offset], cache, with_tail)
             if starting:
                 total = self.end - self.start
                 generation.send(Progress(total - self.left, total, self.start))
@@ -86,6 +99,16 @@ class Prefill:
         cache.add_resume_point()
         if scored is not None:
             generation.send(PromptLogprobs(scored))
+
+    def _read_from_disk(self, disk: DiskCache) -> Iterator[bool]:
+        """Starts from the disk's cache instead, if that has much more of the prompt."""
+        found = disk.find(self.tokens[: self.end])
+        self._shared = max(self._shared, found.shared)
+        if found.reusable >= self.start + MIN_TOKENS:
+            loaded = self.cache.empty_copy()
+            yield from disk.load(found, loaded)
+            if loaded.offset > self.start:
+                self.cache, self.start = loaded, loaded.offset
 
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:
         """Keeps one layer queued behind the running one: the GPU is busy, and scratch bounded."""

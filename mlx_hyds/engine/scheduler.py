@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.engine.batch import Batch
 from mlx_hyds.engine.chunks import ChunkSizes
-from mlx_hyds.engine.events import Progress
+from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.prefill import MIN_BRANCH, SHORT_CHUNK, Prefill
@@ -40,9 +40,10 @@ class Scheduler:
         memory: MemoryBudget,
         packing: Packing | None = None,
         prefill_step_size: int | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self.model, self.memory, self.packing = model, memory, packing
-        self.prefix_cache = PrefixCache(memory)
+        self.prefix_cache, self._disk = PrefixCache(memory), disk
         self.waiting: deque[Generation] = deque()
         self.prefills: list[Prefill] = []
         self.batches: list[Batch] = []
@@ -125,8 +126,7 @@ class Scheduler:
         return [*self.prefills, *self.batches]
 
     def _start(self, generation: Generation) -> None:
-        first_time = not generation.statistics.reply_tokens
-        scored = first_time and generation.request.score_prompt
+        scored = generation.request.score_prompt and not generation.statistics.reply_tokens
         tokens = generation.tokens()[: 0 if scored else -1]
         reuse = best_reuse(tokens, self.prefix_cache, self.batches)
         reusable, shared = (reuse.reusable, reuse.shared) if reuse else (0, 0)
@@ -139,12 +139,10 @@ class Scheduler:
 
         cache = reuse.take() if reuse and reusable else self._new_cache()
         self.waiting.remove(generation)
-        prefill = Prefill(self.model, generation, cache, shared, self._chunk_size)
-        self.prefills.append(prefill)
-        if first_time:
-            generation.admitted = time.perf_counter()
-            generation.statistics.reused_tokens = prefill.start
-            generation.send(Progress(0, prefill.left, prefill.start))
+        self.prefills.append(
+            Prefill(self.model, generation, cache, shared, self._chunk_size, self._disk)
+        )
+        generation.admitted = generation.admitted or time.perf_counter()
 
     def _new_cache(self) -> HydsCache:
         cache = self.model.make_cache()[0]

@@ -61,10 +61,10 @@ class HydsCache(Cache):
         self.pack(packing_for(bits, group_size))
         return self
 
-    def select(self, rows: Sequence[int]) -> Self:
-        chosen = super().select(rows)
-        chosen.unchecked = None
-        return chosen
+    def empty_copy(self) -> Self:
+        empty = super().empty_copy()
+        empty.unchecked = None
+        return empty
 
     @classmethod
     def merge(cls, caches: Sequence[Self]) -> Self:

@@ -24,7 +24,7 @@ DONE = {"name": "done"}
 
 
 def prompt(tokenizer, **options):
-    return chat_prompt(tokenizer, HI, limit=10**6, constrain=True, **options)
+    return chat_prompt(tokenizer, HI, limit=10**6, **options)
 
 
 def walk(tokenizer, rng, **options):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlx_hyds.chat.events import Content, Reasoning
-from mlx_hyds.chat.parser import ParsedReply
 from mlx_hyds.chat.prompt import chat_prompt, text_prompt
 from mlx_hyds.errors import ContextOverflow, InputError
 
@@ -187,17 +186,7 @@ def test_a_reply_can_be_continued(tokenizer):
         prompt(tokenizer, HI, continue_final=True)
 
 
-@pytest.mark.parametrize("name", ["", "run"])
-def test_a_forced_call_is_begun_in_the_prompt(tokenizer, name):
-    built = prompt(tokenizer, HI, tools=TOOLS, forced_call=name)
-    whole = tokenizer.apply_chat_template(
-        [HI, calling({"n": 1})], tools=built.tools, enable_thinking=False, tokenize=False
-    )
-    rest = whole.removeprefix(tokenizer.decode(built.tokens)).removesuffix(tokenizer.eos_token)
-    parser, reply = built.parser(), ParsedReply()
-    reply.add(parser.feed(rest) + parser.finish())
-    assert (reply.content, [call["arguments"] for call in reply.tool_calls]) == ("", [{"n": 1}])
-    assert ("run_all" in whole) == (name == "")
+def test_a_forced_call_must_be_to_a_listed_tool(tokenizer):
     with pytest.raises(InputError, match="does not list"):
         prompt(tokenizer, HI, tools=TOOLS, forced_call="other")
 

@@ -165,7 +165,7 @@ class TestSaved:
     def test_a_damaged_file_is_named_and_changes_nothing(self, chat, saved):
         stored, before = json.loads(saved.read_text()), list(chat.messages)
         for change, cause in [
-            ({"mlx_hyds_conversation": 2}, "format 2"),
+            ({"mlx_hyds_conversation": 3}, "format 3"),
             ({"messages": [{"content": "?"}]}, "needs a role"),
             ({"sampling": {"temp": "hot"}}, "temp must be"),
             ({"sampling": None}, "sampling"),
@@ -224,3 +224,25 @@ def test_a_sample_thinks_calls_a_tool_and_reads_only_the_result(model_type):
     assert (second.reasoning, second.content) == ("The tool says windy.", "It is windy in Lima.")
     before = first.statistics
     assert second.statistics.reused_tokens >= before.prompt_tokens + before.reply_tokens - 1
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_a_schema_and_a_required_tool_are_enforced_with_drafts_too(model_type, tmp_path):
+    schema = {
+        "type": "object",
+        "properties": {"sum": {"enum": [7, 8]}},
+        "required": ["sum"],
+        "additionalProperties": False,
+    }
+    chat = Conversation(SAMPLES / model_type, response_format=schema, temp=0, max_tokens=500)
+    chat.engine.model.draft_depth, chat.effort = 3, "none"
+    reply = chat.send("What is 3 plus 4?")
+    assert json.loads(reply.content)["sum"] in (7, 8) and reply.statistics.drafts.rounds
+    chat.save(tmp_path / "chat")
+    chat.response_format = None
+    chat.resume(tmp_path / "chat")
+    assert chat.response_format == schema
+
+    chat = Conversation(chat.engine, tools=[WEATHER_TOOL], tool_choice="get_weather", temp=0)
+    reply = chat.send("What is the weather in Lima?")
+    assert reply.reasoning and reply.tool_calls[0]["arguments"] == {"city": "Lima"}

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import sys
 
 import pexpect
@@ -22,6 +23,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def piped(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
 
     def run(lines, *options):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
@@ -73,6 +75,7 @@ def test_in_a_terminal(folder, tmp_path):
         type_("/undo\r", "undone")
         type_("!\r", "2 tokens at")
         type_("/save chat.json\r", "saved 6 messages")
+        type_("/resume chat.json\r", "> One", "and", "resumed 6 messages")
         type_("\x04")
         repl.expect(pexpect.EOF)
     finally:
@@ -106,6 +109,31 @@ def test_commands_on_a_pipe(piped, tmp_path):
     _, _, notes = piped("/system\n/set\n", "--resume", "chat.json", "--top-k", "3")
     assert "4 messages with their cache" in notes and "Be brief" in notes
     assert "top_p 0.5 · top_k 3" in notes
+
+
+def test_one_prompt_takes_standard_input_and_can_be_continued(piped, tmp_path):
+    last = tmp_path / ".cache/mlx_hyds/last_chat.json"
+    assert piped("", "--continue")[::2] == (
+        1,
+        "mlx_hyds: there is no earlier conversation to continue\n",
+    )
+    status, answer, _ = piped("\ufeffa\nb\n", "-p", "/sum up")
+    assert (status, asked(last)) == (0, ["/sum up\n\na\nb"]) and answer.strip()
+    piped("/help\n/exit\nnever sent\n")
+    piped("secret\n", "--continue", "--no-history")
+    piped("more\n", "--continue")
+    assert asked(last) == ["/sum up\n\na\nb", "more"] and last.stat().st_mode & 0o077 == 0
+
+
+def test_a_glob_sends_all_its_files_or_none(piped, tmp_path):
+    (tmp_path / "src/deep").mkdir(parents=True)
+    for name, data in {"b.py": b"2", "deep/a.py": b"1", "c.bin": b"\xff", "[x].txt": b"3"}.items():
+        (tmp_path / "src" / name).write_bytes(data)
+    lines = ["/file src/*", "/file src/*.c", "/file src/**/*.py", "/file src/[x].txt", "Go"]
+    _, _, notes = piped("\n".join([*lines, "/save chat"]))
+    assert "c.bin is not UTF-8" in notes and "no file matches src/*.c" in notes
+    names = re.findall('name="(.*)"', asked(tmp_path / "chat")[0])
+    assert names == ["src/b.py", "src/deep/a.py", "[x].txt"]
 
 
 def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):

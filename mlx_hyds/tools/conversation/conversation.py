@@ -34,6 +34,8 @@ class Conversation:
         *,
         system: str = "",
         tools: Tools = None,
+        tool_choice: str = "auto",
+        response_format: Any = None,
         effort: str | None = None,
         max_tokens: int | None = None,
         **sampling: Any,
@@ -43,6 +45,8 @@ class Conversation:
             raise InputError(f"{self.engine.folder} has no chat format: use mlx_lm.generate")
         self.system = system
         self.tools = tools
+        self.tool_choice = tool_choice  # or "required", or the name of the tool to call
+        self.response_format = response_format  # a JSON schema that the answer must follow
         self.effort = effort  # None is the checkpoint's default, and "none" is no thinking
         self.max_tokens = max_tokens
         self.sampling = Sampling.of_checkpoint(self.engine.folder).changed(**sampling)
@@ -65,7 +69,11 @@ class Conversation:
             raise InputError("there is nothing to reply to")
         prompt, seed = self._prompt(*asked), int(mx.random.randint(0, 2**31 - 1))
         request = Request(
-            prompt.tokens, self.sampling, max_tokens=self.max_tokens or None, seed=seed
+            prompt.tokens,
+            self.sampling,
+            max_tokens=self.max_tokens or None,
+            seed=seed,
+            grammar=prompt.grammar,
         )
         inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._running = ticket = self.engine.submit(request, inbox.put)
@@ -112,6 +120,8 @@ class Conversation:
             limit=limit or self.engine.memory.context,
             tools=self.tools,
             effort=self.effort,
+            response_format=self.response_format,
+            forced_call={"auto": None, "required": ""}.get(self.tool_choice, self.tool_choice),
         )
 
     def add_tool_result(self, call_id: str, result: str) -> None:
@@ -132,15 +142,12 @@ class Conversation:
                 return text
         raise InputError("there is nothing to undo")
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, *, with_cache: bool = True) -> None:
         """Writes the conversation as JSON, and its cache beside it."""
         saved = storage.Saved(**{name: getattr(self, name) for name in storage.FIELDS})
-        # A full context must not stand in the way of saving.
-        tokens = (
-            self._prompt(limit=2 * self.engine.config.max_position_embeddings).tokens
-            if self.messages
-            else []
-        )
+        tokens = []
+        if with_cache and self.messages:  # a full context must not stand in the way of saving
+            tokens = self._prompt(limit=2 * self.engine.config.max_position_embeddings).tokens
         storage.save(user_path(path), saved, self.engine, tokens)
 
     def resume(self, path: str | Path) -> str | None:

@@ -23,7 +23,7 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 
-VERSION_KEY, VERSION = "mlx_hyds_conversation", 1
+VERSION_KEY, VERSION = "mlx_hyds_conversation", 2
 
 
 @dataclass
@@ -33,9 +33,12 @@ class Saved:
     max_tokens: int | None
     sampling: Sampling
     tools: Tools
+    tool_choice: str
+    response_format: Any
     messages: list[Message]
 
 
+_NEW_IN_VERSION_2 = {"tool_choice": "auto", "response_format": None}
 FIELDS = [field.name for field in fields(Saved)]
 
 
@@ -59,7 +62,7 @@ def save(path: Path, saved: Saved, engine: Engine, tokens: list[int]) -> None:
 
 
 def read(path: Path) -> Saved:
-    stored = _read_json(path)
+    stored = _NEW_IN_VERSION_2 | _read_json(path)
     try:
         return _checked(Saved(**{name: stored[name] for name in FIELDS}))
     except KeyError as missing:
@@ -93,8 +96,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     stored = parse_json(path.read_bytes(), str(path)) if looks_right else {}
     if VERSION_KEY not in stored:
         raise InputError(f"{path} is not a saved conversation")
-    if stored[VERSION_KEY] != VERSION:
-        raise InputError(f"{path} has format {stored[VERSION_KEY]!r}; this reads {VERSION}")
+    if stored[VERSION_KEY] not in (1, VERSION):
+        raise InputError(f"{path} has format {stored[VERSION_KEY]!r}; this reads up to {VERSION}")
     return stored
 
 
@@ -105,6 +108,8 @@ def _checked(saved: Any) -> Saved:
         type(saved.max_tokens) is int and saved.max_tokens > 0
     ):
         raise InputError("max_tokens must be a positive whole number or null")
+    if not isinstance(saved.tool_choice, str) or not isinstance(saved.response_format, dict | None):
+        raise InputError("tool_choice must be text, and response_format an object or null")
     effort_level(None, saved.effort)
     for tool in saved.tools or ():
         function_of(tool)

@@ -17,6 +17,7 @@ from mlx_hyds.settings import GIB
 from mlx_hyds.tools.conversation import Piece, Statistics
 from mlx_hyds.tools.repl.markdown import Blocks, render, visible
 
+_MAX_SHOWN = 1000  # characters
 _REDRAW_SECONDS = 0.1
 _ENDINGS = {"interrupted": "stopped", "length": "cut off at the token limit"}
 
@@ -48,6 +49,15 @@ class Display:
                     self._formatted(texts, reasoning=kind == "reasoning")
                 else:
                     _plain(texts, reasoning=kind == "reasoning")
+
+    def past_message(self, role: str, text: str) -> None:
+        """A message of a resumed chat. A question that held a file is shown by its ends."""
+        if role == "assistant":
+            self._formatted([visible(text)], reasoning=False)
+            return
+        if len(text) > _MAX_SHOWN:
+            text = f"{text[: _MAX_SHOWN // 2]}\n[...]\n{text[-_MAX_SHOWN // 2 :]}"
+        self.note(f"> {text}\n" if role == "user" else f"{role}: {text}\n", "cyan")
 
     def statistics(self, turn: Statistics, context: int) -> None:
         parts = [_ENDINGS[turn.finish_reason]] if turn.finish_reason in _ENDINGS else []

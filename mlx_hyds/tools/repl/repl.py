@@ -1,23 +1,26 @@
 """The loop of the REPL, and its commands."""
 
+import glob
 import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_hyds.chat.messages import effort_level, to_json
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
-from mlx_hyds.tools.conversation import Conversation, Piece
+from mlx_hyds.tools.conversation import Conversation
 from mlx_hyds.tools.repl.display import Display
 from mlx_hyds.tools.repl.keyboard import Keyboard, Pipe
 
 KEYS = "Alt-Enter or a final \\ adds a line · Ctrl-C stops a reply · Ctrl-D leaves"
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+_MAX_FILES = 2000
 _BYTES_PER_TOKEN = 8  # more than any ordinary text has, so a larger file cannot fit
 
 
@@ -39,10 +42,15 @@ def command(name: str, usage: str, summary: str) -> Callable[[Callable[..., None
 
 
 class Repl:
-    """Reads messages and commands from the keyboard or a pipe, and shows the replies."""
+    """Reads messages and commands from the keyboard or a pipe, and shows the replies.
 
-    def __init__(self, conversation: Conversation, history: Path | None = None) -> None:
-        self.conversation = conversation
+    What is typed is kept in the file `history`, and the conversation so far in `autosave`.
+    """
+
+    def __init__(
+        self, conversation: Conversation, history: Path | None = None, autosave: Path | None = None
+    ) -> None:
+        self.conversation, self._autosave, self._saved = conversation, autosave, False
         self.display = Display()
         usages = {name: entry.usage for name, entry in COMMANDS.items()}
         self.input = Keyboard(usages, history) if sys.stdin.isatty() else Pipe()
@@ -63,7 +71,8 @@ class Repl:
                 break
             self._draft = ""
             try:
-                self._handle(line)
+                with self._saving_afterwards():
+                    self._handle(line)
             except BrokenPipeError:
                 raise
             # MLX running out of memory must not cost the conversation.
@@ -76,7 +85,23 @@ class Repl:
 
     def answer_once(self, text: str) -> None:
         """Sends `text` as it is, even if it looks like a command."""
-        self._answer(text)
+        with self._saving_afterwards():
+            self._answer(text)
+
+    @contextmanager
+    def _saving_afterwards(self) -> Iterator[None]:
+        """A chat in which nothing was said leaves the last one as it is."""
+        try:
+            yield
+        finally:
+            if self._autosave is not None and (self._saved or self.conversation.messages):
+                try:
+                    self._autosave.parent.mkdir(parents=True, exist_ok=True)
+                    self.conversation.save(self._autosave, with_cache=False)
+                    self._saved = True
+                except (InputError, OSError) as error:
+                    self.display.note(f"this chat is not being saved for --continue: {error}")
+                    self._autosave = None
 
     def _handle(self, line: str) -> None:
         if match := _COMMAND.fullmatch(line.rstrip()):
@@ -172,14 +197,19 @@ class Repl:
         self.conversation.messages, self._files = [], []
         self.display.note("cleared")
 
-    @command("/file", "PATH", "send a text file with the next message")
-    def add_file(self, name: str) -> None:
-        path, engine = _path(name), self.conversation.engine
-        text = _read_text(path, engine.memory.context * _BYTES_PER_TOKEN)
-        tokens = len(engine.tokenizer.encode_text(text))
-        engine.memory.reply_limit(tokens + 1)
-        self._files.append(f"<file name={to_json(path.name)}>\n{text.rstrip()}\n</file>\n\n")
-        self.display.note(f"{path.name} ({tokens:,} tokens) goes with the next message")
+    @command("/file", "PATH", "send text files, such as src/**/*.py, with the next message")
+    def add_files(self, name: str) -> None:
+        engine, files, notes = self.conversation.engine, [], []
+        room = engine.memory.context * _BYTES_PER_TOKEN - sum(map(len, self._files))
+        tokens = 0
+        for path, label in _matching(_path(name)):
+            text = _read_text(path, room)
+            room, count = room - len(text), len(engine.tokenizer.encode_text(text))
+            engine.memory.reply_limit((tokens := tokens + count) + 1)
+            files.append(f"<file name={to_json(label)}>\n{text.rstrip()}\n</file>\n\n")
+            notes.append(f"{label} ({count:,} tokens) goes with the next message")
+        self._files += files
+        self.display.note("\n".join(notes))
 
     @command("/save", "PATH", "save the conversation and its cache")
     def save(self, name: str) -> None:
@@ -191,9 +221,17 @@ class Repl:
         obstacle = self.conversation.resume(_path(name))
         messages = self.conversation.messages
         cache = f"; {obstacle}, so they will be read again" if obstacle else " with their cache"
-        self.display.note(f"resumed {len(messages)} messages{cache}")
-        if messages and self.input.interactive:
-            self.display.reply([Piece("content", messages[-1]["content"][-2000:])])
+        self._show_transcript(f"resumed {len(messages)} messages{cache}")
+
+    def continue_from(self, path: Path) -> None:
+        """Takes up an autosaved chat, whose cache is the disk's prefix cache."""
+        self.conversation.resume(path)
+        self._show_transcript(f"continuing after {len(self.conversation.messages)} messages")
+
+    def _show_transcript(self, note: str) -> None:
+        for message in self.conversation.messages if self.input.interactive else ():
+            self.display.past_message(message["role"], message["content"])
+        self.display.note(note)
 
     @command("/help", "", "list the commands")
     def show_help(self) -> None:
@@ -201,6 +239,7 @@ class Repl:
             self.display.note(f"{name + ' ' + entry.usage:29}{entry.summary}", "none")
         self.display.note(KEYS)
 
+    @command("/exit", "", "leave")
     @command("/quit", "", "leave")
     def leave(self) -> None:
         self._running = False
@@ -220,6 +259,19 @@ def _path(name: str) -> Path:
     """A file that is dragged into a terminal arrives quoted, or with backslashes."""
     quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "'\""
     return user_path(name[1:-1] if quoted else re.sub(r"\\(.)", r"\1", name))
+
+
+def _matching(path: Path) -> list[tuple[Path, str]]:
+    """The files that a name or a glob stands for, each with its name for the model."""
+    if path.exists() or not re.search(r"[*?[]", str(path)):
+        return [(path, path.name)]
+    names = (name for name in glob.iglob(str(path), recursive=True) if Path(name).is_file())
+    found = sorted(islice(names, _MAX_FILES + 1))
+    if not 0 < len(found) <= _MAX_FILES:
+        raise InputError(
+            f"{f'more than {_MAX_FILES:,} files match' if found else 'no file matches'} {path}"
+        )
+    return [(Path(name), name) for name in found]
 
 
 def _read_text(path: Path, most_bytes: int) -> str:

@@ -1,0 +1,112 @@
+"""A private folder of checked files that stays within a size. Several processes may share it."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from mlx_hyds.atomic import atomic_write
+
+DEFAULT_PATH = "~/.cache/mlx_hyds/prefixes"
+MAX_DEFAULT_BYTES = 20 * 10**9
+MAX_QUEUED_BYTES = 2**30  # of files that are still in memory
+
+log = logging.getLogger(__name__)
+
+
+class DiskFolder:
+    """Files of named arrays, written on a thread of its own. The least recently used go first.
+
+    `limit` is in bytes. By default it is 20 GB or a tenth of the free disk, whichever is less.
+    """
+
+    def __init__(self, path: Path, limit: int | None = None) -> None:
+        self.path = path
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        path.chmod(0o700)
+        if limit is None:
+            free = shutil.disk_usage(path).free + sum(size for _, size, _ in self._files())
+            limit = min(MAX_DEFAULT_BYTES, free // 10)
+        self.limit = limit
+        self._queued: dict[str, int] = {}
+        self._writer = ThreadPoolExecutor(1, "mlx_hyds disk cache")
+        self._writer.submit(self._make_room, 0)
+
+    @property
+    def busy(self) -> bool:
+        return sum(list(self._queued.values())) > MAX_QUEUED_BYTES
+
+    def size(self, name: str) -> int:
+        """The bytes of a file that is stored or queued, or 0."""
+        try:
+            return self._queued.get(name) or (self.path / name).stat().st_size
+        except OSError:
+            return 0
+
+    def names(self, prefix: str) -> list[str]:
+        return [file.name for file in self.path.glob(f"{prefix}*")]
+
+    def read(self, name: str, keys: Sequence[str]) -> list[np.ndarray] | None:
+        """Some arrays of a file. None if it is gone, or damaged or foreign, which deletes it."""
+        try:
+            with np.load(self.path / name) as file:  # a zip file, whose checksums NumPy verifies
+                if file["name"] == name:
+                    return [file[key] for key in keys]
+        except FileNotFoundError:
+            return None
+        except Exception as error:  # damage can make the reader raise anything
+            log.warning("dropping %s from the disk cache: %s", name, error)
+        with suppress(OSError):
+            (self.path / name).unlink()
+        return None
+
+    def write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        self._queued[name] = sum(array.nbytes for array in arrays.values())
+        self._writer.submit(self._write, name, arrays)
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Marks files as just used, once the writes so far are done. The first lasts longest."""
+        self._writer.submit(self._touch, names)
+
+    def close(self) -> None:
+        """Waits for the writes."""
+        self._writer.shutdown()
+
+    def _write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        try:
+            self._make_room(self._queued[name] + 2**12)
+            with atomic_write(self.path / name, private=True) as stream:
+                np.savez(stream, allow_pickle=False, name=name, **arrays)
+        except OSError as error:
+            log.warning("cannot write to the disk cache: %s", error)
+        finally:
+            del self._queued[name]
+
+    def _touch(self, names: Sequence[str]) -> None:
+        now = time.time_ns()
+        for age, name in enumerate(names):
+            with suppress(OSError):
+                os.utime(self.path / name, ns=(now, now - age * 1000))
+
+    def _make_room(self, nbytes: int) -> None:
+        files = sorted(self._files(), reverse=True)
+        total = nbytes + sum(size for _, size, _ in files)
+        while files and total > self.limit:
+            _, size, path = files.pop()
+            path.unlink(missing_ok=True)
+            total -= size
+
+    def _files(self) -> list[tuple[int, int, Path]]:
+        """Each file's time, size and path. What a killed process left half written counts too."""
+        files = []
+        for path in self.path.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, path))
+        return files

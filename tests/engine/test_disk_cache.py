@@ -1,0 +1,128 @@
+"""After a restart the disk gives back what was computed, and never anything else."""
+
+import os
+import random
+import shutil
+from functools import cache
+
+import pytest
+
+from devtools.engines import Client, count_tokens_run, run
+from devtools.tiny import random_tokens, tiny_model
+from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.engine import disk_cache, prefill
+from mlx_hyds.engine.disk_cache import DiskCache
+from mlx_hyds.engine.disk_folder import DiskFolder
+from mlx_hyds.engine.events import Token
+from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.scheduler import Scheduler
+
+TEXT = random_tokens(400, seed=4)[0].tolist()
+INTERVAL = 64
+
+
+@pytest.fixture(autouse=True)
+def short_blocks(monkeypatch):
+    monkeypatch.setattr("mlx_hyds.models.deepseek_v4.config.SNAPSHOT_INTERVAL", INTERVAL)
+    monkeypatch.setattr("mlx_hyds.models.hy_v4.config.HyV4Config.snapshot_interval", INTERVAL)
+    for module, name in [
+        (disk_cache, "MIN_TOKENS"),
+        (prefill, "MIN_TOKENS"),
+        (prefill, "MIN_BRANCH"),
+    ]:
+        monkeypatch.setattr(module, name, 16)
+
+
+@cache
+def model_of(model_type):
+    return tiny_model(model_type, drafter="mtp", num_hidden_layers=3, compress_rate_hca=16)
+
+
+def started(path, tokens, model_type="deepseek_v4", packing=None, name="", limit=2**30):
+    """The tokens reused by one request to a new scheduler, and its reply's ids and logprobs."""
+    model, disk = model_of(model_type), None
+    memory = MemoryBudget.measure(model, packing)
+    if path is not None:
+        disk = DiskCache(DiskFolder(path, limit), f"{model_type} {name}", INTERVAL)
+    scheduler = Scheduler(model, memory, packing, 100, disk)
+    client = Client(scheduler, tokens, 2, top_logprobs=0)
+    run(scheduler)
+    if disk is not None:
+        disk.folder.close()
+    reply = [x for e in client.events if isinstance(e, Token) for x in (e.id, e.logprobs.chosen)]
+    return client.statistics.reused_tokens, pytest.approx(reply, abs=1e-3)
+
+
+def same(first, second):
+    return first[1].expected == second[1]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "packing", "partial"),
+    [("deepseek_v4", None, 128), ("hy_v4", None, 140), ("deepseek_v4", Packing(32, 8), 128)],
+)
+def test_a_restart_reuses_all_that_it_can(model_type, packing, partial, tmp_path, monkeypatch):
+    def ask(tokens, path=tmp_path):
+        return started(path, tokens, model_type, packing)
+
+    cold, lengths = ask(TEXT[:190]), count_tokens_run(monkeypatch)
+    again = ask(TEXT[:190])
+    assert (cold[0], again[0], lengths) == (0, 189, [1, 1]) and same(cold, again)
+    for tokens, reused in [(TEXT[:230], 189), (TEXT[:140] + TEXT[300:320], partial)]:
+        warm = ask(tokens)
+        assert warm[0] == reused and same(warm, ask(tokens, None))
+
+
+def test_only_what_is_new_is_written_and_only_for_its_owner(tmp_path):
+    started(folder := tmp_path / "cache", TEXT[:150])
+    before = {file: file.stat().st_ino for file in folder.iterdir()}
+    started(folder, TEXT[:130] + TEXT[300:370])
+    after = {file: file.stat().st_ino for file in folder.iterdir()}
+    assert (len(before), len(after)) == (3, 5) and before.items() <= after.items()
+    assert not any(path.stat().st_mode & 0o077 for path in [folder, *after])
+
+
+def test_a_shared_system_prompt_is_run_twice_at_most(tmp_path):
+    prompts = [TEXT[:85] + TEXT[start : start + 40] for start in (200, 250, 300)]
+    assert [started(tmp_path, prompt)[0] for prompt in prompts] == [0, 64, 85]
+
+
+def test_a_damaged_half_written_or_foreign_file_is_a_miss(tmp_path):
+    whole, rng = tmp_path / "whole", random.Random(0)
+    cold = started(whole, TEXT[:150])
+    other = shutil.copytree(whole, tmp_path / "other")
+    assert started(other, TEXT[:150], name="another model")[0] == 0
+
+    def flip(file):
+        data = bytearray(file.read_bytes())
+        data[rng.randrange(len(data) // 2, len(data) * 3 // 4)] ^= 1
+        file.write_bytes(data)
+
+    def cut_short(file):
+        os.truncate(file, rng.randrange(file.stat().st_size))
+
+    def swap(file):
+        shutil.copy(next(x for x in other.iterdir() if not (whole / x.name).exists()), file)
+
+    for damage, number in [(flip, 0), (flip, 2), (cut_short, 1), (swap, 1), (os.unlink, 2)]:
+        folder = shutil.copytree(whole, tmp_path / f"{damage.__name__}{number}")
+        damage(sorted(folder.iterdir(), key=lambda file: -file.stat().st_mtime_ns)[number])
+        warm = started(folder, TEXT[:150])
+        assert warm[0] == number * INTERVAL and same(warm, cold)
+    assert started(folder, TEXT[:150])[0] == 149
+
+
+def test_the_folder_keeps_to_its_limit_and_drops_the_oldest(tmp_path):
+    started(tmp_path, TEXT[:100])
+    limit = 5 * sum(file.stat().st_size for file in tmp_path.iterdir()) // 2
+    for start in (100, 200, 300):
+        started(tmp_path, TEXT[start : start + 100], limit=limit)
+        assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= limit
+    assert [started(tmp_path, TEXT[n : n + 100], limit=limit)[0] for n in (300, 0)] == [99, 0]
+
+
+@pytest.mark.parametrize(("free", "limit"), [(10**12, 2 * 10**10), (10**10, 10**9)])
+def test_the_default_limit(free, limit, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert DiskFolder(tmp_path).limit == limit
