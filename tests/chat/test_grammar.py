@@ -6,11 +6,11 @@ import random
 import pytest
 from jsonschema import validate
 
+from devtools.random_schemas import DEFS, random_object, random_reply, random_schema
 from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.chat.parser import ParsedReply
 from mlx_hyds.chat.prompt import chat_prompt
 from mlx_hyds.errors import InputError
-from tests.chat.random_schemas import DEFS, random_object, random_reply, random_schema
 
 HI = [{"role": "user", "content": "Hi"}]
 PROPERTIES = {

@@ -51,10 +51,13 @@ def everywhere(text):
     return messages, {"tools": [tool], "response_format": {"title": text}}
 
 
-def test_all_that_a_client_writes_stays_text(tokenizer):
+@pytest.mark.parametrize("continued", [False, True])
+def test_all_that_a_client_writes_stays_text(tokenizer, continued):
     def tokens(text):
         messages, options = everywhere(text)
-        return prompt(tokenizer, *messages, continue_final=True, **options).tokens
+        if continued:  # an answer that is begun can have no format
+            options |= {"continue_final": True, "response_format": None}
+        return prompt(tokenizer, *messages, **options).tokens
 
     plain = tokens("PLAIN")
     added = list(tokenizer.get_added_vocab())
