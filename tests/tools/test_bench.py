@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 
 def test_speeds_follow_the_clock(monkeypatch):
-    """Each token that is run takes a second. The engine starts one step too many."""
+    """Each token that is run takes a second."""
     model, run = tiny_model("hy_v4", num_hidden_layers=1), count_tokens_run(monkeypatch)
     surveyed = survey(model, tune=False)
     report = bench(model, None, surveyed, contexts=[30, 8], tokens=8, clock=lambda: sum(run))
@@ -37,8 +37,8 @@ def test_speeds_follow_the_clock(monkeypatch):
     for speed in report.speeds:
         assert speed.first_token == speed.context
         assert speed.prefill == speed.context / speed.first_token
-        assert speed.follow_up == speed.context  # only what the turn adds
-        assert speed.decode == 8 / 9
+        assert speed.follow_up == speed.context + 1  # the reply's last token, and the new ones
+        assert speed.decode == 1
         assert speed.bandwidth_share == pytest.approx(speed.bytes_per_token * speed.decode / 1e6)
         assert speed.peak_bytes > speed.bytes_per_token > surveyed.weight_bytes
     assert model.draft_depth is None
