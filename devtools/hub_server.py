@@ -42,6 +42,7 @@ class Hub:
     def __init__(self, folder, repo=REPO):
         self.folder, self.repo = Path(folder), repo
         self.endpoint = self.cdn = None  # the two addresses, while it runs
+        self.commits = [COMMIT]  # the last is the head
         self.token = None  # the repository is gated behind it
         self.quota = 3000
         self.skipped = 0  # seconds that the clock is ahead
@@ -49,6 +50,7 @@ class Hub:
         self.drop_every = 0  # every n-th range stops half way
         self.bytes_left = math.inf  # after these, the CDN hangs up on everybody
         self.ignore_ranges = False
+        self.api_statuses = iter(())  # the next look-ups of the repository fail with these
         self.statuses = iter(())  # the next resolves of shards fail with these
         self.cdn_statuses = iter(())  # and the next requests to the CDN with these
         self.before_range = lambda: None
@@ -65,6 +67,15 @@ class Hub:
         """Let time pass without waiting for it."""
         with self.lock:
             self.skipped += seconds
+
+    def push(self):
+        """Make a new head with the same files, as an edit of the model card nearly does."""
+        self.commits.append(f"{len(self.commits):040x}")
+
+    def commit_of(self, revision):
+        if revision in ("", "main", "v2"):
+            return self.commits[-1]
+        return revision if revision in self.commits else None
 
     def spend_resolve(self, file):
         """Count a resolve. Returns the seconds until the quota is reset if it is spent."""
@@ -113,20 +124,23 @@ class Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, X_Error_Code="GatedRepo")
         if path.startswith("/api/resolve-cache/"):
-            name = path.removeprefix("/api/resolve-cache/")
-            return self.send_file(hub, name, **identity(name))
-        return self.resolve(hub, path.split("/", 5)[5])
+            commit, name = path.removeprefix("/api/resolve-cache/").split("/", 1)
+            return self.send_file(hub, name, **identity(commit, name))
+        revision, name = path.split("/", 5)[4:]
+        return self.resolve(hub, hub.commit_of(revision), name)
 
     do_HEAD = do_GET
 
     def model_info(self, hub, revision):
-        if revision not in ("", "main", "v2", COMMIT):
+        if status := next(hub.api_statuses, None):
+            return self.reply(status)
+        if not (commit := hub.commit_of(revision)):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         files = [path.relative_to(hub.folder) for path in hub.folder.rglob("*") if path.is_file()]
-        info = {"id": hub.repo, "sha": COMMIT, "siblings": [{"rfilename": str(f)} for f in files]}
+        info = {"id": hub.repo, "sha": commit, "siblings": [{"rfilename": str(f)} for f in files]}
         return self.reply(200, json.dumps(info).encode())
 
-    def resolve(self, hub, name):
+    def resolve(self, hub, commit, name):
         if (reset := hub.spend_resolve(name)) is not None:
             limit = f'"resolvers";r=0;t={reset}'
             policy = f'"fixed window";"resolvers";q={hub.quota};w={QUOTA_SECONDS}'
@@ -134,10 +148,11 @@ class Handler(BaseHTTPRequestHandler):
         if not (hub.folder / name).is_file():
             return self.reply(404, X_Error_Code="EntryNotFound")
         if not name.endswith(".safetensors"):
-            return self.reply(307, Location=f"/api/resolve-cache/{quote(name)}", **identity(name))
+            location = f"/api/resolve-cache/{commit}/{quote(name)}"
+            return self.reply(307, Location=location, **identity(commit, name))
         if status := next(hub.statuses, None):
             return self.reply(status)
-        linked = identity(name) | {"X_Linked_Size": (hub.folder / name).stat().st_size}
+        linked = identity(commit, name) | {"X_Linked_Size": (hub.folder / name).stat().st_size}
         if "xet-fileinfo" in self.headers.get("Accept", ""):
             return self.reply(200, b"{}", **linked)
         with hub.lock:
@@ -178,8 +193,8 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(206, body, sent, Content_Range=span, **headers)
 
 
-def identity(name):
-    return {"X_Repo_Commit": COMMIT, "ETag": hashlib.sha256(name.encode()).hexdigest()}
+def identity(commit, name):
+    return {"X_Repo_Commit": commit, "ETag": hashlib.sha256(name.encode()).hexdigest()}
 
 
 class Server(ThreadingHTTPServer):

@@ -7,9 +7,11 @@ used until the CDN refuses it.
 """
 
 import contextlib
+import fnmatch
+import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mlx_hyds.checkpoint.files import Files, LocalFiles, read_file_into
-from mlx_hyds.checkpoint.retries import Retries, describe
+from mlx_hyds.checkpoint.retries import Retries, describe, is_transient
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 
@@ -26,7 +28,7 @@ MAX_REDIRECTS = 10
 MAX_REFUSALS = 3  # of one read by the CDN, each at a new address, without a byte in between
 
 
-def open_files(path_or_repo: str | Path, revision: str | None = None) -> Files:
+def open_files(path_or_repo: str | Path, revision: str | None = None) -> "LocalFiles | HubFiles":
     """A folder if there is one of this name, and otherwise a repository."""
     path = user_path(path_or_repo)
     if path.is_dir():
@@ -60,19 +62,21 @@ class HubFiles(Files):
             self.commit, self._files = self._retries.run(self._look_up)
 
     def _look_up(self) -> tuple[str, list[str]]:
-        """The commit and its files. With no network, they come from the cache or fail at once."""
+        """The commit and its files. If the hub is down, a whole copy in the cache will do."""
         try:
             info = hub.HfApi().model_info(
                 self.name, revision=self._revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
             )
-        except (httpx.TransportError, errors.OfflineModeIsEnabled):
-            config = hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
-            if not isinstance(config, str):
-                with explained(self.name):  # here, so that it is not retried
-                    raise
-            snapshot = Path(str(config)).parent
-            held = [path for path in snapshot.rglob("*") if path.is_file()]
-            return snapshot.name, [path.relative_to(snapshot).as_posix() for path in held]
+        except (httpx.HTTPError, errors.OfflineModeIsEnabled) as error:
+            if not isinstance(error, errors.OfflineModeIsEnabled) and not is_transient(error):
+                raise
+            if snapshot := _whole_snapshot(self.name, self._revision):
+                held = [path for path in snapshot.rglob("*") if path.is_file()]
+                return snapshot.name, [path.relative_to(snapshot).as_posix() for path in held]
+            if isinstance(error, errors.HfHubHTTPError):
+                raise
+            with explained(self.name):  # no network at the very start is not worth a wait
+                raise
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
     def listing(self) -> list[str]:
@@ -98,12 +102,27 @@ class HubFiles(Files):
 
         def request() -> None:
             try:
-                hub.hf_hub_download(self.name, file, revision=self._revision)
+                if file == "config.json":  # the cache learns which commit to use when offline
+                    hub.hf_hub_download(self.name, file, revision=self._revision)
+                hub.hf_hub_download(self.name, file, revision=self.commit)
             except errors.LocalEntryNotFoundError as error:  # its word for a hub that is down
                 raise error.__cause__ or error from None
 
         with explained(self.describe(file)):
             self._retries.run(request)
+
+    def snapshot(self, patterns: Iterable[str]) -> Path:
+        """The cache's folder for this commit, once it holds config.json and the files that match.
+
+        `snapshot_download` would give up in an outage, and finish its shards after Ctrl-C.
+        """
+        matching = (file for pattern in patterns for file in fnmatch.filter(self._files, pattern))
+        for file in dict.fromkeys(["config.json", *matching]):
+            if not self.cached(file):
+                self.download(file)
+        config = self.cached("config.json")
+        assert config is not None
+        return config.parent
 
     def size(self, file: str) -> int:
         if path := self.cached(file):
@@ -169,6 +188,16 @@ class HubFiles(Files):
             yield from reply.iter_bytes()
             if not reply.num_bytes_downloaded:
                 raise httpx.ReadError("the reply was empty")
+
+
+def _whole_snapshot(repo: str, revision: str | None) -> Path | None:
+    """The cache's folder for a revision, if it has the config and as many shards as they say."""
+    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    shards = sorted(Path(config).parent.glob("model*.safetensors"))
+    total = re.search(r"-of-(\d+)", shards[0].name) if shards else None
+    return Path(config).parent if len(shards) >= (int(total[1]) if total else 1) else None
 
 
 def _resolve(url: str) -> _Address:

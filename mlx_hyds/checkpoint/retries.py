@@ -46,7 +46,7 @@ class Retries:
                     return self._attempt(request)
                 except httpx.HTTPError as error:
                     failures = failures if progress() == before else 0
-                    if failures == MAX_RETRIES or not _is_transient(error):
+                    if failures == MAX_RETRIES or not is_transient(error):
                         raise
                     pause = max(min(FIRST_PAUSE * 2**failures, MAX_PAUSE), _time_to_reset(error))
                     if pause >= NOTICED_PAUSE and self._noticed.acquire(blocking=False):
@@ -94,7 +94,8 @@ def describe(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _is_transient(error: httpx.HTTPError) -> bool:
+def is_transient(error: httpx.HTTPError) -> bool:
+    """Whether the same request may succeed later."""
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.is_server_error
     return isinstance(error, httpx.TransportError)

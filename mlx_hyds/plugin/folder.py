@@ -4,14 +4,14 @@ import json
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.files import LocalFiles, parse_json
 from mlx_hyds.checkpoint.header import read_header
-from mlx_hyds.checkpoint.hub import explained, open_files
+from mlx_hyds.checkpoint.hub import open_files
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import kept_awake
 from mlx_hyds.models import Config, read_config
 
 
@@ -26,8 +26,8 @@ def find_model(path_or_repo: str | Path, *, to_run: bool = True) -> tuple[Path, 
     if isinstance(files, LocalFiles):
         folder = files.folder
     else:
-        with explained(files.name):
-            folder = Path(snapshot_download(files.name, allow_patterns=DEFAULT_ALLOW_PATTERNS))
+        with kept_awake():
+            folder = files.snapshot(DEFAULT_ALLOW_PATTERNS)
     if to_run and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{folder / 'tokenizer.json'} is missing")
     _require_readable(LocalFiles(folder))

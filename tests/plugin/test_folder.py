@@ -1,9 +1,67 @@
-"""A damaged model gets one line from the commands that load it, before anything is loaded."""
+"""Finding a model: on the hub through outages, and refusing a damaged one in one line."""
 
+import itertools
+import math
+import time
+from pathlib import Path
+
+import huggingface_hub
 import pytest
 
+import mlx_hyds
+from devtools.hub_server import COMMIT, REPO, serve
+from devtools.releases import contents
 from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
+from mlx_hyds.checkpoint.hub import HubFiles
+from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.folder import find_model
+
+SAMPLE = Path(mlx_hyds.__file__).with_name("samples") / "deepseek_v4"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serve(SAMPLE, tmp_path / "cache", monkeypatch) as state:
+        monkeypatch.setattr(time, "sleep", state.sleep)  # the library's own few retries
+        yield state
+
+
+def test_a_hub_id_arrives_whole_through_an_outage_and_a_new_commit(hub, monkeypatch):
+    download = HubFiles.download
+
+    def troubled(files, file):
+        if file.startswith("model-00003"):
+            hub.push()
+            hub.down_until = hub.now() + 600
+        download(files, file)
+
+    monkeypatch.setattr(HubFiles, "download", troubled)
+    folder, _ = find_model(REPO)
+    released = {name: data for name, data in contents(SAMPLE).items() if "pycache" not in name}
+    assert (folder.name, contents(folder)) == (COMMIT, released)
+    assert hub.now() > 600
+
+
+def test_a_downloaded_model_starts_at_once_while_the_hub_is_down(hub):
+    folder, _ = find_model(REPO)
+    for status in (429, 503):
+        hub.api_statuses = itertools.repeat(status)
+        assert find_model(REPO)[0] == folder
+    hub.down_until = math.inf
+    assert find_model(REPO)[0] == folder
+    assert hub.skipped == 0
+
+
+@pytest.mark.parametrize("shards", [[], ["model-00001-of-00007.safetensors"]])
+def test_a_part_of_a_model_in_the_cache_does_not_stand_for_the_hub(hub, shards):
+    for file in ["config.json", *shards]:
+        huggingface_hub.hf_hub_download(REPO, file)
+    hub.api_statuses = iter([503, 429])
+    assert HubFiles(REPO).exists("model-00007-of-00007.safetensors")
+    hub.down_until = math.inf
+    with pytest.raises(InputError, match="the hub does not answer"):
+        find_model(REPO)
 
 
 @pytest.mark.parametrize(
