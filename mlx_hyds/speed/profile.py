@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import Config
+from mlx_hyds.models.drafter import DRAFT_HEAD, MARKOV_CANDIDATES
 from mlx_hyds.ops.experts import MAX_CHOICES
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
@@ -70,7 +71,10 @@ def our_profile(config: Config) -> Profile:
         matvec_choices=MAX_CHOICES,
         attends_on_tensor_units=True,
         chunk=8192,
+        draft_head=DRAFT_HEAD,
+        markov_candidates=MARKOV_CANDIDATES,
         shares_noise=True,
+        idle_seconds=1e-3,  # an estimate: the next drafts run while the host builds their verify
     )
 
 
