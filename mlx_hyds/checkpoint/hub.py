@@ -107,6 +107,8 @@ class HubFiles(Files):
                 hub.hf_hub_download(self.name, file, revision=self.commit)
             except errors.LocalEntryNotFoundError as error:  # its word for a hub that is down
                 raise error.__cause__ or error from None
+            except (ConnectionError, TimeoutError) as error:  # Xet's words for it
+                raise httpx.NetworkError(str(error)) from None
 
         with explained(self.describe(file)):
             self._retries.run(request)

@@ -43,6 +43,19 @@ def test_a_hub_id_arrives_whole_through_an_outage_and_a_new_commit(hub, monkeypa
     assert hub.now() > 600
 
 
+def test_an_outage_inside_xet_is_ridden_out_too(hub, monkeypatch):
+    """The real hub's shards come through hf_xet, which raises Python's own errors."""
+    faults, download = [ConnectionError("reset"), TimeoutError()], huggingface_hub.hf_hub_download
+
+    def through_xet(repo, file, **options):
+        if faults and file.endswith(".safetensors"):
+            raise faults.pop()
+        return download(repo, file, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", through_xet)
+    assert (find_model(REPO)[0] / "model-00001-of-00007.safetensors").exists()
+
+
 def test_a_downloaded_model_starts_at_once_while_the_hub_is_down(hub):
     folder, _ = find_model(REPO)
     for status in (429, 503):
