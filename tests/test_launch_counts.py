@@ -108,3 +108,9 @@ def test_the_projection_reads_the_bytes_that_the_model_does(model):
     assert read.total() == pytest.approx(bytes_per_token(config, sizes), rel=1e-3)
     drafter = count_drafter_bytes(model.ours, 3)
     assert projection.drafting(3).nbytes.total() == pytest.approx(drafter, rel=0.05)
+
+
+def test_a_short_turn_takes_few_launches(model):
+    if model.name != "flash":
+        pytest.skip("the bar is Flash's")
+    assert model.at(8192).launches(1, 200).total <= 1500
