@@ -2,7 +2,7 @@
 //
 // A simdgroup owns OUTS hidden channels (x) of one tile of rows (y). The shared expert's tiles come
 // first, then those of the sorted choices, whose order `hidden` keeps. Gate, up and their product
-// are rounded to T, as in the definition.
+// are rounded to T, as in the definition. Trellis experts read `rotated`, a row for each choice.
 #include "experts.h"
 #include "matvec.h"
 #include "swiglu.h"
@@ -52,10 +52,14 @@ if (choices.expert < 0) {
   return;
 }
 
+#if ROTATED
+const Inputs<T> inputs = {rotated + choices.start * DIMS, DIMS};
+#else
 GatheredInputs inputs;
 inputs.values = x;
 UNROLL for (int r = 0; r < TILE; r++) {
   inputs.starts[r] = TILE > 1 && r < choices.rows ? int(sources[choices.start + r]) * DIMS : 0;
 }
+#endif
 const size_t offset = size_t(choices.expert) * HIDDEN * DIMS;
 expand<HIDDEN>(GATE.skip(offset), UP.skip(offset), LIMIT, first, inputs, choices.rows, lane, out);

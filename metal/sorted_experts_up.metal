@@ -2,7 +2,7 @@
 //
 // A simdgroup owns 16 hidden channels (x) of one tile of sorted choices (y), whose inputs it reads
 // where they lie. A launch makes the `columns` channels from `first_column` on. Gate, up and their
-// product are rounded to T, as in the definition.
+// product are rounded to T, as in the definition. If ROTATED, x has a row for each choice.
 #include "experts.h"
 #include "gemm.h"
 #include "swiglu.h"
@@ -21,12 +21,17 @@ const Choices choices = choices_of<true>(tiles, threadgroup_position_in_grid.y);
 if (choices.rows == 0 || first >= columns) return;
 
 const size_t offset = size_t(metal::max(choices.expert, 0)) * HIDDEN * DIMS;
+#if ROTATED
+const Consecutive<DIMS> starts = {};
+#else
 const Gathered<decltype(sources + 0)> starts = {sources + choices.start};
+#endif
+const device T* inputs = x + size_t(ROTATED * choices.start) * DIMS;
 DotTile<float> sums[2 * ROWS / TILE];
 gemm<DIMS, ROWS, T>(
     weight_rows<DIMS>(GATE.skip(offset), first_column + first, HIDDEN, lane),
     weight_rows<DIMS>(UP.skip(offset), first_column + first, HIDDEN, lane),
-    x, starts, choices.expert < 0 ? 0 : choices.rows, lane, sums);
+    inputs, starts, choices.expert < 0 ? 0 : choices.rows, lane, sums);
 
 device T* out = hidden + size_t(choices.start) * columns + first;
 UNROLL for (int n = 0; n < ROWS / TILE * 8; n++) {

@@ -1,4 +1,4 @@
-// Readers of MLX's weight formats. `Format.reader` in ops/runtime/matrix.py builds one from a
+// Readers of the weight formats. `Format.reader` in ops/runtime/matrix.py builds one from a
 // kernel's inputs. A matrix is read as one run of values, in chunks that never span two groups:
 //
 //   skip(n)          the reader that starts n values later, n being whole rows
@@ -123,6 +123,63 @@ struct Microscaled {
 
 using Mxfp4 = Microscaled<4>;
 using Mxfp8 = Microscaled<8>;
+
+// The code of docs/trellis.md, whose weights multiply rotated inputs. Every step works on the 2-bit
+// fields of 16 weights at once. A level is an E2M float with one more mantissa bit, always set, and
+// moves into a half as the microscaled codes do.
+template <typename Scale, int BITS, int GROUP>
+struct Trellis {
+  using Code = half;
+  MEMBER_CONSTANT int CHUNK = 16;
+  MEMBER_CONSTANT int RUN = GROUP < 64 ? GROUP : 64;
+  MEMBER_CONSTANT bool BIASED = false;
+  const device uint* words;
+  const device Scale* scales;
+
+  METAL_FUNC Trellis skip(size_t n) const thread {
+    return {words + n / 32 * BITS, scales + n / GROUP};
+  }
+  METAL_FUNC void load(uint at, thread Code* codes) const thread {
+    const device uint* block = words + at / 32 * BITS;
+    const int span = at / CHUNK % 2;
+    const bool first = at % RUN == 0;
+    const uint word = block[span];
+    const uint before = block[first || span == 1 ? 0 : 1 - BITS] & (first ? 0u : ~0u);
+    // A field holds the sign above the path bit. The subset, flipped by the sign, is the low two
+    // bits of the magnitude.
+    const uint upper = word ^ (word << 1) ^ earlier(word, before, 3) ^ earlier(word, before, 7);
+    const uint lower = (word >> 1) ^ earlier(word, before, 4);
+    const uint low = (upper & 0xAAAAAAAAu) | (lower & 0x55555555u);
+    const uint high = BITS == 2 ? 0u : BITS == 3 ? block[2] >> span : block[2 + span];
+
+    // Each level first becomes the top byte of its half. At 4 bits the set bit lies below that.
+    const uint set = 0x00010001u << (11 - BITS), above = (set & 0xFF00FF00u) / 0x100u * 0x101u;
+    UNROLL for (int i = 0; i < 4; i++) {
+      const uint bytes = moved(word, 2 * i + 1, 7, 1) | moved(high, 2 * i, 6 - BITS, BITS - 2) |
+          moved(low, 2 * i, 4 - BITS, 2) | above;
+      UNROLL for (int odd = 0; odd < 2; odd++) {
+        const uint tops = (bytes << (8 - 8 * odd)) & 0xFF00FF00u;
+        const half2 pair = as_type<half2>(tops | (set & 0x00FF00FFu));
+        codes[i + 4 * odd] = pair.x;
+        codes[i + 4 * odd + 8] = pair.y;
+      }
+    }
+  }
+  METAL_FUNC float scale(uint at) const thread { return static_cast<float>(scales[at / GROUP]); }
+  METAL_FUNC float bias(uint) const thread { return 0.0f; }
+  static METAL_FUNC float place(int) { return 1.0f; }
+  static METAL_FUNC float unit() { return 16384.0f; }
+
+  // The 32 bits that start `bits` earlier than `word`.
+  static METAL_FUNC uint earlier(uint word, uint before, int bits) {
+    return (word << bits) | (before >> (32 - bits));
+  }
+  // In every byte, the `count` bits at `from`, moved to `to`.
+  static METAL_FUNC uint moved(uint word, int from, int to, int count) {
+    const uint shifted = to > from ? word << (to - from) : word >> (from - to);
+    return shifted & (((1u << count) - 1) << to) * 0x01010101u;
+  }
+};
 
 // The Reader::CHUNK values from `at` on.
 template <typename Reader>

@@ -24,6 +24,7 @@ FORMATS = {
     "mxfp8": Format("mxfp8", None, 8, 32),
     **{f"affine {bits}": Format("affine", DTYPE, bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
 }
+TRELLIS_FORMATS = {f"trellis {bits}": Format("trellis", DTYPE, bits, 512) for bits in (2, 3, 4)}
 WIDTH = 1024  # of Flash's `wq_b`, the narrowest of the large matrices
 OUTPUTS = 1024
 HEADERS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
@@ -59,7 +60,7 @@ def of_experts(form: Format, rows: int) -> PerWeight:
     """Of `experts_up`, for an expert that all the `rows` chose. `experts_down` has its loop."""
 
     def run(width: int) -> int:
-        draw, hidden = Draw(), 128
+        draw, hidden = Draw(), max(128, form.group_size)
         mlp = sample_experts(draw, form, 1, width, hidden)
         x, experts = draw.normal([1, rows, width], DTYPE), mx.zeros((1, rows, 1), mx.int32)
         arguments = x, experts, mx.ones(experts.shape), mlp, None

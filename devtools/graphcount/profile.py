@@ -14,6 +14,7 @@ from .work import key_bytes_loaded, weight_bytes_named
 
 CONTEXT, CHUNK = 8192, 2048
 ROWS = {"project": (1, 2, 4, 6, 8), "experts": (1, 2, 4)}
+FORMATS = {"project": matvecs.FORMATS, "experts": matvecs.FORMATS | matvecs.TRELLIS_FORMATS}
 
 
 def count_profile(ours: Ours) -> dict[str, float]:
@@ -49,7 +50,7 @@ def count_drafter_bytes(ours: Ours, drafts: int) -> float:
 
 def count_operations(kernel: str, format_name: str) -> list[list[float]]:
     """For each number of rows: that number, the operations a weight, and those for each output."""
-    form, table = matvecs.FORMATS[format_name], []
+    form, table = FORMATS[kernel][format_name], []
     for rows in ROWS[kernel]:
         if kernel == "project":
             loop, whole = matvecs.of_project(form, rows, normed=True)

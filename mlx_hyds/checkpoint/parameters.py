@@ -52,21 +52,21 @@ class StoredParameters:
         weight = self.weights[name]
         layout = weight.lossless.arrays(name, cut.shape(weight.shape))
         arrays = {key: mx.zeros(shape, dtype) for key, (dtype, shape) in layout.items()}
-        rows = [raw_bytes(x).reshape(-1, x.shape[-1] * x.itemsize) for x in arrays.values()]
-        filled = 0
+        unfilled = [raw_bytes(x).reshape(-1, x.shape[-1] * x.itemsize) for x in arrays.values()]
         for packed in self._slices(weight, cut):
-            count = len(packed.arrays[0])
-            for target, array in zip(rows, packed.cast(weight.lossless).arrays, strict=True):
-                data = raw_bytes(mx.contiguous(array)).reshape(count, -1)
+            for index, array in enumerate(packed.cast(weight.lossless).arrays):
+                data = raw_bytes(mx.contiguous(array)).reshape(len(array), -1)
                 if cut.axis == len(weight.shape) - 1:
                     data = data[:, slice(*cut.bounds(data.shape[1]))]
-                target[filled : filled + count] = data
-            filled += count
+                unfilled[index][: len(data)] = data
+                unfilled[index] = unfilled[index][len(data) :]
         return arrays
 
     def _slices(self, weight: Weight, cut: Cut) -> Iterator[Packed]:
         most = max(SLICE_BYTES // weight.lossless.nbytes((1, weight.shape[-1])), 1)
         rows = (1, *weight.shape)[-2]
+        if weight.lossless.mode == "trellis":
+            most = rows  # so that each matrix's channel scales come once
         slices = (
             Slice(weight, first // rows, first, min(first + most, stop))
             for start, stop in _row_ranges(weight.shape, cut)

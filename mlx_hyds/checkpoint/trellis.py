@@ -17,6 +17,7 @@ BITS = (2, 3, 4)
 GROUPS = (32, 64, 128, 256, 512)  # the weights that are rotated together and share a scale
 MAX_RUN = 64
 STATES = 8
+DECODED_AT_ONCE = 2**26  # weights, by `multiply`
 # For Gaussian weights the best scale is this many times their root mean square.
 SCALE_PER_RMS = {2: 0.32, 3: 0.36, 4: 0.39}
 
@@ -103,3 +104,40 @@ def dequantize(words: mx.array, scales: mx.array, channel_scales: mx.array, bits
     weights = rotate(decode(words, scales, bits), width // scales.shape[-1])
     rows = channel_scales.reshape(-1, 1, width)
     return (weights.reshape(len(rows), -1, width) * rows).reshape(weights.shape)
+
+
+def multiply(
+    x: mx.array,
+    experts: mx.array,
+    words: mx.array,
+    scales: mx.array,
+    channel_scales: mx.array,
+    sorted_indices: bool = False,
+) -> mx.array:
+    """Rows x [..., 1, width] times the transposed matrices that `experts` [...] name.
+
+    The rotated rows are rounded to x's type. Levels are multiples of 1/16 below 8, so MLX can
+    multiply by them exactly as 8-bit affine codes, which take a quarter of float32's memory.
+    """
+    count, rows, groups = scales.shape
+    width = channel_scales.shape[-1]
+    bits, group_size = 32 * words.shape[-1] // width, width // groups
+    run = run_for(group_size)
+    rotated = rotate(x.astype(mx.float32) * channel_scales[experts], group_size).astype(x.dtype)
+    if experts.size < count:
+        words, scales = words[experts.flatten()], scales[experts.flatten()]
+        experts = mx.arange(experts.size).reshape(experts.shape)
+    batch = max(DECODED_AT_ONCE // (rows * width), 1)
+    parts = (unpack(words[first : first + batch], bits) for first in range(0, len(words), batch))
+    codes = mx.concatenate([(16 * levels(x, bits, run) + 128).astype(mx.uint8) for x in parts])
+    steps = mx.repeat(scales.astype(mx.float32) / 16, group_size // run, axis=-1)
+    return mx.gather_qmm(
+        rotated.astype(mx.float32),
+        codes.view(mx.uint32),
+        steps,
+        -128 * steps,
+        rhs_indices=experts,
+        group_size=run,
+        bits=8,
+        sorted_indices=sorted_indices,
+    ).astype(x.dtype)

@@ -50,13 +50,16 @@ class Stored:
     block_scaled: bool = False
     matrix_rows: int = 0  # in a trellis format, how many rows share their channel scales
 
+    def spans(self, start: int, stop: int) -> list[tuple[str, int, int]]:
+        """Each tensor's name, and its rows that hold rows [start, stop), unless block-scaled."""
+        spans = [(name, start, stop) for name in self.names]
+        if each := self.matrix_rows:
+            spans[-1] = self.names[-1], start // each, math.ceil(stop / each)
+        return spans
+
     def read(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
-        if self.format.mode == "trellis":
-            matrices = start // self.matrix_rows, math.ceil(stop / self.matrix_rows)
-            codes, scales = (fetch(name, start, stop) for name in self.names[:2])
-            return codes, scales, fetch(self.names[2], *matrices)
         if self.format.mode not in FLOAT_MODES:
-            return tuple(fetch(name, start, stop) for name in self.names)
+            return tuple(fetch(*span) for span in self.spans(start, stop))
         # Released FP4 and FP8 codes are already in MLX's order: the low bits come first.
         codes = fetch(self.names[0], start, stop).view(mx.uint32)
         if not self.block_scaled:

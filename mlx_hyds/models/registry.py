@@ -1,5 +1,6 @@
 """The architectures that mlx_hyds runs, and the choice among them from a config.json."""
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.architecture import Architecture
 from mlx_hyds.models.config_fields import Raw
@@ -27,6 +28,11 @@ def architecture_of(config: Config) -> Architecture:
 def read_config(raw: Raw) -> Config:
     """The checked config of a parsed config.json."""
     model_type = raw.get("model_type")
+    if (version := raw.get("trellis_version", trellis.VERSION)) != trellis.VERSION:
+        raise InputError(
+            f"config.json: trellis_version is {version!r}, and this mlx_hyds reads only "
+            f"{trellis.VERSION}: upgrade it"
+        )
     if architecture := ARCHITECTURES.get(str(model_type)):
         return architecture.config.read(raw)
     lookalike = LOOKALIKES.get(str(model_type))

@@ -14,6 +14,7 @@ from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, architecture_of, keeps_float32
+from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.registry import ARCHITECTURES
 
 NAME_TABLES: dict[str, NameTable] = {name: each.names for name, each in ARCHITECTURES.items()}
@@ -86,7 +87,24 @@ def find_weights(
         else:
             lossless = Format.plain(mx.float32 if keeps_float32(name) else dtype)
         weights[name] = Weight(name, parameter.shape, pieces, transposed, quantizable, lossless)
+    _require_whole_trellis_layers(weights)
     return weights
+
+
+def _require_whole_trellis_layers(weights: Mapping[str, Weight]) -> None:
+    """Only the expert kernels rotate their inputs, and they do so for all projections or none."""
+    for name, weight in weights.items():
+        if weight.stored_format.mode != "trellis":
+            continue
+        if not is_routed(name):
+            raise InputError(f"tensor {weight.stored_name(0)!r} is trellis, but no routed expert")
+        for projection in ("gate_proj", "up_proj", "down_proj"):
+            other = weights.get(f"{name.rsplit('.', 2)[0]}.{projection}.weight", weight)
+            if other.stored_format.mode != "trellis":
+                raise InputError(
+                    f"tensor {weight.stored_name(0)!r} is trellis, so {other.stored_name(0)!r} "
+                    f"must be too, but it is {other.stored_format}"
+                )
 
 
 def _model_dtype(found: Mapping[str, tuple[Pieces, bool]]) -> mx.Dtype:

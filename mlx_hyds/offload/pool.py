@@ -16,6 +16,7 @@ from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.uncached import read_uncached
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+ARRAYS = ("weight", "scales", "biases", "channel_scales")
 # Prefill needs nearly every expert once. Reading a few at a time keeps it from emptying the pool.
 WAVE = 16
 # For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
@@ -47,7 +48,7 @@ class Pool:
         self._memory = []
         for projection in PROJECTIONS:
             linear = self.experts[projection]
-            names = [name for name in ("weight", "scales", "biases") if name in linear]
+            names = [name for name in ARRAYS if name in linear]
             for name in names:
                 linear[name] = mx.zeros((slots, *linear[name].shape[1:]), linear[name].dtype)
             self._memory.append([raw_bytes(linear[name]).reshape(slots, -1) for name in names])
@@ -107,13 +108,10 @@ class Pool:
         for weight, memory in zip(self._weights[layer], self._memory, strict=True):
             piece, row = divmod(index * weight.shape[1], weight.rows // len(weight.pieces))
             stored, first = weight.pieces[piece]
-            for name, slots in zip(stored.names, memory, strict=True):
+            spans = stored.spans(first + row, first + row + weight.shape[1])
+            for (name, start, _), slots in zip(spans, memory, strict=True):
                 tensor = self._tensors[name]
-                yield (
-                    tensor.file,
-                    tensor.offset + (first + row) * tensor.row_bytes,
-                    slots[slot].data,
-                )
+                yield tensor.file, tensor.offset + start * tensor.row_bytes, slots[slot].data
 
     def _finish(self, slots: np.ndarray) -> None:
         for slot in slots.tolist():

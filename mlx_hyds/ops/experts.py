@@ -10,6 +10,7 @@ from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, MlpLayout, mlp_layout_of, tile_for
+from mlx_hyds.ops.runtime.rotation import RotateChoices
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.sorting import SortChoices
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -40,7 +41,7 @@ def mix_experts(
 class MixExperts(Launcher):
     """Matvecs, for decoding, verifying and short turns: two launches, after a sort if rows > 1.
 
-    An expert is read once for every 8 rows that chose it.
+    An expert is read once for every 8 rows that chose it. Trellis experts take two more launches.
     """
 
     @staticmethod
@@ -62,7 +63,8 @@ class MixExperts(Launcher):
 
     @staticmethod
     def race(shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None) -> Race:
-        return Race(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), PLAIN])
+        rivals = [] if routed.rotated else [PLAIN]  # MLX has no trellis kernels
+        return Race(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), *rivals])
 
     def __init__(
         self, shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None, outs: int
@@ -77,7 +79,7 @@ class MixExperts(Launcher):
 
         constants: dict[str, Any] = {"T": dtype, "DIMS": dims, "TOP_K": top_k}
         constants |= {"TILE": self.tile, "OUTS": outs}
-        macros: dict[str, str | int] = {"SHARED": extra}
+        macros: dict[str, str | int] = {"SHARED": extra, "ROTATED": int(routed.rotated)}
         ups, downs, between = [], [], []
         for prefix, mlp in (("", routed), ("shared_", shared)):
             if mlp is not None:
@@ -87,6 +89,11 @@ class MixExperts(Launcher):
                 constants[f"{prefix.upper()}HIDDEN"] = mlp.gate.outputs
                 constants[f"{prefix.upper()}LIMIT"] = float(mlp.limit)
                 between.append(f"{prefix}hidden")
+
+        if routed.rotated:
+            self.before_up = RotateChoices(routed.gate, dtype, self.tile, by_token=True)
+            self.before_down = RotateChoices(routed.down, dtype, self.tile, by_token=False)
+            ups.append("rotated")
 
         inputs = ["x", "tiles", "sources", "tokens", *ups]
         self.up = Kernel("experts_up", inputs, between, macros, SIMDGROUPS=SIMDGROUPS, **constants)
@@ -127,7 +134,11 @@ class MixExperts(Launcher):
         if shared and self.shared:
             ups += self.shared.up_arrays(shared)
             downs += self.shared.down_arrays(shared)
+        if self.routed.rotated:
+            ups.append(self.before_up.rotate(x, routed["gate_proj"], tiles, sources))
         hidden = self.up(ups, *self.up_launch)
+        if self.routed.rotated:
+            hidden[0] = self.before_down.rotate(hidden[0], routed["down_proj"], tiles, sources)
         return self.down(hidden + downs, *self.down_launch)[0]
 
     def samples(self, draw: Draw) -> Iterator[Sample]:

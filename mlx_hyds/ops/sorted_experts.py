@@ -10,6 +10,7 @@ from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
+from mlx_hyds.ops.runtime.rotation import RotateChoices
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.sorting import SortChoices
 from mlx_hyds.ops.runtime.tensor_units import tile_variants
@@ -48,7 +49,8 @@ def sorted_experts(
 class SortedExperts(Launcher):
     """Four launches: sort; gate, up and clamp; down; sum. Long ones are cut by output columns.
 
-    An expert is read and decoded once for every `rows` rows that chose it.
+    An expert is read and decoded once for every `rows` rows that chose it. Trellis experts take
+    two more launches.
     """
 
     @staticmethod
@@ -72,7 +74,8 @@ class SortedExperts(Launcher):
         """
         ours = [*tile_variants(dtype, rows=32), tile_variants(dtype, rows=64)[0]]
         variants = [PLAIN, *ours] if long and ours[0].options["tensor_units"] else [*ours, PLAIN]
-        return Race(f"{'long' if long else 'short'} prefill {layout}", variants)
+        name = f"{'long' if long else 'short'} prefill {layout}"
+        return Race(name, ours if layout.rotated else variants)  # MLX has no trellis kernels
 
     def __init__(
         self,
@@ -86,7 +89,11 @@ class SortedExperts(Launcher):
         self.dtype, self.top_k, self.layout, self.rows = dtype, top_k, layout, rows
         self.hidden, self.dims = layout.gate.outputs, layout.gate.width
         self.sorter = SortChoices(top_k, rows)
-        macros: dict[str, str | int] = {**layout.readers(), "TENSOR_UNITS": int(tensor_units)}
+        if layout.rotated:
+            self.before_up = RotateChoices(layout.gate, dtype, rows, by_token=True)
+            self.before_down = RotateChoices(layout.down, dtype, rows, by_token=False)
+        switches = {"TENSOR_UNITS": int(tensor_units), "ROTATED": int(layout.rotated)}
+        macros: dict[str, str | int] = {**layout.readers(), **switches}
         constants: dict[str, Any] = {"T": dtype, "DIMS": self.dims, "HIDDEN": self.hidden}
         constants |= {"ROWS": rows, "LIMIT": float(layout.limit)}
         inputs = ["first_column", "columns", "tiles", "x", "sources", *layout.up_inputs()]
@@ -112,11 +119,15 @@ class SortedExperts(Launcher):
             shapes = [(experts.size, columns)]
             return kernel(arguments, shapes, [self.dtype], groups, SIMDGROUPS * LANES)[0]
 
+        if self.layout.rotated:
+            x = self.before_up.rotate(x, routed["gate_proj"], tiles, sources)
         parts = [
             launch(self.up, span, UP_COLUMNS, x, sources, *self.layout.up_arrays(routed))
             for span in _spans(self.hidden, UP_COLUMNS, 2 * work)
         ]
         hidden, totals = mx.concatenate(parts, axis=1), []
+        if self.layout.rotated:
+            hidden = self.before_down.rotate(hidden, routed["down_proj"], tiles, sources)
         for span in _spans(self.dims, DOWN_COLUMNS, work):
             outputs = launch(
                 self.down, span, DOWN_COLUMNS, hidden, *self.layout.down_arrays(routed)

@@ -1,11 +1,17 @@
 """The encoder of the trellis code: Viterbi's search for the symbols nearest to runs of weights."""
 
 import itertools
+from collections.abc import Iterator
 
 import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.ops.runtime.samples import Draw, Sample
+
+THREADS = 64
 
 # The subset on each branch, by [path bit three ago, two ago, one ago, now]. The last three are the
 # state that the branch enters, and the first three the state that it leaves.
@@ -51,3 +57,31 @@ def _nearest_by_subset(x: mx.array, bits: int) -> mx.array:
             best = mx.where(x > (below + above) / 2, above, best)
         nearest.append(best)
     return mx.stack(nearest)
+
+
+@trellis_search.launcher
+class TrellisSearch(Launcher):
+    @staticmethod
+    def key(targets: mx.array, importance: mx.array, bits: int) -> tuple | None:
+        return (
+            (bits, targets.shape[-1]) if targets.dtype == importance.dtype == mx.float32 else None
+        )
+
+    def __init__(self, bits: int, run: int) -> None:
+        self.bits, self.run = bits, run
+        inputs, outputs = ["targets", "importance", "rows"], ["symbols", "levels"]
+        self.kernel = Kernel("trellis_search", inputs, outputs, BITS=bits, RUN=run)
+
+    def __call__(
+        self, targets: mx.array, importance: mx.array, bits: int
+    ) -> tuple[mx.array, mx.array]:
+        matrices, rows, _ = targets.shape
+        inputs = [targets, mx.broadcast_to(importance, (matrices, self.run)), scalar(rows)]
+        groups, dtypes = (ceil_div(rows, THREADS), matrices, 1), [mx.uint8, mx.float32]
+        symbols, levels = self.kernel(inputs, [targets.shape] * 2, dtypes, groups, THREADS)
+        return symbols, levels
+
+    def samples(self, draw: Draw) -> Iterator[Sample]:
+        # On this grid every sum is exact, so the kernel must break each tie as the definition does.
+        targets = draw.integers([2, THREADS + 3, self.run], -128, 129) / 16
+        yield Sample(targets, draw.integers([2, self.run], 0, 5).astype(mx.float32), self.bits)

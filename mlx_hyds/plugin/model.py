@@ -24,7 +24,7 @@ from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.identity import Identity, version_1_identity
 from mlx_hyds.plugin.register import loading
-from mlx_hyds.plugin.weights import as_parameters, prepare_config, quantize_like
+from mlx_hyds.plugin.weights import as_parameters, install_trellis_layers, prepare_config, quantize_like
 
 
 class ModelArgs:
@@ -64,7 +64,9 @@ class Model(Network):
         found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
         self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
         self.source = call and StoredParameters(call.folder, found)
-        return as_parameters(self.config, found, weights)
+        parameters = as_parameters(self.config, found, weights)
+        install_trellis_layers(self, parameters)
+        return parameters
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
         if isinstance(file_or_weights, str):

@@ -87,6 +87,9 @@ class Passes:
             nbytes = copies * part.nbytes
             memory = nbytes / (share * self.chip.bandwidth)
             costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
+            if part.format.mode == "trellis" and part.kernel == "experts_down":
+                layers = part.outputs / self.workload.config.hidden_size
+                costs.add("rotate_choices", 2 * layers * self.profile.launch_seconds)
         return costs
 
     def attention(self, keys: Keys, rows: int) -> Costs:

@@ -80,7 +80,8 @@ def our_profile(config: Config) -> Profile:
 
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
     table: Mapping[str, list] = counted()["experts" if routed else "project"]
-    name = {"affine": f"affine {form.bits}", "plain": "bfloat16"}.get(form.mode, form.mode)
+    name = {"plain": "bfloat16"}.get(form.mode, form.mode)
+    name += f" {form.bits}" if form.mode in ("affine", "trellis") else ""
     if name not in table:  # a format that was not counted is priced as the dearest that was
         name = max(table, key=table.__getitem__)
     counted_rows, *counts = zip(*table[name], strict=True)

@@ -33,7 +33,8 @@ class Matrices(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.format.nbytes((self.weights,))
+        group = self.format.group_size or 1
+        return self.format.nbytes((self.weights // group, group))
 
 
 class Keys(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES, Shape
 from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
 from mlx_hyds.ops.runtime.matrix import Format
@@ -57,7 +58,7 @@ def layout_of(linear: nn.Module) -> Layout | None:
     kind: type = type(linear)
     if "scales" not in linear:
         return _layout(kind, weight.shape, "dense", weight.dtype, 0, 0)
-    dtype = linear["scales"].dtype if "biases" in linear else None
+    dtype = linear["scales"].dtype if linear.mode in ("affine", "trellis") else None
     return _layout(kind, weight.shape, linear.mode, dtype, linear.bits, linear.group_size)
 
 
@@ -86,6 +87,11 @@ class MlpLayout(NamedTuple):
     def __str__(self) -> str:
         return f"{self.gate}, {self.up}, {self.down}"
 
+    @property
+    def rotated(self) -> bool:
+        """Whether they are trellis experts, whose inputs take a launch of `RotateChoices`."""
+        return self.gate.format.mode == "trellis"
+
     def up_inputs(self, prefix: str = "") -> list[str]:
         """Names for the kernel inputs that `up_arrays` fills."""
         return self.gate.format.inputs(f"{prefix}gate") + self.up.format.inputs(f"{prefix}up")
@@ -112,6 +118,8 @@ class MlpLayout(NamedTuple):
         mlp.gate_proj, mlp.up_proj, mlp.down_proj = (
             layout.sample(draw, *stack, layout.outputs) for layout in self[:3]
         )
+        if self.rotated:
+            mlp.up_proj.channel_scales = mlp.gate_proj.channel_scales
         mlp.limit = self.limit
         return mlp
 
@@ -152,8 +160,12 @@ class SampleLinear(nn.Module):
         for name, array in zip(("weight", "scales", "biases"), matrix.arrays, strict=False):
             self[name] = array
         self.mode, self.bits, self.group_size = form.mode, form.bits, form.group_size
+        if form.mode == "trellis":
+            self.channel_scales = draw.normal((*shape[:-2], 1, shape[-1]), self.scales.dtype)
 
     def __call__(self, x: mx.array, experts: mx.array | None = None, **options: bool) -> mx.array:
+        if self.mode == "trellis" and experts is not None:
+            return trellis.multiply(x, experts, self.weight, self.scales, self.channel_scales)
         wide = x.astype(mx.float32)  # on the CPU, MLX would sum in the narrow type
         if "scales" not in self:
             weight = self.weight.astype(mx.float32).swapaxes(-1, -2)

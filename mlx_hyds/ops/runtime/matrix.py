@@ -1,4 +1,4 @@
-"""Rows of numbers as they lie in memory: plain, or in one of MLX's quantized formats."""
+"""Rows of numbers as they lie in memory: plain, or in a quantized format."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES
 class Format(NamedTuple):
     """How a matrix is stored. metal/weights.h has a reader for each `readable` format."""
 
-    mode: str  # dense, affine, mxfp4, mxfp8 or nvfp4
-    dtype: mx.Dtype | None = None  # of dense values, or of affine scales and biases
+    mode: str  # dense, affine, trellis, mxfp4, mxfp8 or nvfp4
+    dtype: mx.Dtype | None = None  # of dense values, or of affine and trellis scales
     bits: int = 0
     group_size: int = 0
 
     @property
     def readable(self) -> bool:
-        return self.mode in ("dense", "mxfp4", "mxfp8") or (self.mode == "affine" and self.bits > 1)
+        return self.mode in ("dense", "mxfp4", "mxfp8", "affine", "trellis") and self.bits != 1
 
     def inputs(self, name: str) -> list[str]:
         """Names for the kernel inputs that `Matrix.arrays` fills."""
@@ -27,12 +27,10 @@ class Format(NamedTuple):
 
     def reader(self, name: str) -> str:
         """The Metal expression that wraps those inputs in their reader."""
-        if self.dtype is None:
-            kind = self.mode.capitalize()
-        elif self.mode == "dense":
-            kind = f"Dense<{TYPE_NAMES[self.dtype]}>"
-        else:
-            kind = f"Affine<{TYPE_NAMES[self.dtype]}, {self.bits}, {self.group_size}>"
+        kind = self.mode.capitalize()
+        if self.dtype is not None:
+            sizes = f", {self.bits}, {self.group_size}" if self.bits else ""
+            kind += f"<{TYPE_NAMES[self.dtype]}{sizes}>"
         return f"({kind}{{{', '.join(self.inputs(name))}}})"
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_hyds.checkpoint.trellis import SCALE_PER_RMS
 from mlx_hyds.ops.runtime.matrix import Format, Matrix
 
 TYPICAL_CODE = {"mxfp4": 4, "mxfp8": 128}
@@ -47,7 +48,10 @@ class Draw:
         *rows, width = shape
         words = self.host.integers(0, 2**32, (*rows, width * form.bits // 32), np.uint32)
         groups, biases = (*rows, width // form.group_size), None
-        if form.dtype is not None:
+        if form.dtype is not None and form.mode == "trellis":
+            spread = 1 + self.normal(groups, scale=0.2)
+            scales = (scale * SCALE_PER_RMS[form.bits] * spread).astype(form.dtype)
+        elif form.dtype is not None:
             step = 3.5 * scale / 2**form.bits * (1 + self.normal(groups, scale=0.2))
             middle = (1 - 2**form.bits) / 2 + self.normal(groups, scale=0.3)
             scales, biases = step.astype(form.dtype), (step * middle).astype(form.dtype)

@@ -1,0 +1,42 @@
+// The inputs of trellis experts: each choice's row times its expert's channel scales, rotated.
+//
+// A threadgroup is one simdgroup, and owns one GROUP of channels (x) of one row (y) of a tile of
+// choices (z). `rotated` is in the choices' order. So is `x`, unless it is BY_TOKEN.
+#include "experts.h"
+
+constant constexpr int HELD = GROUP / LANES;
+
+// KERNEL
+const uint lane = thread_index_in_simdgroup;
+const int channel = threadgroup_position_in_grid.x * GROUP + lane;
+const int row = threadgroup_position_in_grid.y;
+const Choices choices = choices_of<SORTED>(tiles, threadgroup_position_in_grid.z);
+if (row >= choices.rows) return;
+
+const int place = choices.start + row;
+const size_t source = !BY_TOKEN ? place : SORTED ? int(sources[place]) : 0;
+const size_t expert = metal::max(choices.expert, 0);
+float values[HELD];
+UNROLL for (int i = 0; i < HELD; i++) {
+  const int at = channel + i * LANES;
+  values[i] = float(x[source * WIDTH + at]) * float(channel_scales[expert * WIDTH + at]);
+}
+
+// The butterflies of the Hadamard transform: between lanes, and then within each.
+UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
+  const float sign = (lane & apart) != 0 ? -1.0f : 1.0f;
+  UNROLL for (int i = 0; i < HELD; i++) {
+    values[i] = metal::fma(values[i], sign, simd_shuffle_xor(values[i], ushort(apart)));
+  }
+}
+UNROLL for (int apart = 1; apart < HELD; apart *= 2) {
+  UNROLL for (int i = 0; i < HELD; i++) {
+    if ((i & apart) != 0) continue;
+    const float first = values[i], second = values[i | apart];
+    values[i] = first + second;
+    values[i | apart] = first - second;
+  }
+}
+UNROLL for (int i = 0; i < HELD; i++) {
+  rotated[size_t(place) * WIDTH + channel + i * LANES] = static_cast<T>(values[i] * NORM);
+}

@@ -1,0 +1,86 @@
+"""Trellis experts in the decode and prefill kernels, and the search that encodes them."""
+
+import itertools
+
+import mlx.core as mx
+import pytest
+
+from mlx_hyds.checkpoint import trellis
+from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.sorted_experts import sorted_experts
+from mlx_hyds.ops.trellis_search import trellis_search
+from tests.ops.compare import assert_close, assert_matches_definition
+from tests.ops.layers import MXFP8, assert_rows_stand_alone, feed_forward
+
+# The widest group and the narrowest, several in a row, and every number of bits.
+CASES = [(mx.float32, 1024, 96, (2, 3, 4)), (mx.bfloat16, 64, 128, (4, 2, 3))]
+
+
+def experts_of(draw, dtype, dims, hidden, bits):
+    groups = map(trellis.group_for, (dims, dims, hidden))
+    forms = [Format("trellis", dtype, *sizes) for sizes in zip(bits, groups, strict=True)]
+    routed = feed_forward(draw, dims, hidden, forms, 0.8, 4)
+    routed.up_proj.channel_scales = routed.gate_proj.channel_scales
+    return routed
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("bits", trellis.BITS)
+def test_the_product_is_that_of_the_dequantized_weights(bits, tokens, monkeypatch):
+    monkeypatch.setattr(trellis, "DECODED_AT_ONCE", 3 * 32 * 256)
+    draw = Draw()
+    linear = experts_of(draw, mx.float32, 256, 32, [bits] * 3).gate_proj
+    x, chosen = draw.normal([tokens, 1, 1, 256]), draw.integers([tokens, 2], 0, 4)
+    weights = trellis.dequantize(linear.weight, linear.scales, linear.channel_scales, bits)
+    assert_close(linear(x, chosen), x @ weights[chosen].swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize(("dtype", "dims", "hidden", "bits"), CASES, ids=str)
+def test_decode_and_verify_give_a_row_the_same_bits(metal, dtype, dims, hidden, bits):
+    draw = Draw()
+    routed = experts_of(draw, dtype, dims, hidden, bits)
+    shared = feed_forward(draw, dims, 32, [MXFP8] * 3, 0.8)
+    experts = mx.array([[[3, 0], [-1, 3], [1, 2]]])
+    arguments = draw.normal([1, 3, dims], dtype), experts, draw.normal(experts.shape)
+    assert_matches_definition(mix_experts, *arguments, routed, shared)
+    assert metal.launches["rotate_choices"] == 2 and metal.launches.total() == 5
+    assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, shared), *arguments)
+
+
+@pytest.mark.parametrize(("dtype", "dims", "hidden", "bits"), CASES, ids=str)
+def test_prefill(metal, dtype, dims, hidden, bits):
+    draw = Draw()
+    routed = experts_of(draw, dtype, dims, hidden, bits)
+    experts = mx.array(draw.host.permutation([3] * 35 + [0] * 9 + [-1] * 4).tolist()).reshape(-1, 2)
+    x, weights = draw.normal([24, dims], dtype), draw.normal(experts.shape)
+    assert_matches_definition(sorted_experts, x, experts, weights, routed, None)
+    assert metal.launches["rotate_choices"] == 2
+
+
+@pytest.mark.parametrize(("bits", "length"), [(2, 7), (3, 5), (4, 4)])
+def test_no_sequence_is_nearer_than_the_one_found(bits, length):
+    draw = Draw(bits)
+    targets, importance = draw.normal([2, 6, length], scale=3.0), draw.normal([2, length]).abs()
+    symbols, levels = trellis_search.definition(targets, importance, bits)
+    assert mx.array_equal(trellis.levels(symbols, bits, length), levels)
+    every = mx.array(list(itertools.product(range(2**bits), repeat=length)), mx.uint8)
+    misses = trellis.levels(every, bits, length) - targets[:, :, None]
+    least = (misses**2 * importance[:, None, None]).sum(-1).min(-1)
+    assert_close(((levels - targets) ** 2 * importance[:, None]).sum(-1), least)
+
+
+# The best scalar quantizers of a Gaussian reach 0.1175, 0.0345 and 0.0095 (Max, 1960).
+@pytest.mark.parametrize(("bits", "bar"), [(2, 0.095), (3, 0.026), (4, 0.0072)])
+def test_the_error_on_gaussian_weights(bits, bar):
+    weights, scale = Draw().normal([1, 1024, 64]), trellis.SCALE_PER_RMS[bits]
+    _, levels = trellis_search.definition(weights / scale, mx.ones((1, 64)), bits)
+    assert 4.0**-bits < mx.square(levels * scale - weights).mean() < bar
+
+
+@pytest.mark.parametrize(("bits", "run"), [(2, 64), (3, 32), (4, 64)])
+def test_the_search_kernel_finds_the_same_symbols(metal, bits, run):
+    launcher = trellis_search.launcher_for(mx.zeros((1, 1, run)), mx.ones((1, run)), bits)
+    for sample in launcher.samples(Draw()):
+        assert_matches_definition(trellis_search, *sample.args)
