@@ -24,7 +24,12 @@ from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.identity import Identity, version_1_identity
 from mlx_hyds.plugin.register import loading
-from mlx_hyds.plugin.weights import as_parameters, install_trellis_layers, prepare_config, quantize_like
+from mlx_hyds.plugin.weights import (
+    as_parameters,
+    install_trellis_layers,
+    prepare_config,
+    quantize_like,
+)
 
 
 class ModelArgs:

@@ -33,7 +33,7 @@ def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeyp
     model = load(folder)
     stored = {path.name: path.read_text() for path in verdicts.folder().iterdir()}
     assert set(stored.values()) == {verdicts.PASSED}
-    assert {name.partition("-")[0] for name in stored} == {"pipeline", *OPS}
+    assert {name.partition("-")[0] for name in stored} == {"pipeline", *OPS} - {"trellis_search"}
     assert "checking" in capsys.readouterr().err
 
     cache = model.make_cache()
@@ -58,7 +58,9 @@ def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
     (failed,) = [n for n, line in enumerate(lines) if line.startswith("FAIL")]
     assert "small route: 1 of 1 failed" in lines[failed]
     assert "plain MLX runs instead" in lines[failed + 1]
-    assert sum(line.endswith(" passed") for line in lines) == len(OPS) - 1
+    assert sum(line.endswith(" passed") for line in lines) == len(
+        OPS.keys() - {"route", "trellis_search"}
+    )
 
     with pytest.warns(KernelWarning, match="route"):
         model = load(folder)
