@@ -23,7 +23,7 @@ _CONTROL = re.compile(r".*｜.*|<\|.+\|>|</?(think|\w+:\w+)>")
 # and quadratic time for some. A piece ends where the pre-tokenizer would split anyway.
 _PIECE = 2**14
 _PIECES_AT_ONCE = 8
-_SPLIT = re.compile(r"(?<=[^\W\d_])[ 0-9]|(?<=\S\n)[^\W\d_]")
+_SPLIT = re.compile(r"(?<=[^\W\d_])[ 0-9,.;:(){}\u3001\u3002\uff0c]|(?<=\S\n)[^\W\d_]")
 
 
 def valid(text: str) -> str:

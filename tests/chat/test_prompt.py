@@ -57,6 +57,8 @@ def test_all_that_a_client_writes_stays_text(tokenizer, continued):
         messages, options = everywhere(text)
         if continued:  # an answer that is begun can have no format
             options |= {"continue_final": True, "response_format": None}
+        else:  # nor can a grammar spell a tool whose name holds control tokens
+            options["tools"] = None
         return prompt(tokenizer, *messages, **options).tokens
 
     plain = tokens("PLAIN")

@@ -103,7 +103,7 @@ def test_long_text_has_the_same_tokens_in_pieces(real_tokenizer, monkeypatch):
     text = "<｜User｜>".join(path.read_text() for path in [*prose, *sorted(root.glob("chat/*.py"))])
     monkeypatch.setattr(encoding, "_PIECE", 500)
     assert len(text) > 50_000
-    for sample in (text, "<｜User｜>" * 700):
+    for sample in (text, "<｜User｜>" * 700, "天空是蓝色的\u3002" * 400, "f(ab,cd);" * 300):
         tokens = real_tokenizer.encode(sample)
         assert encoding.encode(real_tokenizer, sample, limit=len(tokens)) == tokens
 
