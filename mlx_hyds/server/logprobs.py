@@ -1,6 +1,7 @@
 """Gives the engine's logprobs the names and bytes of their tokens."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from mlx_hyds.engine.events import Logprobs
@@ -34,7 +35,7 @@ class Scorer:
     """Looks tokens up in one tokenizer's vocabulary."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._spelling = tokenizer.convert_ids_to_tokens
+        self._spelling = cache(tokenizer.convert_ids_to_tokens)
         self._added = {token: text for text, token in tokenizer.get_added_vocab().items()}
 
     def bytes_of(self, token: int) -> bytes:

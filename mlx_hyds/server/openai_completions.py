@@ -1,6 +1,7 @@
 """What OpenAI's chat completions and text completions share."""
 
 import time
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -79,11 +80,13 @@ class CompletionWriter(Writer[B]):
         super().__init__(body)
         self.head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": body.model}
 
+    @abstractmethod
     def choice(self, reply: Reply) -> Json:
-        raise NotImplementedError
+        """The choice for a reply that has ended, without its index."""
 
+    @abstractmethod
     def choice_chunks(self, reply: Reply) -> AsyncIterator[Json]:
-        raise NotImplementedError
+        """The same in pieces, as the reply is generated."""
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [{"index": index, **self.choice(reply)} for index, reply in enumerate(replies)]
