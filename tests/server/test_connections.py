@@ -108,8 +108,8 @@ def test_each_request_is_one_line_in_the_log_without_its_text(served):
     handler = logging.Handler()
     handler.emit = lambda record: lines.put(record.getMessage())
     with (
-        serving("x", engine=served.engine) as alone,
         mock.patch.object(logger, "handlers", [handler]),
+        serving("x", engine=served.engine) as alone,
     ):
         alone.post(CHAT, {"messages": user("private")})
         alone.post(CHAT, {"messages": [{"role": "private"}]})
