@@ -135,7 +135,9 @@ class AddedTemplate:
         effort = effort_level(enabled, options.get("reasoning_effort"))
         with contextlib.suppress(InputError):  # the template refuses the request
             if self._follows(effort) and not left_out(self.jinja, turns, _asking(effort, options)):
-                return self.jinja(turns, **_asking(effort, options))
+                text = self.jinja(turns, **_asking(effort, options))
+                if all(part in text for part in _particulars(turns, options)):
+                    return text
         return self.ours(turns, **options)
 
     def _follows(self, effort: str | None) -> bool:
@@ -153,6 +155,14 @@ def _asking(effort: str | None, options: dict[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in options.items() if key != "reasoning_effort"}
     options |= {"enable_thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
     return options | ({"reasoning_effort": effort} if thinking and effort else {})
+
+
+def _particulars(turns: list[Message], options: dict[str, Any]) -> list[str]:
+    """What `left_out` does not look for: tasks, and the reasoning that the caller asks to keep."""
+    kept = turns[-1:] if options.get("continue_final_message") else []
+    kept = kept if options.get("drop_thinking", True) else turns
+    tasks = [f"<｜{turn['task']}｜>" for turn in turns if "task" in turn]
+    return tasks + [turn.get("reasoning_content", "").strip() for turn in kept]
 
 
 def _opener(reasons: bool) -> str:

@@ -178,6 +178,15 @@ def test_nothing_vanishes_under_a_template_that_someone_added(tmp_path):
             assert each.apply_chat_template([*HI, other]) == ours.apply_chat_template([*HI, other])
         refused = [{"role": "system", "content": "S"}, *HI]
         assert each.apply_chat_template(refused) == ours.apply_chat_template(refused)
+        reasoned = [*HI, {"role": "assistant", "reasoning_content": "Why", "content": "So"}]
+        for messages, options in (
+            ([HI[0] | {"task": "title"}], {}),
+            ([*reasoned, *HI], {"drop_thinking": False}),
+            (reasoned, {"continue_final_message": True}),
+        ):
+            expected = ours.apply_chat_template(messages, tokenize=False, **options)
+            assert each.apply_chat_template(messages, tokenize=False, **options) == expected
+        assert each.apply_chat_template([*reasoned, *HI], tokenize=False) == "thinking Hi So Hi"
     for options in ({"tools": TOOLS}, {"response_format": SCHEMA}, {"reasoning_effort": "max"}):
         assert added.apply_chat_template(HI, **options) == ours.apply_chat_template(HI, **options)
         with pytest.raises(InputError, match=ENCODER_FILE):
