@@ -13,7 +13,8 @@ import psutil
 
 from devtools.ranks import free_ports
 
-OURS, STOCK = ("mlx_hyds", "serve"), ("mlx_lm", "server")
+OURS = ("mlx_hyds", "serve", "--disk-cache-gb", "0")  # or one process would warm the next
+STOCK = ("mlx_lm", "server")
 MAX_TOKENS = 200
 
 

@@ -60,4 +60,6 @@ def run(args: argparse.Namespace) -> None:
 def _announce(server: Server, engine: Engine) -> None:
     memory = engine.memory
     limits = f"context {memory.context:,} tokens, {memory.cache_budget / GIB:.2f} GiB for caches"
+    if engine.disk is not None:
+        limits += f", up to {engine.disk.limit / 1e9:.3g} GB of prompts kept in {engine.disk.path}"
     print(f"Serving at {server.url} ({limits})", flush=True)

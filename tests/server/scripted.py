@@ -35,7 +35,7 @@ class Ticket:
 class ScriptedEngine:
     """`script` is a list of texts to say, exceptions to fail with, and `WAIT`."""
 
-    failure = None
+    failure = disk = None
 
     def __init__(self, folder, context=4096):
         register()

@@ -71,7 +71,7 @@ def events_in(text):
 def serving(folder, *options, engine=None):
     """Serves the model in a folder, or else the given engine. `.status` is the exit status."""
     events = queue.Queue()
-    words = ["serve", "--model", str(folder), "--port", "0", *options]
+    words = ["serve", "--model", str(folder), "--port", "0", "--disk-cache-gb", "0", *options]
     thread = threading.Thread(target=lambda: events.put(cli.main(words)), daemon=True)
     given = mock.patch.object(generating, "open_engine", lambda args: engine)
     announcing = mock.patch.object(serve, "_announce", lambda server, _: events.put(server))

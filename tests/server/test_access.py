@@ -67,7 +67,9 @@ def test_the_models_path_is_never_shown(served):
         assert str(SAMPLES) not in response.text
 
 
-def test_failures_to_start_are_one_line(tmp_path, capsys):
+def test_failures_to_start_are_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
     def fails(*options):
         assert cli.main(["serve", "--model", str(tmp_path), "--port", "0", *options]) == 1
         (line,) = capsys.readouterr().err.splitlines()

@@ -8,7 +8,8 @@ import pytest
 
 from devtools.odd_requests import COMPLETION, NUMBERS, places, spoiled
 from devtools.stand_ins import write_babbler
-from mlx_hyds.tools.demo import WEATHER_TOOL
+from mlx_hyds.cli import serve
+from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from tests.server.serving import Verdict, cached, serving, user
 
 WEATHER = {"model": "any", "messages": user("What is the weather in Paris?"), "temperature": 0}
@@ -114,3 +115,12 @@ def test_odd_values_fail_no_batch(babbler):
         assert {complete(babbler, temperature=0).choices[0].text for _ in range(2)} == {usual}
         list(odd)
     assert babbler.http.get("/health").json() == {"status": "ok"}
+
+
+def test_the_start_up_line_names_the_disk_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with serving(SAMPLES / "hy_v4", "--disk-cache-gb", "0.5") as served:
+        serve._announce(served.server, served.engine)
+    line = capsys.readouterr().out
+    assert line.startswith(f"Serving at {served.root}/v1 (context 8,192 tokens, ")
+    assert f"0.5 GB of prompts kept in {tmp_path}" in line
