@@ -245,13 +245,9 @@ def test_any_function_of_a_step_can_be_traced(traces):
     twins = Twins(tiny_model("hy_v4", num_hidden_layers=1))
     (model, twin), (cache, twins_cache) = twins.models, twins.caches
     for seed in range(1, 8):
-        token, results = random_tokens(1, seed=seed), []
-
-        def forward(step, factor=seed, results=results):
-            results += model.replays(model, both, step, None, mx.array(factor))
-            return results[0]
-
-        cache.advance(forward, token.shape, token, True)
+        token = random_tokens(1, seed=seed)
+        with cache.advancing(token.shape, token, True) as step:
+            results = model.replays(model, both, step, None, mx.array(seed))
         expected = Network.__call__(twin, token, twins_cache)
         assert relative_error(results[0], seed * expected) < 1e-4
         assert results[1] == expected.argmax()
