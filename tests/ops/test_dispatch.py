@@ -1,3 +1,4 @@
+import contextlib
 import math
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from mlx_hyds.ops.runtime.dispatch import (
     read_kernel_mode,
     recording,
 )
+from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.layers import MXFP4, feed_forward
 from tests.ops.planting import plant
@@ -157,6 +159,28 @@ def test_a_pipeline_that_no_sample_reaches_is_checked_once(unchecked_mac, only_l
     assert [launches(unchecked_mac, lambda: connect(1)) for _ in range(2)] == [4, 2]
     forget_verdicts()
     assert launches(unchecked_mac, lambda: connect(1)) == 2
+
+
+@pytest.mark.parametrize("met_by", ["a sample", "a call"])
+@pytest.mark.parametrize(
+    ("cause", "kept"), [("Caused GPU Timeout Error", True), ("Insufficient Memory", False)]
+)
+def test_a_kernel_that_macos_had_to_end_is_not_launched_again(
+    unchecked_mac, only_long_samples, monkeypatch, met_by, cause, kept
+):
+    """The process outlives it, so no mark is left: MLX raises."""
+
+    def fail(*_, **__):
+        raise RuntimeError(f"[METAL] Command buffer execution failed: {cause}")
+
+    if met_by == "a call":
+        connect(9)
+    with monkeypatch.context() as patch, pytest.warns(KernelWarning, match=cause):
+        patch.setattr(Kernel, "_function", property(lambda _: fail))
+        connect(1)
+    forget_verdicts()
+    with pytest.warns(KernelWarning, match=cause) if kept else contextlib.nullcontext():
+        assert (launches(unchecked_mac, lambda: connect(1)) == 0) == kept
 
 
 def test_a_fault_in_one_address_space_is_found(

@@ -5,6 +5,7 @@ judged by its samples, and a pipeline that they do not reach by the first call t
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +17,9 @@ from mlx_hyds.ops.runtime.kernel import Kernel, Signature, gate
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Sample
 
-_COMPILER_ERROR = "Unable to build metal library"  # in MLX's message
+# What MLX says of a kernel that will fail again: Metal cannot build it, or macOS ended it because
+# it hung or faulted. Any other error may only mean that memory was short.
+_LASTING_ERROR = re.compile("Unable to build metal library|Caused GPU|Impacting Interactivity")
 
 
 class UncheckedPipeline(Exception):
@@ -47,10 +50,7 @@ class Checker:
     def check_samples(
         self, launcher: Launcher, trials: Iterable[tuple[Launcher, Sample, Any]]
     ) -> str:
-        """Judges `launcher` by trials: a launcher of the same kernels, a call, and its result.
-
-        An error other than the compiler's is not stored, as it may only mean that memory was short.
-        """
+        """Judges `launcher` by trials: a launcher of the same kernels, a call, and its result."""
         verdict = lasting = "none of its samples reaches it"
         try:
             for twin, sample, expected in trials:
@@ -59,17 +59,19 @@ class Checker:
                     break
         except Exception as error:  # whatever Apple's compiler or the GPU objects to
             verdict = f"it does not run: {error}"
-            lasting = verdict if _COMPILER_ERROR in verdict else ""
+            lasting = verdict if _LASTING_ERROR.search(verdict) else ""
         verdicts.write(self._name(launcher), lasting)
         self._verdicts[launcher.digest] = verdict
         return verdict
 
     def check_call(self, launcher: Launcher, call: Sample, expected: Any) -> str:
-        """Judges the pipelines of a real call. A failure is not stored: its values may be odd."""
+        """Judges the pipelines of a real call. A mismatch is not stored: its values may be odd."""
         try:
             verdict = self._compare(launcher, call, expected)
         except Exception as error:
             verdict = f"it does not run: {error}"
+            if _LASTING_ERROR.search(verdict):
+                verdicts.write(self._name(launcher), verdict)
         self._verdicts[launcher.digest] = verdict
         return verdict
 
