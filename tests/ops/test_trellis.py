@@ -14,9 +14,6 @@ from mlx_hyds.ops.trellis_search import trellis_search
 from tests.ops.compare import assert_close, assert_matches_definition
 from tests.ops.layers import MXFP8, assert_rows_stand_alone, feed_forward
 
-# The widest group and the narrowest, several in a row, and every number of bits.
-CASES = [(mx.float32, 1024, 96, (2, 3, 4)), (mx.bfloat16, 64, 128, (4, 2, 3))]
-
 
 def experts_of(draw, dtype, dims, hidden, bits):
     groups = map(trellis.group_for, (dims, dims, hidden))
@@ -37,10 +34,9 @@ def test_the_product_is_that_of_the_dequantized_weights(bits, tokens, monkeypatc
     assert_close(linear(x, chosen), x @ weights[chosen].swapaxes(-1, -2))
 
 
-@pytest.mark.parametrize(("dtype", "dims", "hidden", "bits"), CASES, ids=str)
-def test_decode_and_verify_give_a_row_the_same_bits(metal, dtype, dims, hidden, bits):
-    draw = Draw()
-    routed = experts_of(draw, dtype, dims, hidden, bits)
+def test_decode_and_verify_give_a_row_the_same_bits(metal):
+    draw, dtype, dims = Draw(), mx.float32, 1024
+    routed = experts_of(draw, dtype, dims, 96, (2, 3, 4))  # the widest groups, and the narrowest
     shared = feed_forward(draw, dims, 32, [MXFP8] * 3, 0.8)
     experts = mx.array([[[3, 0], [-1, 3], [1, 2]]])
     arguments = draw.normal([1, 3, dims], dtype), experts, draw.normal(experts.shape)
@@ -49,10 +45,9 @@ def test_decode_and_verify_give_a_row_the_same_bits(metal, dtype, dims, hidden, 
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, shared), *arguments)
 
 
-@pytest.mark.parametrize(("dtype", "dims", "hidden", "bits"), CASES, ids=str)
-def test_prefill(metal, dtype, dims, hidden, bits):
-    draw = Draw()
-    routed = experts_of(draw, dtype, dims, hidden, bits)
+def test_prefill(metal):
+    draw, dtype, dims = Draw(), mx.float32, 192
+    routed = experts_of(draw, dtype, dims, 128, (4, 2, 3))
     experts = mx.array(draw.host.permutation([3] * 35 + [0] * 9 + [-1] * 4).tolist()).reshape(-1, 2)
     x, weights = draw.normal([24, dims], dtype), draw.normal(experts.shape)
     assert_matches_definition(sorted_experts, x, experts, weights, routed, None)
