@@ -18,14 +18,14 @@ METAL_FUNC float magnitude(int index) {
 }
 
 // Level j, counted from the most negative.
-METAL_FUNC float level(int j) {
+METAL_FUNC float level_at(int j) {
   return j < MAGNITUDES ? -magnitude(MAGNITUDES - 1 - j) : magnitude(j - MAGNITUDES);
 }
 
-METAL_FUNC float nearest(float x, int subset) {
-  float best = level(subset);
+METAL_FUNC float nearest_level(float x, int subset) {
+  float best = level_at(subset);
   UNROLL for (int n = 1; n < MAGNITUDES / 2; n++) {
-    const float below = level(subset + 4 * n - 4), above = level(subset + 4 * n);
+    const float below = level_at(subset + 4 * n - 4), above = level_at(subset + 4 * n);
     best = x > (below + above) * 0.5f ? above : best;
   }
   return best;
@@ -43,7 +43,7 @@ for (int t = 0; t < RUN; t++) {
   const float x = targets[first + t], weight = importance[matrix * RUN + t];
   float errors[4], next[STATES];
   UNROLL for (int subset = 0; subset < 4; subset++) {
-    const float miss = nearest(x, subset) - x;
+    const float miss = nearest_level(x, subset) - x;
     errors[subset] = miss * miss * weight;
   }
   uint choice = 0;
@@ -66,8 +66,10 @@ UNROLL for (int s = 1; s < STATES; s++) {
 for (int t = RUN - 1; t >= 0; t--) {
   const int branch = state | (choices[t] >> state & 1) << 3, subset = subset_of(branch);
   const float x = targets[first + t];
-  float best = nearest(x, 0);
-  UNROLL for (int other = 1; other < 4; other++) best = subset == other ? nearest(x, other) : best;
+  float best = nearest_level(x, 0);
+  UNROLL for (int other = 1; other < 4; other++) {
+    best = subset == other ? nearest_level(x, other) : best;
+  }
   int symbol = (branch & 1) | (best < 0.0f ? 2 : 0);
   UNROLL for (int m = 4; m < MAGNITUDES; m += 4) symbol += metal::abs(best) >= magnitude(m) ? 4 : 0;
   symbols[first + t] = uint8_t(symbol);

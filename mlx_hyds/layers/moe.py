@@ -7,10 +7,12 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlx_hyds.cache import Step
+from mlx_hyds.layers.trellis import TrellisLinear
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.route import Routing, route
-from mlx_hyds.ops.swiglu import swiglu
+from mlx_hyds.ops.runtime.linears import mlp_layout_of
+from mlx_hyds.ops.swiglu import feed_forward, swiglu
 
 
 class MLP(nn.Module):
@@ -59,6 +61,9 @@ class Experts(nn.Module):
     def __call__(
         self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
     ) -> mx.array:
+        if shared and isinstance(self.gate_proj, TrellisLinear) and not mlp_layout_of(shared):
+            # With an adapter on it, it would take the routed ones along to plain MLX.
+            return mix_experts(x, experts, weights, self, None) + feed_forward(shared, x)
         return mix_experts(x, experts, weights, self, shared)
 
 

@@ -15,6 +15,8 @@ from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
+from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.ops.runtime.linears import SampleLinear
 from mlx_hyds.ops.runtime.matrix import Format
 from mlx_hyds.ops.runtime.samples import Draw
@@ -87,6 +89,20 @@ def test_adapters_on_other_layers_get_their_gradients_and_fuse(folders, tmp_path
     save_model(tmp_path, dequantize_model(model))
     save_config(read_checkpoint(folders[0])[0], tmp_path / "config.json")
     assert mx.array_equal(load(tmp_path)(TOKENS), model(TOKENS))
+
+
+def test_an_adapter_on_the_shared_expert_leaves_the_routed_ones_to_the_kernels(folders):
+    models = [load(folder) for folder in folders]
+    for model in models:
+        mx.random.seed(0)
+        linear_to_lora_layers(model, 2, LORA | {"keys": ["ffn.shared_experts.up_proj"]})
+        adapter = model.layers[0].ffn.shared_experts.up_proj
+        adapter.lora_b = mx.ones_like(adapter.lora_b)
+    with recording() as calls:
+        logits = models[0](TOKENS)
+    assert relative_error(logits, models[1](TOKENS)) < 1e-4
+    keys = [call.op.key(*call.args) for call in calls if call.op is mix_experts]
+    assert len(keys) == 2 and all(keys)
 
 
 def test_the_experts_themselves_take_no_adapter_and_no_training(folders):
