@@ -1,15 +1,98 @@
-"""Choose codes and scales for one slice of a matrix."""
+"""Choose the codes and scales of matrices, so that their outputs change least."""
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Format, Packed
-from mlx_hyds.converter.search import quantize_weighted
+from mlx_hyds.converter.feedback import Feedback
+from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.search import pack, searcher
+from mlx_hyds.ops.trellis_search import trellis_search
+
+MAX_GAIN = 1.5
+_TINY = 1e-30
 
 
-def quantize(values: mx.array, target: Format, importance: mx.array | None = None) -> Packed:
-    """`values` is [rows, inputs], and `importance` each input's mean square in calibration."""
-    if target.mode == "affine" and importance is not None:
-        return quantize_weighted(values, importance, target)
-    if target.mode == "affine":
-        values = values.astype(target.dtype)  # the scales take the dtype of the values
-    return Packed(target, tuple(mx.quantize(values, **target.options)))
+def quantize(values: mx.array, target: Format, moments: Moments | mx.array | None = None) -> Packed:
+    """`values` [M, rows, width] or [rows, width] in `target`, as M x rows rows.
+
+    `moments` are those of each matrix's inputs, or one for all. No row affects another, so a large
+    matrix may come in slices.
+    """
+    if isinstance(moments, mx.array):
+        moments = Moments.diagonal(moments)
+    width = values.shape[-1]
+    if target.mode == "trellis":
+        arrays = _trellis(values, target, moments or Moments.diagonal(mx.ones(width)))
+    elif target.mode == "affine" and moments:
+        arrays = _affine(values, target, moments)
+    else:
+        if target.mode == "affine":
+            values = values.astype(target.dtype)  # the scales take the dtype of the values
+        arrays = mx.quantize(values, **target.options)
+    rows = tuple(mx.contiguous(array.reshape(-1, array.shape[-1])) for array in arrays)
+    mx.eval(rows)
+    return Packed(target, rows)
+
+
+def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+    search, count = searcher(target, mx.default_device() == mx.gpu), len(moments)
+    values = values.reshape(count, -1, values.shape[-1]).astype(mx.float32)
+
+    def round_group(_: int, targets: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
+        codes, scale, bias = search(targets, importance[:, None])
+        return codes.astype(mx.float32) * scale + bias, codes, scale, bias
+
+    if moments.is_diagonal:  # no group can make up for another
+        groups = (-1, target.group_size)
+        importance = mx.unflatten(moments.mean_squares[:, None], -1, groups)
+        found = [x.flatten(2) for x in search(mx.unflatten(values, -1, groups), importance)]
+    else:
+        feedback = moments.feedback(target)
+        _, *found = feedback.round(_split(values, feedback), round_group)
+        found = [_join(x, count) for x in found]
+    codes, scales, biases = found
+    return [pack(codes.flatten(0, 1), target.bits), scales, biases]
+
+
+def _trellis(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+    group, count, width = target.group_size, len(moments), values.shape[-1]
+    feedback, channel_scales = moments.feedback(target), moments.channel_scales(target.dtype)
+    lifted = values.reshape(count, -1, width).astype(mx.float32) / channel_scales[:, None]
+    rotated = _split(trellis.rotate(lifted, group), feedback)
+    rms = mx.sqrt(mx.square(mx.unflatten(rotated, -1, (-1, group))).mean(-1))
+    scales = rms * trellis.SCALE_PER_RMS[target.bits]
+
+    def round_run(start: int, targets: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
+        scale = scales[..., start // group, None]
+        symbols, levels = trellis_search(targets / (scale + _TINY), importance, target.bits)
+        return levels * scale, symbols
+
+    rounded, symbols = feedback.round(rotated, round_run)
+    scales = (scales * _gain(rotated, rounded, feedback.moments)).astype(target.dtype)
+    return [
+        trellis.pack(_join(symbols, count), target.bits),
+        _join(scales, count),
+        mx.broadcast_to(channel_scales, (values.size // values.shape[-2] // width, width)),
+    ]
+
+
+def _gain(values: mx.array, rounded: mx.array, moments: mx.array) -> mx.array:
+    """[blocks, rows, 1]: the factor that makes each row's output error uncorrelated with it.
+
+    The nearest code is a little shorter than the row. Later layers average noise away, but a
+    shrinkage that all rows share adds up.
+    """
+    heard = values @ moments
+    wanted, found = ((heard * x).sum(-1, keepdims=True) for x in (values, rounded))
+    return mx.clip(wanted / (found + _TINY), 1 / MAX_GAIN, MAX_GAIN)
+
+
+def _split(x: mx.array, feedback: Feedback) -> mx.array:
+    """[M, rows, blocks x n] as [M x blocks, rows, n]."""
+    return mx.unflatten(x, -1, (-1, feedback.moments.shape[-1])).swapaxes(1, 2).flatten(0, 1)
+
+
+def _join(x: mx.array, count: int) -> mx.array:
+    """The inverse of `_split`, where M is `count`."""
+    return mx.unflatten(x, 0, (count, -1)).swapaxes(1, 2).flatten(2)

@@ -1,7 +1,4 @@
-"""Affine quantization that minimises the error of each group, weighted by its inputs' importance.
-
-Every group is searched alone, so the result does not depend on how a matrix is sliced.
-"""
+"""The affine grid that minimises a group's error, weighted by the importance of its inputs."""
 
 import functools
 import itertools
@@ -10,7 +7,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_hyds.checkpoint.formats import Format, Packed
+from mlx_hyds.checkpoint.formats import Format
 
 # The grids tried start with each end this many steps inside the group's range.
 INSETS = (0.0, 0.35, 0.7)
@@ -22,17 +19,9 @@ _RIDGE = 1e-6  # where the codes are all equal, their line keeps the slope that 
 _TINY = 1e-30
 
 
-def quantize_weighted(values: mx.array, importance: mx.array, target: Format) -> Packed:
-    """`values` [rows, inputs] as `mx.quantize` would lay them out. `importance` is [inputs]."""
-    groups = mx.unflatten(values, -1, (-1, target.group_size))
-    shares = importance.reshape(groups.shape[1:])
-    codes, scales, biases = searcher(target, mx.default_device() == mx.gpu)(groups, shares)
-    return Packed(target, (_pack(codes, target.bits), scales.squeeze(-1), biases.squeeze(-1)))
-
-
 @functools.cache
 def searcher(target: Format, fused: bool) -> Callable[..., tuple[mx.array, ...]]:
-    """On the CPU, fusing would run a C++ compiler, which takes longer than it saves."""
+    """`_search` for a format. On the CPU, fusing runs a C++ compiler and is not worth it."""
 
     def search(groups: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
         return _search(groups, importance, 2**target.bits - 1, target.dtype)
@@ -43,7 +32,7 @@ def searcher(target: Format, fused: bool) -> Callable[..., tuple[mx.array, ...]]
 def _search(
     groups: mx.array, importance: mx.array, top: int, dtype: mx.Dtype
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """Codes from 0 to `top` [rows, groups, size], and scales and biases [rows, groups, 1]."""
+    """Codes from 0 to `top` for `groups` [..., size], and scales and biases [..., 1]."""
     shares = importance / (importance.mean(axis=-1, keepdims=True) + _TINY) + IMPORTANCE_FLOOR
     shares = shares / shares.sum(axis=-1, keepdims=True)
 
@@ -83,7 +72,7 @@ def _search(
     return codes.astype(mx.uint8), scale, bias
 
 
-def _pack(codes: mx.array, bits: int) -> mx.array:
+def pack(codes: mx.array, bits: int) -> mx.array:
     """Each row as one stream of bits, lowest first. Eight codes fill `bits` whole bytes."""
     eights = codes.reshape(len(codes), -1, 8)
     shifted = (eights[..., i : i + 1].astype(mx.uint64) << (i * bits) for i in range(8))

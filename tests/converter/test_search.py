@@ -4,14 +4,19 @@ import mlx.core as mx
 import pytest
 
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOATS, Format
+from mlx_hyds.converter.moments import Moments
 from mlx_hyds.converter.quantize import quantize
-from mlx_hyds.converter.search import quantize_weighted, searcher
+from mlx_hyds.converter.search import searcher
 
 
 def matrix_and_importance(seed, rows=48, width=384):
     first, second = mx.random.split(mx.random.key(seed))
     values = 0.02 * mx.random.laplace((rows, width), key=first)
     return values.astype(mx.bfloat16), mx.exp(2 * mx.random.normal((width,), key=second))
+
+
+def quantize_weighted(values, importance, target):
+    return quantize(values, target, Moments.diagonal(importance))
 
 
 def error(packed, values, importance):

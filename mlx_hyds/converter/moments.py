@@ -1,0 +1,112 @@
+"""The second moments of a matrix's inputs, which say what each rounding error costs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlx_hyds.checkpoint import trellis
+from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.converter.feedback import Feedback
+
+MAX_BLOCK = 4096  # inputs whose products are kept: 64 MB, and 23 GFLOP to factorize
+FLOOR = 0.01  # of the average mean square, added to each: no input is taken to be always 0
+# Correlations count for half when there are this many tokens for each input of a block.
+TOKENS_FOR_HALF = 0.4
+MAX_TRUST = 0.95
+LIFT = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """For M matrices, sums of x xᵀ over tokens, in blocks along the diagonal.
+
+    Blocks of one input are mean squares alone. Keep the object for all rows that read the same
+    inputs, because it remembers its factorization.
+    """
+
+    sums: mx.array  # float32 [M, blocks, n, n]
+    tokens: tuple[int, ...]  # [M]
+    _feedback: dict[object, Feedback] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def of(x: mx.array, weights: mx.array | None = None) -> "Moments":
+        """From inputs [M, tokens, width] or [tokens, width]. `weights` scale each token's."""
+        x = x.astype(mx.float32) if weights is None else x.astype(mx.float32) * weights[..., None]
+        tokens, width = x.shape[-2:]
+        sizes = range(trellis.group_for(width), MAX_BLOCK + 1, trellis.group_for(width))
+        size = max(size for size in sizes if width % size == 0)
+        blocks = x.reshape(math.prod(x.shape[:-2]), tokens, width // size, size).swapaxes(1, 2)
+        return Moments(blocks.swapaxes(2, 3) @ blocks, (tokens,) * len(blocks))
+
+    @staticmethod
+    def diagonal(mean_squares: mx.array) -> "Moments":
+        """From mean squares [M, width] or [width]."""
+        sums = mean_squares.astype(mx.float32).reshape(-1, mean_squares.shape[-1], 1, 1)
+        return Moments(sums, (1,) * len(sums))
+
+    @staticmethod
+    def stack(parts: Sequence["Moments"]) -> "Moments":
+        tokens = tuple(count for part in parts for count in part.tokens)
+        return Moments(mx.concatenate([part.sums for part in parts]), tokens)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        tokens = tuple(map(sum, zip(self.tokens, other.tokens, strict=True)))
+        return Moments(self.sums + other.sums, tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.sums.shape[-1] == 1
+
+    @property
+    def mean_squares(self) -> mx.array:
+        """[M, width]"""
+        return self._squares() / mx.maximum(mx.array(self.tokens), 1)[:, None]
+
+    def channel_scales(self, dtype: mx.Dtype) -> mx.array:
+        """[M, width]: what a trellis matrix multiplies its inputs by before they are rotated.
+
+        Rotation spreads errors evenly, so loud inputs are turned down and their weights up. Random
+        signs keep a regular row from rotating into a spike.
+        """
+        logs = mx.log(self._squares() / self._average() + FLOOR)
+        signs = mx.where(mx.random.bernoulli(shape=logs.shape[1:], key=mx.random.key(0)), 1, -1)
+        return (signs * mx.exp(LIFT * (logs.mean(-1, keepdims=True) - logs))).astype(dtype)
+
+    def feedback(self, target: Format) -> Feedback:
+        """For the weights as `target` stores them, with M x blocks as one axis."""
+        key, group = (target.mode, target.group_size, target.dtype), target.group_size
+        if key not in self._feedback:
+            moments, run = self._estimate(group), group
+            if target.mode == "trellis":
+                scales = self.channel_scales(target.dtype).reshape(len(moments), 1, -1)
+                for _ in range(2):
+                    moments = trellis.rotate(moments * scales, group).swapaxes(1, 2)
+                run = trellis.run_for(group)
+            self._feedback[key] = Feedback.of(moments, run)
+        return self._feedback[key]
+
+    def _squares(self) -> mx.array:
+        return mx.diagonal(self.sums, axis1=2, axis2=3).flatten(1)
+
+    def _average(self) -> mx.array:
+        average = self._squares().mean(-1, keepdims=True)
+        return mx.where(average > 1e-30, average, 1)
+
+    def _estimate(self, group: int) -> mx.array:
+        """Positive definite [M x blocks, n, n] with a diagonal near 1, where n is at least `group`.
+
+        An expert sees fewer tokens than it has inputs. Feedback would push errors into directions
+        that those tokens happened to miss, so correlations are shrunk, the more the fewer tokens.
+        """
+        size = group if self.is_diagonal else self.sums.shape[-1]
+        squares = (self._squares() / self._average() + FLOOR).reshape(len(self), -1, 1, size)
+        others: mx.array | float = 0.0
+        if not self.is_diagonal:
+            trust = [MAX_TRUST * n / (n + TOKENS_FOR_HALF * size) for n in self.tokens]
+            others = self.sums * (mx.array(trust)[:, None] / self._average())[..., None, None]
+        return mx.where(mx.eye(size, dtype=mx.bool_), squares, others).flatten(0, 1)
