@@ -1,9 +1,9 @@
-// What sort_choices.metal leaves for the expert kernels.
+// Tiles of choices, which let the rows that chose an expert share one reading of its weights.
 #pragma once
 
 #include "common.h"
 
-// The `rows` sorted choices from `start` on, all of one expert. Past the last tile, `rows` is 0.
+// The `rows` sorted choices from `start` on, all of one expert. An unused tile has no rows.
 struct Choices {
   int expert, start, rows;
 };

@@ -31,8 +31,7 @@ for (; tile < shared_tiles; tile += SIMDGROUPS) {
 #endif
 for (tile -= shared_tiles; tile < tile_count; tile += SIMDGROUPS) {
   const Choices choices = choices_of<(TILE > 1)>(tiles, tile);
-  if (choices.rows == 0) break;
-  if (choices.expert < 0) continue;
+  if (choices.rows == 0 || choices.expert < 0) continue;
   const size_t offset = size_t(choices.expert) * DIMS * HIDDEN;
   contract<HIDDEN>(DOWN.skip(offset), first, hidden, choices.start, choices.rows, lane, outputs);
 }

@@ -1,8 +1,11 @@
 // The first half of the experts, for a few rows each: gate, up and clamp.
 //
 // A simdgroup owns OUTS hidden channels (x) of one tile of rows (y). The shared expert's tiles come
-// first, then those of the sorted choices, whose order `hidden` keeps. Gate, up and their product
-// are rounded to T, as in the definition. Trellis experts read `rotated`, a row for each choice.
+// first, then one for each choice, which is unused unless that choice leads it. `hidden` is in
+// order of expert. With GROUPING, the tiles and places go to `experts_down`, as sort_choices.metal
+// would leave them. Gate, up and their product are rounded to T, as in the definition.
+//
+// Trellis experts are sorted beforehand, and read `rotated`, a row for each choice.
 #include "experts.h"
 #include "matvec.h"
 #include "swiglu.h"
@@ -14,6 +17,28 @@ struct GatheredInputs {
   METAL_FUNC const device T* row(int r) const thread { return values + starts[r]; }
   METAL_FUNC float gain(uint) const thread { return 1.0f; }
 };
+
+METAL_FUNC uint votes(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
+
+// The tile that `choice` leads, if every TILE-th choice of an expert leads one, and where the
+// tokens of its rows start. So few choices are ranked by votes faster than a launch could sort them.
+template <typename Ids>
+METAL_FUNC Choices tile_led_by(Ids ids, int count, int choice, uint lane, thread int* starts) {
+  const int expert = metal::max(int(ids[choice]), -1);
+  int lower = 0, earlier = 0, rows = 0, token = 0;  // lane r keeps row r's token
+  for (int base = 0; base < count; base += LANES) {
+    const int c = base + int(lane), id = c < count ? metal::max(int(ids[c]), -1) : INT_MAX;
+    lower += popcount(votes(id < expert));
+    earlier += popcount(votes(id == expert && c < choice));
+    for (uint later = votes(id == expert && c >= choice); later && rows < TILE; later &= later - 1) {
+      if (int(lane) == rows) token = (base + int(ctz(later))) / TOP_K;
+      rows++;
+    }
+  }
+  if (earlier % TILE != 0) return {expert, lower + earlier, 0};
+  UNROLL for (int r = 0; r < TILE; r++) starts[r] = simd_shuffle(token, ushort(r)) * DIMS;
+  return {expert, lower + earlier, rows};
+}
 
 // Writes the hidden channels from `first` on, of the COUNT that each row of `out` has.
 template <int COUNT, typename Gate, typename Up, typename Source>
@@ -43,7 +68,26 @@ if (tile < shared_tiles) {
 }
 #endif
 
-const Choices choices = choices_of<(TILE > 1)>(tiles, tile - shared_tiles);
+#if ROTATED
+const Choices choices = choices_of<(TILE > 1)>(chosen, tile - shared_tiles);
+const Inputs<T> inputs = {rotated + choices.start * DIMS, DIMS};
+#elif GROUPING
+const int choice = tile - shared_tiles;
+GatheredInputs inputs;
+inputs.values = x;
+const Choices choices = tile_led_by(chosen, tokens * TOP_K, choice, lane, inputs.starts);
+if (first == 0 && lane == 0) {
+  device int* entry = tiles + 3 * choices.start;
+  entry[0] = choices.expert;
+  entry[1] = choices.start;
+  entry[2] = choices.rows;
+  places[choice] = choices.expert < 0 ? -1 : choices.start;
+}
+#else
+const Choices choices = choices_of<false>(chosen, tile - shared_tiles);
+const Inputs<T> inputs = {x, DIMS};
+#endif
+
 if (choices.rows == 0 || first >= HIDDEN) return;
 device T* out = hidden + choices.start * HIDDEN;
 if (choices.expert < 0) {
@@ -52,14 +96,5 @@ if (choices.expert < 0) {
   return;
 }
 
-#if ROTATED
-const Inputs<T> inputs = {rotated + choices.start * DIMS, DIMS};
-#else
-GatheredInputs inputs;
-inputs.values = x;
-UNROLL for (int r = 0; r < TILE; r++) {
-  inputs.starts[r] = TILE > 1 && r < choices.rows ? int(sources[choices.start + r]) * DIMS : 0;
-}
-#endif
 const size_t offset = size_t(choices.expert) * HIDDEN * DIMS;
 expand<HIDDEN>(GATE.skip(offset), UP.skip(offset), LIMIT, first, inputs, choices.rows, lane, out);

@@ -39,9 +39,10 @@ def mix_experts(
 
 @mix_experts.launcher
 class MixExperts(Launcher):
-    """Matvecs, for decoding, verifying and short turns: two launches, after a sort if rows > 1.
+    """Matvecs, for decoding, verifying and short turns: two launches.
 
-    An expert is read once for every 8 rows that chose it. Trellis experts take two more launches.
+    An expert is read once for every 8 rows that chose it. Trellis experts take two more launches,
+    and a sort if there are several rows.
     """
 
     @staticmethod
@@ -73,8 +74,10 @@ class MixExperts(Launcher):
         self.top_k, self.dtype, self.routed, self.shared = top_k, dtype, routed, shared
         rows, dims, extra = batch * length, routed.gate.width, int(shared is not None)
         self.tile = tile_for(rows)
-        self.sorter = SortChoices(top_k, self.tile) if rows > 1 else None
-        tiles = self.sorter.max_tiles(rows * top_k, routed.gate.shape[0]) if self.sorter else top_k
+        self.sorter = SortChoices(top_k, self.tile) if rows > 1 and routed.rotated else None
+        self.grouping, tiles = rows > 1 and not self.sorter, rows * top_k
+        if self.sorter:
+            tiles = self.sorter.max_tiles(tiles, routed.gate.shape[0])
         self.tokens, self.tile_count = scalar(rows), scalar(tiles)
 
         constants: dict[str, Any] = {"T": dtype, "DIMS": dims, "TOP_K": top_k}
@@ -95,13 +98,17 @@ class MixExperts(Launcher):
             self.before_down = RotateChoices(routed.down, dtype, self.tile, by_token=False)
             ups.append("rotated")
 
-        inputs = ["x", "tiles", "sources", "tokens", *ups]
-        self.up = Kernel("experts_up", inputs, between, macros, SIMDGROUPS=SIMDGROUPS, **constants)
+        macros["GROUPING"] = int(self.grouping)
+        inputs = ["x", "chosen", "tokens", *ups]
+        outputs = between + ["tiles", "places"] * self.grouping
+        self.up = Kernel("experts_up", inputs, outputs, macros, SIMDGROUPS=SIMDGROUPS, **constants)
         shapes = [(rows * top_k, routed.gate.outputs)]
         shapes += [(rows, shared.gate.outputs)] if shared else []
         channels = ceil_div(max(shape[-1] for shape in shapes), outs * SIMDGROUPS)
         groups = channels, tiles + extra * ceil_div(rows, self.tile), 1
-        self.up_launch = shapes, [dtype] * len(shapes), groups, SIMDGROUPS * LANES
+        dtypes = [dtype] * len(shapes) + [mx.int32, mx.int32] * self.grouping
+        shapes += [(tiles, 3), (rows, top_k)] * self.grouping
+        self.up_launch = shapes, dtypes, groups, SIMDGROUPS * LANES
 
         inputs = [*between, "tiles", "places", "weights", "tokens", "tile_count", *downs]
         simdgroups = min(self.tile * top_k + extra, MAX_DOWN_SIMDGROUPS)
@@ -128,18 +135,19 @@ class MixExperts(Launcher):
         tiles = sources = places = experts
         if self.sorter:
             tiles, sources, places = self.sorter.sort(experts, self.routed.gate.shape[0])
-        ups = [x, tiles, sources, self.tokens, *self.routed.up_arrays(routed)]
-        downs = [tiles, places, weights, self.tokens, self.tile_count]
-        downs += self.routed.down_arrays(routed)
+        ups = [x, tiles, self.tokens, *self.routed.up_arrays(routed)]
+        downs = [weights, self.tokens, self.tile_count, *self.routed.down_arrays(routed)]
         if shared and self.shared:
             ups += self.shared.up_arrays(shared)
             downs += self.shared.down_arrays(shared)
         if self.routed.rotated:
             ups.append(self.before_up.rotate(x, routed["gate_proj"], tiles, sources))
         hidden = self.up(ups, *self.up_launch)
+        if self.grouping:
+            *hidden, tiles, places = hidden
         if self.routed.rotated:
             hidden[0] = self.before_down.rotate(hidden[0], routed["down_proj"], tiles, sources)
-        return self.down(hidden + downs, *self.down_launch)[0]
+        return self.down([*hidden, tiles, places, *downs], *self.down_launch)[0]
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         count = 3  # real ones are large. So few also make rows share experts and overflow tiles

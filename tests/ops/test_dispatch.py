@@ -225,8 +225,8 @@ def test_without_a_writable_home_a_new_length_is_not_checked_again(unchecked_mac
         chosen = mx.zeros((1, rows, 2), mx.int32)
         mix_experts(draw.normal([1, rows, 64]), chosen, mx.ones(chosen.shape), routed, None)
 
-    assert launches(unchecked_mac, lambda: mix(5)) > 3
-    assert launches(unchecked_mac, lambda: mix(6)) == 3
+    assert launches(unchecked_mac, lambda: mix(5)) > 2
+    assert launches(unchecked_mac, lambda: mix(6)) == 2
 
 
 def test_running_out_of_memory_once_does_not_condemn_a_kernel(unchecked_mac, monkeypatch):
@@ -253,7 +253,7 @@ def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypat
     [
         ("experts_down.metal", "size_t(choices.expert)", "size_t(choices.expert % 2)"),
         ("swiglu.h", "gate > limit ? limit : gate", "gate"),
-        ("sort_choices.metal", "start.x + t * TILE", "start.x"),
+        ("experts_up.metal", "id == expert && c >= choice", "id == expert"),
     ],
     ids=["last expert", "clamp", "second tile"],
 )

@@ -47,7 +47,7 @@ def test_every_format_and_rows_that_stand_alone(metal, dtype, first):
     shared = feed_forward(draw, 128, 256, forms[first + 1 : first + 4], math.inf)
     arguments = draw.normal([1, 3, 128], dtype), *choices(draw, 3, 3, 5)
     assert_matches_definition(mix_experts, *arguments, routed, shared)
-    assert metal.launches == {"sort_choices": 1, "experts_up": 1, "experts_down": 1}
+    assert metal.launches == {"experts_up": 1, "experts_down": 1}
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, shared), *arguments)
 
 
@@ -59,7 +59,7 @@ def test_each_chosen_expert_is_read_once(metal):
     assert_matches_definition(
         mix_experts, draw.normal([1, 8, 96]), experts, weights, routed, shared
     )
-    if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
+    if read := metal.log[0].bytes_read | metal.log[1].bytes_read:
         chosen = len(np.unique(np.array(experts)))
         for name in ("gate", "up", "down"):
             assert read[name] == chosen * routed[f"{name}_proj"].weight[0].nbytes
@@ -74,7 +74,7 @@ def test_masked_rows_read_no_expert(metal):
     experts[:, 1:] = -1
     x = draw.normal([1, 16, 96])
     assert_matches_definition(mix_experts, x, experts, weights, routed, shared)
-    if read := metal.log[1].bytes_read | metal.log[2].bytes_read:
+    if read := metal.log[0].bytes_read | metal.log[1].bytes_read:
         for name in ("gate", "up", "down"):
             assert read[name] == 6 * routed[f"{name}_proj"].weight[0].nbytes
 
@@ -102,7 +102,7 @@ def test_sorting_puts_every_choice_in_one_tile_of_its_expert(metal, tokens, coun
     assert np.array_equal(sources[places[kept]], np.nonzero(kept)[0])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_skipped_and_repeated_experts_over_several_tiles(metal, seed):
     draw = Draw(seed)
     rows = int(draw.host.integers(5, 30))

@@ -1,4 +1,4 @@
-"""The launch that groups a step's rows by expert, for the decode and the prefill expert kernels."""
+"""The launch that groups a step's rows by expert, for prefill and for trellis experts."""
 
 import mlx.core as mx
 
