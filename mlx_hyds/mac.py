@@ -55,6 +55,8 @@ def wired_limit_command(limit: int) -> str:
 
 def wired_limit_setting() -> str:
     """What that command last set. MLX reads the limit only once, so it cannot tell."""
+    if sys.platform != "darwin":
+        return ""
     command = ["/usr/sbin/sysctl", "-n", WIRED_LIMIT]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 

@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the best model for this Mac, or for one with this much memory",
     )
     add(
+        "--portable",
+        action="store_true",
+        help="only standard MLX formats, for other programs: no trellis experts, even the source's",
+    )
+    add(
         "--context",
         type=int,
         metavar="TOKENS",
@@ -42,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         metavar="FILE",
         help="text to calibrate on, or an earlier conversion to take the statistics of "
-        "(default: a built-in mix at 3 bits or fewer, and otherwise none)",
+        "(default: a built-in mix at 3 bits or fewer or if the recipe asks, and otherwise none)",
     )
     add("-d", "--dequantize", action="store_true", help="store every matrix unquantized")
     add("--dtype", choices=FLOATS, help="of unquantized tensors, and so of the activations")

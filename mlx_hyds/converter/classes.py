@@ -20,13 +20,14 @@ _PATTERNS = {
     "embedding": r"embed_tokens",
     "head": r"lm_head",
 }
-_ROUTED = ("expert_gate_up", "expert_down")
+_EXPERTS = ("expert_gate_up", "expert_down")
+ROUTED = ("experts", *_EXPERTS, "drafter_experts")  # the names of routed experts alone
 
 # What a rule may name: one class, or a group of them.
 CLASSES: dict[str, tuple[str, ...]] = {
     "all": tuple(_PATTERNS),
-    "experts": _ROUTED,
-    "others": tuple(name for name in _PATTERNS if name not in (*_ROUTED, "drafter_experts")),
+    "experts": _EXPERTS,
+    "others": tuple(name for name in _PATTERNS if name not in (*_EXPERTS, "drafter_experts")),
     **{name: (name,) for name in _PATTERNS},
 }
 

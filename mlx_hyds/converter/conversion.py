@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -16,13 +17,23 @@ from rich.console import Console
 from mlx_hyds.checkpoint.hub import HubFiles, explained
 from mlx_hyds.converter import fit, report, slices
 from mlx_hyds.converter.calibration.calibrate import Calibration, calibration_for
+from mlx_hyds.converter.calibration.one_pass import convert_in_one_pass
+from mlx_hyds.converter.calibration.statistics import CalibrationStatistics
 from mlx_hyds.converter.layerwise import layer_bar
-from mlx_hyds.converter.output import NOT_THE_MODEL, STATISTICS, Output, read_journal, require_disk
+from mlx_hyds.converter.output import (
+    NOT_THE_MODEL,
+    STATISTICS,
+    UNFINISHED_STATISTICS,
+    Output,
+    read_journal,
+    require_disk,
+)
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.small_files import card_section, small_files
-from mlx_hyds.converter.source import Source
+from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, kept_awake
+from mlx_hyds.speed.trellis import check_trellis
 
 FORMATS = "recipe or dtype"  # the journal's key
 
@@ -41,16 +52,29 @@ class Conversion:
     ) -> None:
         self.plan = plan
         self.calibration = calibration_for(plan, calibration)
-        self.output = Output(folder, plan, small_files(plan), {"fit": fitted_to})
+        files, notes = plan.source.checkpoint.files, {"fit": fitted_to}
+        if isinstance(files, HubFiles):
+            notes |= {"repository": files.name, "commit": files.commit}
+        self.output = Output(folder, plan, small_files(plan), notes)
         self.downloads = _downloads(plan) if keep_source else {}
 
     @property
     def disk_bytes(self) -> int:
         """The disk that it has yet to take."""
-        return self.output.bytes_to_write() + sum(self.downloads.values())
+        return self._folder_bytes() + sum(self.downloads.values())
+
+    def _folder_bytes(self) -> int:
+        spare = self.calibration.spare_disk_bytes if self.calibration else 0
+        saved = self.output.folder / UNFINISHED_STATISTICS
+        taken = saved.stat().st_size if saved.exists() else 0
+        return self.output.bytes_to_write() + max(spare - taken, 0)
 
     def describe(self) -> str:
-        return report.describe(self.plan, self.disk_bytes, self.calibration)
+        text = report.describe(self.plan, self.disk_bytes, self.calibration)
+        if read_journal(self.output.folder):
+            written = max(0, 1 - self.output.bytes_to_write() / self.plan.total_bytes)
+            text += f"\n\n{written:.0%} is written already. Download and time are for the whole."
+        return text
 
     def summary(self) -> dict:
         return report.summary(self.plan, self.disk_bytes, self.calibration)
@@ -61,7 +85,7 @@ class Conversion:
         output.settings = _settings(self.plan, self.calibration)
         output.check()
         downloads = sum(self.downloads.values())
-        require_disk([(output.folder, output.bytes_to_write()), (cache, downloads)])
+        require_disk([(output.folder, self._folder_bytes()), (cache, downloads)])
 
     def carry_out(self, upload_repo: str | None = None, quiet: bool = False) -> None:
         """Writes the folder, or what an earlier run left of it to do."""
@@ -84,14 +108,37 @@ class Conversion:
             ) from None
 
     def _write(self, quiet: bool) -> None:
-        plan, output, files = self.plan, self.output, self.plan.source.checkpoint.files
+        output, files = self.output, self.plan.source.checkpoint.files
         for file in self.downloads:
             assert isinstance(files, HubFiles)
             files.download(file)
-        importance = _calibrate(self.calibration, output, quiet) if self.calibration else None
-        with _progress_bar(plan.total_bytes, quiet) as show:
-            slices.write_weights(plan, output, importance, show)
+        if self.calibration is None:
+            self._write_slices(None, quiet)
+        else:
+            found = self._write_calibrated(self.calibration, quiet)
+            output.small_files["README.md"] += card_section(
+                "Calibration", f"Codes were chosen with {self.calibration}. {found}"
+            )
+            if not quiet:
+                print(found, flush=True)
         output.finish()
+
+    def _write_slices(self, importance: slices.Importance | None, quiet: bool) -> None:
+        with _progress_bar(self.plan.total_bytes, quiet) as show:
+            slices.write_weights(self.plan, self.output, importance, show)
+
+    def _write_calibrated(self, calibration: Calibration, quiet: bool) -> str:
+        """Writes the weights and the statistics, and returns what calibration found, in words."""
+        output, statistics = self.output, calibration.reused
+        if statistics is None and output.done:  # version 0.1 calibrated first, then wrote slices
+            statistics = CalibrationStatistics.load(output.folder / STATISTICS)[0]
+        if statistics is None:
+            with layer_bar("Converting", calibration.source, quiet) as show:
+                return convert_in_one_pass(self.plan, calibration, output, show)
+        output.record(output.done)  # without a journal, the next run would refuse the statistics
+        statistics.save(output.folder / STATISTICS)
+        self._write_slices(statistics.importance, quiet)
+        return statistics.coverage()
 
 
 def conversion_to_fit(
@@ -101,20 +148,49 @@ def conversion_to_fit(
     dtype: mx.Dtype,
     context: int | None = None,
     *,
+    portable: bool = False,
     calibration: str | Path | None = None,
     keep_source: bool = False,
 ) -> Conversion:
     """The conversion that fits `mac`. One that an earlier version began keeps its own formats."""
-    plan, request = fit.plan_to_fit(source, mac, dtype, context), f"{mac.max_limit} {context}"
-    journal = read_journal(folder)
+    fitted = functools.partial(fit.plan_to_fit, source, mac, dtype, context)
+    plan = checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
+    journal, request = read_journal(folder), f"{mac.max_limit} {context}"
     begun = journal.get(FORMATS)
     if begun not in (None, _formats_digest(plan)) and journal.get("fit", request) == request:
-        similar = fit.similar_plans(replace(plan, streaming_limit=None), mac)
-        if found := next((each for each in similar if _formats_digest(each) == begun), None):
+        earlier = fit.earlier_plans(plan, mac)
+        if found := next((each for each in earlier if _formats_digest(each) == begun), None):
             plan = fit.with_spare_memory_as_context(found, mac)
     return Conversion(
         plan, folder, calibration=calibration, keep_source=keep_source, fitted_to=request
     )
+
+
+def checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) -> Plan:
+    """`plan`, or the `portable` one if its trellis experts would fail or crawl here.
+
+    A conversion that has begun in `folder` stays what it is: timings differ from run to run.
+    """
+    begun = read_journal(folder).get(FORMATS)
+    if not plan.trellis_weights or begun == _formats_digest(plan):
+        return plan
+    if begun is not None and begun == _formats_digest(affine := portable()):
+        return affine
+    objection, slowdown = check_trellis(report.workload(plan))
+    if objection:
+        return replace(portable(), notes=(f"The experts are affine, because {objection}.",))
+    if slowdown is None:
+        return plan
+    timed = f"Trellis kernels pass here, and a token takes {slowdown:.2f} times as long as affine."
+    return replace(plan, notes=(timed,))
+
+
+def source_to_continue(path_or_repo: str | Path, revision: str | None, folder: Path) -> Source:
+    """Opens the source. If `folder` was begun from it, at that commit: the head may have moved."""
+    journal = read_journal(folder)
+    if revision is None and journal.get("repository") == str(path_or_repo):
+        revision = str(journal.get("commit"))
+    return open_source(path_or_repo, revision)
 
 
 def _digest(value: object) -> str:
@@ -155,18 +231,6 @@ def _downloads(plan: Plan) -> dict[str, int]:
         raise InputError(f"--keep-source is for hub repositories, and {files.name} is a folder")
     wanted = dict.fromkeys([*files.small_files_read, *checkpoint.shards])
     return {file: files.size(file) for file in wanted if not files.cached(file)}
-
-
-def _calibrate(calibration: Calibration, output: Output, quiet: bool) -> slices.Importance:
-    output.record(output.done)  # without a journal, the next run would refuse what this leaves
-    with layer_bar("Calibrating", calibration.source, quiet) as show:
-        statistics = calibration.run(output.folder, show)
-    if not quiet:
-        print(statistics.coverage(), flush=True)
-    output.small_files["README.md"] += card_section(
-        "Calibration", f"Scales were chosen with {calibration}. {statistics.coverage()}"
-    )
-    return statistics.importance
 
 
 @contextlib.contextmanager

@@ -5,10 +5,14 @@ from json import dumps
 from pathlib import Path
 
 from mlx_hyds.checkpoint.formats import FLOATS
-from mlx_hyds.converter.conversion import Conversion, conversion_to_fit
+from mlx_hyds.converter.conversion import (
+    Conversion,
+    checked_on_this_mac,
+    conversion_to_fit,
+    source_to_continue,
+)
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import BUILT_IN, Recipe, Rule, load_recipe
-from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models.budget import SHORT_CONTEXT
@@ -31,6 +35,7 @@ def convert(
     *,
     recipe: str | Path | None = None,
     fit: float | bool | None = None,
+    portable: bool = False,
     context: int | None = None,
     calibration: str | Path | None = None,
     dry_run: bool = False,
@@ -70,11 +75,14 @@ def convert(
     else:
         chosen = load_recipe("lossless" if recipe is None else recipe)
 
-    source = open_source(hf_path, revision)
+    folder = user_path(mlx_path)
+    source = source_to_continue(hf_path, revision, folder)
     with contextlib.closing(source.checkpoint):
-        floats, folder = FLOATS[dtype] if dtype else source.dtype, user_path(mlx_path)
+        floats = FLOATS[dtype] if dtype else source.dtype
         if mac is None:
             plan = Plan(source, chosen, floats, context or SHORT_CONTEXT)
+            plan = plan.made_portable() if portable else plan
+            plan = checked_on_this_mac(plan, plan.made_portable, folder)
             job = Conversion(plan, folder, calibration=calibration, keep_source=keep_source)
         else:
             job = conversion_to_fit(
@@ -83,6 +91,7 @@ def convert(
                 mac,
                 floats,
                 context,
+                portable=portable,
                 calibration=calibration,
                 keep_source=keep_source,
             )

@@ -17,10 +17,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mlx_hyds.cache import Step
+from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.slices import cut
 from mlx_hyds.converter.source import Source, require_sound
 from mlx_hyds.layers.moe import MoE
-from mlx_hyds.models import architecture_of, build
+from mlx_hyds.models import build
+from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
@@ -84,139 +88,170 @@ class DeferredMoE(nn.Module):
         self._answers = itertools.cycle(outputs)
 
 
+class Routed:
+    """The calls that a `DeferredMoE` has noted, and the sum of the experts added so far."""
+
+    def __init__(self, moe: DeferredMoE) -> None:
+        calls = moe.take_calls()
+        self._ends = list(itertools.accumulate(call[0].shape[1] for call in calls))
+        self.x, experts, self._weights, self._total = (
+            mx.concatenate(list(part), axis=1)[0] for part in zip(*calls, strict=True)
+        )
+        del calls
+        mx.eval(self.x, self._weights, self._total)
+        self.choices = np.array(experts)
+
+    def add(self, expert: Expert, watch: Callable[..., None] | None = None) -> None:
+        """Runs an expert. `watch` gets the rows that chose it, their hidden values and weights."""
+        tokens, slots = np.nonzero(self.choices == expert.number)
+        for start in range(0, len(tokens), EXPERT_ROWS):
+            rows, columns = (mx.array(a[start : start + EXPERT_ROWS]) for a in (tokens, slots))
+            x, weights = self.x[rows], self._weights[rows, columns]
+            hidden = expert.hidden(x)
+            self._total = self._total.at[rows].add(hidden @ expert.down.T * weights[:, None])
+            if watch is not None:
+                watch(x, hidden, weights)
+            mx.eval(self._total)
+
+    def outputs(self) -> list[mx.array]:
+        """The answer to each call."""
+        return [self._total[None, a:b] for a, b in itertools.pairwise([0, *self._ends])]
+
+
+class LayerRun:
+    """Passages that have been through a block, all but its routed experts, which come last.
+
+    `evaluate` is called with each passage's results, so that one is computed at a time.
+    """
+
+    def __init__(
+        self,
+        block: nn.Module,
+        moe: DeferredMoE | None,
+        passages: list[Passage],
+        evaluate: Callable[..., None] = mx.eval,
+    ) -> None:
+        self._passages, self._outputs, self._has_experts = passages, [], moe is not None
+        for passage in passages:
+            step = Step([0], passage.tokens.shape[1], passage.tokens)
+            with plain():
+                streams, passage.chosen = block(Streams(passage.streams), passage.chosen, step)
+            passage.streams = streams.values
+            self._outputs.append(streams)
+            evaluate(streams, passage.chosen, None if moe is None else moe.latest_call())
+        if moe is not None:
+            self.routed = Routed(moe)
+
+    def finish(self) -> None:
+        """Once all experts are added to `routed`, leaves the block's output in the passages."""
+        if self._has_experts:
+            self._outputs = list(map(Streams.add, self._outputs, self.routed.outputs()))
+            del self.routed
+        for passage in self._passages:
+            passage.streams = self._outputs.pop(0).merged()
+            mx.eval(passage.streams)
+
+
+def defer_experts(network: Network, prefix: str) -> list[DeferredMoE]:
+    """Replaces each MoE under `prefix`, and returns the stand-ins in the order they run."""
+    deferred = []
+    for path, parent in network.named_modules():
+        for key, child in parent.children().items():
+            if isinstance(child, MoE) and f"{path}.".startswith(prefix):
+                parent[key] = DeferredMoE(f"{path}.{key}.switch_mlp", child)
+                deferred.append(parent[key])
+    return sorted(deferred, key=lambda moe: moe.path)
+
+
+def embed(network: Network, passages: list[list[int]]) -> list[Passage]:
+    trunk, tokens = network.model, [mx.array([ids]) for ids in passages]
+    streams = [trunk.spread(trunk.embed(ids)).values for ids in tokens]
+    mx.eval(streams)
+    return list(map(Passage, tokens, streams))
+
+
+def collapse(network: Network, passage: Passage) -> mx.array:
+    """The final hidden state [1, L, D]."""
+    with plain():
+        hidden = network.model.collapse(Streams(passage.streams))
+    mx.eval(hidden)
+    return hidden
+
+
+def layer_prefix(index: int) -> str:
+    return f"model.layers.{index}."
+
+
+def head_prefix(source: Source) -> str:
+    return EMBEDDING_PREFIX if source.config.tie_word_embeddings else "lm_head."
+
+
 class Runner:
-    """Runs a source layer by layer: call `embed`, `run_layer` for each layer, then `collapse`."""
+    """Reads a source a part at a time, and runs it."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
 
+    def final_hidden(
+        self, passages: list[list[int]], progress: Callable[[int], None] = lambda layers: None
+    ) -> list[mx.array]:
+        """Each passage's final hidden state [1, L, D]."""
+        running = embed(self.load(EMBEDDING_PREFIX), passages)
+        for index in range(self.source.config.num_hidden_layers):
+            self._run_layer(index, running)
+            progress(index + 1)
+        network = self.load(*COLLAPSE_PREFIXES)
+        return [collapse(network, passage) for passage in running]
+
+    def _run_layer(self, index: int, passages: list[Passage]) -> None:
+        network = self.load(prefix := layer_prefix(index))
+        moe = next(iter(defer_experts(network, prefix)), None)
+        run = LayerRun(network.model.layers[index], moe, passages)
+        for expert in () if moe is None else self.experts(moe):
+            run.routed.add(expert)
+        run.finish()
+
+    def dense(self, *prefixes: str) -> list[Weight]:
+        """The weights under `prefixes`, routed experts excepted."""
+        weights = self.source.weights.items()
+        return [w for name, w in weights if name.startswith(prefixes) and not is_routed(name)]
+
     def load(self, *prefixes: str) -> Network:
-        """A network in which only the parameters under `prefixes` are real, experts excepted."""
-        weights = self.source.weights.values()
-        wanted = [w for w in weights if w.name.startswith(prefixes) and "switch_mlp" not in w.name]
-        arrays = self._read([Slice(weight, 0, 0, weight.rows) for weight in wanted])
-        loaded = [(w.name, array.reshape(w.shape)) for w, array in zip(wanted, arrays, strict=True)]
-        network = build(self.source.config, self.source.drafter)
-        network.load_weights(loaded, strict=False)
+        """A network in which only the `dense` weights under `prefixes` are real."""
+        network, weights = build(self.source.config, self.source.drafter), self.dense(*prefixes)
+        parts = self._values([each for weight in weights for each in cut(weight)])
+        for weight in weights:
+            values = mx.concatenate([next(parts) for _ in cut(weight)]).reshape(weight.shape)
+            mx.eval(values)
+            network.load_weights([(weight.name, values)], strict=False)
         return network
 
-    def _read(self, slices: list[Slice]) -> Iterator[mx.array]:
-        for each, pending in read_ahead(self.source.checkpoint, slices, READ_AHEAD_BYTES):
-            stored = pending.result()
-            require_sound(self.source.config, each, stored)
+    def projections(self, path: str) -> list[Weight]:
+        """The gate, up and down projections of the routed experts at `path`."""
+        return [self.source.weights[f"{path}.{name}.weight"] for name in PROJECTIONS]
+
+    def expert_slices(self, path: str) -> list[Slice]:
+        """Each projection of the first expert, then of the second, and so on."""
+        weights = self.projections(path)
+        numbers = range(weights[0].shape[0])
+        return [Slice(w, n, n * w.shape[1], (n + 1) * w.shape[1]) for n in numbers for w in weights]
+
+    def experts(self, moe: DeferredMoE) -> Iterator[Expert]:
+        matrices = self._values(self.expert_slices(moe.path))
+        for number in range(self.source.config.n_routed_experts):
+            yield Expert(number, next(matrices), next(matrices), next(matrices), moe.limit)
+
+    def read(self, wanted: list[Slice]) -> Iterator[Packed]:
+        for each, pending in read_ahead(self.source.checkpoint, wanted, READ_AHEAD_BYTES):
+            require_sound(self.source.config, each, stored := pending.result())
+            yield stored
+
+    def _values(self, slices: list[Slice]) -> Iterator[mx.array]:
+        for each, stored in zip(slices, self.read(slices), strict=True):
             integers = each.weight.lossless.dtype == mx.int32
             values = stored.values().astype(mx.int32 if integers else mx.float32)
             mx.eval(values)
             yield values
-
-    def embed(self, passages: list[list[int]]) -> list[Passage]:
-        trunk = self.load(EMBEDDING_PREFIX).model
-        tokens = [mx.array([ids]) for ids in passages]
-        streams = [trunk.spread(trunk.embed(ids)).values for ids in tokens]
-        mx.eval(streams)
-        return list(map(Passage, tokens, streams))
-
-    def run_layer(self, index: int, passages: list[Passage]) -> None:
-        prefix = f"model.layers.{index}."
-        network = self.load(prefix)
-        deferred = self.prepare(network, prefix)
-        outputs = []
-        for passage in passages:
-            step = Step([0], passage.tokens.shape[1], passage.tokens)
-            with plain():
-                block = network.model.layers[index]
-                streams, passage.chosen = block(Streams(passage.streams), passage.chosen, step)
-            passage.streams = streams.values
-            outputs.append(streams)
-            self.evaluate(streams, passage.chosen, [moe.latest_call() for moe in deferred])
-        for moe in deferred:  # it is a block's last branch, so nothing has read its output yet
-            outputs = list(map(Streams.add, outputs, self.run_experts(moe)))
-        for passage in passages:
-            passage.streams = outputs.pop(0).merged()
-            mx.eval(passage.streams)
-
-    def collapse(self, passages: list[Passage]) -> list[mx.array]:
-        """Each passage's final hidden state [1, L, D]."""
-        trunk = self.load(*COLLAPSE_PREFIXES).model
-        with plain():
-            hidden = [trunk.collapse(Streams(passage.streams)) for passage in passages]
-        for each in hidden:
-            mx.eval(each)
-        return hidden
-
-    def run_drafter(self, passages: list[Passage], length: int) -> None:
-        """Run the drafter over the first `length` positions, for whoever watches it."""
-        prefix = architecture_of(self.source.config).names.drafter_prefix
-        network = self.load(prefix, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES)
-        deferred, drafter = self.prepare(network, prefix), network.drafter
-        assert drafter is not None
-        last, inputs = self.source.config.num_hidden_layers - 1, []
-        for passage in passages:
-            kept = passage.kept | {last: passage.streams[:, :length]}
-            outputs = {layer: Streams(values) for layer, values in kept.items()}
-            with plain():
-                features = drafter.features(outputs, network.model.collapse(outputs[last]))
-            inputs.append((features, passage.tokens[:, :length]))
-        # A stage reads the experts of the one before, so each round gets one stage further.
-        for stage, moe in enumerate(deferred):
-            for features, tokens in inputs:
-                with plain():
-                    drafter(features, tokens)
-                for later in deferred[stage + 1 :]:
-                    later.take_calls()
-                self.evaluate(moe.latest_call(), under=f"{prefix}{stage}.")
-            moe.answer(self.run_experts(moe))
-
-    def prepare(self, network: Network, prefix: str) -> list[DeferredMoE]:
-        """Replace each MoE under `prefix`, and return the stand-ins in the order they run."""
-        deferred = []
-        for path, parent in network.named_modules():
-            for key, child in parent.children().items():
-                if isinstance(child, MoE) and f"{path}.".startswith(prefix):
-                    parent[key] = DeferredMoE(f"{path}.{key}.switch_mlp", child)
-                    deferred.append(parent[key])
-        return sorted(deferred, key=lambda moe: moe.path)
-
-    def run_experts(self, moe: DeferredMoE) -> list[mx.array]:
-        """The output of each call that `moe` has noted."""
-        calls = moe.take_calls()
-        ends = list(itertools.accumulate(call[0].shape[1] for call in calls))
-        x, experts, weights, total = (
-            mx.concatenate(list(part), axis=1)[0] for part in zip(*calls, strict=True)
-        )
-        del calls
-        mx.eval(x, weights, total)
-        choices = np.array(experts)
-        for expert in self._experts(moe):
-            tokens, slots = np.nonzero(choices == expert.number)
-            for start in range(0, len(tokens), EXPERT_ROWS):
-                rows, columns = (mx.array(a[start : start + EXPERT_ROWS]) for a in (tokens, slots))
-                inputs = x[rows]
-                hidden = expert.hidden(inputs)
-                total = total.at[rows].add(hidden @ expert.down.T * weights[rows, columns][:, None])
-                self.expert_ran(moe, expert, inputs, hidden)
-                self.evaluate(total)
-            self.expert_done(moe, expert, x, len(tokens))
-        return [total[None, start:end] for start, end in itertools.pairwise([0, *ends])]
-
-    def _experts(self, moe: DeferredMoE) -> Iterator[Expert]:
-        weights = [self.source.weights[f"{moe.path}.{name}.weight"] for name in PROJECTIONS]
-        numbers = range(weights[0].shape[0])
-        matrices = self._read(
-            [Slice(w, n, n * w.shape[1], (n + 1) * w.shape[1]) for n in numbers for w in weights]
-        )
-        for number in numbers:
-            yield Expert(number, next(matrices), next(matrices), next(matrices), moe.limit)
-
-    def evaluate(self, *arrays: object, under: str = "") -> None:
-        """Evaluates `arrays`. A subclass also takes what it saw in the modules `under` a path."""
-        mx.eval(arrays)
-
-    def expert_ran(self, moe: DeferredMoE, expert: Expert, x: mx.array, hidden: mx.array) -> None:
-        """Called with the rows `x` that an expert took, and its down projection's inputs."""
-
-    def expert_done(self, moe: DeferredMoE, expert: Expert, x: mx.array, chosen_by: int) -> None:
-        """Called after an expert, with all the layer's inputs `x` and how many chose it."""
 
 
 @contextlib.contextmanager

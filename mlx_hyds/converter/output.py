@@ -60,8 +60,7 @@ class Output:
             if other := [key for key, value in expected.items() if journal.get(key) != value]:
                 raise InputError(
                     f"{self.folder} holds an unfinished conversion with another {other[0]}: "
-                    "repeat the command that began it, remove that folder, "
-                    "or choose another --mlx-path"
+                    "repeat the command that began it, or remove that folder"
                 )
             if type(journal.get("done")) is not int or journal["done"] < 0:
                 raise InputError(f"{self.folder / JOURNAL} is damaged")
@@ -70,7 +69,7 @@ class Output:
         foreign = sorted(n for n in held if not any(fnmatch(n, each) for each in NOT_THE_MODEL))
         if foreign:
             raise InputError(
-                f"{self.folder} already holds {foreign[0]!r}: choose another --mlx-path"
+                f"{self.folder} already holds {foreign[0]!r}: move it, or choose another folder"
             )
 
     def bytes_to_write(self) -> int:
@@ -119,7 +118,9 @@ class Output:
         names = rows.format.arrays(weight.name, weight.shape)
         for name, array in zip(names, rows.arrays, strict=True):
             tensor = self.tensors[name]
-            offset = tensor.offset + start * tensor.row_bytes
+            per_matrix = name.endswith(".channel_scales")
+            row = start // weight.shape[-2] if per_matrix else start
+            offset = tensor.offset + row * tensor.row_bytes
             _write_all(self._descriptors[tensor.file], raw_bytes(array).data, offset)
 
     def record(self, done: int) -> None:

@@ -1,10 +1,12 @@
 """The format of every output tensor under a recipe, and the memory that the result needs."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import AFFINE_GROUPS, FLOAT_MODES, Format
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.classes import class_of, layer_of
@@ -14,6 +16,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, keeps_float32
 from mlx_hyds.models.weights import is_router
+
+FEEDBACK_BITS = 5  # and fewer. Above, the inputs' mean squares are enough
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Plan:
     context: int = budget.SHORT_CONTEXT
     mac: Mac | None = None
     streaming_limit: int | None = None  # the working set, if it was fitted to stream experts
+    keeps_trellis: bool = True  # false makes a source's trellis experts affine under any recipe
+    notes: tuple[str, ...] = ()  # on how it was chosen
 
     def __post_init__(self) -> None:
         layers = self.source.config.num_hidden_layers
@@ -45,7 +51,13 @@ class Plan:
 
     @functools.cached_property
     def formats(self) -> dict[str, Format]:
-        return {name: self._choose(weight) for name, weight in self.weights.items()}
+        formats = {name: self._choose(weight) for name, weight in self.weights.items()}
+        layers: dict[str, bool] = {}
+        for name in filter(budget.is_routed, formats):
+            path, coded = name.rsplit(".", 2)[0], formats[name].mode == "trellis"
+            if layers.setdefault(path, coded) != coded:
+                raise InputError(f"either all projections of {path} must be trellis, or none")
+        return formats
 
     def _choose(self, weight: Weight) -> Format:
         if keeps_float32(weight.name) or (is_router(weight.name) and self.dtype != mx.float32):
@@ -53,7 +65,13 @@ class Plan:
         kept = weight.lossless.with_dtype(self.dtype)
         layers = self.source.config.num_hidden_layers
         rule = self.recipe.rule_for(class_of(weight), layer_of(weight), layers)
-        if rule is None or (wanted := rule.format(self.dtype)) is None:
+        wanted = rule.format(self.dtype, weight.shape[-1]) if rule else None
+        if kept.mode == "trellis" and (
+            wanted.mode != "trellis" if wanted else not self.keeps_trellis
+        ):
+            # A second rounding adds its error to the first, and one more bit makes it the smaller.
+            kept = Format("affine", self.dtype, kept.bits + 1, min(kept.group_size, 64))
+        if wanted is None or (wanted.mode == "trellis" and wanted.group_size not in trellis.GROUPS):
             return kept
         if not wanted.quantized:
             return wanted
@@ -70,12 +88,18 @@ class Plan:
         target = self.formats[weight.name]
         return target.quantized and target != weight.lossless.with_dtype(self.dtype)
 
+    def feeds_back(self, weight: Weight) -> bool:
+        """Whether calibration would give this weight error feedback."""
+        target = self.formats[weight.name]
+        searched = self.quantizes(weight) and target.mode in ("affine", "trellis")
+        return searched and target.bits <= FEEDBACK_BITS
+
     def is_exact(self, weight: Weight) -> bool:
         """Whether every number survives. Scaled FP4 and FP8 values all exist in bfloat16."""
         stored, target = weight.stored_format, self.formats[weight.name]
         if self.quantizes(weight):
             return False
-        if stored.mode == "affine" and not target.quantized:
+        if stored.mode in ("affine", "trellis") and not target.quantized:
             return target.dtype == mx.float32
         held = mx.bfloat16 if stored.dtype == mx.uint8 and not target.quantized else stored.dtype
         return target.dtype in (held, mx.float32, mx.int32)
@@ -132,6 +156,15 @@ class Plan:
     def portable(self) -> bool:
         """Whether every format is one of MLX's own, which other programs read too."""
         return all(each.mode in ("plain", "affine", *FLOAT_MODES) for each in self.formats.values())
+
+    def made_portable(self) -> "Plan":
+        return replace(self, recipe=self.recipe.without_trellis(), keeps_trellis=False)
+
+    @property
+    def trellis_weights(self) -> int:
+        """How many weights the trellis search has to code."""
+        coded = (w for name, w in self.weights.items() if self.formats[name].mode == "trellis")
+        return sum(math.prod(weight.shape) for weight in coded if self.quantizes(weight))
 
     @property
     def fewest_bits(self) -> int | None:

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Format
-from mlx_hyds.converter.classes import CLASSES
+from mlx_hyds.converter.classes import CLASSES, ROUTED
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 
 VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 MAX_RECIPE_BYTES = 2**20
-MODES = ("affine", *FLOAT_MODES, "keep", "plain")
+MODES = ("affine", *FLOAT_MODES, "trellis", "keep", "plain")
 SWITCHES = {"drafter": True, "calibrate": False}  # with their defaults
 
 
@@ -42,6 +43,13 @@ class Rule:
         groups: tuple[int, ...] = AFFINE_GROUPS
         if self.mode in FLOAT_MODES:
             bits, groups = FLOAT_MODES[self.mode][:1], FLOAT_MODES[self.mode][1:]
+        elif self.mode == "trellis":
+            bits = trellis.BITS
+            _choose("bits of mode trellis", self.bits, bits)
+            for name in self.tensors:
+                _choose("each of tensors in mode trellis", name, ROUTED)
+            if self.group_size is not None:
+                raise InputError("mode trellis takes no group_size")
         elif self.mode != "affine" and (self.bits, self.group_size) != (None, None):
             raise InputError(f"mode {self.mode} takes neither bits nor group_size")
         for key, value, allowed in (
@@ -65,8 +73,10 @@ class Rule:
             return False
         return any(tensor_class in CLASSES[name] for name in self.tensors)
 
-    def format(self, dtype: mx.Dtype) -> Format | None:
-        """The format to make, or None to keep the source's. Sizes default as in mlx-lm."""
+    def format(self, dtype: mx.Dtype, width: int = 0) -> Format | None:
+        """The format for rows of `width`, or None to keep theirs. Sizes default as in mlx-lm."""
+        if self.mode == "trellis" and self.bits:
+            return Format.trellis(dtype, self.bits, width)
         if self.mode == "affine":
             return Format("affine", dtype, self.bits or 4, self.group_size or 64)
         if self.mode in FLOAT_MODES:
@@ -101,6 +111,14 @@ class Recipe:
         return replace(
             self, name=f"{self.name}+", description=description, rules=(*self.rules, *rules)
         )
+
+    def without_trellis(self) -> "Recipe":
+        """This recipe with affine codes of the same bits in place of any trellis ones."""
+        if all(rule.mode != "trellis" for rule in self.rules):
+            return self
+        rules = (replace(r, mode="affine") if r.mode == "trellis" else r for r in self.rules)
+        description = f"{self.description}; affine in place of trellis codes"
+        return replace(self, description=description, rules=tuple(rules), calibrate=True)
 
     def as_toml(self) -> str:
         head = {"version": VERSION, "description": self.description}

@@ -6,26 +6,21 @@ from collections import defaultdict
 from rich.filesize import decimal
 
 from mlx_hyds import settings
-from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter import timing
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.classes import class_of
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
-from mlx_hyds.speed.chip import M3_ULTRA, this_chip
+from mlx_hyds.speed.chip import M3_ULTRA, Chip, this_chip
 from mlx_hyds.speed.projection import Projection, Speed
 from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tables import render_table
 
 JSON_VERSION = 1
-
-# Assumed speeds, per second, for the estimate of time. The progress bar measures the real one.
-DISK_BYTES = 1e9
-NETWORK_BYTES = 100e6
-QUANTIZED_WEIGHTS = 1e9
 
 
 def format_table(plan: Plan) -> list[list[str]]:
@@ -49,6 +44,11 @@ def format_table(plan: Plan) -> list[list[str]]:
 
 def caveats(plan: Plan) -> list[str]:
     notes = []
+    if not plan.portable:
+        notes.append(
+            "Only mlx_hyds reads trellis experts. `mlx_hyds convert --portable` keeps to the "
+            "standard MLX formats."
+        )
     if plan.fewest_bits == 2:
         notes.append(
             "Some matrices have 2 bits, and nobody has measured what that does to this model's "
@@ -61,7 +61,7 @@ def caveats(plan: Plan) -> list[str]:
 
 def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dict:
     """What `--dry-run --json` prints."""
-    mac = plan.mac or Mac.this()
+    mac, times = plan.mac or Mac.this(), timing.times(plan, calibration, _chip(plan))
     return {
         "version": JSON_VERSION,
         "source": plan.source.checkpoint.files.name,
@@ -74,32 +74,34 @@ def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dic
         "wired_limit_mb": math.ceil(wired_limit(plan) / MIB),
         "streams": plan.streams(mac.max_limit),
         "portable": plan.portable,
-        "download_bytes": _download_bytes(plan) * _passes(calibration),
+        "download_bytes": timing.download_bytes(plan),
         "disk_bytes": disk_bytes,
-        "seconds": math.ceil(_seconds(plan) * _passes(calibration)),
+        "seconds": math.ceil(times.total),
+        "search_seconds": math.ceil(times.search),
+        "notes": [*plan.notes, *caveats(plan)],
     }
 
 
 def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> str:
-    source, passes = plan.source, _passes(calibration)
+    source = plan.source
     drafter = plan.drafter or ("left out" if source.drafter else "absent")
     tensors = source.checkpoint.tensors.values()
-    download = _download_bytes(plan) * passes
+    download = timing.download_bytes(plan)
     above = {
         "Source": f"{source.checkpoint.files.name}: {source.config.model_type}, "
         f"{source.config.num_hidden_layers} layers, drafter {drafter}, "
         f"{len(tensors):,} tensors, {decimal(sum(tensor.nbytes for tensor in tensors))}",
         "Recipe": f"{plan.recipe.name}: {plan.recipe.description}",
-        "Scales": calibration and f"calibrated with {calibration}",
+        "Codes": calibration and f"calibrated with {calibration}",
     }
     below = {
         "Download": download and decimal(download),
         "Disk": decimal(disk_bytes),
-        "Time": _time(plan, passes),
+        "Time": _time(plan, calibration),
         "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
         "Speed": _speed(plan),
         "Mac": _mac(plan),
-        "Note": "\n".join(caveats(plan)),
+        "Note": "\n".join([*plan.notes, *caveats(plan)]),
     }
     table = render_table(format_table(plan), text_columns=4)
     return "\n\n".join([_labelled(above), table, _labelled(below)])
@@ -125,12 +127,19 @@ def streaming_cost(plan: Plan, limit: int) -> str:
     )
 
 
-def _projection(plan: Plan) -> tuple[Projection, str]:
-    """The plan's speed on this Mac's chip, or on an M3 Ultra if it is not for this Mac."""
-    here = plan.mac is None or plan.mac.ram == settings.installed_memory()
-    chip = (this_chip() if here else None) or M3_ULTRA
+def workload(plan: Plan) -> Workload:
     parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-    return Projection(Workload.of(plan.source.config, parameters), chip), chip.name
+    return Workload.of(plan.source.config, parameters)
+
+
+def _chip(plan: Plan) -> Chip:
+    """This Mac's, or an M3 Ultra if the plan is not for this Mac."""
+    here = plan.mac is None or plan.mac.ram == settings.installed_memory()
+    return (this_chip() if here else None) or M3_ULTRA
+
+
+def _projection(plan: Plan) -> tuple[Projection, str]:
+    return Projection(workload(plan), chip := _chip(plan)), chip.name
 
 
 def _rate(speed: Speed) -> str:
@@ -150,43 +159,22 @@ def _labelled(rows: dict) -> str:
     return "\n".join(f"{k:<10}{indent.join(text.splitlines())}" for k, text in rows.items() if text)
 
 
-def _passes(calibration: Calibration | None) -> int:
-    return 2 if calibration and not calibration.saved else 1
+def _duration(seconds: float) -> str:
+    minutes = math.ceil(seconds / 60)
+    return f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
 
 
-def _tensors_read(plan: Plan) -> list[Tensor]:
-    pieces = (stored for weight in plan.weights.values() for stored, _ in weight.pieces)
-    names = {name for stored in pieces for name in stored.names}
-    return [plan.source.checkpoint.tensors[name] for name in names]
-
-
-def _download_bytes(plan: Plan) -> int:
-    """The bytes that one pass over the source fetches from the hub."""
-    checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
-    if not isinstance(files, HubFiles):
-        return 0
-    remote = {shard for shard in checkpoint.shards if not files.cached(shard)}
-    return sum(each.nbytes for each in _tensors_read(plan) if each.file in remote)
-
-
-def _seconds(plan: Plan) -> float:
-    """The time of one pass: that of the disk, the network or quantizing, whichever is slowest."""
-    quantized = filter(plan.quantizes, plan.weights.values())
-    return max(
-        (sum(tensor.nbytes for tensor in _tensors_read(plan)) + plan.total_bytes) / DISK_BYTES,
-        _download_bytes(plan) / NETWORK_BYTES,
-        sum(math.prod(weight.shape) for weight in quantized) / QUANTIZED_WEIGHTS,
-    )
-
-
-def _time(plan: Plan, passes: int) -> str:
-    assumed = f"a disk of {decimal(int(DISK_BYTES))}/s"
+def _time(plan: Plan, calibration: Calibration | None) -> str:
+    times = timing.times(plan, calibration, chip := _chip(plan))
+    text = f"about {_duration(times.total)}, with a disk of {decimal(int(timing.DISK_BYTES))}/s"
     if isinstance(plan.source.checkpoint.files, HubFiles):
-        assumed += f" and a network of {decimal(int(NETWORK_BYTES))}/s"
-    if passes > 1:
-        assumed += ", read twice; the arithmetic of calibration comes on top"
-    minutes = math.ceil(passes * _seconds(plan) / 60)
-    return f"about {f'{minutes} min' if minutes < 120 else f'{minutes / 60:.1f} h'}, with {assumed}"
+        text += f" and a network of {decimal(int(timing.NETWORK_BYTES))}/s"
+    if calibration:
+        text += f"\ncomputing, meanwhile: a projected {_duration(times.search + times.arithmetic)}"
+        text += f" on an {chip.name}"
+    if plan.trellis_weights:
+        text += f", {_duration(times.search)} of it to search {plan.trellis_weights:,} weights"
+    return text
 
 
 def _mac(plan: Plan) -> str:

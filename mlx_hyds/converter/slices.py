@@ -8,9 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import mlx.core as mx
 
-from mlx_hyds.checkpoint.formats import Packed
+from mlx_hyds.checkpoint.formats import Format, Packed
 from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter.moments import Moments
 from mlx_hyds.converter.output import Output
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.quantize import quantize
@@ -46,13 +47,12 @@ def write_weights(
     output.begin(done)
 
     def size(each: Slice) -> int:
-        return plan.formats[each.weight.name].nbytes(
-            (each.stop - each.start, each.weight.shape[-1])
-        )
+        first, last = (plan.nbytes(each.weight) * row for row in (each.start, each.stop))
+        return last // each.weight.rows - first // each.weight.rows
 
     written = sum(map(size, slices[:done]))
     progress(written)
-    with _small_buffer_pool(), _Writer(output, done) as writer:
+    with small_buffer_pool(), _Writer(output, done) as writer:
         for each, pending in read_ahead(plan.source.checkpoint, slices[done:], READ_AHEAD_BYTES):
             rows = _convert(plan, each, pending.result(), importance)
             writer.write(each, rows, max(size(each), pending.nbytes))
@@ -61,7 +61,7 @@ def write_weights(
 
 
 @contextlib.contextmanager
-def _small_buffer_pool() -> Iterator[None]:
+def small_buffer_pool() -> Iterator[None]:
     """Bounds MLX's buffer cache, which on Metal keeps freed buffers of every size it has seen."""
     limit = mx.set_cache_limit(READ_AHEAD_BYTES)
     try:
@@ -73,14 +73,25 @@ def _small_buffer_pool() -> Iterator[None]:
 def _convert(plan: Plan, each: Slice, stored: Packed, importance: Importance | None) -> Packed:
     weight, target = each.weight, plan.formats[each.weight.name]
     require_sound(plan.source.config, each, stored)
-    if plan.quantizes(weight):
-        rows = quantize(stored.values(), target, importance and importance(weight, each.matrix))
-    elif (rows := stored.cast(target)) is stored:
-        return stored
+    if not plan.quantizes(weight):
+        return kept(each, stored, target)
+    squares = importance(weight, each.matrix) if importance else None
+    rows = quantize(stored.values(), target, None if squares is None else Moments.diagonal(squares))
+    return finite(weight, each.start, rows)
+
+
+def kept(each: Slice, stored: Packed, target: Format) -> Packed:
+    """The evaluated output of a slice that gets no new codes."""
+    rows = stored.cast(target)
+    return stored if rows is stored else finite(each.weight, each.start, rows)
+
+
+def finite(weight: Weight, start: int, rows: Packed) -> Packed:
+    """Evaluates new rows of a weight, and refuses them if they overflow."""
     mx.eval(rows.arrays)
     if not rows.is_finite():
         raise InputError(
-            f"tensor {weight.stored_name(each.start)!r} overflows {target}: leave --dtype out"
+            f"tensor {weight.stored_name(start)!r} overflows {rows.format}: leave --dtype out"
         )
     return rows
 

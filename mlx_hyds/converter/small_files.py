@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from mlx_hyds.chat import tokenizer_additions
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
@@ -54,11 +55,18 @@ def _without(table: dict, *keys: str) -> dict:
 
 
 def _config(plan: Plan) -> dict:
-    config = _without(plan.source.raw_config, "quantization", "quantization_config", *_CODE_KEYS)
+    formats = "quantization", "quantization_config", "trellis_version"
+    config = _without(plan.source.raw_config, *formats, *_CODE_KEYS)
+    if not plan.portable:
+        config["trellis_version"] = trellis.VERSION
     config |= {key: dtype_name(plan.dtype) for key in ("dtype", "torch_dtype") if key in config}
     if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
-    modules = {n.removesuffix(".weight"): f for n, f in plan.formats.items() if f.quantized}
+    modules = {
+        name.removesuffix(".weight"): target
+        for name, target in plan.formats.items()
+        if target.mode not in ("plain", "trellis")  # mlx-lm would try to make a trellis module
+    }
     if modules:
         usual = Counter(modules.values()).most_common(1)[0][0]
         settings = usual.options | {path: f.options for path, f in modules.items() if f != usual}

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.converter.layerwise import EMBEDDING_PREFIX, Runner, layer_bar
+from mlx_hyds.converter.divergence import token_scores
+from mlx_hyds.converter.layerwise import Runner, head_prefix, layer_bar
 from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
@@ -135,13 +136,9 @@ def _require_same_model(*pair: Source) -> None:
 
 def _final_hidden(source: Source, passages: list[list[int]], title: str, quiet: bool) -> mx.array:
     """The hidden states [predictions, D] of all tokens but each passage's last."""
-    runner = Runner(source)
-    running = runner.embed([passage[:-1] for passage in passages])
     with layer_bar(title, source, quiet) as show:
-        for layer in range(source.config.num_hidden_layers):
-            runner.run_layer(layer, running)
-            show(layer + 1)
-    hidden = mx.concatenate(runner.collapse(running), axis=1)[0]
+        each = Runner(source).final_hidden([passage[:-1] for passage in passages], show)
+    hidden = mx.concatenate(each, axis=1)[0]
     if not mx.isfinite(hidden).all():
         raise InputError(f"the activations of {source.checkpoint.files.name} overflow")
     return hidden
@@ -150,21 +147,12 @@ def _final_hidden(source: Source, passages: list[list[int]], title: str, quiet: 
 def _measure(pair: list[Source], passages: list[list[int]], quiet: bool) -> _PerToken:
     titled = zip(pair, ("Source", "Converted"), strict=True)
     hidden = [_final_hidden(source, passages, title, quiet) for source, title in titled]
-    heads = [
-        Runner(source).load(EMBEDDING_PREFIX if source.config.tie_word_embeddings else "lm_head.")
-        for source in pair
-    ]
+    heads = [Runner(source).load(head_prefix(source)) for source in pair]
     targets = mx.array(list(itertools.chain.from_iterable(ids[1:] for ids in passages)))
     parts = []
     for start in range(0, len(targets), LOGIT_ROWS):
         rows = slice(start, start + LOGIT_ROWS)
         with plain():
             logits = [head.logits(x[None, rows])[0] for head, x in zip(heads, hidden, strict=True)]
-        p, q = (x - mx.logsumexp(x, axis=-1, keepdims=True) for x in logits)
-        columns = [
-            mx.maximum((mx.exp(p) * (p - q)).sum(axis=-1), 0),
-            p.argmax(axis=-1) == q.argmax(axis=-1),
-            *(-mx.take_along_axis(x, targets[rows, None], axis=-1)[:, 0] for x in (p, q)),
-        ]
-        parts.append(np.array(mx.stack(columns), np.float64))
+        parts.append(token_scores(logits[0], logits[1], targets[rows]))
     return _PerToken(*np.concatenate(parts, axis=1))

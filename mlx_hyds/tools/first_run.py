@@ -11,7 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_hyds.converter import fit, report
-from mlx_hyds.converter.conversion import conversion_to_fit
+from mlx_hyds.converter.conversion import conversion_to_fit, source_to_continue
 from mlx_hyds.converter.output import read_journal
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
@@ -40,6 +40,7 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
     require_enabled()
     alone = mx.distributed.init().size() == 1
     model: str | Path = typed
+    limit_at_start = wired_limit_setting()
     if typed in ALIASES and not Path(typed).is_dir():
         model = user_path(MODELS) / ALIASES[typed].partition("/")[2]
         if not (model / "config.json").exists():
@@ -50,18 +51,19 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
                 )
             with contextlib.redirect_stdout(sys.stderr):
                 _convert(ALIASES[typed], model, yes)
+            _restart_if_changed(limit_at_start)  # the plan showed the command, hours ago
     elif read_journal(folder := user_path(typed)) and not (folder / "config.json").exists():
         raise InputError(f"{folder} is an unfinished conversion: repeat the command that began it")
     folder, config = find_model(model)
     if alone:
-        _offer_a_higher_limit(folder, config, yes)
+        _offer_a_higher_limit(folder, config, yes, limit_at_start)
     return folder
 
 
 def _convert(repo: str, folder: Path, yes: bool) -> None:
     """Shows the plan, and carries it out if the user agrees, or did so before an interruption."""
     print(f"Reading the headers of {repo}...")
-    source = open_source(repo)
+    source = source_to_continue(repo, None, folder)
     with contextlib.closing(source.checkpoint):
         conversion = conversion_to_fit(source, folder, Mac.this(), source.dtype)
         print(f"{conversion.describe()}\n\nThe model goes into {folder}")
@@ -77,7 +79,7 @@ def _convert(repo: str, folder: Path, yes: bool) -> None:
     tune_folder(folder)
 
 
-def _offer_a_higher_limit(folder: Path, config: Config, yes: bool) -> None:
+def _offer_a_higher_limit(folder: Path, config: Config, yes: bool, limit_at_start: str) -> None:
     """If Metal's limit alone keeps the model from running well, says how to raise it."""
     mac = Mac.this()
     weight_bytes = sum(shard.stat().st_size for shard in folder.glob("model*.safetensors"))
@@ -101,10 +103,14 @@ def _offer_a_higher_limit(folder: Path, config: Config, yes: bool) -> None:
         file=sys.stderr,
     )
     if not yes:
-        before = wired_limit_setting()
         _ask("Press Enter to go on, with or without it. ")
-        if wired_limit_setting() != before:
-            os.execv(sys.executable, sys.orig_argv)
+        _restart_if_changed(limit_at_start)
+
+
+def _restart_if_changed(limit_at_start: str) -> None:
+    """MLX reads Metal's limit only once, so a new one takes a new process."""
+    if wired_limit_setting() != limit_at_start:
+        os.execv(sys.executable, sys.orig_argv)
 
 
 def _cost_of_the_present_limit(plan: Plan, mac: Mac) -> str:

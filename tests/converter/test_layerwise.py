@@ -9,20 +9,12 @@ from mlx_hyds.converter.source import open_source
 from tests.converter.calibration.texts import whole_model
 
 
-def final_hidden(source, passages):
-    runner = Runner(source)
-    running = runner.embed(passages)
-    for layer in range(source.config.num_hidden_layers):
-        runner.run_layer(layer, running)
-    return runner.collapse(running)
-
-
 @pytest.mark.parametrize("layout", ["fp4", "base", "bf16", "mxfp8"])
 def test_a_layer_at_a_time_equals_the_whole_model(layout, release, tmp_path, monkeypatch):
     monkeypatch.setattr(layerwise, "EXPERT_ROWS", 16)
     model, source = whole_model(release(layout), tmp_path / "whole"), open_source(release(layout))
     passages = [random_tokens(length, seed=length) for length in (140, 1, 37)]
-    hidden = final_hidden(source, [tokens[0].tolist() for tokens in passages])
+    hidden = Runner(source).final_hidden([tokens[0].tolist() for tokens in passages])
     head = Runner(source).load("lm_head.")
     for tokens, each in zip(passages, hidden, strict=True):
         assert relative_error(head.logits(each), model(tokens)) < 2e-5
@@ -44,7 +36,7 @@ def test_memory_is_flat_in_experts_and_layers(tmp_path, monkeypatch):
         mx.synchronize()
         mx.reset_peak_memory()
         before = mx.get_active_memory()
-        final_hidden(source, [list(range(8))])
+        Runner(source).final_hidden([list(range(8))])
         return mx.get_peak_memory() - before
 
     one_expert = 3 * 512 * 64 * 4

@@ -16,7 +16,7 @@ import mlx_hyds
 from devtools.releases import RELEASES, load, published, sparse_community_hy4, sparse_release
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
-from mlx_hyds.converter import report, slices
+from mlx_hyds.converter import report, slices, timing
 from mlx_hyds.converter.calibration.calibrate import calibration_for
 from mlx_hyds.converter.classes import class_of
 from mlx_hyds.converter.conversion import conversion_to_fit
@@ -29,6 +29,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
+from mlx_hyds.speed.chip import M5_MAX
 from tests.converter.test_stored import STORED
 
 # The numbers of tensors and their bytes that the makers' own indexes give.
@@ -120,25 +121,31 @@ def test_no_slice_of_the_largest_tensors_is_large(opened):
         assert max(part.stop - part.start for part in parts) * weight.shape[-1] <= 2**24
 
 
+@functools.cache
+def fitted_once(opened, name, gib, portable=False):
+    return plan_to_fit(opened(name), Mac.with_memory(gib), mx.bfloat16, portable=portable)
+
+
 def fitted(source, gib, context=None):
     return plan_to_fit(source, Mac.with_memory(gib), mx.bfloat16, context)
 
 
 @pytest.mark.parametrize(
-    ("name", "gib", "expert_bits", "drafter", "context"),
+    ("name", "gib", "portable", "experts", "drafter", "context"),
     [
-        ("flash-0731", 96, {2}, None, 2**17),
-        ("flash-0731", 128, {2, 3, 4}, "dspark", 2**17),
-        ("flash-0731", 192, {4}, "dspark", 2**18),
-        ("hy4-fp8", 256, {2}, "mtp", 2**15),
-        ("hy4-fp8", 512, {4, 5}, "mtp", 2**17),
-        ("pro-0813", 512, {2}, "dspark", 2**17),
+        ("flash-0731", 96, False, {"2-bit trellis", "3-bit trellis"}, "dspark", 2**17),
+        ("flash-0731", 96, True, {"2-bit/64", "2-bit/128"}, None, 2**17),
+        ("flash-0731", 128, False, {"3-bit trellis", "mxfp4"}, "dspark", 2**17),
+        ("flash-0731", 192, False, {"mxfp4"}, "dspark", 2**18),
+        ("hy4-fp8", 256, False, {"2-bit trellis", "3-bit trellis"}, "mtp", 2**15),
+        ("hy4-fp8", 512, False, {"4-bit/64", "5-bit/64"}, "mtp", 2**17),
+        ("pro-0813", 512, False, {"2-bit trellis", "3-bit trellis"}, "dspark", 2**17),
     ],
 )
 def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
-    opened, name, gib, expert_bits, drafter, context
+    opened, name, gib, portable, experts, drafter, context
 ):
-    made = fitted(opened(name), gib)
+    made = fitted_once(opened, name, gib, portable)
     facts, text = report.summary(made, 0, None), report.describe(made, 0, None)
     limit, config = facts["wired_limit_mb"] * 2**20, made.source.config
     cache = budget.cache_bytes(config, facts["context"], drafter=drafter)
@@ -148,11 +155,19 @@ def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
     assert 0.94 * limit < facts["needed_bytes"] <= 0.95 * limit <= 0.95 * (gib - 8) * GIB
     assert limit == (gib - 8) * GIB or facts["context"] == config.max_position_embeddings
     assert facts["context"] >= context
-    assert (facts["drafter"], facts["streams"], facts["portable"]) == (drafter, False, True)
-    experts = [f for k, f in made.formats.items() if re.match(r"model\.layers.*switch_mlp", k)]
-    assert {target.bits for target in experts} == expert_bits
-    assert ("nobody has measured" in text) == (2 in expert_bits)
+    assert (facts["drafter"], facts["streams"]) == (drafter, False)
+    routed = {str(f) for k, f in made.formats.items() if re.match(r"model\.layers.*switch_mlp", k)}
+    assert routed == experts
+    assert ("Only mlx_hyds reads" in text) == ("3-bit trellis" in experts) != facts["portable"]
+    assert ("nobody has measured" in text) == min(experts).startswith("2")
     assert f"iogpu.wired_limit_mb={facts['wired_limit_mb']}" in text
+
+
+def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(opened):
+    made = fitted_once(opened, "flash-0731", 128, False)
+    assert report.summary(made, 0, None)["bytes_per_token"] <= 7.8e9
+    times = timing.times(made, calibration_for(made, None), M5_MAX)
+    assert 0 < times.search < times.search + times.arithmetic < TOTALS["flash-0731"][1] / 100e6
 
 
 def test_a_roomy_mac_needs_no_sysctl(opened):
@@ -162,13 +177,12 @@ def test_a_roomy_mac_needs_no_sysctl(opened):
 
 
 @pytest.mark.parametrize(
-    ("name", "gib", "recipe", "context"),
-    [("flash-0731", 64, "lossless", 2**17), ("hy4-fp8", 128, "4bit", 2**15)],
+    ("name", "gib", "context"), [("flash-0731", 64, 2**17), ("hy4-fp8", 128, 2**15)]
 )
-def test_where_nothing_fits_the_experts_stream(opened, name, gib, recipe, context):
+def test_where_nothing_fits_the_smallest_experts_stream(opened, name, gib, context):
     made = fitted(opened(name), gib)
     facts, config = report.summary(made, 0, None), made.source.config
-    assert (facts["streams"], facts["recipe"], facts["drafter"]) == (True, recipe, None)
+    assert (facts["streams"], facts["recipe"], facts["drafter"]) == (True, "trellis2", None)
     limit = facts["wired_limit_mb"] * 2**20
     held = made.total_bytes - made.expert_bytes + made.pool_bytes(limit)
     assert facts["context"] == context
@@ -188,7 +202,8 @@ def test_a_longer_context_leaves_less_for_weights(opened):
 def test_an_earlier_version_s_fit_keeps_its_formats_and_its_recipe_gives_them(opened, tmp_path):
     source = opened("flash-0731")
     from_card = plan(source, STORED / "fit-128.toml")
-    assert from_card.total_bytes == 121_630_149_640 > fitted(source, 128).total_bytes
+    assert from_card.total_bytes == 121_630_149_640
+    assert fitted_once(opened, "flash-0731", 128, False).total_bytes < from_card.total_bytes
 
     def continued(gib):
         return conversion_to_fit(source, tmp_path, Mac.with_memory(gib), mx.bfloat16).plan

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -87,8 +88,20 @@ def test_an_interrupted_first_run_continues_without_asking_again(hub, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Output, "finish", interrupt)
         prepare_model("flash", yes=True)
+    hub.push()
     monkeypatch.setattr(Output, "write", None)  # every weight is there already
     assert load(prepare_model("flash")).drafter
+
+
+def test_a_limit_raised_during_the_conversion_restarts_the_process(hub, monkeypatch):
+    values, restarts = iter(["0", "28672"]), []
+    monkeypatch.setattr(first_run, "wired_limit_setting", lambda: next(values))
+    monkeypatch.setattr(
+        first_run, "_convert", lambda _, folder, __: shutil.copytree(SAMPLE, folder)
+    )
+    monkeypatch.setattr(os, "execv", lambda *args: restarts.append(args))
+    prepare_model("flash", yes=True)
+    assert restarts == [(sys.executable, sys.orig_argv)]
 
 
 def test_a_folder_of_that_name_wins(hub, tmp_path):

@@ -47,6 +47,11 @@ def default_passages(encode: Encoder, model_type: str, count: int, length: int) 
     return passages
 
 
+def held_out_text() -> str:
+    """Prose, code and Chinese that `default_passages` never has."""
+    return "\n\n".join(_written("held_out"))
+
+
 def _excerpt(chance: random.Random, lines: int) -> tuple[str, int, list[str]]:
     """A file of Python's library, a line number, and the lines from there."""
     file = f"{chance.choice(MODULES)}.py"

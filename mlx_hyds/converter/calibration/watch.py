@@ -1,97 +1,75 @@
-"""A run that measures the mean square of every input of every matrix."""
+"""Measuring the inputs of matrices while text runs through them."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, CalibrationStatistics
-from mlx_hyds.converter.layerwise import DeferredMoE, Expert, Runner
-from mlx_hyds.converter.source import Source
-from mlx_hyds.errors import InputError
-from mlx_hyds.models.network import Network
+from mlx_hyds.converter.moments import Moments
 
-SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
+
+class Inputs:
+    """Running sums over the rows that each of a stack of matrices takes.
+
+    With `feedback` they include the products of channels, which cost far more than the squares.
+    """
+
+    def __init__(self, matrices: int = 1, feedback: bool = False) -> None:
+        self._matrices, self._feedback, self.rows = matrices, feedback, 0
+        self._squares = mx.array(0.0)
+        self._products: Moments | None = None
+
+    def add(self, x: mx.array, weights: mx.array | None = None) -> None:
+        """`x` is [matrices, ..., width]. `weights` [rows] say how much a row's error counts."""
+        x = x.reshape(self._matrices, -1, x.shape[-1])
+        self.rows += x.shape[1]
+        self._squares = self._squares + mx.square(x).sum(axis=1)
+        if self._feedback:
+            new = Moments.of(x, None if weights is None else weights[None])
+            self._products = new if self._products is None else self._products + new
+
+    @property
+    def sums(self) -> list[mx.array]:
+        """What `add` leaves to be evaluated."""
+        return [self._squares, *([] if self._products is None else [self._products.sums])]
+
+    @property
+    def mean_squares(self) -> mx.array:
+        """[matrices, width]"""
+        return self._squares / self.rows
+
+    def moments(self) -> Moments:
+        return Moments.diagonal(self.mean_squares) if self._products is None else self._products
 
 
 class Watched(nn.Module):
-    """A linear layer that shows each of its inputs to `see`."""
+    """A linear layer that adds what it is given to `inputs`."""
 
     traceable = False
 
-    def __init__(self, linear: nn.Module, see: Callable[[mx.array], None]) -> None:
+    def __init__(self, linear: nn.Module, inputs: Inputs) -> None:
         super().__init__()
-        self.linear, self.see = linear, see
+        self.linear, self.inputs = linear, inputs
 
     def __call__(self, x: mx.array) -> mx.array:
-        self.see(x)
+        self.inputs.add(x)
         return self.linear(x)
 
 
-class Watcher(Runner):
-    """Adds what it has seen to `statistics` at each `finish`."""
-
-    def __init__(self, source: Source, statistics: CalibrationStatistics) -> None:
-        super().__init__(source)
-        self.statistics = statistics
-        # Both are by matrix: its module's path, and its number in a stack of experts or heads.
-        self._sums: dict[tuple[str, int], Any] = defaultdict(float)
-        self._rows: dict[tuple[str, int], int] = defaultdict(int)
-        self._unevaluated: list[tuple[str, int, int, mx.array]] = []
-
-    def see(self, path: str, x: mx.array, first: int = 0, matrices: int = 1) -> None:
-        """The inputs `x` of the matrices from number `first` on, whose axis leads."""
-        x = x.reshape(matrices, -1, x.shape[-1])
-        self._unevaluated.append((path, first, x.shape[1], mx.square(x).sum(axis=1)))
-
-    def evaluate(self, *arrays: object, under: str = "") -> None:
-        seen = [each for each in self._unevaluated if each[0].startswith(under)]
-        self._unevaluated = []
-        mx.eval(arrays, [sums for *_, sums in seen])
-        for path, first, rows, sums in seen:
-            for number, each in enumerate(np.array(sums, np.float64), first):
-                self._sums[path, number] += each
-                self._rows[path, number] += rows
-
-    def finish(self) -> None:
-        self.evaluate()
-        means = defaultdict(list)
-        for key in sorted(self._sums):
-            means[key[0]].append(self._sums.pop(key) / self._rows.pop(key))
-        self.statistics.mean_squares |= {k: np.array(v, np.float32) for k, v in means.items()}
-        if path := self.statistics.unsound():
-            raise InputError(f"the inputs of {path!r} overflow in calibration")
-
-    def prepare(self, network: Network, prefix: str) -> list[DeferredMoE]:
-        for path, parent in network.named_modules():
-            for key, child in parent.children().items():
-                weight = self.source.weights.get(name := f"{path}.{key}.weight")
-                if weight and weight.quantizable and name.startswith(prefix):
-                    heads = weight.rows // weight.shape[-2]
-                    parent[key] = self._watched(f"{path}.{key}", child, heads)
-        return super().prepare(network, prefix)
-
-    def _watched(self, path: str, module: nn.Module, heads: int) -> nn.Module:
-        if isinstance(module, nn.Embedding):
-            return module
-        return Watched(module, lambda x: self.see(path, x, matrices=heads))
-
-    def expert_ran(self, moe: DeferredMoE, expert: Expert, x: mx.array, hidden: mx.array) -> None:
-        self.see(f"{moe.path}.gate_proj", x, expert.number)
-        self.see(f"{moe.path}.down_proj", hidden, expert.number)
-
-    def expert_done(self, moe: DeferredMoE, expert: Expert, x: mx.array, chosen_by: int) -> None:
-        counts = np.zeros(self.source.config.n_routed_experts, np.int64)
-        self.statistics.choices.setdefault(moe.path, counts)[expert.number] = chosen_by
-        if chosen_by < MIN_TOKENS:
-            # No two experts share hidden channels, so the layer's mean would say nothing about
-            # this one's `down_proj`. It runs on tokens from all over the text instead.
-            for projection in ("gate_proj", "down_proj"):
-                key = f"{moe.path}.{projection}", expert.number
-                self._sums[key] = self._rows[key] = 0
-            sample = x[mx.array(np.linspace(0, len(x) - 1, min(len(x), SAMPLE_TOKENS), dtype=int))]
-            self.expert_ran(moe, expert, sample, expert.hidden(sample))
-            self.evaluate()
+@contextlib.contextmanager
+def watching(network: nn.Module, inputs: Mapping[str, Inputs]) -> Iterator[None]:
+    """Within the block, the linear layers whose weights `inputs` names add to them."""
+    places = [
+        (parent, key, child, inputs[name])
+        for path, parent in network.named_modules()
+        for key, child in parent.children().items()
+        if (name := f"{path}.{key}.weight") in inputs and not isinstance(child, nn.Embedding)
+    ]
+    for parent, key, child, sums in places:
+        parent[key] = Watched(child, sums)
+    try:
+        yield
+    finally:
+        for parent, key, child, _ in places:
+            parent[key] = child

@@ -1,5 +1,6 @@
 import pytest
 
+from mlx_hyds.converter.calibration import calibrate
 from tests.converter.calibration.texts import TEXT
 
 
@@ -7,3 +8,10 @@ from tests.converter.calibration.texts import TEXT
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     return tmp_path / "text.txt"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_held_out_passage():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibrate, "HELD_OUT_TOKENS", 24)
+        yield

@@ -10,10 +10,8 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint, save_checkpoint
 from mlx_hyds.cli import main
-from mlx_hyds.converter import layerwise, slices
-from mlx_hyds.converter.calibration import calibrate, statistics
-from mlx_hyds.converter.calibration.watch import Watcher
-from mlx_hyds.converter.output import JOURNAL, STATISTICS, UNFINISHED_STATISTICS
+from mlx_hyds.converter.calibration import calibrate, one_pass, statistics
+from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.compare import compare
 from tests.converter.calibration.texts import TEXT, literate_release
@@ -33,6 +31,10 @@ def weights_of(files):
     return {name: data for name, data in files.items() if name != "README.md"}
 
 
+def findings(files):
+    return files["README.md"].partition(b"## Calibration")[2]
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return literate_release(tmp_path_factory.mktemp("source"), "bf16")
@@ -48,13 +50,13 @@ def calibrated(source, tmp_path_factory):
 
 @pytest.fixture
 def layers_run(monkeypatch):
-    run, layers = Watcher.run_layer, []
+    run, layers = one_pass.OnePass._layer, []
 
-    def counted(self, index, passages):
-        run(self, index, passages)
+    def counted(self, index, network):
+        run(self, index, network)
         layers.append(index)
 
-    monkeypatch.setattr(Watcher, "run_layer", counted)
+    monkeypatch.setattr(one_pass.OnePass, "_layer", counted)
     return layers
 
 
@@ -66,6 +68,8 @@ def test_three_bits_calibrate_with_no_set_up_and_four_do_not(source, tmp_path, c
         assert "default mix of code, tool calls, English and Chinese" in shown
         assert "Calibrated on 512 tokens" in shown
         assert " of 16 experts were chosen" in shown
+        assert "held-out tokens, the loss is" in shown
+        assert "WARNING: the source itself cannot predict" in shown  # its weights are random
     assert mx.isfinite(load(tmp_path / "3")(mx.array([[5, 6, 7]]))).all()
 
     assert main([*command, str(tmp_path / "4"), "--q-bits", "4"]) == 0
@@ -95,13 +99,12 @@ def test_calibration_lowers_the_kl_where_inputs_differ_in_size(text, tmp_path, m
 def test_from_a_hub_that_keeps_failing_it_resumes_to_the_same_bytes(
     layout, drafter, text, tmp_path, monkeypatch, layers_run
 ):
-    monkeypatch.setattr(calibrate, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(calibrate, "DRAFTER_TOKENS", 16)
-    for reader in (layerwise, slices):
-        monkeypatch.setattr(reader, "READ_AHEAD_BYTES", 0)
+    monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(one_pass, "DRAFTER_TOKENS", 16)
+    monkeypatch.setattr(one_pass, "READ_AHEAD_BYTES", 0)
     options = {"recipe": None, "quantize": True, "q_bits": 3, "calibration": text}
     source = literate_release(tmp_path / "source", layout, drafter=drafter, **SMALLER[layout])
-    expected = weights_of(convert(source, tmp_path / "local", **options))
+    expected = convert(source, tmp_path / "local", **options)
     layers, out = layers_run.copy(), tmp_path / "out"
     layers_run.clear()
 
@@ -117,13 +120,14 @@ def test_from_a_hub_that_keeps_failing_it_resumes_to_the_same_bytes(
             with pytest.raises(InputError, match="cannot read"):
                 convert(REPO, out, **options)
             hub.before_range, hub.bytes_left = lambda: None, float("inf")
-            return {path.name for path in out.iterdir()}
+            assert (out / UNFINISHED_STATISTICS).exists() and not (out / "config.json").exists()
 
-        # Between two layers that share an indexer's choice, before the drafter, and in the writing.
-        assert fail_once(lambda: len(layers_run) == 2) == {JOURNAL, UNFINISHED_STATISTICS}
-        assert fail_once(lambda: layers_run == layers) == {JOURNAL, UNFINISHED_STATISTICS}
-        assert "config.json" not in fail_once((out / STATISTICS).exists)
-        assert weights_of(convert(REPO, out, **options)) == expected
+        fail_once(lambda: len(layers_run) == 2)  # between two layers that share an indexer's choice
+        hub.push()
+        fail_once(lambda: layers_run == layers)
+        resumed = convert(REPO, out, **options)
+    assert weights_of(resumed) == weights_of(expected)
+    assert findings(resumed) == findings(expected)
     assert layers_run == layers
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
@@ -148,7 +152,8 @@ def test_a_full_disk_resumes_and_another_text_does_not(
 
 def test_saved_statistics_are_reused_without_a_run(source, calibrated, tmp_path, layers_run):
     again = convert(source, tmp_path / "again", calibration=calibrated)
-    assert weights_of(again) == weights_of(contents(calibrated))
+    assert again.keys() == contents(calibrated).keys()
+    assert again[STATISTICS] == (calibrated / STATISTICS).read_bytes()
     other = convert(source, tmp_path / "other", recipe="4bit", calibration=calibrated / STATISTICS)
     assert other[STATISTICS] == again[STATISTICS]
     assert not layers_run

@@ -5,16 +5,20 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+import mlx_hyds
 from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
 from mlx_hyds.chat.parser import parse
-from mlx_hyds.converter.calibration import calibrate, watch
+from mlx_hyds.converter.calibration import calibrate, one_pass
 from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.calibration.default_text import TOOLS, default_passages
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
+from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, CalibrationStatistics, input_of
+from mlx_hyds.converter.output import STATISTICS
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.converter.text import Encoder
 from mlx_hyds.ops.runtime.dispatch import plain
 from tests.converter.calibration.texts import literate_release, whole_model
+
+HEAD_ONLY = 'version = 1\nrule = [{tensors = ["head"], bits = 6}]'
 
 
 class Spy(nn.Module):
@@ -38,6 +42,12 @@ class Spy(nn.Module):
         return self.inner(x, *experts, **options)
 
 
+def gathered(source, text, folder):
+    (recipe := folder.with_name("head.toml")).write_text(HEAD_ONLY)
+    mlx_hyds.convert(source, folder, recipe=recipe, calibration=text, quiet=True)
+    return CalibrationStatistics.load(folder / STATISTICS)[0]
+
+
 def spy_on(model, wanted):
     spies = {}
     for path, parent in model.named_modules():
@@ -55,11 +65,11 @@ def test_they_are_what_each_matrix_of_the_whole_model_sees(
     layout, drafter, text, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(calibrate, "PASSAGE_TOKENS", 132)
-    monkeypatch.setattr(calibrate, "DRAFTER_TOKENS", 40)
-    monkeypatch.setattr(watch, "MIN_TOKENS", 1)
+    monkeypatch.setattr(one_pass, "DRAFTER_TOKENS", 40)
+    monkeypatch.setattr(one_pass, "MIN_TOKENS", 1)
     folder = literate_release(tmp_path / "source", layout, drafter=drafter)
     calibration = Calibration(open_source(folder), text)
-    statistics = calibration.run(tmp_path, lambda layers: None)
+    statistics = gathered(folder, text, tmp_path / "out")
     passages = [mx.array([ids]) for ids in calibration.passages]
     assert [tokens.size for tokens in passages] == [132, 71]
 
@@ -87,8 +97,7 @@ def test_they_are_what_each_matrix_of_the_whole_model_sees(
 
 def test_a_rarely_chosen_expert_takes_its_layers_tokens(text, tmp_path):
     folder = literate_release(tmp_path / "source", "bf16", n_routed_experts=16)
-    calibration = Calibration(open_source(folder), text)
-    statistics = calibration.run(tmp_path, lambda layers: None)
+    statistics = gathered(folder, text, tmp_path / "out")
     path = "model.layers.1.mlp"
     counts = statistics.choices[f"{path}.switch_mlp"]
     (layer,) = statistics.mean_squares[f"{path}.shared_experts.gate_proj"]

@@ -1,0 +1,328 @@
+"""A calibrated conversion that reads its source once.
+
+It goes stage by stage: the embedding, each layer, the head, the drafter. The calibration text runs
+through a stage's source weights, which are then quantized for the inputs that they saw and written.
+A held-out passage runs through both the source's weights and the new ones.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_hyds.checkpoint.formats import Packed
+from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
+from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.converter import divergence, slices
+from mlx_hyds.converter.calibration.calibrate import Calibration
+from mlx_hyds.converter.calibration.progress import Progress
+from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
+from mlx_hyds.converter.calibration.watch import Inputs, watching
+from mlx_hyds.converter.layerwise import (
+    COLLAPSE_PREFIXES,
+    EMBEDDING_PREFIX,
+    DeferredMoE,
+    Expert,
+    LayerRun,
+    Routed,
+    Runner,
+    collapse,
+    defer_experts,
+    embed,
+    head_prefix,
+    layer_prefix,
+)
+from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS, Output, read_journal
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.source import require_sound
+from mlx_hyds.errors import InputError
+from mlx_hyds.models import architecture_of
+from mlx_hyds.models.budget import is_routed
+from mlx_hyds.models.network import Network
+from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.runtime.dispatch import plain
+
+READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's dense matrices are worked on
+BATCH_WEIGHTS = 2**25  # of one projection, over the experts that are quantized together
+SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
+DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
+SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
+FOUND = "found"  # the journal's key for the result, once all weights are written
+
+
+def convert_in_one_pass(
+    plan: Plan, calibration: Calibration, output: Output, show: Callable[[int], None]
+) -> str:
+    """Writes the weights and statistics that are missing, and returns the findings in words."""
+    unfinished = output.folder / UNFINISHED_STATISTICS
+    if output.lost_shards():
+        unfinished.unlink(missing_ok=True)
+    elif isinstance(found := read_journal(output.folder).get(FOUND), str):
+        unfinished.unlink(missing_ok=True)
+        return found
+    output.begin(0)
+    progress = Progress.load(unfinished, calibration)
+    saved_at = time.monotonic()
+    with slices.small_buffer_pool():
+        for _ in OnePass(plan, calibration, output, progress).run():
+            show(progress.stage - 1)
+            if time.monotonic() - saved_at >= SAVE_SECONDS:
+                output.record(0)  # the weights must be on the disk before the progress says so
+                progress.save(unfinished)
+                saved_at = time.monotonic()
+    assert progress.scores is not None
+    verdict = divergence.verdict(progress.scores, plan.source.config.vocab_size)
+    progress.statistics.save(output.folder / STATISTICS)
+    output.notes[FOUND] = found = f"{progress.statistics.coverage()}\n\n{verdict}"
+    output.record(0)
+    unfinished.unlink(missing_ok=True)
+    return found
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`run` takes a network with the dense weights under `prefixes`, and reads their experts."""
+
+    prefixes: tuple[str, ...]
+    run: Callable[[Network], None]
+
+
+class OnePass(Runner):
+    """The stages of a conversion. Weights that get no new codes are written as they are read."""
+
+    def __init__(
+        self, plan: Plan, calibration: Calibration, output: Output, progress: Progress
+    ) -> None:
+        super().__init__(calibration.source)
+        self.plan, self.calibration, self.output = plan, calibration, output
+        self.progress, self.statistics = progress, progress.statistics
+        self.architecture = architecture_of(self.source.config)
+
+    def run(self) -> Iterator[None]:
+        """Does the stages that `progress` has not, and yields after each."""
+        stages = self._stages()[self.progress.stage :]
+        schedule = itertools.chain.from_iterable(map(self._slices, stages))
+        self._reads = read_ahead(self.source.checkpoint, schedule, READ_AHEAD_BYTES)
+        for stage in stages:
+            stage.run(self.load(*stage.prefixes))
+            self.progress.stage += 1
+            yield
+
+    def _stages(self) -> list[Stage]:
+        layers = range(self.source.config.num_hidden_layers)
+        stages = [
+            Stage((EMBEDDING_PREFIX,), self._embedding),
+            *(Stage((layer_prefix(n),), functools.partial(self._layer, n)) for n in layers),
+            Stage((*COLLAPSE_PREFIXES, head_prefix(self.source)), self._head),
+        ]
+        if self.source.drafter:
+            own = self.architecture.names.drafter_prefix
+            stages.append(Stage((own, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES), self._drafter))
+        return stages
+
+    def _slices(self, stage: Stage) -> Iterator[Slice]:
+        """What a stage reads, in order."""
+        for weight in self.dense(*stage.prefixes):
+            yield from slices.cut(weight)
+        routed = (n for n in self.source.weights if n.startswith(stage.prefixes) and is_routed(n))
+        for path in sorted({name.rsplit(".", 2)[0] for name in routed}):
+            yield from self.expert_slices(path)
+
+    def read(self, wanted: list[Slice]) -> Iterator[Packed]:
+        for each in wanted:
+            scheduled, pending = next(self._reads)
+            assert scheduled == each
+            require_sound(self.source.config, each, stored := pending.result())
+            if not self.plan.quantizes(each.weight):
+                target = self.plan.formats[each.weight.name]
+                self.output.write(each.weight, each.start, slices.kept(each, stored, target))
+            yield stored
+
+    def _embedding(self, network: Network) -> None:
+        progress, held_out = self.progress, [self.calibration.held_out]
+        progress.calibration = embed(network, self.calibration.passages)
+        progress.source = embed(network, held_out)
+        self._quantize_dense(network, EMBEDDING_PREFIX, {})
+        progress.converted = embed(network, held_out)
+
+    def _layer(self, index: int, network: Network) -> None:
+        progress, prefix = self.progress, layer_prefix(index)
+        moe = next(iter(defer_experts(network, prefix)), None)
+        run = functools.partial(LayerRun, network.model.layers[index], moe)
+        with self._watching(network, prefix, inputs := {}) as evaluate:
+            runs = [run(progress.calibration, evaluate)]
+        runs.append(run(progress.source))
+        self._quantize_dense(network, prefix, inputs)
+        runs.append(run(progress.converted))
+        if moe is not None:
+            self._experts(moe, *(each.routed for each in runs))
+        for each in runs:
+            each.finish()
+        if self.source.drafter and index in self.architecture.drafter_inputs(self.source.config):
+            for passage in progress.calibration:  # a copy: a slice would keep all of it alive
+                passage.kept[index] = mx.array(np.array(passage.streams[:, :DRAFTER_TOKENS]))
+
+    def _head(self, network: Network) -> None:
+        progress, prefix = self.progress, head_prefix(self.source)
+        inputs = {"lm_head.weight": self._inputs("lm_head.weight")}
+        for passage in progress.calibration:
+            inputs["lm_head.weight"].add(collapse(network, passage))
+            mx.eval(inputs["lm_head.weight"].sums)
+        (source,), (converted,) = progress.source, progress.converted
+        with plain():
+            mx.eval(expected := network.logits(collapse(network, source))[0, :-1])
+            self._quantize_dense(network, prefix, inputs)
+            logits = network.logits(collapse(network, converted))[0, :-1]
+        progress.scores = divergence.token_scores(expected, logits, source.tokens[0, 1:])
+
+    def _drafter(self, network: Network) -> None:
+        prefix, drafter = self.architecture.names.drafter_prefix, network.drafter
+        assert drafter is not None
+        last, calls = self.source.config.num_hidden_layers - 1, []
+        for passage in self.progress.calibration:
+            kept = passage.kept | {last: passage.streams[:, :DRAFTER_TOKENS]}
+            outputs = {layer: Streams(values) for layer, values in kept.items()}
+            with plain():
+                features = drafter.features(outputs, network.model.collapse(outputs[last]))
+            calls.append((features, passage.tokens[:, :DRAFTER_TOKENS]))
+        # A block reads the experts of the one before, so each round gets one block further.
+        deferred = defer_experts(network, prefix)
+        inputs: dict[str, Inputs] = {}
+        for block, moe in enumerate(deferred):
+            with self._watching(network, f"{prefix}{block}.", inputs) as evaluate, plain():
+                for features, tokens in calls:
+                    drafter(features, tokens)
+                    for later in deferred[block + 1 :]:
+                        later.take_calls()
+                    evaluate(moe.latest_call())
+            self._experts(moe, routed := Routed(moe))
+            moe.answer(routed.outputs())
+        self._quantize_dense(network, prefix, inputs)
+
+    def _inputs(self, name: str) -> Inputs:
+        if (weight := self.source.weights.get(name)) is None:  # a tied head
+            return Inputs()
+        heads = 1 if is_routed(name) else weight.rows // weight.shape[-2]
+        return Inputs(heads, self.plan.feeds_back(weight))
+
+    @contextlib.contextmanager
+    def _watching(
+        self, network: Network, prefix: str, inputs: dict[str, Inputs]
+    ) -> Iterator[Callable[..., None]]:
+        """Adds the matrices under `prefix` to `inputs`. Gives an `mx.eval` of their sums too."""
+        new = {w.name: self._inputs(w.name) for w in self.dense(prefix) if w.quantizable}
+        inputs |= new
+        with watching(network, new):
+            yield lambda *arrays: mx.eval(arrays, [each.sums for each in new.values()])
+
+    def _note(self, name: str, mean_squares: mx.array | np.ndarray) -> None:
+        values = self.statistics.mean_squares[input_of(name)] = np.array(mean_squares)
+        if not np.isfinite(values).all():
+            raise InputError(f"the inputs of {input_of(name)!r} overflow in calibration")
+
+    def _quantize_dense(self, network: Network, prefix: str, inputs: dict[str, Inputs]) -> None:
+        """Writes the new codes under `prefix`, and puts their values into `network`."""
+        for name, seen in inputs.items():
+            if seen.rows:
+                self._note(name, seen.mean_squares)
+        modules = dict(network.named_modules())
+        for weight in filter(self.plan.quantizes, self.dense(prefix)):
+            module, seen = (
+                modules[weight.name.removesuffix(".weight")],
+                inputs.pop(weight.name, None),
+            )
+            moments = seen.moments() if seen and seen.rows else None
+            stack = module.pop("weight").reshape(-1, *weight.shape[-2:])
+            step = BATCH_WEIGHTS // weight.shape[-1] if len(stack) == 1 else weight.rows
+            parts = [
+                self._quantize(weight, start, stack[:, start : start + step], moments)
+                for start in range(0, weight.rows, step)
+            ]
+            del stack  # the head is gigabytes
+            module.weight = mx.concatenate([part.values() for part in parts]).reshape(weight.shape)
+            mx.eval(module.weight)
+
+    def _quantize(
+        self, weight: Weight, start: int, values: mx.array, moments: Moments | None
+    ) -> Packed:
+        """Writes the codes for `values` [matrices, rows, width], from row `start` of a weight."""
+        rows = quantize(values, self.plan.formats[weight.name], moments)
+        self.output.write(weight, start, slices.finite(weight, start, rows))
+        return rows
+
+    def _experts(
+        self,
+        moe: DeferredMoE,
+        calibration: Routed,
+        source: Routed | None = None,
+        converted: Routed | None = None,
+    ) -> None:
+        """Runs, quantizes and writes a layer's experts, a batch at a time.
+
+        Gate and up share the layer's moments: an expert gets fewer tokens than it has inputs.
+        """
+        gate, up, down = self.projections(moe.path)
+        count, layer = gate.shape[0], self._inputs(gate.name)
+        layer.add(calibration.x)
+        shared = layer.moments()
+        chosen_by = np.bincount(calibration.choices.ravel(), minlength=count).astype(np.int64)
+        self.statistics.choices[moe.path] = chosen_by
+        means = {w.name: np.zeros((count, w.shape[-1]), np.float32) for w in (gate, down)}
+        experts, size = self.experts(moe), max(1, BATCH_WEIGHTS // math.prod(gate.shape[1:]))
+        while batch := list(itertools.islice(experts, size)):
+            hidden = []
+            for expert in batch:
+                seen = Inputs(), self._inputs(down.name)
+                _calibrate(expert, calibration, chosen_by[expert.number], *seen)
+                for values, each in zip(means.values(), seen, strict=True):
+                    values[expert.number] = each.mean_squares[0]
+                hidden.append(seen[1].moments())
+                if source is not None:
+                    source.add(expert)
+            first = batch[0].number
+            new = (
+                self._quantize_experts(gate, first, [each.gate for each in batch], shared),
+                self._quantize_experts(up, first, [each.up for each in batch], shared),
+                self._quantize_experts(down, first, [e.down for e in batch], Moments.stack(hidden)),
+            )
+            for number, matrices in enumerate(zip(*new, strict=True), first):
+                if converted is not None:
+                    converted.add(Expert(number, *matrices, moe.limit))
+        for name, values in means.items():
+            self._note(name, values)
+
+    def _quantize_experts(
+        self, weight: Weight, first: int, matrices: list[mx.array], moments: Moments
+    ) -> list[mx.array]:
+        """Writes one projection of the experts from `first` on, and returns its new values."""
+        if not self.plan.quantizes(weight):
+            return matrices
+        rows = self._quantize(weight, first * weight.shape[1], mx.stack(matrices), moments)
+        return list(rows.values().reshape(-1, *weight.shape[1:]))
+
+
+def _calibrate(expert: Expert, routed: Routed, chosen_by: int, x: Inputs, hidden: Inputs) -> None:
+    """Adds an expert to `routed`, and the inputs of its gate and down to `x` and `hidden`."""
+
+    def watch(rows: mx.array, activations: mx.array, weights: mx.array | None) -> None:
+        x.add(rows)
+        hidden.add(activations, weights)
+        mx.eval(x.sums, hidden.sums)
+
+    routed.add(expert, watch if chosen_by >= MIN_TOKENS else None)
+    if chosen_by < MIN_TOKENS:
+        # No two experts share hidden channels, so the layer's mean would say nothing about this
+        # one's down projection. It runs on tokens from all over the text instead.
+        tokens = len(routed.x)
+        sample = routed.x[
+            mx.array(np.linspace(0, tokens - 1, min(tokens, SAMPLE_TOKENS), dtype=int))
+        ]
+        watch(sample, expert.hidden(sample), None)

@@ -1,0 +1,55 @@
+"""How far a calibrated conversion has come, and the file that lets it go on from there."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_hyds.converter.calibration.calibrate import Calibration
+from mlx_hyds.converter.calibration.statistics import Arrays, CalibrationStatistics, fingerprint
+from mlx_hyds.converter.layerwise import Passage
+
+
+@dataclass
+class Progress:
+    """The statistics and the activations after `stage` stages."""
+
+    statistics: CalibrationStatistics
+    stage: int = 0
+    calibration: list[Passage] = field(default_factory=list)
+    source: list[Passage] = field(default_factory=list)  # the held-out one, in the source
+    converted: list[Passage] = field(default_factory=list)  # and in the conversion
+    scores: np.ndarray | None = None  # its `token_scores`, after the head
+
+    def save(self, path: Path) -> None:
+        state = {"stage": np.array(self.stage)}
+        if self.scores is not None:
+            state["scores"] = self.scores
+        for number, passage in enumerate([*self.calibration, *self.source, *self.converted]):
+            parts = {"streams": passage.streams, "chosen": passage.chosen}
+            parts |= {str(layer): streams for layer, streams in passage.kept.items()}
+            state |= {f"{number}.{key}": np.asarray(x) for key, x in parts.items() if x is not None}
+        self.statistics.save(path, state)
+
+    @staticmethod
+    def load(path: Path, calibration: Calibration) -> "Progress":
+        """What `path` holds, or a fresh start."""
+        if path.exists():
+            statistics, state = CalibrationStatistics.load(path)
+            if "stage" in state:  # version 0.1 wrote no weights until it had calibrated
+                tokens = [*calibration.passages, *[calibration.held_out] * 2]
+                *passages, source, converted = (
+                    _passage(state, *each) for each in enumerate(tokens)
+                )
+                stage, scores = int(state["stage"]), state.get("scores")
+                return Progress(statistics, stage, passages, [source], [converted], scores)
+        count = sum(map(len, calibration.passages))
+        return Progress(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
+
+
+def _passage(state: Arrays, number: int, tokens: list[int]) -> Passage:
+    names = [name for name in state if name.startswith(f"{number}.")]
+    parts = {name.partition(".")[2]: mx.array(state.pop(name)) for name in names}
+    streams, chosen = parts.pop("streams"), parts.pop("chosen", None)
+    return Passage(mx.array([tokens]), streams, chosen, {int(n): x for n, x in parts.items()})
