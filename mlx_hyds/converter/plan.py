@@ -168,6 +168,7 @@ class Plan:
 
     @property
     def fewest_bits(self) -> int | None:
-        """The bits of the narrowest matrix that this plan quantizes."""
-        quantized = filter(self.quantizes, self.weights.values())
+        """The bits of the narrowest matrix that this plan quantizes, the drafter's apart."""
+        trunk = (weight for name, weight in self.weights.items() if not budget.in_drafter(name))
+        quantized = filter(self.quantizes, trunk)
         return min((self.formats[weight.name].bits for weight in quantized), default=None)

@@ -107,7 +107,8 @@ class Recipe:
             last = count if rule.last_layers is None else min(count, rule.last_layers)
             if rule.tensors != ("drafter_experts",):  # the drafter is in no layer
                 rules.append(replace(rule, last_layers=last))
-        description = f"{self.description}; the last {count} layers as in {better.name}"
+        which = "layer" if count == 1 else f"{count} layers"
+        description = f"{self.description}; the last {which} as in {better.name}"
         return replace(
             self, name=f"{self.name}+", description=description, rules=(*self.rules, *rules)
         )
