@@ -11,11 +11,11 @@ from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.converter.feedback import Feedback
 
 MAX_BLOCK = 4096  # inputs whose products are kept: 64 MB, and 23 GFLOP to factorize
-FLOOR = 0.01  # of the average mean square, added to each: no input is taken to be always 0
+FLOOR = 0.1  # of the average mean square, added to each: no input is taken to be always 0
 # Correlations count for half when there are this many tokens for each input of a block.
-TOKENS_FOR_HALF = 0.4
+TOKENS_FOR_HALF = 2
 MAX_TRUST = 0.95
-LIFT = 0.25
+LIFT = 0.15  # the power of its mean square that an input is divided by
 
 
 @dataclass(frozen=True, eq=False)
