@@ -13,14 +13,12 @@ MAX_GAIN = 1.5
 _TINY = 1e-30
 
 
-def quantize(values: mx.array, target: Format, moments: Moments | mx.array | None = None) -> Packed:
+def quantize(values: mx.array, target: Format, moments: Moments | None = None) -> Packed:
     """`values` [M, rows, width] or [rows, width] in `target`, as M x rows rows.
 
     `moments` are those of each matrix's inputs, or one for all. No row affects another, so a large
     matrix may come in slices.
     """
-    if isinstance(moments, mx.array):
-        moments = Moments.diagonal(moments)
     width = values.shape[-1]
     if target.mode == "trellis":
         arrays = _trellis(values, target, moments or Moments.diagonal(mx.ones(width)))
