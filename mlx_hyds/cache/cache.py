@@ -114,10 +114,13 @@ class Cache:
             row.min_rewind = max(row.min_rewind, row.computed + count - SLACK)
 
     def add_resume_point(self) -> None:
-        """Keeps the rings of a one-row cache, so that a trim back to here recomputes nothing."""
+        """Keeps the rings of a one-row cache, so that a trim back to here recomputes nothing.
+
+        A pipeline stage without rings notes the point too: all ranks must count the same points.
+        """
         (row,) = self.rows
         rings = {name: copy.copy(ring.parts[0]) for name, ring in self._rings().items()}
-        if rings and row.computed:
+        if row.computed:
             points = [each for each in row.resume_points if row.computed not in each.positions]
             points.append(ResumePoint(range(row.min_rewind, row.computed + 1), rings))
             if len(points) > MAX_RESUME_POINTS:

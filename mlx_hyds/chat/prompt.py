@@ -52,7 +52,6 @@ def chat_prompt(
     continue_final: bool = False,
     forced_call: str | None = None,
     single_call: bool = False,
-    constrain: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Prompt:
     """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.

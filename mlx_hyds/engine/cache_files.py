@@ -13,6 +13,7 @@ from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import InputError
 from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.identity import file_stamps
 
 CHECKSUM = "mlx_hyds_checksum"  # from format 2 on
 
@@ -56,6 +57,7 @@ def restore_cache(engine: Engine, path: Path) -> None:
         elif cache.owner != scheduler.model.identity():
             raise ForeignCache
         cache.rows[0].pending = 0
+        cache.owner = None  # as the engine's own caches have, with which it may share a batch
         scheduler.prefix_cache.keep(np.array(cache.tokens()), cache, cache.offset)
 
     engine.call(read)
@@ -79,10 +81,7 @@ def _checksum(cache: HydsCache) -> str:
 
 
 def _version_1_fingerprint(engine: Engine) -> str:
-    """What format 1 names a model by: the names, sizes and times of its files, and `kv_bits`."""
-    patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
-    folders = [Path(folder) for folder in (engine.folder, engine.adapter_path) if folder]
-    files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
-    facts = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    """What format 1 names a model by: the stamps of its files, and `kv_bits`."""
+    facts = file_stamps(engine.folder, engine.adapter_path)
     bits = engine.packing and engine.packing.bits
     return hashlib.sha256(repr((facts, bits)).encode()).hexdigest()

@@ -19,6 +19,7 @@ from mlx_hyds.engine.prefix_cache import shared_length
 
 FORMAT_VERSION = 1
 MIN_TOKENS = 256  # fewer are not worth a file with all the rings
+MAX_KNOWN_TAILS = 8192  # whose tokens stay in memory, 8 KB at most each
 
 
 class Tail(NamedTuple):
@@ -43,13 +44,14 @@ class DiskCache:
     def __init__(self, folder: DiskFolder, model: str, snapshot_interval: int) -> None:
         self.folder, self._interval = folder, snapshot_interval
         self._root = hashlib.sha256(f"{FORMAT_VERSION} {model}".encode()).hexdigest()[:40]
+        self._known_tails: dict[str, list[np.ndarray] | None] = {}
 
     def find(self, tokens: np.ndarray) -> Found:
         chain = self._chain(tokens)
         blocks = list(takewhile(self.folder.size, map(_block, chain[1:])))
         start, tails = len(blocks) * self._interval, []
         for name in self.folder.names(f"{chain[len(blocks)]}-"):
-            if stored := self.folder.read(name, ["tokens", "min_rewind"]):
+            if stored := self._tail_header(name):
                 shared = start + shared_length(tokens[start:], stored[0])
                 tails.append(Tail(name, start + len(stored[0]), shared, int(stored[1])))
         usable = (tail for tail in tails if tail.shared > start and tail.shared >= tail.min_rewind)
@@ -62,12 +64,15 @@ class DiskCache:
         assembly, length, min_rewind = Assembly(cache), 0, None
         names = [*found.blocks, *([found.tail.name] if found.tail else [])]
         for name in names:
-            if (stored := self.folder.read(name, ["layout", "data"])) is None:
+            tail = found.tail if found.tail and name == found.tail.name else None
+            stored = self.folder.read(name, ["layout", "data", *(["min_rewind"] if tail else [])])
+            if stored is None or (tail and stored[2] != tail.min_rewind):  # or written anew
+                self._known_tails.pop(name, None)
                 break
             assembly.add(Piece(str(stored[0]), stored[1]))
             length += self._interval
-            if found.tail and name == found.tail.name:
-                length, min_rewind = found.tail.length, found.tail.min_rewind
+            if tail:
+                length, min_rewind = tail.length, tail.min_rewind
             yield False
         assembly.finish(length, min_rewind)
         cache.trim(max(length - found.reusable, 0))
@@ -99,6 +104,15 @@ class DiskCache:
                 self.folder.write(name, arrays)
             total += size
         self.folder.touch(names)
+
+    def _tail_header(self, name: str) -> list[np.ndarray] | None:
+        """A tail's tokens and `min_rewind`. Thousands of short prompts are all tails of one root,
+        and a lookup that opened them all would stall the running replies."""
+        if self._known_tails.get(name) is None:
+            if len(self._known_tails) >= MAX_KNOWN_TAILS:
+                self._known_tails.popitem()
+            self._known_tails[name] = self.folder.read(name, ["tokens", "min_rewind"])
+        return self._known_tails[name]
 
     def _chain(self, tokens: np.ndarray) -> list[str]:
         """The hashes of no tokens, and of those up to the end of each whole block."""

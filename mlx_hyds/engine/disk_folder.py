@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_hyds.atomic import atomic_write
+from mlx_hyds.atomic import STAGING, atomic_write
 
 DEFAULT_PATH = "~/.cache/mlx_hyds/prefixes"
 MAX_DEFAULT_BYTES = 20 * 10**9
 MAX_QUEUED_BYTES = 2**30  # of files that are still in memory
+_OWN_FILE = re.compile(rf"[0-9a-f-]{{40,}}\.npz|{re.escape(STAGING)}-\w+")
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,10 @@ class DiskFolder:
             return 0
 
     def names(self, prefix: str) -> list[str]:
-        return [file.name for file in self.path.glob(f"{prefix}*")]
+        try:
+            return [name for name in os.listdir(self.path) if name.startswith(prefix)]
+        except OSError:  # the user may clear the cache at any time
+            return []
 
     def read(self, name: str, keys: Sequence[str]) -> list[np.ndarray] | None:
         """Some arrays of a file. None if it is gone, or damaged or foreign, which deletes it."""
@@ -80,6 +85,7 @@ class DiskFolder:
 
     def _write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
             self._make_room(self._queued[name] + 2**12)
             with atomic_write(self.path / name, private=True) as stream:
                 np.savez(stream, allow_pickle=False, name=name, **arrays)
@@ -103,9 +109,9 @@ class DiskFolder:
             total -= size
 
     def _files(self) -> list[tuple[int, int, Path]]:
-        """Each file's time, size and path. What a killed process left half written counts too."""
+        """The time, size and path of each of its own files, those left half written included."""
         files = []
-        for path in self.path.iterdir():
+        for path in (each for each in self.path.iterdir() if _OWN_FILE.fullmatch(each.name)):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_size, path))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 from mlx_lm.utils import load, sharded_load
 
+from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
@@ -24,6 +25,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
 from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.plugin.identity import file_stamps
 from mlx_hyds.plugin.register import register
 
 T = TypeVar("T")
@@ -71,7 +73,8 @@ class Engine:
         self.memory = MemoryBudget.measure(self.model, self.packing)
         self.disk, on_disk = None if ranks.is_distributed() else disk, None
         if self.disk is not None:
-            name = f"{self.model.identity()} {self.packing} {self.model.draft_depth != 0}"
+            weights = self.model.identity(), file_stamps(self.folder, adapter_path)
+            name = f"{weights} {self.packing} {self.model.draft_depth != 0}"
             on_disk = DiskCache(self.disk, name, self.config.snapshot_interval)
         scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size, on_disk)
         self._numbers = itertools.count()
@@ -93,6 +96,8 @@ class Engine:
                 raise InputError(f"{what} has a token id outside the vocabulary of {vocabulary:,}")
         if request.sampling.top_k >= vocabulary:
             raise InputError(f"top_k must be less than the vocabulary, {vocabulary:,}")
+        if request.grammar is not None:
+            Matcher(self.tokenizer, request.grammar)  # compiled now, the engine's thread copies it
         seed = secrets.randbits(63) if request.seed is None else request.seed
         return replace(request, tokens=list(request.tokens), max_tokens=max_tokens, seed=seed)
 

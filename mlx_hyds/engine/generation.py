@@ -17,6 +17,7 @@ from mlx_hyds.engine.events import (
     FinishReason,
     Listener,
     Logprobs,
+    Progress,
     Request,
     Statistics,
     Token,
@@ -39,7 +40,9 @@ class Generation:
         self.remaining = request.max_tokens
         self.ended = False
         self.alone = False  # true once a batch has failed with it: it may be the cause
-        self.admitted: float | None = None  # when it first was
+        self.admitted: float | None = None  # the time at which it first started
+        self.needs_scores = request.score_prompt  # until its `PromptLogprobs` are sent
+        self._least_cached = len(request.tokens)
 
         self._stop_tokens = tokenizer.eos_token_ids
         newline = tokenizer.encode("\n", add_special_tokens=False)
@@ -59,6 +62,16 @@ class Generation:
     def tokens(self) -> np.ndarray:
         """A copy of the prompt and the reply so far."""
         return np.array(self.history.tokens, np.uint32)
+
+    def report_progress(self, cached: int) -> None:
+        """Sends `Progress`, now that its cache holds so many tokens, unless the reply has begun.
+
+        A prompt that was paused goes on from its own work, which does not count as reused.
+        """
+        counts = self.statistics
+        if not counts.reply_tokens:
+            reused = counts.reused_tokens = self._least_cached = min(self._least_cached, cached)
+            self.send(Progress(cached - reused, counts.prompt_tokens - 1 - reused, reused))
 
     @cached_property
     def _matcher(self) -> Matcher:

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_hyds.cache import Step
 from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.engine.disk_cache import MIN_TOKENS, DiskCache
-from mlx_hyds.engine.events import Logprobs, Progress, PromptLogprobs
+from mlx_hyds.engine.events import Logprobs, PromptLogprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import score
 from mlx_hyds.models.fill import fill_cache
@@ -57,13 +57,10 @@ class Prefill:
 
     def _run(self, chunk_size: Callable[["Prefill"], int]) -> Generator[bool, None, None]:
         generation = self.generation
-        starting = not generation.statistics.reply_tokens  # rather than resuming after a pause
-        scored: list[Logprobs] | None = [] if starting and generation.request.score_prompt else None
+        scored: list[Logprobs] | None = [] if generation.needs_scores else None
         if self._disk is not None and scored is None and self.left >= MIN_TOKENS:
             yield from self._read_from_disk(self._disk)
-        if starting:
-            generation.statistics.reused_tokens = self.start
-            generation.send(Progress(0, self.left, self.start))
+        generation.report_progress(self.start)
         cache, shared = self.cache, self._shared
         branch = shared if self.start + MIN_BRANCH <= shared < self.end - SLACK else 0
         if self.left > SLACK:
@@ -91,13 +88,12 @@ class Prefill:
                 grown = cache.offset // MIN_TOKENS > self.start // MIN_TOKENS
                 with_tail = grown and cache.offset in (branch, self.end)
                 self._disk.store(self.tokens[: cache.offset], cache, with_tail)
-            if starting:
-                total = self.end - self.start
-                generation.send(Progress(total - self.left, total, self.start))
+            generation.report_progress(cache.offset)
             if self.left and chunks % self._chunks_in_a_row() == 0:
                 yield False
         cache.add_resume_point()
         if scored is not None:
+            generation.needs_scores = False
             generation.send(PromptLogprobs(scored))
 
     def _read_from_disk(self, disk: DiskCache) -> Iterator[bool]:

@@ -25,6 +25,7 @@ from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.options import Penalties, Sampling
 
 MIN_TEMP = 1e-6  # anything colder is greedy
+MAX_TEMP = 1e30  # any hotter, the noise would overflow, and lift tokens that are filtered out
 
 
 class Sampler:
@@ -116,7 +117,7 @@ def _choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
 
 
 def _noise(temp: float, keys: Iterable[tuple[int, ...]]) -> Noise:
-    return Noise(mx.array(list(keys), mx.uint32), mx.array(temp, mx.float32))
+    return Noise(mx.array(list(keys), mx.uint32), mx.array(min(temp, MAX_TEMP), mx.float32))
 
 
 @mx.compile

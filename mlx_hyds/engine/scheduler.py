@@ -4,6 +4,7 @@ Nothing here reads a clock to decide, so ranks that make the same calls stay in 
 """
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,7 +84,7 @@ class Scheduler:
             return
         self._changed = False
         for generation in list(self.waiting):
-            if self._leaders.get(generation) in self.prefills:
+            if generation in self._leaders:
                 continue
             running = sum(len(_generations(each)) for each in self._running())
             needed = self._needed() + self.memory.row_bytes(generation.length + 2 * HEADROOM)
@@ -126,11 +127,9 @@ class Scheduler:
         return [*self.prefills, *self.batches]
 
     def _start(self, generation: Generation) -> None:
-        scored = generation.request.score_prompt and not generation.statistics.reply_tokens
-        tokens = generation.tokens()[: 0 if scored else -1]
+        tokens = generation.tokens()[: 0 if generation.needs_scores else -1]
         reuse = best_reuse(tokens, self.prefix_cache, self.batches)
         reusable, shared = (reuse.reusable, reuse.shared) if reuse else (0, 0)
-        self._leaders.pop(generation, None)
         for other in self.prefills:
             gain = shared_length(tokens, other.tokens) - reusable
             if gain >= MIN_BRANCH and other.left <= 2 * gain:  # it is quicker to wait for it
@@ -183,7 +182,9 @@ class Scheduler:
                 members.append(batch)
                 others -= self._bytes(batch)
         if len(members) > 1:
-            self.batches = [Batch.joined(members), *(b for b in self.batches if b not in members)]
+            with self._failure_boundary(*members):
+                apart = [each for each in self.batches if each not in members]
+                self.batches = [Batch.joined(members), *apart]
             self._make_room()
 
     def _bytes(self, running: Prefill | Batch) -> int:
@@ -201,15 +202,18 @@ class Scheduler:
         The prefix cache gives way first. Then batches are split, which frees their padding. Last,
         the newest reply is paused, to continue when the others leave it room.
         """
+        if self._needed() > self.memory.cache_budget:
+            self.flush()  # which may end a reply, and so be enough
         while (over := self._needed() - self.memory.cache_budget) > 0 and self.batches:
             self.prefix_cache.shrink(0)
-            self.flush()
             if wide := next((each for each in self.batches if len(each.generations) > 1), None):
-                self._replace(wide, *(wide.part([row]) for row in range(len(wide.generations))))
+                with self._failure_boundary(wide):
+                    self._replace(wide, *(wide.part([n]) for n in range(len(wide.generations))))
             elif len(self._running()) > 1:
                 newest = max(self._running(), key=lambda x: _generations(x)[0].admitted or 0)
-                self._set_aside(newest, _generations(newest))
-                self.waiting.extendleft(_generations(newest))
+                with self._failure_boundary(newest):
+                    self._set_aside(newest, _generations(newest))
+                    self.waiting.extendleft(_generations(newest))
             else:
                 break
         self.prefix_cache.shrink(-over, spare=int(not self._running()))
@@ -241,13 +245,14 @@ class Scheduler:
         self._changed = True
         if isinstance(old, Prefill):
             self.prefills.remove(old)
+            self._leaders = {g: leader for g, leader in self._leaders.items() if leader is not old}
             self.batches += new
         else:
             place = self.batches.index(old)
             self.batches[place : place + 1] = new
 
     @contextmanager
-    def _failure_boundary(self, at_risk: Generation | Prefill | Batch) -> Iterator[None]:
+    def _failure_boundary(self, *at_risk: Generation | Prefill | Batch) -> Iterator[None]:
         """Confines an exception to the request that caused it.
 
         The cache is dropped. If several requests shared it, each starts again in a batch of its
@@ -258,13 +263,18 @@ class Scheduler:
         except Exception as error:
             if ranks.is_distributed():
                 raise  # the other ranks may not have seen it
-            generations = [each for each in _generations(at_risk) if not each.ended]
-            if isinstance(at_risk, Generation):
-                if at_risk in self.waiting:
-                    self.waiting.remove(at_risk)
-            elif at_risk in self._running():
-                self._replace(at_risk)
-            if len(_generations(at_risk)) > 1:
+            # As text, since the frames would keep the dropped caches alive.
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            error.__traceback__ = None
+            for each in at_risk:
+                if isinstance(each, Generation):
+                    if each in self.waiting:
+                        self.waiting.remove(each)
+                elif each in self._running():
+                    self._replace(each)
+            suspects = [generation for each in at_risk for generation in _generations(each)]
+            generations = [each for each in suspects if not each.ended]
+            if len(suspects) > 1:
                 for generation in generations:
                     generation.alone = True
                 self.waiting.extendleft(reversed(generations))

@@ -37,6 +37,8 @@ class Cancel(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A function to run on the scheduler, after the cancellations that came before it."""
+
     function: Callable[[Scheduler], Any]
     result: Future
 
@@ -66,6 +68,7 @@ class Worker(threading.Thread):
         self._posting, self._open = threading.RLock(), True
         self._listeners: dict[int, Listener] = {}
         self._generations: dict[int, Generation] = {}
+        self._calls: list[Call] = []
 
     def post(self, message: Submit | Cancel | Call | Close) -> None:
         """Safe from any thread, and from a signal handler."""
@@ -84,6 +87,7 @@ class Worker(threading.Thread):
         with self._posting:
             self._open = False
         self._read_mail(0)
+        self._answer_calls()
         for number in list(self._listeners):
             self._send(number, Failed(self._stopped()))
         del self._scheduler
@@ -108,6 +112,7 @@ class Worker(threading.Thread):
             for number in tick.cancelled:
                 if number in self._generations:
                     scheduler.cancel(self._generations[number])
+            self._answer_calls()
             scheduler.admit()
             turns.take(scheduler, tick.decode, PASSES_PER_TICK_ON_RANKS if distributed else 1)
 
@@ -121,15 +126,20 @@ class Worker(threading.Thread):
                         tick.arrivals[number], self._listeners[number] = request, listener
                     case Cancel(number):
                         tick.cancelled.append(number)
-                    case Call(function, result):
-                        try:
-                            result.set_result(function(self._scheduler))
-                        except Exception as error:
-                            result.set_exception(error)
+                    case Call() as call:
+                        self._calls.append(call)
                     case Close():
                         tick.closing = True
                 patience = 0
         return tick
+
+    def _answer_calls(self) -> None:
+        while self._calls:
+            function, result = self._calls.pop(0)
+            try:
+                result.set_result(function(self._scheduler))
+            except Exception as error:
+                result.set_exception(error)
 
     def _send(self, number: int, event: Event) -> None:
         listener = self._listeners.get(number)  # only rank 0 has any

@@ -76,6 +76,16 @@ def version_1_identity(model: nn.Module, layers: range) -> str:
     return f"{model.config.model_type}, layers {layers[0]} to {layers[-1]}, {dtype}, {digest}"
 
 
+def file_stamps(*folders: str | Path | None) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file of weights or settings in the folders.
+
+    They show a change to a few experts, which an `Identity`'s samples miss, but copies differ too.
+    """
+    patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
+    files = [file for each in folders if each for x in patterns for file in Path(each).glob(x)]
+    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
 def _parameters(model: nn.Module) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 

@@ -94,6 +94,5 @@ class Service:
             continue_final=chat.continue_final,
             forced_call=forced_call,
             single_call=not chat.parallel_calls,
-            constrain=True,
             options=chat.template_options,
         )

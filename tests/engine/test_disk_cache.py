@@ -5,6 +5,7 @@ import random
 import shutil
 from functools import cache
 
+import numpy as np
 import pytest
 
 from devtools.engines import Client, count_tokens_run, run
@@ -119,6 +120,26 @@ def test_the_folder_keeps_to_its_limit_and_drops_the_oldest(tmp_path):
         started(tmp_path, TEXT[start : start + 100], limit=limit)
         assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= limit
     assert [started(tmp_path, TEXT[n : n + 100], limit=limit)[0] for n in (300, 0)] == [99, 0]
+
+
+def test_the_folder_may_hold_other_files_and_may_be_cleared(tmp_path):
+    (tmp_path / "notes.npz").write_text("mine")
+    DiskFolder(tmp_path, limit=0).close()
+    assert (tmp_path / "notes.npz").exists()
+    folder = DiskFolder(tmp_path)
+    shutil.rmtree(tmp_path)
+    assert not folder.names("")
+    folder.write("new", {"tokens": np.arange(3)})
+    folder.close()
+    assert folder.names("") == ["new"] and not tmp_path.stat().st_mode & 0o077
+
+
+def test_a_lookup_opens_no_file_that_an_earlier_one_has(tmp_path, monkeypatch):
+    started(tmp_path, TEXT[:40], "hy_v4")
+    disk, tokens = DiskCache(DiskFolder(tmp_path), "hy_v4 ", INTERVAL), np.array(TEXT, np.uint32)
+    first = disk.find(tokens)
+    monkeypatch.delattr(np, "load")
+    assert disk.find(tokens) == first and first.reusable == 39
 
 
 @pytest.mark.parametrize(("free", "limit"), [(10**12, 2 * 10**10), (10**10, 10**9)])

@@ -66,7 +66,9 @@ def test_a_drafter_with_the_same_noise_nears_the_bound_of_rejection_sampling():
     assert bound - 0.04 < (draws(one, count=2000) == drafts).mean() <= bound + 0.02
 
 
-@pytest.mark.parametrize("settings", [{"temp": 1e-30}, {"top_p": 1e-60}, {"min_p": 1}])
+@pytest.mark.parametrize(
+    "settings", [{"temp": 1e-30}, {"top_p": 1e-60}, {"min_p": 1}, {"temp": 9e37, "top_k": 1}]
+)
 def test_extreme_settings_are_greedy(settings):
     assert not draws(sampler(**settings), count=50).any()
 

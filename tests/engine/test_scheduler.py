@@ -1,6 +1,7 @@
 """Whatever else is running, a request gets the reply that it would get alone and from cold."""
 
 import random
+import weakref
 from dataclasses import replace
 from functools import cache
 
@@ -19,6 +20,7 @@ from mlx_hyds.engine.events import Progress, PromptLogprobs, Token
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.plugin.cache import HydsCache
 
 TEXT = random_tokens(1200, seed=2)[0].tolist()
 WARM = Sampling(temp=0.8, top_p=0.95)
@@ -183,6 +185,58 @@ def test_a_failure_ends_only_its_own_request(when, monkeypatch):
     assert good.reply == expected
     with pytest.raises(RuntimeError, match="no such luck"):
         _ = bad.statistics
+
+
+@pytest.mark.parametrize("copying", ["joined", "select"])
+def test_a_failure_to_join_or_split_batches_ends_no_request(copying, monkeypatch):
+    model, prompts = model_of("hy_v4"), (TEXT[:5], TEXT[10:15])
+    scheduler, original = scheduler_of(model), getattr(HydsCache, copying)
+    clients = [Client(scheduler, prompt, 6) for prompt in prompts]
+    while copying == "select" and not any(len(b.generations) > 1 for b in scheduler.batches):
+        tick(scheduler)
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(HydsCache, copying, fail_once)
+    scheduler.memory = replace(scheduler.memory, cache_budget=2**40 * (copying == "joined"))
+    monkeypatch.setattr("mlx_hyds.engine.scheduler.CHECK_INTERVAL", 1)
+    run(scheduler)
+    assert getattr(HydsCache, copying) == original
+    assert [each.reply for each in clients] == [alone(model, each, 6) for each in prompts]
+
+
+def test_the_error_of_a_failed_request_does_not_hold_its_cache(monkeypatch):
+    scheduler = scheduler_of(model := model_of("hy_v4"))
+    client = Client(scheduler, TEXT[:5])
+    scheduler.admit()
+    store = weakref.ref(scheduler.prefills[0].cache.store)
+    monkeypatch.setattr(type(model), "forward", lambda *_: 1 / 0)
+    run(scheduler)
+    assert isinstance(client.events[-1].error, ZeroDivisionError) and store() is None
+
+
+def test_a_paused_prompt_does_not_count_its_own_work_as_reused():
+    scheduler = scheduler_of(model_of("hy_v4"), chunk=8)
+    client = Client(scheduler, TEXT[:25], 1)
+    tick(scheduler)
+    scheduler._set_aside(scheduler.prefills[0], [client.generation])
+    scheduler.add(client.generation)
+    run(scheduler)
+    progress = [event for event in client.events if isinstance(event, Progress)]
+    assert progress == [Progress(done, 24, 0) for done in (0, 8, 8, 16, 24)]
+    assert client.statistics.reused_tokens == 0
+
+
+def test_a_stage_with_no_drafter_weighs_a_cache_as_the_one_with_it_does():
+    """Or the ranks of a pipeline would evict different prompts, and fall out of step."""
+    drafting = drafting_model("hy_v4", "mtp", 2)
+    memory = MemoryBudget.measure(drafting)
+    stages = [Scheduler(model, memory) for model in (drafting, model_of("hy_v4"))]
+    for stage in stages:
+        ask(stage, TEXT[:5], 1)
+    assert stages[0].prefix_cache.nbytes == stages[1].prefix_cache.nbytes
 
 
 def test_replies_that_outgrow_memory_take_turns_and_say_the_same(monkeypatch):

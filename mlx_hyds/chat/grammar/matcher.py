@@ -13,14 +13,17 @@ from mlx_hyds.chat.encoding import control_tokens
 from mlx_hyds.errors import InputError
 
 LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole reply
+MAX_COMPILED = 16  # grammars; an agent sends the same tools with every turn
 _building = threading.Lock()
 
 
 class Matcher:
+    """One reply's place in a grammar. Only the first for a grammar takes time, to compile it."""
+
     def __init__(self, tokenizer: Any, grammar: str) -> None:
         with _building:
             self._vocabulary = _vocabulary(tokenizer)
-        self._matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
+        self._matcher = _compiled(self._vocabulary, grammar).deep_copy()
         self._check()
 
     def allowed(self, vocab_size: int) -> np.ndarray:
@@ -46,6 +49,11 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise InputError(f"the schema cannot be enforced: {self._matcher.get_error():.300}")
+
+
+@lru_cache(maxsize=MAX_COMPILED)
+def _compiled(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
 
 
 @lru_cache(maxsize=4)

@@ -53,6 +53,7 @@ class Conversation:
         self.messages: list[Message] = []
         self.last_reply = Reply()
         self._running: Ticket | None = None
+        self._stop_asked = False  # which may come while the prompt is still being tokenized
 
     def send(self, text: str | None = None) -> Reply:
         """Adds a user message, if there is one, and returns the reply."""
@@ -64,6 +65,7 @@ class Conversation:
         self, text: str | None = None, on_progress: Callable[[int, int], object] | None = None
     ) -> Generator[Piece, None, None]:
         """As `send`, piece by piece. If it is left early, what was said so far is kept."""
+        self._stop_asked = False
         asked = [] if text is None else [{"role": "user", "content": text}]
         if not (text.strip() if text is not None else self._awaits_reply()):
             raise InputError("there is nothing to reply to")
@@ -77,6 +79,8 @@ class Conversation:
         )
         inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._running = ticket = self.engine.submit(request, inbox.put)
+        if self._stop_asked:
+            ticket.cancel()
         self.messages += asked  # only now, so that a refused message is not kept
         reply = self.last_reply = Reply()
         parser, parsed, tokens = prompt.parser(), ParsedReply(), 0
@@ -105,6 +109,7 @@ class Conversation:
 
     def stop(self) -> None:
         """Ends the running reply at the next token or layer. Safe from a signal handler."""
+        self._stop_asked = True
         if self._running is not None:
             self._running.cancel()
 

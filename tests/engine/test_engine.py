@@ -1,0 +1,108 @@
+"""The engine as a whole: its thread, and the files that it starts from."""
+
+import queue
+import threading
+from concurrent.futures import Future
+
+import mlx.core as mx
+import pytest
+
+from devtools.engines import GREEDY, Client, run
+from devtools.stand_ins import write_babbler
+from devtools.tiny import random_tokens
+from mlx_hyds.chat.grammar import matcher
+from mlx_hyds.engine import cache_files, disk_cache, prefill
+from mlx_hyds.engine.disk_folder import DiskFolder
+from mlx_hyds.engine.engine import Engine
+from mlx_hyds.engine.events import Done, Failed, Request, Token
+from mlx_hyds.engine.worker import Call
+from mlx_hyds.errors import InputError
+
+TEXT = random_tokens(40, seed=3)[0].tolist()
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    return Engine(write_babbler(tmp_path_factory.mktemp("model"), "hy_v4", num_hidden_layers=2))
+
+
+def ask(engine, tokens, **options):
+    events = queue.SimpleQueue()
+    engine.submit(Request(tokens, GREEDY, max_tokens=2, **options), events.put)
+    while not isinstance(event := events.get(), Done | Failed):
+        pass
+    return event.statistics
+
+
+def test_a_call_sees_the_cancellation_that_came_before_it(engine):
+    """As when a reply is left early, and the conversation is saved at once."""
+    running, posted, idle = threading.Event(), threading.Event(), Future()
+
+    def hold_up(event):
+        if isinstance(event, Token):
+            running.set()
+            posted.wait()
+
+    ticket = engine.submit(Request(TEXT[:5], GREEDY), hold_up)
+    running.wait()
+    ticket.cancel()
+    ticket.worker.post(Call(lambda scheduler: scheduler.idle, idle))
+    posted.set()
+    assert idle.result()
+
+
+def test_caches_of_both_formats_share_a_batch(engine, tmp_path):
+    prompts = TEXT[10:20], TEXT[20:30]
+    for tokens in prompts:
+        ask(engine, tokens)
+        assert cache_files.save_cache(engine, tokens, tmp_path / f"{tokens[0]}.safetensors")
+    old = tmp_path / f"{TEXT[10]}.safetensors"
+    caches = cache_files.load_prompt_cache(str(old))
+    caches[0].owner = "as format 1 names a model"
+    about = {"model": cache_files._version_1_fingerprint(engine)}
+    cache_files.save_prompt_cache(str(old), caches, about)
+    engine.call(lambda scheduler: scheduler.prefix_cache.shrink(0))
+    for file in tmp_path.iterdir():
+        cache_files.restore_cache(engine, file)
+
+    def together(scheduler):
+        clients = [Client(scheduler, [*tokens, 5], 4) for tokens in prompts]
+        run(scheduler)
+        return [(each.statistics.reused_tokens, each.generation.alone) for each in clients]
+
+    assert engine.call(together) == [(10, False)] * 2
+
+
+def test_a_grammar_is_compiled_once_and_not_on_the_engine_s_thread(engine, monkeypatch):
+    threads, compile = [], matcher.LLMatcher
+
+    def noted(*args, **options):
+        threads.append(threading.current_thread())
+        return compile(*args, **options)
+
+    monkeypatch.setattr(matcher, "LLMatcher", noted)
+    for _ in range(2):
+        assert ask(engine, TEXT[:3], grammar='start: "ab" | "ba"').reply_tokens == 2
+    assert threads == [threading.current_thread()]
+    with pytest.raises(InputError, match="cannot be enforced"):
+        engine.submit(Request(TEXT[:3], grammar="start: nothing"), print)
+
+
+def test_the_disk_cache_is_not_shared_with_a_tuning_of_one_expert(tmp_path, monkeypatch):
+    for module in (disk_cache, prefill):
+        monkeypatch.setattr(module, "MIN_TOKENS", 16)
+    folder = write_babbler(tmp_path / "model", "hy_v4", num_hidden_layers=2)
+
+    def reused():
+        disk = DiskFolder(tmp_path / "disk")
+        statistics = ask(Engine(folder, disk=disk), TEXT)
+        disk.close()
+        return statistics.reused_tokens
+
+    assert (reused(), reused()) == (0, 39)
+    weights = mx.load(str(folder / "model.safetensors"))
+    stacked = next(weights[name] for name in sorted(weights) if "switch_mlp" in name)
+    stacked[-1] += 1
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    assert reused() == 0
