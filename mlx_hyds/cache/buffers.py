@@ -14,6 +14,8 @@ SLACK = 32
 
 
 class Packing(NamedTuple):
+    """How a cache is quantized, in `mx.quantize`'s terms."""
+
     group_size: int
     bits: int
 
@@ -33,7 +35,7 @@ def resized(array: mx.array, rows: int) -> mx.array:
 
 
 def _written(parts: list[mx.array], slots: mx.array, pieces: Sequence[mx.array]) -> list[mx.array]:
-    """With `pieces` [B, L, D] at `slots` [B, L, 1]. Assigning would take four nodes, not one."""
+    """`parts` with `pieces` [B, L, D] at `slots` [B, L, 1]: one node, where `=` takes four."""
     pairs = zip(parts, pieces, strict=True)
     return [mx.put_along_axis(part, slots, piece, axis=1) for part, piece in pairs]
 
@@ -106,7 +108,7 @@ def mapped(buffer: Buffer, change: Callable[[mx.array], mx.array]) -> Buffer:
 
 
 def cropped(buffer: Buffer, positions: int) -> Buffer:
-    """Without the rows past `positions`, which are spare or hold text that was trimmed away."""
+    """A buffer without its rows past `positions`, which are spare or hold trimmed text."""
     if isinstance(buffer, Ring):
         return buffer
     rows = max(buffer.rows_for(positions), 1)

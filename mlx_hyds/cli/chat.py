@@ -1,6 +1,7 @@
 """`mlx_hyds chat`."""
 
 import argparse
+import io
 import sys
 from contextlib import closing
 
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a closed one is as good as empty
     # Loading takes minutes, so find the user's slips first.
     Sampling().changed(**generating.sampling_changes(args))
     last = user_path(LAST_CHAT)

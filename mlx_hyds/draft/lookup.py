@@ -15,6 +15,8 @@ class Match(NamedTuple):
 
 
 class History:
+    """A prompt and its reply so far, which can be searched for an earlier copy of their end."""
+
     def __init__(self, tokens: np.ndarray) -> None:
         self.tokens = array("q", tokens.astype(np.int64).tobytes())
 

@@ -37,6 +37,8 @@ class DraftSource(Enum):
 
 
 class DraftPlan(NamedTuple):
+    """The source and the number of a round's drafts."""
+
     source: DraftSource | None
     depth: int
 
@@ -63,6 +65,8 @@ class AcceptanceEstimate:
 
 
 class DraftPolicy:
+    """Picks the plan with the most tokens a second, from acceptance rates and timings."""
+
     def __init__(self) -> None:
         self.tokens = 0  # decoded so far, which is the age that measurements fade by
         self._acceptance: dict[tuple[DraftSource, int], AcceptanceEstimate] = defaultdict(
@@ -71,7 +75,7 @@ class DraftPolicy:
         self._timings: dict[Hashable, deque[tuple[int, float]]] = {}
 
     def choose(self, offers: Mapping[DraftSource, int], context: int, fixed: bool) -> DraftPlan:
-        """`offers` says how many drafts each source can give.
+        """The best plan, where `offers` says how many drafts each source can give.
 
         This is the only decision that depends on the clock, so it is all that ranks must share.
         """
@@ -102,7 +106,7 @@ class DraftPolicy:
         timings.append((self.tokens, seconds))
 
     def seconds(self, plan: DraftPlan, context: int) -> float | None:
-        """One timing is not enough: the first also pays for compiling and checking kernels."""
+        """A plan's median time, or None before its second timing: the first pays for compiling."""
         timings = self._timings.get(_timing_key(plan, context), ())
         fresh = [seconds for when, seconds in timings if self.tokens - when < TIMING_LIFE]
         return median_low(fresh) if len(fresh) > 1 else None
@@ -121,6 +125,6 @@ class DraftPolicy:
 
 
 def _timing_key(plan: DraftPlan, context: int) -> Hashable:
-    """Timings are compared only between contexts within a factor of two, or under 4,096 tokens."""
+    """The key of comparable timings: of contexts within a factor of two, or under 4,096 tokens."""
     drafter = None if plan.source is None or plan.source.is_match else plan.source
     return (context >> 12).bit_length(), drafter, plan.depth

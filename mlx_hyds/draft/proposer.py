@@ -116,7 +116,7 @@ def _propose(weights: _DraftWeights, step: Proposal, form: mx.array, *noise: mx.
 
 
 def _low_bit_copy(head: Any) -> nn.Module | None:
-    """None for a head that is as small already, has an adapter, or is split over ranks."""
+    """A low-bit copy of the head. None if it is as small already, has an adapter, or is split."""
     if type(head) not in (nn.Linear, nn.QuantizedLinear):
         return None
     bits = getattr(head, "bits", None)
@@ -131,7 +131,10 @@ def _low_bit_copy(head: Any) -> nn.Module | None:
         values = mx.dequantize(*rows, **form) if bits else rows[0]
         pieces.append(mx.quantize(values, DRAFT_HEAD.group_size, DRAFT_HEAD.bits))
         mx.eval(pieces[-1])
-    copy = nn.QuantizedLinear(width, 1, False, DRAFT_HEAD.group_size, DRAFT_HEAD.bits)
+    # Its `__init__` would draw from `mx.random`, and so change what a seeded sampler draws next.
+    copy = nn.QuantizedLinear.__new__(nn.QuantizedLinear)
+    nn.Module.__init__(copy)
+    copy.mode, copy.group_size, copy.bits = "affine", DRAFT_HEAD.group_size, DRAFT_HEAD.bits
     copy.weight, copy.scales, copy.biases = (
         mx.concatenate(list(each)) for each in zip(*pieces, strict=True)
     )

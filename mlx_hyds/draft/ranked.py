@@ -35,7 +35,7 @@ class FirstRankPolicy(DraftPolicy):
 
 
 class PipelineLookahead(Lookahead):
-    """Only rank 0, the last stage, has the drafter. It gives the others its drafts."""
+    """A look-ahead whose drafts all come from rank 0, the last stage, which has the drafter."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class PipelineLookahead(Lookahead):
         return Drafts(from_first_rank(ids, self.group))
 
 
-def ranked_engine(group: Group, *, pipeline: bool) -> Lookahead:
+def ranked_lookahead(group: Group, *, pipeline: bool) -> Lookahead:
     """The look-ahead for one rank of `group`."""
     lookahead = PipelineLookahead(group) if pipeline else Lookahead()
     lookahead.policy = FirstRankPolicy(group)

@@ -10,7 +10,7 @@ from mlx_hyds.draft.policy import DraftPlan
 from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.generation import Generation
-from mlx_hyds.engine.sampling import Scores, Slot, sample, score
+from mlx_hyds.engine.sampling import Slot, UnreadLogprobs, sample, score
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.model import Model
 
@@ -19,7 +19,7 @@ class Sampled(NamedTuple):
     """Tokens [N] that the GPU may still be choosing, and their logprobs if any are wanted."""
 
     tokens: mx.array
-    scores: Scores | None
+    scores: UnreadLogprobs | None
 
     def read(self) -> list[tuple[int, Logprobs | None]]:
         tokens: Any = self.tokens.tolist()

@@ -26,11 +26,11 @@ def save_cache(engine: Engine, tokens: list[int], path: Path) -> bool:
     """Writes what the engine has computed of `tokens`, and no more. False if that is nothing."""
 
     def write(scheduler: Scheduler) -> bool:
-        match = scheduler.prefix_cache.find(np.array(tokens, np.uint32))
-        if match is None or not match.reusable:
+        hit = scheduler.prefix_cache.find(np.array(tokens, np.uint32))
+        if hit is None or not hit.reusable:
             return False
-        cache = match.entry.cache.select([0])
-        cache.trim(cache.offset - match.shared)
+        cache = hit.entry.cache.select([0])
+        cache.trim(cache.offset - hit.shared)
         cache.owner = None
         scheduler.model.claim(cache)
         caches = [cache, *scheduler.model.make_cache()[1:]]

@@ -40,7 +40,7 @@ class ChunkSizes:
         return min(size, left)
 
     def layer_seconds(self, context: int, size: int) -> float:
-        """Projected for the slowest layer. A long context's cost falls on those with indexers."""
+        """The projected time of a chunk's slowest layer: in a long context, one with an indexer."""
         first, later = (self._projection.prefill(size, at, size).costs.total for at in (0, context))
         layers = self._config.num_hidden_layers
         indexers = keys_seen(self._config, context + size).selections or layers

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_hyds.cache import Cache
-from mlx_hyds.cache.pieces import Assembly, Piece, cut
+from mlx_hyds.cache.segments import Assembly, Segment, cut
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.prefix_cache import shared_length
 
@@ -23,6 +23,8 @@ MAX_KNOWN_TAILS = 8192  # whose tokens stay in memory, 8 KB at most each
 
 
 class Tail(NamedTuple):
+    """A file with the end of a stored prefix, from its last whole block on, and the rings."""
+
     name: str
     length: int  # of the whole prefix that it ends
     shared: int  # of that, the tokens that the prompt begins with
@@ -39,7 +41,10 @@ class Found(NamedTuple):
 
 
 class DiskCache:
-    """`model` holds all that a cache's values depend on, besides its tokens."""
+    """Stores, finds and loads one model's prefixes in a folder.
+
+    `model` must name all that a cache's values depend on, besides its tokens.
+    """
 
     def __init__(self, folder: DiskFolder, model: str, snapshot_interval: int) -> None:
         self.folder, self._interval = folder, snapshot_interval
@@ -69,7 +74,7 @@ class DiskCache:
             if stored is None or (tail and stored[2] != tail.min_rewind):  # or written anew
                 self._known_tails.pop(name, None)
                 break
-            assembly.add(Piece(str(stored[0]), stored[1]))
+            assembly.add(Segment(str(stored[0]), stored[1]))
             length += self._interval
             if tail:
                 length, min_rewind = tail.length, tail.min_rewind
@@ -93,10 +98,10 @@ class DiskCache:
                 if self.folder.busy:  # a later call writes the rest
                     break
                 stop = min(start + self._interval, len(tokens))
-                piece = cut(cache, start, stop)
-                if total + (size := piece.data.nbytes) > self.folder.limit:
+                segment = cut(cache, start, stop)
+                if total + (size := segment.data.nbytes) > self.folder.limit:
                     break  # it would push out the blocks before it
-                arrays = {"layout": np.array(piece.layout), "data": piece.data}
+                arrays = {"layout": np.array(segment.layout), "data": segment.data}
                 if stop % self._interval:
                     earliest = cache.rows[0].min_rewind if cache.rewinds() else 0
                     arrays |= {"tokens": tokens[start:], "min_rewind": np.array(earliest)}
@@ -106,8 +111,7 @@ class DiskCache:
         self.folder.touch(names)
 
     def _tail_header(self, name: str) -> list[np.ndarray] | None:
-        """A tail's tokens and `min_rewind`. Thousands of short prompts are all tails of one root,
-        and a lookup that opened them all would stall the running replies."""
+        """A tail's tokens and `min_rewind`, read once: one lookup may meet thousands of tails."""
         if self._known_tails.get(name) is None:
             if len(self._known_tails) >= MAX_KNOWN_TAILS:
                 self._known_tails.popitem()

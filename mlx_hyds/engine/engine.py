@@ -20,7 +20,7 @@ from mlx_hyds.engine.events import Listener, Request
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import require_whole
 from mlx_hyds.engine.scheduler import Scheduler
-from mlx_hyds.engine.worker import Call, Cancel, Close, Submit, Worker
+from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
@@ -112,7 +112,7 @@ class Engine:
     def call(self, function: Callable[[Scheduler], T]) -> T:
         """Runs `function` on this rank's engine thread, between two ticks."""
         result: Future[T] = Future()
-        self._worker.post(Call(function, result))
+        self._worker.post(RunFunction(function, result))
         return result.result()
 
     def follow(self) -> None:

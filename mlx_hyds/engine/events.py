@@ -47,14 +47,14 @@ class Statistics:
 
 
 class Logprobs(NamedTuple):
-    """Under the model's own distribution: before penalties, filters and temperature."""
+    """A token's log-probability and its rivals', before penalties, filters and temperature."""
 
     chosen: float
     top: list[tuple[int, float]]  # token ids and their logprobs, likeliest first
 
 
 class Progress(NamedTuple):
-    """Sent when a request is admitted, and after each chunk of its prompt."""
+    """How far the prompt has been run. Sent when it starts, and after each chunk."""
 
     done: int  # of the tokens to run
     total: int
@@ -62,7 +62,7 @@ class Progress(NamedTuple):
 
 
 class PromptLogprobs(NamedTuple):
-    """One for each token of the prompt but the first. Sent before any `Token`."""
+    """The logprobs of each token of the prompt but the first. Sent before any `Token`."""
 
     logprobs: list[Logprobs]
 

@@ -99,7 +99,7 @@ class Generation:
 
     @contextmanager
     def _failing_on_input(self) -> Iterator[None]:
-        """A grammar may prove too complex in mid-reply. All ranks find that alike."""
+        """Fails this request if its grammar proves too complex in mid-reply, as on every rank."""
         try:
             yield
         except InputError as error:

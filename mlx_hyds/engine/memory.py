@@ -17,7 +17,7 @@ MIN_PREFIX_CACHE_BYTES = 2**27
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """The same figures on every rank, so that all admit and evict alike."""
+    """The bytes that caches may take. All ranks share it, to admit and evict alike."""
 
     config: Config
     cache_size: budget.CacheSize
@@ -45,7 +45,7 @@ class MemoryBudget:
         return self.cache_size(tokens) + resume_points * self.cache_size.ring_bytes
 
     def batch_bytes(self, rows: int, longest: int) -> int:
-        """Each row is as long as the longest, and all are copied whenever one joins or leaves."""
+        """A batch's peak: its rows are padded to the longest, and copied as any joins or leaves."""
         return rows * (self.row_bytes(longest) + (self.cache_size(longest) if rows > 1 else 0))
 
     def reply_limit(self, prompt_tokens: int, wanted: int | None = None) -> int:

@@ -41,6 +41,7 @@ class Prefill:
         self.start, self.end = cache.offset, generation.length - 1
         self.chunk = 0  # the size of the chunk under way
         self._shared, self._disk = shared, disk
+        self._branch = 0  # where it will stop for a resume point
         self._work = self._run(chunk_size)
 
     @property
@@ -50,6 +51,13 @@ class Prefill:
     def advance(self) -> bool:
         """Runs a layer of a long chunk, or all of a short one. Tells whether the prompt is done."""
         return next(self._work, True)
+
+    def branch_at(self, position: int) -> None:
+        """Plans a resume point where another prompt parts from this one, if none is planned."""
+        reached = self.cache.offset + self.chunk
+        worthwhile = self.start + MIN_BRANCH <= position < self.end - SLACK
+        if worthwhile and self._branch <= self.cache.offset and reached <= position:
+            self._branch = position
 
     def stop(self) -> None:
         """Abandons the chunk under way. The cache keeps those before it."""
@@ -61,14 +69,14 @@ class Prefill:
         if self._disk is not None and scored is None and self.left >= MIN_TOKENS:
             yield from self._read_from_disk(self._disk)
         generation.report_progress(self.start)
-        cache, shared = self.cache, self._shared
-        branch = shared if self.start + MIN_BRANCH <= shared < self.end - SLACK else 0
+        cache = self.cache
+        self.branch_at(self._shared)
         if self.left > SLACK:
             cache.add_resume_point()
         chunks = 0
         while self.left:
             done = cache.offset
-            stop = branch if done < branch else self.end
+            stop = self._branch if done < self._branch else self.end
             self.chunk = min(chunk_size(self) if scored is None else SCORED_CHUNK, stop - done)
             ids = mx.array(self.tokens[None, done : done + self.chunk])
             with cache.advancing(ids.shape, ids) as step:
@@ -82,11 +90,11 @@ class Prefill:
                     yield from self._layer_by_layer(step)
                 (mx.async_eval if self.chunk <= SHORT_CHUNK else mx.eval)(cache.arrays())
             self.chunk, chunks = 0, chunks + 1
-            if cache.offset == branch:
+            if cache.offset == self._branch:
                 cache.add_resume_point()
             if self._disk is not None:
                 grown = cache.offset // MIN_TOKENS > self.start // MIN_TOKENS
-                with_tail = grown and cache.offset in (branch, self.end)
+                with_tail = grown and cache.offset in (self._branch, self.end)
                 self._disk.store(self.tokens[: cache.offset], cache, with_tail)
             generation.report_progress(cache.offset)
             if self.left and chunks % self._chunks_in_a_row() == 0:
@@ -107,7 +115,7 @@ class Prefill:
                 self.cache, self.start = loaded, loaded.offset
 
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:
-        """Keeps one layer queued behind the running one: the GPU is busy, and scratch bounded."""
+        """Runs a chunk, pausing after each layer. The next is queued, so the GPU stays busy."""
         running = None
         for output in fill_cache(self.model, step):
             mx.async_eval(output.branch)
@@ -116,5 +124,5 @@ class Prefill:
             yield False
 
     def _chunks_in_a_row(self) -> int:
-        """A pipeline's stages work at once only on different chunks, and a pause drains them."""
+        """The chunks between two pauses. A pipeline needs several to keep all its stages busy."""
         return 1 if self.model.stage is None else 2 * self.model.stage.group.size()

@@ -25,6 +25,8 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 @dataclass(eq=False)
 class Entry:
+    """A kept cache, with what eviction needs to know of it."""
+
     key: bytes  # the uint32 ids of what the cache holds
     cache: HydsCache
     prompt_tokens: int  # the rest was the reply
@@ -36,7 +38,9 @@ class Entry:
         return np.frombuffer(self.key, np.uint32)
 
 
-class Match(NamedTuple):
+class Hit(NamedTuple):
+    """An entry that begins like a prompt."""
+
     reusable: int  # the tokens that need no run
     shared: int  # more, if the rings cannot be put back to just there
     entry: Entry
@@ -46,8 +50,7 @@ _by_key = attrgetter("key")
 
 
 class PrefixCache:
-    """Entries in the order of their tokens, so that those that share most with a prompt are the
-    ones next to it.
+    """Finished requests' caches, sorted by their tokens: a prompt's best hits lie next to it.
 
     Eviction is GreedyDual-Size. An entry's worth is the tokens that it saves per byte, plus the
     worth of whatever was evicted last before its latest use. So many short requests do not push out
@@ -63,29 +66,29 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, tokens: np.ndarray) -> Match | None:
+    def find(self, tokens: np.ndarray) -> Hit | None:
         """The entry that saves most of the work of running `tokens`."""
-        matches = [
-            Match(entry.cache.reusable(shared), shared, entry)
+        hits = [
+            Hit(entry.cache.reusable(shared), shared, entry)
             for entry in self._neighbours(tokens.tobytes())
             if (shared := shared_length(tokens, entry.tokens))
         ]
-        return max(matches, key=lambda m: (m.reusable, m.shared, -m.entry.nbytes), default=None)
+        return max(hits, key=lambda m: (m.reusable, m.shared, -m.entry.nbytes), default=None)
 
-    def take(self, match: Match, length: int) -> HydsCache:
-        """The cache of a match, for a request to trim and to continue up to `length` tokens.
+    def take(self, hit: Hit, length: int) -> HydsCache:
+        """The cache of a hit, for a request to trim and to continue up to `length` tokens.
 
         If that is the next turn of the entry's conversation, the entry is given up, which spares
         copying its buffers. Any other request gets a copy.
         """
-        entry = match.entry
-        next_turn = match.shared + OPENING_TOKENS >= entry.prompt_tokens and (
+        entry = hit.entry
+        next_turn = hit.shared + OPENING_TOKENS >= entry.prompt_tokens and (
             length >= entry.prompt_tokens
         )
-        if next_turn or match.shared == len(entry.tokens):
+        if next_turn or hit.shared == len(entry.tokens):
             self._remove(entry)
             return entry.cache
-        if 2 * match.reusable >= len(entry.tokens):
+        if 2 * hit.reusable >= len(entry.tokens):
             self._renew(entry)
         return entry.cache.select([0])
 

@@ -30,8 +30,8 @@ class Reuse(NamedTuple):
 def best_reuse(tokens: np.ndarray, kept: PrefixCache, running: Iterable[Batch]) -> Reuse | None:
     """The best of the prefix cache and the running replies, if any begins like `tokens`."""
     offers = []
-    if match := kept.find(tokens):
-        offers.append(Reuse(match.reusable, match.shared, partial(kept.take, match, len(tokens))))
+    if hit := kept.find(tokens):
+        offers.append(Reuse(hit.reusable, hit.shared, partial(kept.take, hit, len(tokens))))
     for batch in running if len(tokens) >= MIN_BRANCH else ():
         cache = batch.cache
         for row, generation in enumerate(batch.generations):

@@ -129,7 +129,7 @@ def _log_softmax(logits: mx.array) -> mx.array:
     return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
-class Scores(NamedTuple):
+class UnreadLogprobs(NamedTuple):
     """Logprobs that are still on the GPU."""
 
     chosen: mx.array  # [N, 1]
@@ -144,10 +144,10 @@ class Scores(NamedTuple):
         ]
 
 
-def score(logits: mx.array, tokens: mx.array, top: int) -> Scores:
+def score(logits: mx.array, tokens: mx.array, top: int) -> UnreadLogprobs:
     """The logprobs of `tokens` [N] under `logits` [N, V], and of the `top` likeliest."""
     logprobs = _log_softmax(logits)
     top = min(top, logits.shape[1])
     ids = mx.argpartition(-logprobs, top - 1)[:, :top] if top else tokens[:, None][:, :0]
     chosen, best = (mx.take_along_axis(logprobs, x, axis=-1) for x in (tokens[:, None], ids))
-    return Scores(chosen, ids, best)
+    return UnreadLogprobs(chosen, ids, best)

@@ -133,6 +133,7 @@ class Scheduler:
         for other in self.prefills:
             gain = shared_length(tokens, other.tokens) - reusable
             if gain >= MIN_BRANCH and other.left <= 2 * gain:  # it is quicker to wait for it
+                other.branch_at(reusable + gain)
                 self._leaders[generation] = other
                 return
 

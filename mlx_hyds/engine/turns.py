@@ -18,7 +18,7 @@ class Turns:
         self._owed_to_decoding = 0.0  # seconds
 
     def decodes_next(self, scheduler: Scheduler, arriving: bool) -> bool:
-        """The one decision that depends on the clock, which rank 0 takes for all."""
+        """Whether the next turn is decoding's. The clock has a say, so rank 0 decides for all."""
         prompts = bool(scheduler.prefills or arriving or scheduler.may_admit)
         if not prompts or not scheduler.batches:
             self._owed_to_decoding = 0.0

@@ -36,7 +36,7 @@ class Cancel(NamedTuple):
     number: int
 
 
-class Call(NamedTuple):
+class RunFunction(NamedTuple):
     """A function to run on the scheduler, after the cancellations that came before it."""
 
     function: Callable[[Scheduler], Any]
@@ -64,18 +64,18 @@ class Worker(threading.Thread):
         super().__init__(name="mlx_hyds engine", daemon=True)
         self.failure: BaseException | None = None  # what ended it, if not `Close`
         self._scheduler, self._tokenizer = scheduler, tokenizer
-        self._mail: queue.SimpleQueue[Submit | Cancel | Call | Close] = queue.SimpleQueue()
+        self._mail: queue.SimpleQueue[Submit | Cancel | RunFunction | Close] = queue.SimpleQueue()
         self._posting, self._open = threading.RLock(), True
         self._listeners: dict[int, Listener] = {}
         self._generations: dict[int, Generation] = {}
-        self._calls: list[Call] = []
+        self._calls: list[RunFunction] = []
 
-    def post(self, message: Submit | Cancel | Call | Close) -> None:
-        """Safe from any thread, and from a signal handler."""
+    def post(self, message: Submit | Cancel | RunFunction | Close) -> None:
+        """Queues a message. Safe from any thread, and from a signal handler."""
         with self._posting:
             if self._open:
                 self._mail.put(message)
-            elif isinstance(message, Submit | Call):
+            elif isinstance(message, Submit | RunFunction):
                 raise self._stopped()
 
     def run(self) -> None:
@@ -126,7 +126,7 @@ class Worker(threading.Thread):
                         tick.arrivals[number], self._listeners[number] = request, listener
                     case Cancel(number):
                         tick.cancelled.append(number)
-                    case Call() as call:
+                    case RunFunction() as call:
                         self._calls.append(call)
                     case Close():
                         tick.closing = True

@@ -92,7 +92,7 @@ class Model(Network):
         return self
 
     def require_loaded(self) -> None:
-        """mlx-lm's `sharded_load` is not strict, and would run on random weights."""
+        """Raises if a tensor was not found: mlx-lm's `sharded_load` would run on random weights."""
         if self.unloaded and self.source:
             raise InputError(
                 f"tensor {self.unloaded[0]!r} is missing or misshapen in {self.source.folder}"
@@ -107,11 +107,11 @@ class Model(Network):
         return logits if self.stage is None else from_first_rank(logits, self.stage.group)
 
     def make_cache(self) -> list[HydsCache]:
-        """The first holds everything. The rest are there because mlx-lm counts one per layer."""
+        """A cache for each layer, as mlx-lm expects. The first holds all, the rest stay empty."""
         return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
 
     def identity(self) -> str:
-        """Equal for two models only if a cache of one is right for the other."""
+        """A digest of the weights and adapters, by which a saved cache names its model."""
         return self._identity.of(self, self._own_layers())
 
     def _own_layers(self) -> range:
@@ -174,10 +174,11 @@ class Model(Network):
             raise InputError(f"{length:,} tokens do not fit the model's context of {limit:,}")
 
     def _check_ids(self, ids: mx.array, cache: HydsCache | None) -> None:
-        """Ids are checked on the host, but decoding must not wait for the token being sampled.
+        """Raises on an id outside the vocabulary.
 
-        So a run of one-token calls checks each id one call late, which is still before mlx-lm
-        yields anything made from it. Until then, clamping keeps table lookups in bounds.
+        Decoding must not wait for the token being sampled. So a run of one-token calls checks each
+        id one call late, which is still before mlx-lm yields anything made from it. Until then,
+        clamping keeps table lookups in bounds.
         """
         decoding = ids.shape[1] == 1
         earlier = None if cache is None else cache.unchecked

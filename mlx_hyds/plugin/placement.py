@@ -10,7 +10,7 @@ from mlx_lm.generate import generation_stream
 
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.parameters import StoredParameters
-from mlx_hyds.draft.ranked import ranked_engine
+from mlx_hyds.draft.ranked import ranked_lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
@@ -114,7 +114,7 @@ def _agree(model: Network, group: Group) -> None:
 
 
 def _join(model: Network, group: Group, *, pipeline: bool) -> None:
-    model.drafting = ranked_engine(group, pipeline=pipeline)
+    model.drafting = ranked_lookahead(group, pipeline=pipeline)
     # All must sample alike. A common seed is not enough: building a layer draws from it, and
     # which layers are built depends on the shards that a rank has downloaded.
     (seed,), *_ = _from_all_ranks([int(mx.random.randint(0, 2**31 - 1))], group)

@@ -17,6 +17,7 @@ from mlx_hyds.server.wire import (
     Json,
     JsonObject,
     List,
+    Messages,
     Stops,
     Writer,
     as_parts,
@@ -122,17 +123,17 @@ class ThinkingConfig(Fields):
     type: str  # all but `disabled` turn it on. These models take no budget
 
 
-class Format(Fields):
+class ResponseFormat(Fields):
     schema_: JsonObject = Field(alias="schema")
 
 
 class OutputConfig(Fields):
     effort: str | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class MessagesBody(Body):
-    messages: List[Turn]
+    messages: Messages[Turn]
     system: Content = Field(default_factory=list)
     max_tokens: int | None = None
     stop_sequences: Stops = Field(default_factory=list)

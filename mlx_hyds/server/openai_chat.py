@@ -16,7 +16,7 @@ from mlx_hyds.server.openai_completions import (
     finish_reason,
 )
 from mlx_hyds.server.reply import Block, Delta, Opened, Reply
-from mlx_hyds.server.wire import Fields, Json, JsonObject, List
+from mlx_hyds.server.wire import Fields, Json, JsonObject, List, Messages
 
 
 class Function(Fields):
@@ -37,7 +37,7 @@ class Schema(Fields):
     schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
-class Format(Fields):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema = Field(default_factory=Schema)
 
@@ -48,7 +48,7 @@ class ThinkingSwitch(Fields):
     type: str = "enabled"
 
 
-class Reasoning(Fields):
+class ReasoningOptions(Fields):
     """As OpenRouter has it."""
 
     enabled: bool | None = None
@@ -56,16 +56,16 @@ class Reasoning(Fields):
 
 
 class ChatBody(CompletionBody):
-    messages: List[JsonObject]  # `chat.messages` knows the ways that clients spell them
+    messages: Messages[JsonObject]  # `chat.messages` knows the ways that clients spell them
     tools: List[Annotated[JsonObject, BeforeValidator(_checked_function)]] = Field(
         default_factory=list
     )
     tool_choice: JsonValue = "auto"
     parallel_tool_calls: bool = True
-    response_format: Format | None = None
+    response_format: ResponseFormat | None = None
     logprobs: bool = False
     reasoning_effort: str | None = None
-    reasoning: Reasoning = Field(default_factory=Reasoning)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     thinking: ThinkingSwitch | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: JsonObject = Field(default_factory=dict)

@@ -21,6 +21,7 @@ from mlx_hyds.server.wire import (
     Json,
     JsonObject,
     List,
+    Messages,
     Writer,
     as_parts,
     named_event,
@@ -155,27 +156,27 @@ def _as_items(items: Any) -> Any:
     return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
 
-class Format(Fields):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
 class Text(Fields):
-    format: Format = Field(default_factory=Format)
+    format: ResponseFormat = Field(default_factory=ResponseFormat)
 
 
-class Reasoning(Fields):
+class ReasoningOptions(Fields):
     effort: str | None = None
 
 
 class ResponsesBody(Body):
-    input: Annotated[List[Item], BeforeValidator(_as_items)]
+    input: Annotated[Messages[Item], BeforeValidator(_as_items)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: List[ToolDefinition] = Field(default_factory=list)
     tool_choice: JsonValue = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Field(default_factory=Reasoning)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     text: Text = Field(default_factory=Text)
     metadata: JsonObject = Field(default_factory=dict)
     previous_response_id: JsonValue = None

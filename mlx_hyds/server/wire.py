@@ -22,11 +22,13 @@ from mlx_hyds.server.reply import Reply
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+MAX_MESSAGES = 50_000  # each takes time to read, even if it is empty
 
 T = TypeVar("T")
 Json = dict[str, Any]
 JsonObject = dict[str, JsonValue]  # in a request: pydantic bounds its depth, and refuses NaN
 List = Annotated[list[T], Field(fail_fast=True)]
+Messages = Annotated[List[T], Field(max_length=MAX_MESSAGES)]
 Stops = Annotated[
     List[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS),

@@ -39,6 +39,17 @@ def test_drafts_are_the_argmax_under_the_sampler_s_noise(model_type, kind, monke
 
 
 @every_drafter
+def test_drafting_draws_nothing_from_the_sampler_s_random_state(model_type, kind):
+    model = drafting_model(model_type, kind)
+    mx.random.seed(0)
+    expected = mx.random.uniform()
+    mx.random.seed(0)
+    drafts_after(model, 3)
+    assert mx.random.uniform() == expected
+    assert model.drafting.proposer.prepare(model).head.bits == proposer.DRAFT_HEAD.bits
+
+
+@every_drafter
 def test_drafts_queued_ahead_are_those_made_afterwards(model_type, kind):
     model, sampled = drafting_model(model_type, kind), mx.array(TEXT[21:25], mx.uint32)
     cache = prefilled(model, TEXT[:24])[0]  # as after a verify of positions 20 to 23

@@ -15,7 +15,7 @@ from mlx_hyds.engine import cache_files, disk_cache, prefill
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Failed, Request, Token
-from mlx_hyds.engine.worker import Call
+from mlx_hyds.engine.worker import RunFunction
 from mlx_hyds.errors import InputError
 
 TEXT = random_tokens(40, seed=3)[0].tolist()
@@ -46,7 +46,7 @@ def test_a_call_sees_the_cancellation_that_came_before_it(engine):
     ticket = engine.submit(Request(TEXT[:5], GREEDY), hold_up)
     running.wait()
     ticket.cancel()
-    ticket.worker.post(Call(lambda scheduler: scheduler.idle, idle))
+    ticket.worker.post(RunFunction(lambda scheduler: scheduler.idle, idle))
     posted.set()
     assert idle.result()
 

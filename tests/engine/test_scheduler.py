@@ -27,6 +27,15 @@ WARM = Sampling(temp=0.8, top_p=0.95)
 both_models = pytest.mark.parametrize("model_type", CONFIGS)
 
 
+@pytest.fixture(autouse=True)
+def short_thresholds(monkeypatch):
+    """So that prompts of a few dozen tokens take the paths of long ones."""
+    for module in ("prefill", "reuse", "scheduler"):
+        monkeypatch.setattr(f"mlx_hyds.engine.{module}.MIN_BRANCH", 48)
+    monkeypatch.setattr(prefill, "SHORT_CHUNK", 32)
+    monkeypatch.setattr(prefill, "SCORED_CHUNK", 32)
+
+
 @cache
 def model_of(model_type):
     model = tiny_model(model_type, num_hidden_layers=3, compress_rate_hca=16)
@@ -51,7 +60,7 @@ def alone(model, tokens, *args, packing=None, **options):
 @both_models
 def test_a_greedy_reply_is_stock_mlx_lm_s(model_type):
     model = model_of(model_type)
-    for length in (1, 2, 150):
+    for length in (1, 2, 50):
         steps = generate_step(mx.array(TEXT[:length]), model, max_tokens=8)
         assert alone(model, TEXT[:length]) == [token for token, _ in steps]
 
@@ -106,13 +115,13 @@ def test_drafts_change_no_reply_and_leave_the_cache_right(model_type, kind, samp
 
 @both_models
 def test_a_retry_and_the_next_turn_run_nothing_that_they_share(model_type, monkeypatch):
-    model, prompt = model_of(model_type), TEXT[:268]
+    model, prompt = model_of(model_type), TEXT[:68]
     scheduler, lengths = scheduler_of(model), count_tokens_run(monkeypatch)
     first = ask(scheduler, prompt, 40)
     for tokens, passes in [(prompt, [1]), (prompt[:-1] + TEXT[300:310], [9, 1])]:
         lengths.clear()
         again = ask(scheduler, tokens, 1)
-        assert (again.statistics.reused_tokens, lengths) == (267, passes)
+        assert (again.statistics.reused_tokens, lengths) == (67, passes)
         assert again.reply == (first.reply[:1] if tokens == prompt else alone(model, tokens, 1))
 
 
@@ -121,37 +130,38 @@ def test_reused_tokens_are_those_not_run_and_a_branch_is_run_once(monkeypatch):
     reused = []
     for start in (400, 500, 600):
         lengths.clear()
-        client = ask(scheduler, TEXT[:260] + TEXT[start : start + 40], 1)
+        client = ask(scheduler, TEXT[:60] + TEXT[start : start + 40], 1)
         reused.append(client.statistics.reused_tokens)
-        assert sum(lengths) == 300 - reused[-1]
-    assert reused == [0, 0, 260]
-    assert client.reply == alone(scheduler.model, TEXT[:260] + TEXT[600:640], 1)
+        assert sum(lengths) == 100 - reused[-1]
+    assert reused == [0, 0, 60]
+    assert client.reply == alone(scheduler.model, TEXT[:60] + TEXT[600:640], 1)
 
 
-def test_prompts_that_arrive_together_run_their_common_start_once(monkeypatch):
-    scheduler, lengths = scheduler_of(model_of("hy_v4")), count_tokens_run(monkeypatch)
-    prompts = [TEXT[:300] + TEXT[start : start + 10] for start in (400, 500, 600)]
+@both_models
+def test_prompts_that_arrive_together_run_their_common_start_once(model_type, monkeypatch):
+    scheduler, lengths = scheduler_of(model_of(model_type)), count_tokens_run(monkeypatch)
+    prompts = [TEXT[:60] + TEXT[start : start + 40] for start in (400, 500, 600)]
     clients = [Client(scheduler, prompt, 4) for prompt in prompts]
     run(scheduler)
-    assert sum(lengths) < 350
+    assert [client.statistics.reused_tokens for client in clients] == [0, 60, 60]
+    assert sum(lengths) < 60 + 3 * (40 + 4)
     assert clients[2].reply == alone(scheduler.model, prompts[2], 4)
 
 
 @both_models
 def test_a_short_request_runs_between_the_layers_of_a_long_one_s_chunk(model_type):
     scheduler = scheduler_of(model_of(model_type))
-    long = Client(scheduler, TEXT[:200], 3)
+    long = Client(scheduler, TEXT[:50], 3)
     tick(scheduler)
     short = Client(scheduler, TEXT[500:505], 1)
     tick(scheduler)
-    assert len(short.reply) == 1 and long.events == [Progress(0, 199, 0)]
+    assert len(short.reply) == 1 and long.events == [Progress(0, 49, 0)]
     run(scheduler)
-    assert long.reply == alone(scheduler.model, TEXT[:200], 3)
+    assert long.reply == alone(scheduler.model, TEXT[:50], 3)
 
 
 @both_models
-def test_a_cancel_in_mid_chunk_keeps_the_chunks_before(model_type, monkeypatch):
-    monkeypatch.setattr(prefill, "SHORT_CHUNK", 8)
+def test_a_cancel_in_mid_chunk_keeps_the_chunks_before(model_type):
     scheduler = scheduler_of(model_of(model_type), chunk=50)
     client = Client(scheduler, TEXT[:140])
     while Progress(50, 139, 0) not in client.events:
@@ -279,12 +289,12 @@ def test_short_requests_do_not_push_out_a_long_conversation_but_time_does():
 def test_logprobs_are_the_model_s_own_for_the_prompt_and_the_reply(model_type):
     model = model_of(model_type)
     scheduler = scheduler_of(model)
-    ask(scheduler, TEXT[:140], 1)
+    ask(scheduler, TEXT[:40], 1)
     other = Client(scheduler, TEXT[200:205], 9)
-    client = ask(scheduler, TEXT[:140], 4, WARM, top_logprobs=3, score_prompt=True)
+    client = ask(scheduler, TEXT[:40], 4, WARM, top_logprobs=3, score_prompt=True)
     (prompt,) = (event.logprobs for event in client.events if isinstance(event, PromptLogprobs))
     found = prompt + [event.logprobs for event in client.events if isinstance(event, Token)]
-    tokens = mx.array(TEXT[:140] + client.reply)
+    tokens = mx.array(TEXT[:40] + client.reply)
     expected = nn.log_softmax(model(tokens[None, :-1])[0])
     chosen = mx.take_along_axis(expected, tokens[1:, None], axis=1)[:, 0]
     assert [each.chosen for each in found] == pytest.approx(chosen.tolist(), abs=1e-3)

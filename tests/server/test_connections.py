@@ -11,6 +11,7 @@ import pytest
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.server import app, exchange
+from mlx_hyds.server.wire import MAX_MESSAGES
 from tests.server.scripted import WAIT
 from tests.server.serving import PATIENCE, serving, user
 
@@ -71,6 +72,14 @@ def test_a_failure_ends_its_own_request_with_an_error(served, path):
     assert (whole.status_code, whole.json()["error"]["message"]) == (400, "no room")
     last = served.events(path, BODIES[path])[-1]
     assert last.get("response", last)["error"]["message"] == "no room"
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+def test_too_many_messages_are_refused(served, path):
+    field = "input" if path == "/v1/responses" else "messages"
+    many = [{"role": "user", "content": ""}] * (MAX_MESSAGES + 1)
+    response = served.post(path, BODIES[path] | {field: many})
+    assert response.status_code == 400 and f"at most {MAX_MESSAGES} items" in response.text
 
 
 def test_a_body_past_the_limit_is_refused(served, monkeypatch):

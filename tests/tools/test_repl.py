@@ -125,6 +125,13 @@ def test_one_prompt_takes_standard_input_and_can_be_continued(piped, tmp_path):
     assert asked(last) == ["/sum up\n\na\nb", "more"] and last.stat().st_mode & 0o077 == 0
 
 
+def test_one_prompt_needs_no_standard_input_and_fails_without_an_answer(piped, monkeypatch):
+    main = cli.main
+    monkeypatch.setattr(cli, "main", lambda args: setattr(sys, "stdin", None) or main(args))
+    status, answer, notes = piped("", "-p", "Hi", "--effort=high")
+    assert (status, answer) == (1, "") and "limit came before the answer" in notes
+
+
 def test_a_glob_sends_all_its_files_or_none(piped, tmp_path):
     (tmp_path / "src/deep").mkdir(parents=True)
     for name, data in {"b.py": b"2", "deep/a.py": b"1", "c.bin": b"\xff", "[x].txt": b"3"}.items():

@@ -84,9 +84,12 @@ class Repl:
         return int(failed and not self.input.interactive)
 
     def answer_once(self, text: str) -> None:
-        """Sends `text` as it is, even if it looks like a command."""
+        """Sends `text` as it is, even if it looks like a command. Raises if no answer comes."""
         with self._saving_afterwards():
             self._answer(text)
+        reply = self.conversation.last_reply
+        if reply.statistics.finish_reason == "length" and not (reply.content or reply.tool_calls):
+            raise InputError("the token limit came before the answer: raise it, or lower --effort")
 
     @contextmanager
     def _saving_afterwards(self) -> Iterator[None]:
