@@ -13,11 +13,16 @@ from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import DSPARK_CODE, Projection, Speed
 
 from .checkpoints import RealSize
-from .tables import Rows, bar, largest_terms, publish
+from .tables import Rows, aim, bar, largest_terms, publish
 from .waits import waits_per_round
 
 DRAFTS = 3
-PROJECTED = [("Flash-0731", "fast"), ("Flash-0731", "lossless"), ("Hy4", "all 4-bit")]
+# What is projected, with the tokens a second that we aim for.
+PROJECTED = {
+    ("Flash-0731", "fast"): {"chat": 72, "code": 105},
+    ("Flash-0731", "lossless"): {},
+    ("Hy4", "all 4-bit"): {"chat": 24},
+}
 
 
 def report(real: RealSize) -> None:
@@ -34,15 +39,15 @@ def _arithmetic() -> Rows:
         return max(ours(name, rows) for name in ("affine 4", "affine 5", "mxfp8"))
 
     over_mlx = {
-        name: matvecs.of_project(form, 1).loop.operations / matvecs.of_mlx(form).loop.operations
+        name: ours(name, 1) / matvecs.of_mlx(form).loop.operations
         for name, form in matvecs.FORMATS.items()
         if form.bits
     }
     name = max(over_mlx, key=over_mlx.__getitem__)
     return [
         bar("Operations a weight with a norm, 4 rows: most of 4-bit, 5-bit and mxfp8", worst(4), 8),
-        bar("The same, 6 rows", worst(6), 10.5),
-        bar(f"1 row and no norm, over MLX's: most of all formats ({name})", over_mlx[name], 1),
+        bar("The same, 6 rows", worst(6), 10.5, ".2f"),
+        bar(f"The same, 1 row, over MLX's: most of all formats ({name})", over_mlx[name], 1),
     ]
 
 
@@ -61,8 +66,8 @@ def _graph(real: RealSize) -> Rows:
         bar("GB of keys that attention's threadgroups load, Hy4 token", keys / 1e9, 1.5),
         bar(f"Command buffers, Flash token ({unraised} under MLX's own limits)", buffers, 15),
         bar("Host waits a round, on a small model", waits_per_round(DRAFTS), 1),
-        bar(f"Host time for a round of {DRAFTS} drafts over a step's (timed)", round_ / step, 1.3),
-        bar("GB that DSpark reads for that round, lossless", drafter / 1e9, 1.3),
+        bar(f"Host CPU time for a round of {DRAFTS} drafts over a step's", round_ / step, 1.3),
+        bar("GB that DSpark reads for that round", drafter / 1e9, 1.3),
         bar("Launches, Flash token", launches[0], 900, ",.0f"),
         bar("Launches, Hy4 token", launches[1], 1600, ",.0f"),
     ]
@@ -70,12 +75,13 @@ def _graph(real: RealSize) -> Rows:
 
 def _speeds(real: RealSize) -> Rows:
     def row(work: str, speed: Speed) -> list[str]:
-        work += f", drafting {speed.drafts}" if speed.drafts else ""
+        label = work + (f", drafting {speed.drafts}" if speed.drafts else "")
         numbers = speed.costs.nbytes.total() / 1e9, speed.costs.total * 1e3, speed.tokens_per_second
-        return [f"{model}, {recipe}", work, largest_terms(speed), *(f"{n:.1f}" for n in numbers)]
+        cells = largest_terms(speed), *(f"{n:.1f}" for n in numbers), aim(speed, aims.get(work))
+        return [f"{model}, {recipe}", label, *cells]
 
-    rows = [["Checkpoint", "Work", "Largest terms", "GB a pass", "ms a pass", "Projected tok/s"]]
-    for model, recipe in PROJECTED:
+    rows = [["Checkpoint", "Work", "Largest terms", "GB a pass", "ms a pass", "tok/s", "Aim"]]
+    for (model, recipe), aims in PROJECTED.items():
         projection = Projection(real.workload(model, recipe), M3_ULTRA)
         rows += [row("plain", projection.decode()), row("chat", projection.chat())]
         if projection.workload.markov_head:

@@ -10,23 +10,31 @@ from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array
 from devtools.graphcount.work import weight_bytes_loaded, weight_bytes_named, weight_flops
 from mlx_hyds.models.budget import scratch_bytes
+from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import our_profile
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload, keys_seen
 
 from .checkpoints import RealSize
 from .published import HELD_OUT, SEEN, K
-from .tables import Rows, bar, largest_terms, publish
+from .tables import Rows, aim, bar, largest_terms, publish
 
 PROMPTS, TURNS, CONTEXT = (2 * K, 32 * K, 256 * K), (32, 128, 512), 8 * K
+# Whole prompts, with the tokens a second that we aim for.
+PROJECTED = [
+    ("Flash", "lossless", M5_MAX, {2 * K: 1200, 32 * K: None, 256 * K: 800}),
+    ("Flash", "lossless", M3_ULTRA, {2 * K: 720, 32 * K: None, 256 * K: None}),
+    ("Hy4", "all 4-bit", M3_ULTRA, dict.fromkeys(PROMPTS)),
+]
 
 
 def report(real: RealSize) -> None:
+    publish("prefill speeds", _speeds(real), text_columns=4)
+    publish("prefill peers", _beside_peers(real), text_columns=3)
     rows = [["Counted", "Now", "At most", "Met"]]
     for name in ("Flash", "Hy4"):
         rows += _counts(name, real)
     publish("prefill", rows)
-    publish("prefill speeds", _speeds(real), text_columns=4)
 
 
 def _counts(name: str, real: RealSize) -> Rows:
@@ -97,11 +105,21 @@ def _weights_over_least(ours: Ours, turn: int) -> float:
 
 
 def _speeds(real: RealSize) -> Rows:
+    rows = [["Checkpoint", "Chip", "Prompt", "Largest terms", "tok/s", "Aim"]]
+    for model, recipe, chip, aims in PROJECTED:
+        for prompt, least in aims.items():
+            speed = Projection(real.workload(model, recipe), chip).prefill(prompt)
+            labels = f"{model}, {recipe}", chip.name, f"{prompt // K}K", largest_terms(speed)
+            rows.append([*labels, f"{speed.tokens_per_second:,.0f}", aim(speed, least)])
+    return rows
+
+
+def _beside_peers(real: RealSize) -> Rows:
     """Flash's matrices are as released, and so no smaller than the peer's."""
-    rows = [["Chip", "Work", "Our largest terms", "Peer", "Published tok/s", "Ours, projected"]]
+    rows = [["Chip", "Work", "Peer", "Published tok/s", "Ours, projected"]]
     figures = [figure for figure in SEEN + HELD_OUT if figure.span]
     for figure in sorted(figures, key=lambda figure: (figure.chip.name, sum(figure.span))):
         speed = Projection(real.workload("Flash", "lossless"), figure.chip).prefill(*figure.span)
-        labels = figure.chip.name, figure.work, largest_terms(speed), figure.engine
+        labels = figure.chip.name, figure.work, figure.engine
         rows.append([*labels, f"{figure.published:.0f}", f"{speed.tokens_per_second:,.0f}"])
     return rows

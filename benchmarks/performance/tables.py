@@ -26,6 +26,12 @@ def bar(what: str, value: float, most: float, style: str = ".3g") -> list[str]:
     return [what, format(value, style), f"{most:,g}", "yes" if value <= most else "**no**"]
 
 
+def aim(speed: Speed, least: float | None) -> str:
+    if least is None:
+        return ""
+    return f"{least:,}: {'met' if speed.tokens_per_second >= least else '**missed**'}"
+
+
 def largest_terms(speed: Speed) -> str:
     terms = speed.costs.seconds.most_common(3)
     return ", ".join(f"{name} {seconds / speed.costs.total:.0%}" for name, seconds in terms)

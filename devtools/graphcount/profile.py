@@ -1,7 +1,6 @@
 """The counts of our kernels that the projection keeps in mlx_hyds/speed/counted.json."""
 
 from devtools.arithmetic import matvecs
-from mlx_hyds.draft.policy import DraftSource
 from mlx_hyds.speed.command_buffers import LIMITS
 from mlx_hyds.speed.workload import Workload, keys_seen
 
@@ -33,7 +32,7 @@ def count_profile(ours: Ours) -> dict[str, float]:
 
 
 def count_drafter_bytes(ours: Ours, drafts: int) -> float:
-    """The weights that a round reads beyond those of its verify, with the published overlap."""
+    """The weights that a round reads beyond the trunk's, with the published overlap."""
     config, work = ours.model.config, Workload.of_model(ours.model)
     rows = config.dspark_block_size if work.markov_head else 1
 
@@ -41,11 +40,9 @@ def count_drafter_bytes(ours: Ours, drafts: int) -> float:
         stacked = len(weight.shape) == 3 and weight.shape[0] == config.n_routed_experts
         return work.distinct_experts(rows) / config.n_routed_experts if stacked else 1
 
-    def read(source: DraftSource) -> float:
-        with drafting_at(ours.at(CONTEXT), drafts, source) as session:
-            return weight_bytes_named(session.tape(1), share)
-
-    return read(DraftSource.DRAFTER) - read(DraftSource.LONG_MATCH)
+    trunk = weight_bytes_named(ours.at(CONTEXT).tape(1), share)
+    with drafting_at(ours.at(CONTEXT), drafts) as session:
+        return weight_bytes_named(session.tape(1), share) - trunk
 
 
 def count_operations(kernel: str, format_name: str) -> list[list[float]]:

@@ -32,6 +32,7 @@ def drafting_at(
         return logits
 
     with patch.object(model, "draft_depth", None):
+        model.drafting.proposer.prepare(model)  # or the first round would requantize the head
         session.forward = step
         session.advance(1, 1)
         session.forward = round_ if depth else step

@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from devtools.metalsim.launch import survey
+from devtools.metalsim.intercept import Call, Kernel
+from devtools.metalsim.launch import Launch, survey
 
 from .launches import VIEWS
 from .tape import Array, Node
@@ -18,7 +19,6 @@ MATMULS, GATHERED_MATMULS = ("Matmul", "AddMM", "QuantizedMatmul"), ("GatherMM",
 MATMUL_TILE = 32
 
 _loads = partial(survey, most=64)
-_expert_loads = partial(survey, most=1024)  # many of their threadgroups have nothing to do
 _products = partial(survey, most=128, checked=False)
 
 
@@ -49,7 +49,7 @@ def weight_bytes_loaded(tape: list[Node], share: Callable[[Array], float]) -> fl
     for node in tape:
         for name, array in _inputs(node, "weight"):
             if array.nbytes > CACHED_BYTES:
-                loaded = simulated(node, _expert_loads).bytes_loaded[name]
+                loaded = simulated(node, _weight_loads).bytes_loaded[name]
                 total += loaded - array.nbytes * share(array)
     return total
 
@@ -72,6 +72,12 @@ def weight_flops(tape: list[Node], expert_padding: float) -> float:
         elif any(array.nbytes > CACHED_BYTES for _, array in _inputs(node, "weight")):
             flops += simulated(node, _products).matrix_flops
     return flops
+
+
+def _weight_loads(kernel: Kernel, call: Call) -> Launch:
+    """From a threadgroup in each row of the grid. A row is one expert's tile, and many are idle."""
+    rows = call.threadgroups // -(-call.grid[0] // call.group[0])
+    return survey(kernel, call, most=min(max(rows, 16), 1024))
 
 
 def _inputs(node: Node, kind: str) -> Iterator[tuple[str, Array]]:

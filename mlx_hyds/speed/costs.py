@@ -10,6 +10,8 @@ from statistics import fmean
 
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
+from mlx_hyds.ops.runtime.tensor_units import TILE
+from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.workload import Keys, Matrices, Workload, keys_seen
@@ -138,8 +140,22 @@ class Passes:
             matvec = choices + rows <= profile.matvec_choices
         if matvec or rows <= profile.matvec_rows:
             return copies, self._matvec(part, choices / copies)
+        long = choices >= LONG_ROWS_PER_EXPERT * config.n_routed_experts
+        left_to_mlx = long and self.chip.tensor_units and part.format.mode != "trellis"
+        if profile.tiles_experts and not left_to_mlx:
+            return copies, self._tiles(part, choices / copies)
         padding = profile.expert_padding[self.chip.tensor_units]
         return copies, self._matmul(part, choices / copies + padding)
+
+    def _tiles(self, part: Matrices, rows: float) -> float:
+        """Our `sorted_experts` kernels, for experts that have so many `rows` on average.
+
+        Each tile of rows decodes the weights, which takes about the operations of a matvec. MLX's
+        rate for the products has paid for its own decoding already, so this errs on the slow side.
+        """
+        products = _padded(rows, TILE if self.chip.tensor_units else TILE // 2)
+        tiles = _padded(rows, MATMUL_TILE) / MATMUL_TILE
+        return self._matmul(part, products) + tiles * self._matvec(part, 1)
 
     def _matvec(self, part: Matrices, rows: float) -> float:
         per_weight, per_output = self.profile.operations(part.format, rows, part.routed)
@@ -149,3 +165,8 @@ class Passes:
     def _matmul(self, part: Matrices, rows: float) -> float:
         rate = MATMUL_SHARE * self.chip.peak_flops(self.chip.tensor_units)
         return 2 * rows * part.weights / rate
+
+
+def _padded(mean: float, multiple: int) -> float:
+    """The mean of counts that vary, once each is rounded up to a `multiple`."""
+    return max(multiple, mean + (multiple - 1) / 2)

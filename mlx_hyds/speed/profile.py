@@ -44,10 +44,10 @@ class Profile:
     indexer_share: float = 0.53
     attends_on_tensor_units: bool = False
     chunk: int = 2048  # tokens of a prompt
-    # Rows that a prefill wastes on each expert, without and with tensor units. MLX's sorted matmul
-    # reaches 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX). Our own
-    # kernels waste fewer, but nobody has timed them, so they get no credit for it.
+    # Rows that MLX's sorted matmul wastes on each expert, without and with tensor units. It reaches
+    # 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX).
     expert_padding: tuple[float, float] = (19, 58)
+    tiles_experts: bool = False  # whether our `sorted_experts` kernels take its place
 
     # A round of drafts.
     draft_head: Format | None = None  # None for the trunk's own
@@ -71,6 +71,7 @@ def our_profile(config: Config) -> Profile:
         matvec_choices=MAX_CHOICES,
         attends_on_tensor_units=True,
         chunk=8192,
+        tiles_experts=True,
         draft_head=DRAFT_HEAD,
         markov_candidates=MARKOV_CANDIDATES,
         shares_noise=True,

@@ -49,6 +49,14 @@ def test_streaming_slows_with_every_expert_that_is_not_held():
     assert speeds[-1] < speed(RELEASED).decode().tokens_per_second
 
 
+@pytest.mark.parametrize("chip", [M3_ULTRA, M5_MAX])
+def test_a_turn_is_priced_on_our_expert_kernels_and_not_on_mlxs_padding(chip):
+    ours = speed(RELEASED, chip)
+    mlx = Projection(ours.workload, chip, replace(ours.profile, tiles_experts=False))
+    assert ours.prefill(128).costs.total < 0.8 * mlx.prefill(128).costs.total
+    assert (ours.prefill(8192) == mlx.prefill(8192)) == chip.tensor_units
+
+
 def test_tensor_units_speed_up_prefill_and_not_decoding():
     with_, without = speed(RELEASED, M5_MAX), speed(RELEASED, replace(M5_MAX, tensor_units=False))
     assert with_.prefill(2048).tokens_per_second > 1.5 * without.prefill(2048).tokens_per_second
