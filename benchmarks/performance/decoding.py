@@ -74,7 +74,7 @@ def _graph(real: RealSize) -> Rows:
 
 
 def _speeds(real: RealSize) -> Rows:
-    def row(work: str, speed: Speed) -> list[str]:
+    def row(work: str, speed: Speed, aims: dict[str, int]) -> list[str]:
         label = work + (f", drafting {speed.drafts}" if speed.drafts else "")
         numbers = speed.costs.nbytes.total() / 1e9, speed.costs.total * 1e3, speed.tokens_per_second
         cells = largest_terms(speed), *(f"{n:.1f}" for n in numbers), aim(speed, aims.get(work))
@@ -83,7 +83,8 @@ def _speeds(real: RealSize) -> Rows:
     rows = [["Checkpoint", "Work", "Largest terms", "GB a pass", "ms a pass", "tok/s", "Aim"]]
     for (model, recipe), aims in PROJECTED.items():
         projection = Projection(real.workload(model, recipe), M3_ULTRA)
-        rows += [row("plain", projection.decode()), row("chat", projection.chat())]
+        speeds = {"plain": projection.decode(), "chat": projection.chat()}
         if projection.workload.markov_head:
-            rows.append(row("code", projection.drafted(DSPARK_CODE)))
+            speeds["code"] = projection.drafted(DSPARK_CODE)
+        rows += [row(work, speed, aims) for work, speed in speeds.items()]
     return rows

@@ -107,7 +107,8 @@ class Passes:
             costs.add(name, nbytes / chip.bandwidth, loading, rows * flops / rate, nbytes=nbytes)
 
         flops = 2 * config.num_attention_heads * (keys.attended + keys.values)
-        add("attend", keys.attended, flops, profile.attention_share, profile.key_loads * decoding)
+        loads = profile.key_loads if decoding else config.num_attention_heads / TILE
+        add("attend", keys.attended, flops, profile.attention_share, loads)
         flops = 2 * config.index_n_heads * keys.scored
         add("index_scores", keys.scored, flops, profile.indexer_share, decoding)
         costs.add("top_k", keys.selections * profile.top_k_seconds * -(-rows // chip.cores))

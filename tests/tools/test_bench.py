@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm import load
 
+from benchmarks.performance.published import RELEASED, workload
 from devtools.engines import count_tokens_run
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
@@ -12,9 +13,12 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import attend, gather_keys
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.dispatch import recording
+from mlx_hyds.speed.chip import M3_ULTRA
+from mlx_hyds.speed.projection import Projection
 from mlx_hyds.tools import bench as benching
 from mlx_hyds.tools import synthetic, tuner
 from mlx_hyds.tools.bench import bench, survey
+from mlx_hyds.tools.bench.kernels import beside_projection
 from mlx_hyds.tools.tuner.race import OpTime, Outcome, Tuning
 
 
@@ -60,6 +64,14 @@ def test_cached_values_are_those_that_a_step_sees(model_type, context):
         elif op is index_scores:
             seen += mx.isfinite(result).sum().item() * args[0].shape[-1]
     assert model.config.cached_values_read(context) == seen
+
+
+def test_the_prediction_for_sorted_experts_leaves_out_the_shared_one():
+    projection = Projection(workload(RELEASED), M3_ULTRA)
+    times = [OpTime(op, 512, 512, 43, 1.0) for op in ("sorted_experts", "mix_experts")]
+    routed, both = (each.predicted for each in beside_projection(times, projection))
+    shared = 2 * 512 * 43 * 3 * 4096 * 2048 / 20.5e12
+    assert both - routed == pytest.approx(shared, rel=0.01)
 
 
 @pytest.fixture

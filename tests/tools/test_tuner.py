@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from devtools.tiny import tiny_model
+from mlx_hyds import settings
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts, recording
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.tools import tuner
+from mlx_hyds.tools.synthetic import synthetic_model
 from mlx_hyds.tools.tuner import jobs, laps, race
 from mlx_hyds.tools.tuner.jobs import Job, Pass, find_jobs
 from tests.ops.layers import MXFP4, feed_forward
@@ -109,6 +111,18 @@ def test_races_for_which_no_time_is_left_keep_their_winners(toy, tune, monkeypat
     verdicts.store_winners(before := {"doubled decode": "plain MLX"})
     assert tune(faster("narrow", 0.1)).skipped == ["doubled decode", "doubled prefill"]
     assert verdicts.winners() == before
+
+
+def test_the_time_for_races_starts_once_the_defaults_are_timed(tune, monkeypatch):
+    monkeypatch.setattr(tuner, "SECONDS", 2)
+    assert len(tune(faster("narrow", 1)).races) == 1
+
+
+@pytest.mark.parametrize(("gigabytes", "chunk"), [(48, 2048), (120, 8192)])
+def test_the_largest_chunk_that_memory_allows_is_raced(monkeypatch, gigabytes, chunk):
+    monkeypatch.setattr(settings, "memory_limit", lambda: gigabytes * 10**9)
+    passes = tuner.passes_for(synthetic_model("flash").config)
+    assert max(each.rows for each in passes) == chunk
 
 
 def test_each_call_of_a_lap_has_its_own_weights_and_reads_the_last_result():

@@ -28,7 +28,10 @@ class KernelTime:
 
 def beside_projection(times: list[OpTime], projection: Projection) -> list[KernelTime]:
     def predicted(time: OpTime) -> float | None:
-        if time.rows <= MAX_DECODE_ROWS:
+        if time.op == "sorted_experts":  # which leaves the shared expert to others
+            routed = (part for part in projection.workload.trunk if part.routed)
+            costs = projection.passes.products(routed, time.rows)
+        elif time.rows <= MAX_DECODE_ROWS:
             costs = projection.passes.step(time.context, time.rows)
         else:
             costs = projection.passes.chunk(time.context - time.rows, time.rows)

@@ -8,18 +8,23 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm.utils import load_model
 
+from mlx_hyds.engine.chunks import BASE_CHUNK, MAX_CHUNK
+from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
 from mlx_hyds.plugin.register import register
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Pass, find_jobs
+from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, MAX_LAYERS, Pass, find_jobs
 from mlx_hyds.tools.tuner.laps import Clock
 from mlx_hyds.tools.tuner.race import Tuning, race_all
 
 SECONDS = 60  # after which no race begins
 SHORT, LONG = 4096, 65536
 PASSES = (
-    *(Pass(rows, context) for rows in (1, 4, 128, 2048) for context in (SHORT, LONG)),
+    *(Pass(rows, context) for rows in (1, 4, 128) for context in (SHORT, LONG)),
+    # The fastest expert kernel depends on the rows that an expert gets, so both ends are raced.
+    Pass(BASE_CHUNK, SHORT),
+    Pass(MAX_CHUNK, LONG),
     Pass(MAX_DECODE_ROWS, SHORT, weight=0.1),  # rare, but its rows too must get the same bits
 )
 
@@ -37,10 +42,8 @@ def tune(
     """
     if kernel_mode() != "auto":
         return None
-    limit = network.config.max_position_embeddings
-    passes = [each._replace(context=min(each.context, limit)) for each in PASSES]
     announce("running a layer of each kind")
-    jobs = find_jobs(network, [each for each in passes if each.rows <= each.context])
+    jobs = find_jobs(network, passes_for(network.config))
     tuning = race_all(jobs, clock, SECONDS, announce)
     winners = verdicts.winners()
     for race in tuning.races:
@@ -50,6 +53,17 @@ def tune(
     verdicts.store_winners(winners)
     forget_verdicts()
     return tuning
+
+
+def passes_for(config: Config) -> list[Pass]:
+    """`PASSES`, cut down to the model's context and to this Mac's memory."""
+    scratch = MAX_LAYERS * budget.scratch_bytes(config, MAX_CHUNK)  # all the layers' calls are kept
+    chunk = MAX_CHUNK if scratch <= budget.usable_bytes() // 2 else BASE_CHUNK
+    limit = config.max_position_embeddings
+    return [
+        each._replace(rows=min(each.rows, chunk, limit), context=min(each.context, limit))
+        for each in PASSES
+    ]
 
 
 def load_lazily(folder: Path) -> Network:

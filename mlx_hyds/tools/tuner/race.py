@@ -52,7 +52,6 @@ def race_all(
     jobs: Sequence[Job], clock: Clock, seconds: float, announce: Callable[[str], object]
 ) -> Tuning:
     """Times every job on its default, then holds races, heaviest first, for so many `seconds`."""
-    deadline = clock() + seconds
     announce("timing the kernels")
     with _running({}):
         took = {job: _best_times(job, [_variant(job)], clock)[_variant(job)] for job in jobs}
@@ -70,9 +69,9 @@ def race_all(
         name, variants = job.op.race(job.key)
         if len(variants) > 1:
             races[name].append(job)
-    tuning = Tuning([], [], [])
+    tuning, deadline = Tuning([], [], []), clock() + seconds
     for name in sorted(races, key=lambda name: -sum(worth[x] * took[x] for x in races[name])):
-        if clock() > deadline:
+        if clock() >= deadline:
             tuning.skipped.append(name)
             continue
         announce(f"racing {name}")
