@@ -22,6 +22,8 @@ TINY_DSPARK = {
     "dspark_noise_token_id": 319,
 }
 
+TRELLIS_RECIPE = str(Path(__file__).with_name("trellis3.toml"))
+
 
 def _at_full_depth(name, architecture, layers, **changes):
     """The synthetic models have the real widths, and three layers."""

@@ -12,7 +12,7 @@ from devtools.graphcount.profile import count_drafter_bytes, count_profile
 from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
-from devtools.releases import sparse_release
+from devtools.releases import TRELLIS_RECIPE, sparse_release
 from mlx_hyds.draft.policy import DraftSource
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
 from mlx_hyds.speed.chip import M3_ULTRA
@@ -27,8 +27,8 @@ MAX_IN_FLIGHT = 10  # MAX_ACTIVE_TASKS in MLX's transforms.cpp
 
 
 class Counted:
-    def __init__(self, name, folder):
-        hollow_conversion(sparse_release(folder / "release", name), "lossless", folder / "mlx")
+    def __init__(self, name, folder, recipe="lossless"):
+        hollow_conversion(sparse_release(folder / "release", name), recipe, folder / "mlx")
         self.name, self.ours = name, Ours(folder / "mlx")
         self.at = self.ours.at
         self.launches = cache(lambda n, batch: self.at(n, batch).launches_per_token(batch).total)
@@ -44,6 +44,19 @@ def model(request, tmp_path_factory):
 
 def test_launches_per_token(model):
     assert model.launches(8192, 1) <= MAX_LAUNCHES[model.name]
+
+
+def test_trellis_experts_keep_flash_within_its_launches_and_its_scratch(tmp_path, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    with as_on_a_gpu():
+        flash = Counted("flash", tmp_path, TRELLIS_RECIPE)
+        session = flash.at(8192)
+        assert session.launches_per_token(1).total < MAX_LAUNCHES["flash"]
+        sizes = measure_sizes(session.tape(1))
+        assert not sizes.copies and not sizes.relaid
+        chunk = measure_sizes(session.tape(1, 2048))
+    assert chunk.peak_scratch <= scratch_bytes(flash.ours.model.config, 2048)
 
 
 @pytest.mark.parametrize(("context", "batch"), [(8192, 8), (LONGEST, 1)])

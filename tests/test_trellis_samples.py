@@ -1,0 +1,36 @@
+"""The trained samples keep their tasks with every expert at 3 trellis bits, on the kernels."""
+
+import pytest
+
+import mlx_hyds
+from devtools.metalsim import simulate
+from devtools.releases import TRELLIS_RECIPE
+from mlx_hyds.models.budget import is_routed
+from mlx_hyds.ops.runtime.dispatch import OPS
+from mlx_hyds.tools.conversation import Engine
+from mlx_hyds.tools.demo import SAMPLES, TITLES
+from tests import test_samples as tasks
+from training.dialogues import NAMES, STORY
+
+
+@pytest.mark.parametrize("model_type", TITLES)
+def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):
+    (text := tmp_path / "text").write_text(STORY.format("fox"))
+    options = {"recipe": TRELLIS_RECIPE, "calibration": text, "quiet": True}
+    plan = mlx_hyds.convert(SAMPLES / model_type, tmp_path / "model", **options)
+    formats = {str(form) for name, form in plan.formats.items() if is_routed(name)}
+    assert formats == {"3-bit trellis"}
+
+    for name in OPS.keys() - {"mix_experts", "sorted_experts"}:  # compiling all would take long
+        monkeypatch.setattr(OPS[name], "key", lambda *args, **kwargs: None)
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    with simulate(checked=False) as metal:
+        engine = Engine(tmp_path / "model")
+        tasks.test_it_thinks_answers_and_stops(engine)
+        tasks.test_it_answers_without_thinking(engine)
+        tasks.test_it_declines_what_it_does_not_know(engine)
+        tasks.test_it_calls_a_tool_and_uses_the_result(engine)
+        assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
+    halves = [metal.launches[name] for name in ("experts_up", "sorted_experts_up")]
+    assert all(halves) and metal.launches["rotate_choices"] == 2 * sum(halves)
