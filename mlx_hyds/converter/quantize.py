@@ -27,7 +27,7 @@ def quantize(values: mx.array, target: Format, moments: Moments | None = None) -
     else:
         if target.mode == "affine":
             values = values.astype(target.dtype)  # the scales take the dtype of the values
-        arrays = mx.quantize(values, **target.options)
+        arrays = list(mx.quantize(values, **target.options))
     rows = tuple(mx.contiguous(array.reshape(-1, array.shape[-1])) for array in arrays)
     mx.eval(rows)
     return Packed(target, rows)
