@@ -70,7 +70,8 @@ def check_kernels(network: Network) -> None:
             if verdict in ("", verdicts.PASSED):
                 break
     if new:
-        print(f"mlx_hyds: checking {len(new)} kernels, which this Mac does once", file=sys.stderr)
+        count = f"{len(new)} kernels" if len(new) > 1 else "a kernel"
+        print(f"mlx_hyds: checking {count}, which this Mac does once", file=sys.stderr)
         console = Console(stderr=True)
         hidden = not console.is_terminal
         for op, key in track(new.values(), "", console=console, transient=True, disable=hidden):

@@ -116,7 +116,9 @@ class Attend(Launcher):
 
     @staticmethod
     def race(layout: AttentionLayout, decoding: bool) -> Race:
-        name = f"{layout.head_count}x{layout.width} window {layout.window} {layout.stored}"
+        name = f"{layout.head_count}x{layout.width} window {layout.window}"
+        if layout.stored is not None:
+            name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
         if not decoding:
             return Race(f"prefill {name}", [*tile_variants(layout.dtype), PLAIN])
         # Either default makes 40 to 150 threadgroups of a released model's sparse layer.

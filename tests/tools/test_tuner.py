@@ -74,6 +74,17 @@ def test_a_rival_must_win_by_five_percent(toy, tune, factor, runs):
     assert toy.runs() == runs
 
 
+def test_a_rival_that_was_only_lucky_once_does_not_win(toy, tune, monkeypatch):
+    best_times = race._best_times
+
+    def disturbed(job, variants, clock):
+        times = best_times(job, variants, clock)
+        return times | {"tile=narrow": 0.5} if len(variants) > 2 else times
+
+    monkeypatch.setattr(race, "_best_times", disturbed)
+    assert all(each.winner == each.default for each in tune(faster("narrow", 1.2)).races)
+
+
 def test_decode_and_prefill_have_winners_of_their_own(toy, tune):
     tune(faster("plain", 0.5, CHUNK.rows))
     assert (toy.runs(1), toy.runs(32)) == ("units", "plain")

@@ -90,10 +90,18 @@ def _race(name: str, worth: dict[Job, float], clock: Clock) -> tuple[Outcome, di
     rivals = [each.name for each in first.op.race(first.key).variants if each.name != default]
     barred = {rival: why for rival in rivals if (why := _objection(name, rival, list(worth)))}
     runners = [default, *(rival for rival in rivals if rival not in barred)]
-    times = {job: _best_times(job, runners, clock) for job in worth}
-    costs = {each: sum(worth[job] * times[job][each] for job in worth) for each in runners}
-    ratios = {each: cost / costs[default] if costs[default] else 1 for each, cost in costs.items()}
+
+    def heat(variants: list[str]) -> tuple[dict[Job, dict[str, float]], dict[str, float]]:
+        """Each job's times, and each variant's cost over the default's."""
+        times = {job: _best_times(job, variants, clock) for job in worth}
+        costs = {each: sum(worth[job] * times[job][each] for job in worth) for each in variants}
+        return times, {each: cost / costs[default] for each, cost in costs.items()}
+
+    times, ratios = heat(runners)
     best = min(ratios, key=ratios.__getitem__)
+    if ratios[best] <= 1 - MARGIN:  # The best of several noisy times is often just the luckiest.
+        times, final = heat([default, best])
+        ratios |= final
     winner = best if ratios[best] <= 1 - MARGIN else default
     return Outcome(name, default, winner, ratios, barred), {x: times[x][winner] for x in worth}
 
