@@ -19,6 +19,7 @@ from mlx_hyds.engine import prefill
 from mlx_hyds.engine.events import Progress, PromptLogprobs, Token
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import Penalties, Sampling
+from mlx_hyds.engine.sampling import Slot, sample
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.plugin.cache import HydsCache
 
@@ -53,8 +54,22 @@ def ask(scheduler, tokens, *args, **options):
     return client
 
 
-def alone(model, tokens, *args, packing=None, **options):
-    return ask(scheduler_of(model, packing), tokens, *args, **options).reply
+def alone(model, tokens, *args, **options):
+    return ask(scheduler_of(model), tokens, *args, **options).reply
+
+
+def assert_replied_as_alone(model, client, packing=None):
+    """Each token must be the sampler's choice from one cold pass over the prompt and the reply."""
+    generation, cache = client.generation, model.make_cache()
+    request, ids = generation.request, mx.array([*generation.request.tokens, *client.reply])
+    if client.statistics.finish_reason != "interrupted":
+        assert len(client.reply) == request.max_tokens
+    if packing is not None:
+        cache[0].pack(packing)
+    if positions := range(len(request.tokens), len(ids)):
+        logits = model(ids[None, :-1], cache)[0, positions.start - 1 :]
+        slots = [Slot(generation.sampler, position, ids[:position]) for position in positions]
+        assert client.reply == sample(logits, slots).tolist()
 
 
 @both_models
@@ -84,17 +99,14 @@ def test_requests_that_come_go_and_share_prefixes_reply_as_alone(model_type, pac
                 "seed": rng.randrange(3),
                 "penalties": Penalties(repetition_penalty=rng.choice([0, 1.5])),
             }
-            asked.append((Client(scheduler, tokens, **options), tokens, options))
+            asked.append((Client(scheduler, tokens, **options), tokens))
         if asked and rng.random() < 0.1:
             scheduler.cancel(rng.choice(asked)[0].generation)
         tick(scheduler)
         widest = max([widest, *(len(batch.generations) for batch in scheduler.batches)])
     assert widest > 2 and any(client.statistics.reused_tokens for client, *_ in asked)
-    for client, tokens, options in asked:
-        expected = alone(model, tokens, packing=packing, **options)
-        if client.statistics.finish_reason == "interrupted":
-            expected = expected[: len(client.reply)]
-        assert client.reply == expected
+    for client, _ in asked:
+        assert_replied_as_alone(model, client, packing)
 
 
 @pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
@@ -145,7 +157,7 @@ def test_prompts_that_arrive_together_run_their_common_start_once(model_type, mo
     run(scheduler)
     assert [client.statistics.reused_tokens for client in clients] == [0, 60, 60]
     assert sum(lengths) < 60 + 3 * (40 + 4)
-    assert clients[2].reply == alone(scheduler.model, prompts[2], 4)
+    assert_replied_as_alone(scheduler.model, clients[2])
 
 
 @both_models
@@ -157,7 +169,7 @@ def test_a_short_request_runs_between_the_layers_of_a_long_one_s_chunk(model_typ
     tick(scheduler)
     assert len(short.reply) == 1 and long.events == [Progress(0, 49, 0)]
     run(scheduler)
-    assert long.reply == alone(scheduler.model, TEXT[:50], 3)
+    assert_replied_as_alone(scheduler.model, long)
 
 
 @both_models
@@ -171,7 +183,8 @@ def test_a_cancel_in_mid_chunk_keeps_the_chunks_before(model_type):
     scheduler.cancel(client.generation)
     assert scheduler.idle and client.statistics.finish_reason == "interrupted"
     again = ask(scheduler, TEXT[:140])
-    assert (again.statistics.reused_tokens, again.reply) == (50, alone(scheduler.model, TEXT[:140]))
+    assert again.statistics.reused_tokens == 50
+    assert_replied_as_alone(scheduler.model, again)
 
 
 @pytest.mark.parametrize("when", ["prefill", "decode"])
@@ -214,7 +227,8 @@ def test_a_failure_to_join_or_split_batches_ends_no_request(copying, monkeypatch
     monkeypatch.setattr("mlx_hyds.engine.scheduler.CHECK_INTERVAL", 1)
     run(scheduler)
     assert getattr(HydsCache, copying) == original
-    assert [each.reply for each in clients] == [alone(model, each, 6) for each in prompts]
+    for client in clients:
+        assert_replied_as_alone(model, client)
 
 
 def test_the_error_of_a_failed_request_does_not_hold_its_cache(monkeypatch):
@@ -263,11 +277,12 @@ def test_replies_that_outgrow_memory_take_turns_and_say_the_same(monkeypatch):
         assert held + scheduler.prefix_cache.nbytes <= budget
         paused |= any(each.statistics.reply_tokens for each in scheduler.waiting)
     assert paused
-    assert [each.reply for each in clients] == [alone(model, each, 24, WARM) for each in prompts]
+    for client in clients:
+        assert_replied_as_alone(model, client)
 
 
 def test_short_requests_do_not_push_out_a_long_conversation_but_time_does():
-    model = model_of("deepseek_v4")
+    model = tiny_model("deepseek_v4", num_hidden_layers=1, dspark_target_layer_ids=[0])
     memory = MemoryBudget.measure(model)
     room = memory.row_bytes(300, 2) + 2 * memory.row_bytes(20, 1)
     scheduler = scheduler_of(model, prefix_cache_budget=room)
@@ -279,7 +294,7 @@ def test_short_requests_do_not_push_out_a_long_conversation_but_time_does():
     ask(scheduler, TEXT[:300], 1)
     lasted = 0
     while kept():
-        ask(scheduler, TEXT[400 + lasted : 420 + lasted], 1)
+        ask(scheduler, TEXT[400 + lasted : 420 + lasted], 0)
         assert scheduler.prefix_cache.nbytes <= room
         lasted += 1
     assert 10 < lasted < 100

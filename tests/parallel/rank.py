@@ -21,6 +21,7 @@ from mlx_lm.utils import load, sharded_load
 
 from devtools.tiny import random_tokens, unevaluated_nodes
 from mlx_hyds.models.network import Network
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
 
 def split(mode, folder, group, scratch=None):
@@ -50,8 +51,8 @@ def logits(model):
     results = [model(tokens[:, start:stop], cache) for start, stop in ((20, 31), (31, 32))]
     mx.eval(results)
     batch = cache[0].merge([cache[0], model.make_cache()[0]])
-    batch.prepare(lengths=[3, 9])
-    padded = model(random_tokens(9, batch=2, seed=1), [batch])
+    batch.prepare(lengths=[3, MAX_ROWS + 1])
+    padded = model(random_tokens(MAX_ROWS + 1, batch=2, seed=1), [batch])
     return mx.concatenate([*results, padded[:1, :3], padded[1:]], axis=1).tolist()
 
 

@@ -18,6 +18,7 @@ from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
 from mlx_hyds.ops.hyper_connection import Streams
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.parallel.pipeline import Send, divide_layers
 from mlx_hyds.parallel.tensor import Split
 from mlx_hyds.plugin import placement
@@ -115,7 +116,7 @@ def test_a_rank_reads_only_its_own_rows(folders):
         assert size == sum(array.nbytes for array in part.values())
 
 
-@pytest.mark.parametrize(("length", "waits"), [(8, False), (9, True)])
+@pytest.mark.parametrize(("length", "waits"), [(MAX_ROWS, False), (MAX_ROWS + 1, True)])
 def test_a_stage_sends_no_chunk_before_the_last_has_gone(length, waits):
     """On a Mac, messages are on another stream than the layers, which would run on ahead."""
     group = mock.Mock(**{"rank.return_value": 1, "size.return_value": 2})
