@@ -130,13 +130,14 @@ class Conversion:
     def _write_calibrated(self, calibration: Calibration, quiet: bool) -> str:
         """Writes the weights and the statistics, and returns what calibration found, in words."""
         output, statistics = self.output, calibration.reused
-        if statistics is None and output.done:  # version 0.1 calibrated first, then wrote slices
-            statistics = CalibrationStatistics.load(output.folder / STATISTICS)[0]
+        own = output.folder / STATISTICS
+        if statistics is None and output.done and own.exists():
+            statistics = CalibrationStatistics.load(own)[0]  # version 0.1 then wrote in slices
         if statistics is None:
             with layer_bar("Converting", calibration.source, quiet) as show:
                 return convert_in_one_pass(self.plan, calibration, output, show)
         output.record(output.done)  # without a journal, the next run would refuse the statistics
-        statistics.save(output.folder / STATISTICS)
+        statistics.save(own)
         self._write_slices(statistics.importance, quiet)
         return statistics.coverage()
 

@@ -158,6 +158,9 @@ class Plan:
         return all(each.mode in ("plain", "affine", *FLOAT_MODES) for each in self.formats.values())
 
     def made_portable(self) -> "Plan":
+        """This plan with affine codes in place of any trellis ones."""
+        if self.portable:
+            return self
         return replace(self, recipe=self.recipe.without_trellis(), keeps_trellis=False)
 
     @property

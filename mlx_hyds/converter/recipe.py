@@ -115,8 +115,6 @@ class Recipe:
 
     def without_trellis(self) -> "Recipe":
         """This recipe with affine codes of the same bits in place of any trellis ones."""
-        if all(rule.mode != "trellis" for rule in self.rules):
-            return self
         rules = (replace(r, mode="affine") if r.mode == "trellis" else r for r in self.rules)
         description = f"{self.description}; affine in place of trellis codes"
         return replace(self, description=description, rules=tuple(rules), calibrate=True)

@@ -63,7 +63,7 @@ def convert_in_one_pass(
 ) -> str:
     """Writes the weights and statistics that are missing, and returns the findings in words."""
     unfinished = output.folder / UNFINISHED_STATISTICS
-    if output.lost_shards():
+    if output.lost_shards():  # also if version 0.1 began it, which calibrated before it wrote
         unfinished.unlink(missing_ok=True)
     elif isinstance(found := read_journal(output.folder).get(FOUND), str):
         unfinished.unlink(missing_ok=True)

@@ -35,17 +35,14 @@ class Progress:
     @staticmethod
     def load(path: Path, calibration: Calibration) -> "Progress":
         """What `path` holds, or a fresh start."""
-        if path.exists():
-            statistics, state = CalibrationStatistics.load(path)
-            if "stage" in state:  # version 0.1 wrote no weights until it had calibrated
-                tokens = [*calibration.passages, *[calibration.held_out] * 2]
-                *passages, source, converted = (
-                    _passage(state, *each) for each in enumerate(tokens)
-                )
-                stage, scores = int(state["stage"]), state.get("scores")
-                return Progress(statistics, stage, passages, [source], [converted], scores)
-        count = sum(map(len, calibration.passages))
-        return Progress(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
+        if not path.exists():
+            count = sum(map(len, calibration.passages))
+            return Progress(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
+        statistics, state = CalibrationStatistics.load(path)
+        tokens = [*calibration.passages, *[calibration.held_out] * 2]
+        *passages, source, converted = (_passage(state, *each) for each in enumerate(tokens))
+        stage, scores = int(state["stage"]), state.get("scores")
+        return Progress(statistics, stage, passages, [source], [converted], scores)
 
 
 def _passage(state: Arrays, number: int, tokens: list[int]) -> Passage:

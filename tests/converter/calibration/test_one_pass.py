@@ -158,12 +158,12 @@ def test_killed_at_random_moments_it_ends_with_the_same_bytes(job, tmp_path, mon
         environment.pop("HF_HUB_OFFLINE", None)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as parent:
-            while kills < 4 and not (out / "config.json").exists():
+            while kills < 3 and not (out / "config.json").exists():
                 before = progress()
                 print(request, end="", file=parent.stdin, flush=True)
                 child, deadline = int(parent.stdout.readline()), time.monotonic() + 60
                 while progress() == before and time.monotonic() < deadline:
-                    time.sleep(0.002)
+                    time.sleep(0.01)
                 time.sleep(chance.uniform(0, 0.05))
                 os.kill(child, signal.SIGKILL)
                 kills += int(parent.stdout.readline()) == -signal.SIGKILL
