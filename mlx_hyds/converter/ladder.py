@@ -1,8 +1,8 @@
 """The recipes that `--fit` climbs, in the order in which more bits buy the most.
 
-docs/quality.md has the curves. A bit more divides a projection's KL by over 3, which outweighs any
-difference between layers or projections, so no expert gets a second extra bit before all have one.
-Among equals, the published low-bit mixes of Flash decide: down projections and last layers first.
+On a small trained model, a bit more divides an expert's output error by nearly 4, and down
+projections make 1.8 times the error of the others. So no projection gets a second extra bit before
+all have one, and down goes first. The last layers go first because published mixes of Flash do so.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from mlx_hyds.converter.source import Source
 from mlx_hyds.models.budget import is_routed
 
 LADDER = ("lossless", "6bit", "5bit", "4bit", "3bit", "2.5bit", "2bit", "smallest")  # best first
-# With the bits of attention that add under a quarter to the KL of these experts.
+# With the bits of attention: two more than the experts', for about a 14th of their rounding error.
 _AFFINE_ATTENTION = {"3bit": 5, "2.5bit": 4, "2bit": 4, "smallest": 4}
 _TRELLIS_ATTENTION = {(4, 4): None, (3, 4): 5, (3, 3): 5, (2, 3): 4, (2, 2): 4}  # gate and up, down
 

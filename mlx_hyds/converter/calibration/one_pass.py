@@ -157,7 +157,8 @@ class OnePass(Runner):
         progress, prefix = self.progress, layer_prefix(index)
         moe = next(iter(defer_experts(network, prefix)), None)
         run = functools.partial(LayerRun, network.model.layers[index], moe)
-        with self._watching(network, prefix, inputs := {}) as evaluate:
+        inputs: dict[str, Inputs] = {}
+        with self._watching(network, prefix, inputs) as evaluate:
             runs = [run(progress.calibration, evaluate)]
         runs.append(run(progress.source))
         self._quantize_dense(network, prefix, inputs)
@@ -235,11 +236,9 @@ class OnePass(Runner):
                 self._note(name, seen.mean_squares)
         modules = dict(network.named_modules())
         for weight in filter(self.plan.quantizes, self.dense(prefix)):
-            module, seen = (
-                modules[weight.name.removesuffix(".weight")],
-                inputs.pop(weight.name, None),
-            )
-            moments = seen.moments() if seen and seen.rows else None
+            module = modules[weight.name.removesuffix(".weight")]
+            seen = inputs.pop(weight.name, Inputs())
+            moments = seen.moments() if seen.rows else None  # a table is only looked up
             stack = module.pop("weight").reshape(-1, *weight.shape[-2:])
             step = BATCH_WEIGHTS // weight.shape[-1] if len(stack) == 1 else weight.rows
             parts = [

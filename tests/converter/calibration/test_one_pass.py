@@ -15,7 +15,7 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint
 from devtools.tiny import random_tokens, relative_error
-from mlx_hyds.converter import conversion, divergence
+from mlx_hyds.converter import conversion, divergence, slices
 from mlx_hyds.converter.calibration import calibrate, one_pass
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
@@ -51,6 +51,20 @@ def job(tmp_path_factory):
 
 def weights_of(folder):
     return {name: data for name, data in contents(folder).items() if name != "README.md"}
+
+
+def assert_every_row_is_in_place(plan, source, folder):
+    ours, original = open_source(folder), open_source(source)
+    for name, weight in plan.weights.items():
+        new, old = (each.checkpoint.read(each.weights[name]).values() for each in (ours, original))
+        if plan.quantizes(weight):
+            errors = mx.linalg.norm(new - old, axis=-1) / mx.linalg.norm(old, axis=-1)
+            assert errors.max() < 0.9, name  # a row that is lost has 1, and a misplaced one 1.4
+        else:
+            assert mx.array_equal(new, old), name
+    written = read_checkpoint(folder)[1]
+    for name in filter(re.compile(r".*up_proj\.channel_scales").match, written):
+        assert mx.array_equal(written[name], written[name.replace("up_proj", "gate_proj")])
 
 
 def test_the_card_has_the_losses_and_kl_of_the_whole_models(job, tmp_path):
@@ -95,14 +109,7 @@ def test_the_hub_sends_the_release_once_and_batches_of_any_size_are_written_in_p
         plan = mlx_hyds.convert(REPO, tmp_path / "out", **options)
     assert hub.shard_bytes <= 1.1 * sum(f.stat().st_size for f in source.glob("*.safetensors"))
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
-    ours, original = open_source(tmp_path / "out"), open_source(source)
-    for name, weight in plan.weights.items():
-        new, old = (each.checkpoint.read(each.weights[name]).values() for each in (ours, original))
-        if plan.quantizes(weight):
-            errors = mx.linalg.norm(new - old, axis=-1) / mx.linalg.norm(old, axis=-1)
-            assert errors.max() < 0.9, name  # a row that is lost has 1, and a misplaced one 1.4
-        else:
-            assert mx.array_equal(new, old), name
+    assert_every_row_is_in_place(plan, source, tmp_path / "out")
 
 
 def test_memory_is_flat_in_experts_and_layers(tmp_path, monkeypatch):
@@ -202,13 +209,11 @@ def test_portable_makes_a_trellis_folder_affine_with_one_more_bit(job, tmp_path,
     assert not mlx_hyds.convert(out, tmp_path / "b", dry_run=True, quiet=True).portable
 
 
-def test_saved_statistics_serve_trellis_experts_too(job, tmp_path):
+def test_saved_statistics_serve_trellis_experts_in_slices(job, tmp_path, monkeypatch):
     source, options, out = job
-    mlx_hyds.convert(source, tmp_path, **options | {"calibration": out})
-    tokens = random_tokens(8)
-    expected = load(source)(tokens)
-    errors = [relative_error(load(folder)(tokens), expected) for folder in (tmp_path, out)]
-    assert errors[0] < 1.5 * errors[1]
+    monkeypatch.setattr(slices, "SLICE_WEIGHTS", 1024)  # half of an expert's matrix
+    plan = mlx_hyds.convert(source, tmp_path, **options | {"calibration": out})
+    assert_every_row_is_in_place(plan, source, tmp_path)
 
 
 def test_a_mac_that_objects_gets_affine_experts_and_a_begun_folder_stays_as_it_is(
