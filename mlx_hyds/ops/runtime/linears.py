@@ -44,7 +44,9 @@ class Layout:
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
     def __str__(self) -> str:
-        return f"{self.format.mode}{self.format.bits or ''} {self.outputs}x{self.width}"
+        mode, bits = self.format.mode, self.format.bits
+        name = mode + str(bits) if mode in ("affine", "trellis") else mode
+        return f"{name} {self.outputs}x{self.width}"
 
     def sample(self, draw: Draw, *shape: int) -> "SampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""
