@@ -57,7 +57,9 @@ class Assembly:
             if kind is None:
                 store.buffers[name] = Ring(parts)
             else:
-                store.buffers[name] = Tape([], *kind, store.packing if kind[2] else None)
+                per, rows, packable = kind
+                packing = store.packing if packable else None
+                store.buffers[name] = Tape([], per, rows, packable, packing)
                 self._tapes[name].append(parts)
 
     def finish(self, length: int, min_rewind: int | None) -> None:

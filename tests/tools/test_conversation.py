@@ -77,6 +77,13 @@ def test_a_stopped_prefill_is_kept_and_a_retry_reads_one_token(chat):
     assert statistics.prompt_tokens - statistics.reused_tokens == 1
 
 
+def test_a_stop_while_the_prompt_is_being_tokenized_is_not_lost(chat, monkeypatch):
+    check = chat.engine.check
+    monkeypatch.setattr(chat.engine, "check", lambda request: chat.stop() or check(request))
+    chat.max_tokens = 500
+    assert chat.send("Hi").statistics.finish_reason == "interrupted"
+
+
 def test_an_exception_in_the_caller_ends_only_that_reply(chat):
     def interrupt(*_):
         raise KeyboardInterrupt

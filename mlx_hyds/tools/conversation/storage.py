@@ -38,7 +38,7 @@ class Saved:
     messages: list[Message]
 
 
-_NEW_IN_VERSION_2 = {"tool_choice": "auto", "response_format": None}
+_NEW_IN_VERSION_2: dict[str, Any] = {"tool_choice": "auto", "response_format": None}
 FIELDS = [field.name for field in fields(Saved)]
 
 
