@@ -91,7 +91,8 @@ class Passes:
             costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
             if part.format.mode == "trellis" and part.kernel == "experts_down":
                 layers = part.outputs / self.workload.config.hidden_size
-                costs.add("rotate_choices", 2 * layers * self.profile.launch_seconds)
+                launches = 2 + (1 < rows <= self.profile.matvec_rows)  # a verify must sort first
+                costs.add("rotate_choices", launches * layers * self.profile.launch_seconds)
         return costs
 
     def attention(self, keys: Keys, rows: int) -> Costs:

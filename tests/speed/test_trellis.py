@@ -43,12 +43,12 @@ def test_searching_flash_hides_behind_its_download():
 
 @pytest.mark.parametrize("chip", [M3_ULTRA, M5_MAX], ids=lambda chip: chip.name)
 def test_flash_s_projected_speed_beside_mxfp4(chip):
-    """At 4 bits the fewer bytes do not quite pay for the rotations, unless rows share them."""
+    """At 4 bits the fewer bytes do not quite pay for the rotations."""
     released = Projection(workload(RELEASED), chip)
-    two, three, four = projections = [Projection(flash(bits), chip) for bits in trellis.BITS]
+    two, three, four = (Projection(flash(bits), chip) for bits in trellis.BITS)
     seconds = [each.decode().costs.total for each in (two, three, released, four)]
     assert seconds == sorted(seconds) and seconds[-1] < 1.01 * seconds[-2]
-    for ours in projections:
+    for ours in (two, three):
         assert ours.decode().costs.seconds["rotate_choices"] == pytest.approx(2 * 43 * 6e-6)
         assert ours.chat().tokens_per_second > released.chat().tokens_per_second
 
