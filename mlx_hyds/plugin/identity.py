@@ -12,11 +12,13 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_hyds.checkpoint.files import LocalFiles
-from mlx_hyds.checkpoint.header import read_header
+from mlx_hyds.checkpoint.header import Tensor, read_header
 
 SAMPLE_BYTES = 2048  # of each tensor
-# A release keeps each expert in a tensor of its own. The first stands for its layer's.
+# Each routed expert may be tuned alone, so its down projection is sampled. A release keeps each
+# in a tensor of its own, and a conversion stacks a layer's.
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+_EXPERTS_DOWN = re.compile(r"\.(experts|switch_mlp)\.(\d+\.)?(w2|down_proj)(\.weight)?$")
 
 
 class Identity:
@@ -40,10 +42,11 @@ class Identity:
         files, samples = LocalFiles(folder), {}
         for file in (name for name in files.listing() if fnmatch(name, "model*.safetensors")):
             for name, tensor in read_header(files, file).items():
-                if not _LATER_EXPERT.search(name):
-                    size = min(tensor.nbytes, SAMPLE_BYTES)
-                    middle = tensor.offset + (tensor.nbytes - size) // 2
-                    samples[name] = _digest(tensor.shape, files.read(file, middle, size))
+                if _EXPERTS_DOWN.search(name):
+                    parts = tensor.shape[0] if len(tensor.shape) == 3 else 1
+                    samples[name] = _stored_digest(files, tensor, parts)
+                elif not _LATER_EXPERT.search(name):
+                    samples[name] = _stored_digest(files, tensor, 1)
         self._checkpoint = _digest(sorted(samples.items()))
         self._known = {id(x): (weakref.ref(x), None) for x in _parameters(model).values()}
 
@@ -84,6 +87,16 @@ def file_stamps(*folders: str | Path | None) -> list[tuple[str, int, int]]:
     patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
     files = [file for each in folders if each for x in patterns for file in Path(each).glob(x)]
     return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
+def _stored_digest(files: LocalFiles, tensor: Tensor, parts: int) -> bytes:
+    """Of the bytes in the middle of each of so many equal parts of a tensor."""
+    digest, stride = hashlib.sha256(repr(tensor.shape).encode()), tensor.nbytes // parts
+    size = min(stride, SAMPLE_BYTES)
+    for part in range(parts):
+        start = tensor.offset + part * stride + (stride - size) // 2
+        digest.update(files.read(tensor.file, start, size))
+    return digest.digest()
 
 
 def _parameters(model: nn.Module) -> dict[str, mx.array]:

@@ -61,9 +61,14 @@ def test_other_weights_refuse_it(folder, change):
         resume(model, folder)
 
 
-def test_a_fused_checkpoint_refuses_it(folder, tmp_path):
+def one_expert_tuned(model):
+    model.layers[1].ffn.switch_mlp.down_proj.weight[1] *= 1.01
+
+
+@pytest.mark.parametrize("change", [fused, one_expert_tuned])
+def test_a_tuned_checkpoint_refuses_it(folder, change, tmp_path):
     model, _ = mlx_lm.load(str(folder))
-    fused(model)
+    change(model)
     other = shutil.copytree(folder, tmp_path / "fused")
     mx.save_safetensors(str(other / "model.safetensors"), dict(tree_flatten(model.parameters())))
     with pytest.raises(InputError, match="another model"):
