@@ -19,7 +19,7 @@ from mlx_hyds.ops.swiglu import feed_forward
 
 # MLX shares an expert's weights between rows only if the rows are sorted, which pays from here.
 MIN_SORTED_CHOICES = 64
-LONG_ROWS_PER_EXPERT = 80  # from here, on tensor units, ours are projected under 5% ahead of MLX
+LONG_ROWS_PER_EXPERT = 32  # from here a step is a chunk of a long prompt, and not a turn
 MAX_MULTIPLY_ADDS = 2**39  # of one launch, since macOS pre-empts long ones
 SIMDGROUPS = 4
 UP_COLUMNS, DOWN_COLUMNS = 16 * SIMDGROUPS, 32 * SIMDGROUPS  # of a threadgroup
@@ -70,8 +70,7 @@ class SortedExperts(Launcher):
     def race(dtype: mx.Dtype, top_k: int, layout: MlpLayout, long: bool) -> Race:
         """On simdgroup matrices MLX decodes a weight for every 16 rows, so ours come first.
 
-        On tensor units it pads an expert's rows to 32 or 64, and ours to 16. That counts for less
-        in a long chunk, so there it comes first.
+        On tensor units its tiles are as tall as ours, so it comes first for long chunks.
         """
         ours = [*tile_variants(dtype, rows=32), tile_variants(dtype, rows=64)[0]]
         variants = [PLAIN, *ours] if long and ours[0].options["tensor_units"] else [*ours, PLAIN]

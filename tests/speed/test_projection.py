@@ -9,7 +9,6 @@ from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.graphcount.profile import count_operations
 from devtools.tiny import tiny_model
 from mlx_hyds.engine.chunks import MAX_CHUNK
-from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
@@ -56,12 +55,6 @@ def test_a_turn_is_priced_on_our_expert_kernels_and_not_on_mlxs_padding(chip):
     mlx = Projection(ours.workload, chip, replace(ours.profile, tiles_experts=False))
     assert ours.prefill(128).costs.total < 0.8 * mlx.prefill(128).costs.total
     assert (ours.prefill(8192) == mlx.prefill(8192)) == chip.tensor_units
-
-
-def test_mlx_takes_over_the_experts_where_ours_are_no_longer_clearly_ahead():
-    first = -(-LONG_ROWS_PER_EXPERT * 256 // 6)
-    ours, mlx = (speed(RELEASED, M5_MAX).prefill(n).tokens_per_second for n in (first - 1, first))
-    assert 1 < ours / mlx < 1.05
 
 
 def test_tensor_units_speed_up_prefill_and_not_decoding():
