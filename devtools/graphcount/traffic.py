@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from devtools.metalsim.intercept import Call, Kernel
 from devtools.metalsim.launch import Launch, execute
@@ -93,8 +94,8 @@ def simulated(node: Node, run: Callable[[Kernel, Call], Any]) -> Any:
 def _sample(node: Node, array: Array, given: mx.array) -> mx.array:
     """An input of `node`. Lengths and positions come from the host and are real.
 
-    What a router passes on is its own kernel's choice among random scores. Other indices are made
-    up: they all differ, unless the queries choose more keys than the cache has rows.
+    What a router passes on is its own kernel's choice among random scores, or from a random table.
+    Other indices all differ, unless the queries choose more keys than the cache has rows.
     """
     if array.owner.kind == "constant":
         return given
@@ -107,10 +108,10 @@ def _sample(node: Node, array: Array, given: mx.array) -> mx.array:
     maker = array.owner.maker
     if maker.custom and maker.name != "top_k" and array.size == array.owner.size:
         return simulated(maker, _outputs)[maker.outputs.index(array.owner)].reshape(array.shape)
+    if node.name.startswith("route"):
+        shape = *array.shape[:-1], node.inputs[0].shape[-1]
+        order = np.random.default_rng(0).random(shape).argsort()
+        return mx.array(order[..., : array.shape[-1]], array.dtype)
     cached = [x.shape[1] for x in node.inputs if x.owner.kind == "cache" and len(x.shape) == 3]
-    limit = (
-        node.inputs[0].shape[-1]
-        if node.name.startswith("route")
-        else max(cached, default=2**31 - 1)
-    )
+    limit = max(cached, default=2**31 - 1)
     return mx.arange(array.size, dtype=array.dtype).reshape(array.shape) % limit

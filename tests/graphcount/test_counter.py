@@ -7,7 +7,8 @@ import pytest
 from devtools.graphcount import Session, as_on_a_gpu
 from devtools.graphcount.buffers import count_command_buffers
 from devtools.graphcount.sizes import measure_sizes
-from devtools.graphcount.traffic import measure_traffic
+from devtools.graphcount.tape import Array, Node
+from devtools.graphcount.traffic import _sample, measure_traffic
 from devtools.graphcount.waits import counting_waits
 from devtools.graphcount.work import weight_flops
 from devtools.metalsim.intercept import HAS_GPU
@@ -144,3 +145,12 @@ def test_only_reads_that_follow_new_work_are_waits():
         assert waits.count == 1
         x.sum().item(), bool(y.any()), np.array([1])
         assert waits.count == 3
+
+
+def test_a_hash_layers_tokens_choose_their_experts_at_random():
+    """Dealt out evenly, they would leave no tile part full, and choose too many experts."""
+    table = Array((1, 32, 6), mx.int32, Node("Gather", []))
+    router = Node("route", [Array((1, 32, 256), mx.float32), table])
+    chosen = np.array(_sample(router, table, None))[0]
+    assert all(len(set(row)) == 6 for row in chosen)
+    assert len(np.unique(chosen)) == pytest.approx(256 * (1 - (1 - 6 / 256) ** 32), rel=0.05)
