@@ -116,7 +116,7 @@ def test_the_projection_reads_the_bytes_that_the_model_does(model):
     network = model.ours.model
     projection = Projection(Workload.of_model(network), M3_ULTRA)
     read, config = projection.decode(8192).costs.nbytes, network.config
-    assert read.pop("attend") + read.pop("index_scores") == 2 * config.cached_values_read(8192)
+    assert read.pop("attend") + read.pop("index_scores") == 2 * config.keys_seen(8192).total
     sizes = {name: array.nbytes for name, array in tree_flatten(network.parameters())}
     assert read.total() == pytest.approx(bytes_per_token(config, sizes), rel=1e-3)
     drafter = count_drafter_bytes(model.ours, 3)

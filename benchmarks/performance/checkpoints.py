@@ -73,7 +73,7 @@ class Least:
         self.config = source.config
 
     def bytes(self, context: int) -> int:
-        return self.weights + 2 * self.config.cached_values_read(context)
+        return self.weights + 2 * self.config.keys_seen(context).total
 
 
 least = cache(Least)

@@ -13,7 +13,7 @@ from mlx_hyds.models.budget import scratch_bytes
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import our_profile
 from mlx_hyds.speed.projection import Projection
-from mlx_hyds.speed.workload import Workload, keys_seen
+from mlx_hyds.speed.workload import Workload
 
 from .checkpoints import RealSize
 from .published import HELD_OUT, SEEN, K
@@ -80,7 +80,7 @@ def _flops_needed(ours: Ours, prompt: int, tokens: int) -> tuple[float, float]:
     keys = sum(
         config.num_attention_heads * (seen.attended + seen.values)
         + config.index_n_heads * seen.scored
-        for seen in (keys_seen(config, prompt - row) for row in range(tokens))
+        for seen in (config.keys_seen(prompt - row) for row in range(tokens))
     )
     return 2 * tokens * weights, 2 * keys
 

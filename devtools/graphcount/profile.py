@@ -2,7 +2,7 @@
 
 from devtools.arithmetic import matvecs
 from mlx_hyds.speed.command_buffers import LIMITS
-from mlx_hyds.speed.workload import Workload, keys_seen
+from mlx_hyds.speed.workload import Workload
 
 from .buffers import count_command_buffers
 from .ours import Ours
@@ -26,7 +26,7 @@ def count_profile(ours: Ours) -> dict[str, float]:
         "dependent_launches": chain / layers,
         "prefill_launches": session.launches(1, CHUNK).chain / layers,
         "command_buffers": count_command_buffers(tape, *LIMITS.values()) / layers,
-        "key_loads": key_bytes_loaded(tape) / (2 * keys_seen(config, CONTEXT).attended),
+        "key_loads": key_bytes_loaded(tape) / (2 * config.keys_seen(CONTEXT).attended),
     }
     return {name: round(count, 2) for name, count in counts.items()}
 
@@ -34,7 +34,7 @@ def count_profile(ours: Ours) -> dict[str, float]:
 def count_drafter_bytes(ours: Ours, drafts: int) -> float:
     """The weights that a round reads beyond the trunk's, with the published overlap."""
     config, work = ours.model.config, Workload.of_model(ours.model)
-    rows = config.dspark_block_size if work.markov_head else 1
+    rows = config.draft_block if work.markov_head else 1
 
     def share(weight: Array) -> float:
         stacked = len(weight.shape) == 3 and weight.shape[0] == config.n_routed_experts

@@ -5,7 +5,7 @@ from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.speed.chip import M3_ULTRA, this_chip
 from mlx_hyds.speed.projection import Projection
-from mlx_hyds.speed.workload import Workload, keys_seen
+from mlx_hyds.speed.workload import Workload
 
 MIN_CHUNK, MAX_CHUNK = 256, 8192
 BASE_CHUNK = 2048  # what the memory budget always leaves scratch for
@@ -43,7 +43,7 @@ class ChunkSizes:
         """The projected time of a chunk's slowest layer: in a long context, one with an indexer."""
         first, later = (self._projection.prefill(size, at, size).costs.total for at in (0, context))
         layers = self._config.num_hidden_layers
-        indexers = keys_seen(self._config, context + size).selections or layers
+        indexers = self._config.keys_seen(context + size).selections or layers
         return first / layers + (later - first) / indexers
 
     def extra_bytes(self, size: int) -> int:

@@ -1,6 +1,7 @@
-"""The shapes of the buffers that a model keeps in its cache, for sizing one before it exists."""
+"""The shapes of the buffers in a model's cache, and how much a query reads of them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -47,3 +48,16 @@ class RingShape:
 
 BufferShape = TapeShape | RingShape
 TOKEN_IDS = TapeShape(1, dtype=mx.uint32)
+
+
+class KeysSeen(NamedTuple):
+    """What one query reads of the cache in all layers, in channels."""
+
+    attended: int
+    values: int  # those of `attended` that are also values
+    scored: int  # by the indexers
+    selections: int  # the number of layers that choose among keys
+
+    @property
+    def total(self) -> int:
+        return self.attended + self.scored

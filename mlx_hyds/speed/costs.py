@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
+from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.profile import Profile
-from mlx_hyds.speed.workload import Keys, Matrices, Workload, keys_seen
+from mlx_hyds.speed.workload import Matrices, Workload
 
 MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
 ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate
@@ -64,14 +64,14 @@ class Passes:
         """Decoding a token, or with more rows verifying drafts."""
         work, layers = self.workload, self.workload.config.num_hidden_layers
         costs = self.products([*work.trunk, *work.head], rows) + self.fixed(layers)
-        return costs + self.attention(keys_seen(work.config, context), rows)
+        return costs + self.attention(work.config.keys_seen(context), rows)
 
     def chunk(self, start: int, tokens: int) -> Costs:
         """Prefilling `tokens` after `start` cached ones."""
         work, config = self.workload, self.workload.config
         layers = config.num_hidden_layers
-        samples = [keys_seen(work.config, start + 1 + tokens * (2 * n + 1) // 16) for n in range(8)]
-        keys = Keys(*(round(fmean(counts)) for counts in zip(*samples, strict=True)))
+        samples = [config.keys_seen(start + 1 + tokens * (2 * n + 1) // 16) for n in range(8)]
+        keys = KeysSeen(*(round(fmean(counts)) for counts in zip(*samples, strict=True)))
         costs = self.products(work.trunk, tokens) + self.attention(keys, tokens)
         moved = tokens * layers * config.hidden_size * ELEMENTWISE_BYTES
         costs.add("elementwise", moved / (MATVEC_SHARE * self.chip.bandwidth))
@@ -95,7 +95,7 @@ class Passes:
                 costs.add("rotate_choices", launches * layers * self.profile.launch_seconds)
         return costs
 
-    def attention(self, keys: Keys, rows: int) -> Costs:
+    def attention(self, keys: KeysSeen, rows: int) -> Costs:
         """Scoring, choosing and attending, for `rows` queries that each see `keys`."""
         config, chip, profile, costs = self.workload.config, self.chip, self.profile, Costs()
         decoding = rows <= MAX_DECODE_QUERIES
@@ -120,7 +120,7 @@ class Passes:
         profile, costs = self.profile, Costs()
         costs.add("launches", layers * profile.dependent_launches * profile.launch_seconds)
         costs.add("command buffers", layers * profile.command_buffers * COMMAND_BUFFER_SECONDS)
-        if isinstance(self.workload.config, DeepseekV4Config):
+        if self.workload.config.mixing.sinkhorn_rounds:
             costs.add("hyper_collapse", 2 * layers * SINKHORN_SECONDS)
         return costs
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.models.deepseek_v4.drafter import DSPARK_STAGES
 from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.costs import Costs, Passes
 from mlx_hyds.speed.profile import Profile, our_profile
@@ -88,17 +86,14 @@ class Projection:
             return sum(
                 [passes.products([*work.drafter, *head], 1), passes.fixed(1)] * drafts, Costs()
             )
-        assert isinstance(config, DeepseekV4Config)
         words = min(self.profile.markov_candidates or config.vocab_size, config.vocab_size)
         markov = [
-            part._replace(weights=words * config.dspark_markov_rank, outputs=words)
+            part._replace(weights=words * part.weights // part.outputs, outputs=words)
             for part in work.markov_head
         ]
-        block = passes.products(work.drafter, config.dspark_block_size) + passes.products(
-            head, drafts
-        )
+        block = passes.products(work.drafter, config.draft_block) + passes.products(head, drafts)
         each = passes.products(markov, 1) + passes.fixed(1 / 2)  # it launches half as much
-        return sum([each] * drafts, block + passes.fixed(DSPARK_STAGES))
+        return sum([each] * drafts, block + passes.fixed(work.drafter_layers))
 
     def prefill(self, tokens: int, start: int = 0, chunk: int | None = None) -> Speed:
         """`tokens` of a prompt after `start` cached ones."""

@@ -1,4 +1,4 @@
-"""What a pass over a model has to do, whatever the kernels: matrices to multiply, keys to read."""
+"""The matrices that a pass over a model has to multiply by, whatever the kernels."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,6 @@ import mlx.nn as nn
 from mlx_hyds.checkpoint.formats import Format, Shape
 from mlx_hyds.models import Config
 from mlx_hyds.models.budget import in_drafter, is_routed
-from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
 
 # Of the experts that a row of a verify chooses, the share that no earlier row chose. Flash-0731's
 # first five rows choose 6, 9.67, 12.58, 15.16 and 17.53 (LOOP_LOG.md of
@@ -35,15 +34,6 @@ class Matrices(NamedTuple):
     def nbytes(self) -> int:
         group = self.format.group_size or 1
         return self.format.nbytes((self.weights // group, group))
-
-
-class Keys(NamedTuple):
-    """What one query reads in all layers, in channels."""
-
-    attended: int
-    values: int  # those of `attended` that are also values
-    scored: int  # by the indexers
-    selections: int  # the number of layers that choose among keys
 
 
 @dataclass(frozen=True)
@@ -76,36 +66,17 @@ class Workload:
         """From a loaded model that holds all its weights."""
         return cls.of(model.config, dict(_parameters(model)))
 
+    @property
+    def drafter_layers(self) -> int:
+        downs = (part for part in self.drafter if part.routed and part.kernel == "experts_down")
+        return sum(part.outputs for part in downs) // self.config.hidden_size
+
     def distinct_experts(self, rows: int) -> float:
         """How many of a layer's routed experts `rows` consecutive tokens choose between them."""
         chosen, experts = self.config.num_experts_per_tok, self.config.n_routed_experts
         new = sum(NEW_EXPERTS[:rows]) + NEW_EXPERTS[-1] * max(rows - len(NEW_EXPERTS), 0)
         at_random = experts * (1 - (1 - chosen / experts) ** rows)
         return min(chosen * new, at_random)
-
-
-def keys_seen(config: Config, context: int) -> Keys:
-    """For a query that has `context` tokens to look back on."""
-    if isinstance(config, DeepseekV4Config):
-        window, candidates = (
-            min(context, config.sliding_window),
-            context // config.compress_rate_csa,
-        )
-        entries = {
-            SLIDING: 0,
-            SPARSE: min(candidates, config.index_topk),
-            HEAVY: context // config.compress_rate_hca,
-        }
-        rows = sum(window + entries[kind] for kind in config.layer_types)
-        indexers = config.layer_types.count(SPARSE)
-        width = value_width = config.head_dim
-    else:
-        rows = config.num_hidden_layers * min(context, config.index_topk)
-        indexers, candidates = config.indexer_types.count("full"), context
-        width, value_width = config.kv_lora_rank + config.qk_rope_head_dim, config.kv_lora_rank
-    selections = indexers if candidates > config.index_topk else 0
-    scored = selections * candidates * config.index_head_dim
-    return Keys(rows * width, rows * value_width, scored, selections)
 
 
 def _part(name: str) -> str:

@@ -37,6 +37,10 @@ def test_rows_share_experts_as_published_and_never_choose_more_than_there_are():
     assert all(fewer <= more <= 256 for fewer, more in pairwise(distinct))
 
 
+def test_dspark_has_three_layers():
+    assert workload(RELEASED).drafter_layers == 3
+
+
 def test_drafts_are_used_only_where_they_pay():
     flash = speed(MXFP4_Q4)
     assert flash.drafted([0.0] * 5).drafts == 0

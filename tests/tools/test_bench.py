@@ -63,7 +63,7 @@ def test_cached_values_are_those_that_a_step_sees(model_type, context):
             seen += sum((part.index >= 0).sum().item() for part in keys) * args[0].shape[-1]
         elif op is index_scores:
             seen += mx.isfinite(result).sum().item() * args[0].shape[-1]
-    assert model.config.cached_values_read(context) == seen
+    assert model.config.keys_seen(context).total == seen
 
 
 def test_the_prediction_for_sorted_experts_leaves_out_the_shared_one():

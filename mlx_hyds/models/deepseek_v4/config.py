@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
 from mlx_hyds.models import config_fields
-from mlx_hyds.models.cache_layout import BufferShape, RingShape, TapeShape
+from mlx_hyds.models.cache_layout import BufferShape, KeysSeen, RingShape, TapeShape
 from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import SCORES, Routing
@@ -142,14 +142,20 @@ class DeepseekV4Config:
         }
         return [shape for kind in (*self.layer_types, drafter) for shape in kept[kind]]
 
-    def cached_values_read(self, context: int) -> int:
-        """How many cached values a decode step reads: keys attended to, and keys scored."""
+    def keys_seen(self, context: int) -> KeysSeen:
+        """For a query that has `context` tokens to look back on."""
         indexers, candidates = self.layer_types.count(SPARSE), context // self.compress_rate_csa
         rows = self.num_hidden_layers * min(context, self.sliding_window)
         rows += indexers * min(candidates, self.index_topk)
         rows += self.layer_types.count(HEAVY) * (context // self.compress_rate_hca)
-        scored = indexers * candidates if candidates > self.index_topk else 0
-        return rows * self.head_dim + scored * self.index_head_dim
+        selections = indexers if candidates > self.index_topk else 0
+        scored = selections * candidates * self.index_head_dim
+        return KeysSeen(rows * self.head_dim, rows * self.head_dim, scored, selections)
+
+    @property
+    def draft_block(self) -> int:
+        """The positions that a drafter with a Markov head runs in one pass."""
+        return self.dspark_block_size
 
     @property
     def indexer_reach(self) -> int:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
 from mlx_hyds.models import config_fields
-from mlx_hyds.models.cache_layout import BufferShape, RingShape, TapeShape
+from mlx_hyds.models.cache_layout import BufferShape, KeysSeen, RingShape, TapeShape
 from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.ops.hyper_connection import Mixing
 from mlx_hyds.ops.route import Routing
@@ -18,6 +18,7 @@ class HyV4Config:
 
     model_type: ClassVar[str] = "hy_v4"
     snapshot_interval: ClassVar[int] = SNAPSHOT_INTERVAL
+    draft_block: ClassVar[int] = 1  # its drafter runs a position at a time
 
     vocab_size: int = 120832
     hidden_size: int = 2816
@@ -123,11 +124,13 @@ class HyV4Config:
         }
         return [shape for kind in (*self.indexer_types, drafter) for shape in kept[kind]]
 
-    def cached_values_read(self, context: int) -> int:
-        """How many cached values a decode step reads: latents attended to, and keys scored."""
+    def keys_seen(self, context: int) -> KeysSeen:
+        """For a query that has `context` tokens to look back on."""
         rows = self.num_hidden_layers * min(context, self.index_topk)
-        scored = self.indexer_types.count("full") * context if context > self.index_topk else 0
-        return rows * (self.kv_lora_rank + self.qk_rope_head_dim) + scored * self.index_head_dim
+        width = self.kv_lora_rank + self.qk_rope_head_dim
+        selections = self.indexer_types.count("full") if context > self.index_topk else 0
+        scored = selections * context * self.index_head_dim
+        return KeysSeen(rows * width, rows * self.kv_lora_rank, scored, selections)
 
     @property
     def indexer_reach(self) -> int:

@@ -115,7 +115,7 @@ def bench(
         mx.reset_peak_memory()
         first = watch.turn(prompt := text(context), tokens + 1)
         second = watch.turn(prompt + first.reply + text(min(FOLLOW_UP, context)), 1)
-        cached = model.config.cached_values_read(context) * model.model.norm.weight.itemsize
+        cached = model.config.keys_seen(context).total * model.model.norm.weight.itemsize
         return Speed(
             context,
             first.first_token,
