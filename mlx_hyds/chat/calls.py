@@ -104,7 +104,10 @@ class CallReader:
         if body := spelled(rest[:end]).strip():
             if self._parameter is not None:
                 raise Unreadable
-            self._add(_json_object(body))
+            arguments = _json_object(body)
+            if arguments.keys() == {"name", "arguments"} and arguments["name"] == self._name:
+                del arguments["name"]  # the whole call again, in OpenAI's form
+            self._add(arguments)
         self._emit(CallArguments("}"))
         self._emit(CallEnd({"id": self._id, "name": self._name, "arguments": self._arguments}))
         return rest[end:]

@@ -40,6 +40,9 @@ def _attribute(name: str) -> str:
 _GAP, _REST = r"\s{0,16}+", r"[\w-]{0,32}+"
 _OPEN, _CLOSE = f"<{TOKEN}{_GAP}", f"</{TOKEN}{_GAP}"
 _END = f"{_GAP}(?P<empty>/)?>"
+# A closer that lacks the token may be a value's own text. It counts only before a real tag.
+_BARE_CALL_END = f"</invoke>(?={_GAP}(?:{_OPEN}i|{_CLOSE}[tfc_]))"
+_BARE_PARAMETER_END = f"</parameter>(?={_GAP}(?:{_OPEN}p|{_CLOSE}i|{_BARE_CALL_END}))"
 _NAME, _STRING = _attribute("name"), _attribute("string")
 
 MARKUP = Markup(
@@ -51,9 +54,9 @@ MARKUP = Markup(
         (Kind.CALL, f"{_OPEN}i{_REST}{_NAME}{_END}"),
         (Kind.PARAMETER, f"{_OPEN}p{_REST}(?:{_NAME}(?:{_STRING})?|{_STRING}{_NAME}){_END}"),
         (Kind.BLOCK, f"{_OPEN}[tfc_]{_REST}{_GAP}>"),
-        (Kind.CALL_END, f"{_CLOSE}i{_REST}{_GAP}>"),
+        (Kind.CALL_END, f"{_CLOSE}i{_REST}{_GAP}>|{_BARE_CALL_END}"),
         (Kind.BLOCK_END, f"{_CLOSE}[tfc_]{_REST}{_GAP}>"),
-        (Kind.PARAMETER_END, f"{_CLOSE}{_REST}{_GAP}>"),
+        (Kind.PARAMETER_END, f"{_CLOSE}{_REST}{_GAP}>|{_BARE_PARAMETER_END}"),
         (Kind.MALFORMED, f"</?{TOKEN}"),
     ),
     call_tags=(INVOKE, INVOKE_END),

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Any
 
 from mlx_hyds.chat.encoding import valid
@@ -129,11 +129,15 @@ def _message(message: Any) -> Message:
         raise InputError(f"there is no role called {copy['role']!r:.80}")
     if not isinstance(copy.get("tools", []), list | tuple):
         raise InputError(f"a message's tools must be a list, not {copy['tools']!r:.80}")
-    copy["content"] = _text(copy.get("content") or copy.get("refusal", ""))
+    content, thoughts = copy.get("content") or copy.get("refusal", ""), []
+    if copy["role"] == "assistant" and isinstance(content, list):
+        thoughts = list(filter(_is_thought, content))
+        content = list(filterfalse(_is_thought, content))
+    copy["content"] = _result(copy.get("content", "")) if copy["role"] == "tool" else _text(content)
     calls = copy.pop("tool_calls", None) or copy.pop("function_call", None) or []
     if copy["role"] == "assistant":
         reasoning = copy.pop("reasoning", "")
-        copy["reasoning_content"] = _text(copy.get("reasoning_content") or reasoning)
+        copy["reasoning_content"] = _text(copy.get("reasoning_content") or reasoning or thoughts)
         if calls:
             copy["tool_calls"] = list(
                 map(_call, calls if isinstance(calls, list | tuple) else [calls])
@@ -149,6 +153,8 @@ def _text(content: Any) -> str:
             return content
         case {"text": str(text)} | {"refusal": str(text)} | {"thinking": str(text)}:
             return text
+        case {"type": "text"} if content.get("text") is None:
+            return ""
         case {"type": str(kind)} if kind != "text":
             what = kind.removeprefix("input_").removesuffix("_url")
             return f"[{what:.40} left out: this model reads only text]"
@@ -157,8 +163,27 @@ def _text(content: Any) -> str:
     raise InputError(f"a message's content must be text or a list of parts, not {content!r:.80}")
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+
+
+def _result(content: Any) -> str:
+    """A tool's result. Programs often pass on what their function returned, which becomes JSON."""
+    try:
+        return _text(content)
+    except InputError:
+        return json.dumps(content, ensure_ascii=False, default=str)
+
+
 def _call(call: Any) -> dict[str, Any]:
-    function = function_of(call)
+    """A past call, even one that was cut off: refusing it would end its conversation for good."""
+    match call:
+        case {"custom": {"name": str(name), "input": text}}:
+            function = {"name": name, "arguments": {"input": text}}
+        case {"function": dict(function)} if function.get("name") is None:
+            function = function | {"name": ""}
+        case _:
+            function = function_of(call)
     arguments = written = function.get("arguments") or {}
     if isinstance(written, str):
         with contextlib.suppress(ValueError):

@@ -146,6 +146,36 @@ def test_an_odd_field_is_an_input_error_at_worst(tokenizer):
     assert rendered > 100
 
 
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        ({"function": {"arguments": '{"cmd": "ls"}'}}, "ls"),
+        ({"function": {"name": None, "arguments": None}}, ""),
+        ({"type": "custom", "custom": {"name": "patch", "input": "+hello"}}, "+hello"),
+    ],
+)
+def test_no_past_call_blocks_a_conversation(tokenizer, call, text):
+    past = said("assistant", [{"type": "text", "text": None}], tool_calls=[call])
+    rendered = shown(tokenizer, HI, past, said("tool", "noon"))
+    assert text in rendered and "noon" in rendered
+
+
+@pytest.mark.parametrize("value", [0, False, 4.5, {}, {"temp": 3}, [{"a": 1}], [1, 2]])
+def test_a_tools_result_may_be_any_json(tokenizer, value):
+    as_text = prompt(tokenizer, HI, calling({}), said("tool", json.dumps(value)))
+    assert prompt(tokenizer, HI, calling({}), said("tool", value)) == as_text
+
+
+@pytest.mark.parametrize(
+    "thought", [{"type": "thinking", "thinking": "Hm"}, {"type": "reasoning", "text": "Hm"}]
+)
+def test_a_part_with_reasoning_is_not_taken_for_the_answer(tokenizer, thought):
+    in_parts = said("assistant", [thought, {"type": "text", "text": "Yes"}])
+    apart = said("assistant", "Yes", reasoning="Hm")
+    first, second = (prompt(tokenizer, HI, past, HI, tools=TOOLS) for past in (in_parts, apart))
+    assert first == second
+
+
 def test_an_unknown_role_is_named(tokenizer):
     with pytest.raises(InputError, match="no role called 'robot'"):
         prompt(tokenizer, said("robot", "Beep"), HI)
