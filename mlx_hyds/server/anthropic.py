@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, JsonValue
 
 from mlx_hyds.chat.messages import Message
 from mlx_hyds.errors import InputError
@@ -28,6 +28,7 @@ from mlx_hyds.server.wire import (
 # Claude Code begins its system text with this line, and changes it in every request. Left in, it
 # would leave the prefix cache nothing to reuse.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_FAILED = {"type": "text", "text": "[the tool failed]"}  # neither model has markup for that
 
 
 class ContentBlock(Fields):
@@ -38,8 +39,10 @@ class ContentBlock(Fields):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: JsonObject = Field(default_factory=dict)
+    input: JsonValue = None
     tool_use_id: str = ""
+    is_error: bool = False
+    tool_name: str = ""
     content: Annotated[List["ContentBlock"], BeforeValidator(as_parts)] = Field(
         default_factory=list
     )
@@ -52,8 +55,12 @@ class ContentBlock(Fields):
                 yield {"type": "text", "text": self.text}
             case "document", {"type": "text", "data": str(text)}:
                 yield {"type": "text", "text": text}
-            case "search_result", _:
+            case "document", {"type": "content", "content": content}:
+                yield from as_parts(content if isinstance(content, str | list) else [])
+            case "search_result" | "compaction", _:
                 yield from _parts(self.content)
+            case "tool_reference", _:
+                yield {"type": "text", "text": self.tool_name}
             case _:
                 yield {"type": self.type}
 
@@ -75,7 +82,7 @@ class Turn(Fields):
         for block in self.content:
             match self.role, block.type:
                 case "user", "tool_result":
-                    content = _parts(block.content)
+                    content = [*([_FAILED] if block.is_error else []), *_parts(block.content)]
                     yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
                 case "assistant", "tool_use":
                     function = {"name": block.name, "arguments": block.input}
@@ -141,6 +148,7 @@ class MessagesBody(Body):
     tool_choice: Choice = Field(default_factory=Choice)
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: ResponseFormat | None = None  # where the beta of the API had the format
 
     def jobs(self) -> list[Job]:
         limits: Json = {"max_tokens": self.max_tokens, "stops": self.stop_sequences}
@@ -154,13 +162,14 @@ class MessagesBody(Body):
         if system := [{"type": "text", "text": text} for text in texts if text]:
             messages.insert(0, {"role": "system", "content": system})
         config, last = self.output_config, messages[-1]
+        wanted = config.format or self.output_format
         enabled = self.thinking.type != "disabled" if self.thinking else None
         return Chat(
             messages,
             [definition.tool() for definition in self.tools],
             self.tool_choice.tool_choice(),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
-            response_format=(config.format.schema_ or ANY_OBJECT) if config.format else None,
+            response_format=(wanted.schema_ or ANY_OBJECT) if wanted else None,
             thinking=Thinking(enabled, config.effort, otherwise="none"),
             continue_final=last["role"] == "assistant" and "tool_calls" not in last,
         )

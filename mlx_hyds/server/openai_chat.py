@@ -37,7 +37,9 @@ class Schema(Fields):
     schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(Schema):
+    """OpenAI's has the schema inside `json_schema`, and llama.cpp's has it beside `type`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema = Field(default_factory=Schema)
 
@@ -66,7 +68,7 @@ class ChatBody(CompletionBody):
     logprobs: bool = False
     reasoning_effort: str | None = None
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    thinking: ThinkingSwitch | None = None
+    thinking: ThinkingSwitch | bool | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
@@ -85,7 +87,8 @@ class ChatBody(CompletionBody):
         return [self.job(chat, top_logprobs=self.alternatives(self.logprobs))]
 
     def _thinking(self) -> Thinking:
-        switch = self.thinking.type != "disabled" if self.thinking else None
+        given = self.thinking
+        switch = given.type != "disabled" if isinstance(given, ThinkingSwitch) else given
         said = (switch, self.enable_thinking, self.reasoning.enabled)
         enabled = next((one for one in said if one is not None), None)
         return Thinking(enabled, self.reasoning_effort or self.reasoning.effort)
@@ -103,7 +106,9 @@ class ChatBody(CompletionBody):
     def _response_format(self) -> Json | None:
         if self.response_format is None or self.response_format.type == "text":
             return None
-        return self.response_format.json_schema.schema_ or ANY_OBJECT
+        return (
+            self.response_format.json_schema.schema_ or self.response_format.schema_ or ANY_OBJECT
+        )
 
 
 class ChatWriter(CompletionWriter[ChatBody]):

@@ -40,7 +40,7 @@ def _shown_name(name: str, namespace: str) -> str:
 class ToolDefinition(Fields):
     """The fields that we read, of every type of tool."""
 
-    type: str
+    type: str = "function"
     name: str = ""
     description: str = ""
     parameters: JsonObject = Field(default_factory=dict)
@@ -110,7 +110,7 @@ class Item(Fields):
     role: str = ""
     content: Parts
     summary: Parts
-    output: Parts
+    output: JsonValue = ""
     call_id: str = ""
     name: str = ""
     namespace: str = ""
@@ -133,7 +133,7 @@ class Item(Fields):
             case "tool_search_call":
                 yield self._call(TOOL_SEARCH, self.arguments)
             case "function_call_output" | "custom_tool_call_output":
-                yield self._result([part.part() for part in self.output])
+                yield self._result(self.output)
             case "tool_search_output":
                 found = _declared(self.tools).values()
                 yield self._result("\n".join(to_json(one.tool()) for one in found))

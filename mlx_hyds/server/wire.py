@@ -79,7 +79,8 @@ class Body(Fields, ABC):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"])) or "the body"
-            raise InputError(f"{place:.200}: {first['msg']:.400}") from None
+            why = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise InputError(f"{place:.200}: {why:.400}") from None
 
     def sampling(self) -> Json:
         """The changes to the server's `Sampling`."""
