@@ -123,6 +123,8 @@ def test_one_prompt_takes_standard_input_and_can_be_continued(piped, tmp_path):
     piped("secret\n", "--continue", "--no-history")
     piped("more\n", "--continue")
     assert asked(last) == ["/sum up\n\na\nb", "more"] and last.stat().st_mode & 0o077 == 0
+    piped("/clear\n", "--continue")
+    assert asked(last) == []
 
 
 def test_one_prompt_needs_no_standard_input_and_fails_without_an_answer(piped, monkeypatch):
@@ -143,6 +145,12 @@ def test_a_glob_sends_all_its_files_or_none(piped, tmp_path):
     assert names == ["src/b.py", "src/deep/a.py", "[x].txt"]
 
 
+def test_a_glob_may_start_in_a_folder_with_brackets(piped, tmp_path):
+    (tmp_path / "app/[id]").mkdir(parents=True)
+    (tmp_path / "app/[id]/page.tsx").write_text("1")
+    assert "app/[id]/page.tsx (" in piped("/file app/[id]/*.tsx")[2]
+
+
 def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
     (tmp_path / "binary").write_bytes(b"\xff\x00")
     (tmp_path / "long").write_text("x" * 70_000)
@@ -157,7 +165,7 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
         "/set colour 1": "cannot set",
         "/set temp": "usage",
         "/file": "usage",
-        "/file .": "no file",
+        "/file .": "is a folder",
         "/file ~nobody-at-all/notes": "no file",
         "/file binary": "not UTF-8",
         "/file long": "more than the context",

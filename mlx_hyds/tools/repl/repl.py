@@ -229,6 +229,7 @@ class Repl:
     def continue_from(self, path: Path) -> None:
         """Takes up an autosaved chat, whose cache is the disk's prefix cache."""
         self.conversation.resume(path)
+        self._saved = True  # so that what is cleared or undone does not come back
         self._show_transcript(f"continuing after {len(self.conversation.messages)} messages")
 
     def _show_transcript(self, note: str) -> None:
@@ -268,7 +269,9 @@ def _matching(path: Path) -> list[tuple[Path, str]]:
     """The files that a name or a glob stands for, each with its name for the model."""
     if path.exists() or not re.search(r"[*?[]", str(path)):
         return [(path, path.name)]
-    names = (name for name in glob.iglob(str(path), recursive=True) if Path(name).is_file())
+    folder = next(filter(Path.is_dir, path.parents), Path())  # its name may have brackets
+    pattern = Path(glob.escape(str(folder)), path.relative_to(folder))
+    names = (name for name in glob.iglob(str(pattern), recursive=True) if Path(name).is_file())
     found = sorted(islice(names, _MAX_FILES + 1))
     if not 0 < len(found) <= _MAX_FILES:
         raise InputError(
@@ -278,6 +281,8 @@ def _matching(path: Path) -> list[tuple[Path, str]]:
 
 
 def _read_text(path: Path, most_bytes: int) -> str:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name its files, as in {path / '**/*.py'}")
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     if path.stat().st_size > most_bytes:
