@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.calibration.calibrate import Calibration
+from mlx_hyds.converter.calibration.one_pass import BATCH_WEIGHTS
 from mlx_hyds.converter.moments import MAX_BLOCK
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.models.budget import is_routed
@@ -18,6 +20,10 @@ NETWORK_BYTES = 100e6
 AFFINE_WEIGHTS = 1e9
 CPU_FLOPS = 200e9  # in a Cholesky factorization
 MATMUL_SHARE = 0.5  # of the GPU's peak
+
+# Error feedback is many small steps, which cost more than its arithmetic.
+FEEDBACK_BYTES = 400  # read and written for each weight, from unpacking it to checking its codes
+WAIT_SECONDS = 400e-6  # to build one run's graph, launch it and wait for the GPU; assumed
 
 
 class Times(NamedTuple):
@@ -34,7 +40,7 @@ class Times(NamedTuple):
 
 def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
     config, tokens = plan.source.config, calibration.tokens if calibration else 0
-    search = affine = gpu_flops = cpu_flops = 0.0
+    search = affine = steps = gpu_flops = cpu_flops = 0.0
     for name, weight in plan.weights.items():
         target, count, width = plan.formats[name], math.prod(weight.shape), weight.shape[-1]
         share = config.num_experts_per_tok / config.n_routed_experts if is_routed(name) else 1
@@ -54,10 +60,15 @@ def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
             # The moments, then feedback and each row's gain.
             gpu_flops += (2 * inputs * tokens * (1 if shared else share) + 3 * count) * block
             cpu_flops += inputs * block**2 / 3
+            run = trellis.MAX_RUN if target.mode == "trellis" else target.group_size
+            matrix = weight.shape[-2] * width
+            batch = matrix * max(1, BATCH_WEIGHTS // matrix) if is_routed(name) else BATCH_WEIGHTS
+            steps += math.ceil(count / batch) * block / run * WAIT_SECONDS
+            steps += count * FEEDBACK_BYTES / chip.bandwidth
     on_gpu = gpu_flops / (MATMUL_SHARE * chip.peak_flops(on_tensor_units=False))
     on_disk = sum(tensor.nbytes for tensor in _tensors_read(plan)) + plan.total_bytes
     transfer = max(on_disk / DISK_BYTES, download_bytes(plan) / NETWORK_BYTES)
-    return Times(transfer, search, affine + on_gpu + cpu_flops / CPU_FLOPS)
+    return Times(transfer, search, affine + steps + on_gpu + cpu_flops / CPU_FLOPS)
 
 
 def download_bytes(plan: Plan) -> int:

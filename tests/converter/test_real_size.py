@@ -170,6 +170,21 @@ def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(o
     assert 0 < times.search < times.search + times.arithmetic < TOTALS["flash-0731"][1] / 100e6
 
 
+def test_error_feedback_is_charged_for_its_waits_and_its_memory_traffic(opened, monkeypatch):
+    made = fitted_once(opened, "flash-0731", 128, False)
+    calibration = calibration_for(made, None)
+    whole = timing.times(made, calibration, M5_MAX).arithmetic
+    runs = 42 * 256 // 4 * (64 + 64 + 32)  # of the trunk's experts, four at a time
+    least = {
+        "WAIT_SECONDS": runs * timing.WAIT_SECONDS,
+        "FEEDBACK_BYTES": made.trellis_weights * timing.FEEDBACK_BYTES / M5_MAX.bandwidth,
+    }
+    for name, seconds in least.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(timing, name, 0)
+            assert 1 < (whole - timing.times(made, calibration, M5_MAX).arithmetic) / seconds < 1.2
+
+
 def test_a_roomy_mac_needs_no_sysctl(opened):
     made = fitted(opened("flash-0731"), 256)
     assert made.context == 2**20
