@@ -116,7 +116,7 @@ class Recipe:
     def without_trellis(self) -> "Recipe":
         """This recipe with affine codes of the same bits in place of any trellis ones."""
         rules = (replace(r, mode="affine") if r.mode == "trellis" else r for r in self.rules)
-        description = f"{self.description}; affine in place of trellis codes"
+        description = f"{self.description}; but affine codes in place of trellis ones"
         return replace(self, description=description, rules=tuple(rules), calibrate=True)
 
     def as_toml(self) -> str:

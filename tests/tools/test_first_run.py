@@ -9,14 +9,21 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_hyds
 from devtools import hub_server
 from devtools.releases import load, sparse_release
 from mlx_hyds import cli, mac, settings
+from mlx_hyds.converter.calibration import calibrate, one_pass
+from mlx_hyds.converter.calibration.progress import Progress
+from mlx_hyds.converter.ladder import ladder
 from mlx_hyds.converter.output import Output
+from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
 from mlx_hyds.tools import first_run
 from mlx_hyds.tools.first_run import ALIASES, prepare_model
@@ -91,6 +98,34 @@ def test_an_interrupted_first_run_continues_without_asking_again(hub, monkeypatc
     hub.push()
     monkeypatch.setattr(Output, "write", None)  # every weight is there already
     assert load(prepare_model("flash")).drafter
+
+
+def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypatch, capsys):
+    source = open_source(SAMPLE)
+    smallest = Plan(source, ladder(source, portable=False)[-1].recipe(), source.dtype)
+    limit = budget.limit_for(smallest.needed_bytes + 1, step=1)
+    monkeypatch.setattr(mac.Mac, "this", lambda: mac.Mac(limit, limit, limit))
+    monkeypatch.setattr(first_run, "tune_folder", lambda _: None)
+    monkeypatch.setattr(calibrate, "TOKENS_PER_EXPERT", 16)
+    monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
+    save, sizes = Progress.save, []
+
+    def save_and_stop_once(progress, path):
+        save(progress, path)
+        with np.load(path) as arrays:
+            sizes.append(sum(array.nbytes for array in arrays.values()))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Progress, "save", save_and_stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        prepare_model("flash", yes=True)
+    hub.push()
+    network = load(prepare_model("flash"))
+    assert "channel_scales" in network.model.layers[0].ffn.switch_mlp.down_proj
+    assert "held-out tokens, the loss is" in capsys.readouterr().err
+    assert len(sizes) == source.config.num_hidden_layers + 3  # no stage ran twice
+    assert 1 <= calibrate.Calibration(source, None).spare_disk_bytes / (2 * max(sizes)) < 1.5
 
 
 def test_a_limit_raised_during_the_conversion_restarts_the_process(hub, monkeypatch):

@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 from mlx_hyds.converter.calibration.default_text import default_passages, held_out_text
-from mlx_hyds.converter.calibration.statistics import VERSION, CalibrationStatistics
+from mlx_hyds.converter.calibration.statistics import VERSION, CalibrationStatistics, input_of
 from mlx_hyds.converter.output import STATISTICS
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.source import Source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import architecture_of
 from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
@@ -22,6 +23,7 @@ MAX_TOKENS = 65_536  # of a file: Pro's activations take about 260 kB for each
 PASSAGE_TOKENS = 2048
 MIN_PASSAGES = 8
 HELD_OUT_TOKENS = 1024
+DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 
 
 def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None":
@@ -68,9 +70,17 @@ class Calibration:
 
     @property
     def spare_disk_bytes(self) -> int:
-        """Room for the float32 streams that a resume starts from, twice while they are replaced."""
-        config = self.source.config
-        return 2 * 4 * self.tokens * config.hc_mult * config.hidden_size
+        """Room for the statistics and what a resume starts from, twice while that is replaced."""
+        if self.saved:
+            return self.saved.stat().st_size
+        config, length = self.source.config, self._passage_tokens
+        matrices = (weight for weight in self.source.weights.values() if weight.quantizable)
+        inputs = {input_of(w.name): math.prod(w.shape) // w.shape[-2] for w in matrices}
+        kept = len(architecture_of(config).drafter_inputs(config)) if self.source.drafter else 0
+        positions = length + kept * min(DRAFTER_TOKENS, length)
+        passage = positions * config.hc_mult * config.hidden_size + length * config.index_topk
+        passages = math.ceil(self.tokens / length) + 2  # the held-out one runs twice
+        return 2 * 4 * (passages * passage + sum(inputs.values()))
 
     @cached_property
     def passages(self) -> list[list[int]]:

@@ -20,7 +20,7 @@ from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter import divergence, slices
-from mlx_hyds.converter.calibration.calibrate import Calibration
+from mlx_hyds.converter.calibration.calibrate import DRAFTER_TOKENS, Calibration
 from mlx_hyds.converter.calibration.progress import Progress
 from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
 from mlx_hyds.converter.calibration.watch import Inputs, watching
@@ -53,7 +53,6 @@ from mlx_hyds.ops.runtime.dispatch import plain
 READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's dense matrices are worked on
 BATCH_WEIGHTS = 2**25  # of one projection, over the experts that are quantized together
 SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
-DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
 FOUND = "found"  # the journal's key for the result, once all weights are written
 
