@@ -26,36 +26,42 @@ class Feedback:
 
     @staticmethod
     def of(moments: mx.array, run: int) -> "Feedback":
-        """`moments` must be positive definite. MLX factorizes on the CPU only."""
-        upper = mx.linalg.cholesky(moments[:, ::-1, ::-1], stream=mx.cpu)[:, ::-1, ::-1]
-        carry, importance = [], []
-        for start in range(0, moments.shape[-1], run):
-            columns = upper[..., start : start + run]
-            own = mx.contiguous(columns[:, start : start + run])
-            carry.append(columns @ mx.linalg.tri_inv(own, upper=True, stream=mx.cpu))
-            importance.append(mx.square(own).sum(-1))
-        found = Feedback(run, moments, mx.concatenate(carry, -1), mx.concatenate(importance, -1))
-        mx.eval(found.carry, found.importance)
-        return found
+        """`moments` must be positive definite.
+
+        MLX factorizes on the CPU only, which can take seconds. That is finished before the GPU gets
+        the result, because macOS ends a command buffer that waits so long.
+        """
+        mx.eval(lower := mx.linalg.cholesky(moments[:, ::-1, ::-1], stream=mx.cpu))
+        upper = lower[:, ::-1, ::-1]
+        runs = [slice(start, start + run) for start in range(0, moments.shape[-1], run)]
+        own = mx.stack([upper[:, each, each] for each in runs])
+        mx.eval(inverses := mx.linalg.tri_inv(own, upper=True, stream=mx.cpu))
+        carry = mx.concatenate([upper[..., each] @ inverses[i] for i, each in enumerate(runs)], -1)
+        importance = mx.square(own).sum(-1).swapaxes(0, 1).flatten(1)
+        mx.eval(carry, importance)
+        return Feedback(run, moments, carry, importance)
 
     def round(self, values: mx.array, round_run: RoundRun) -> list[mx.array]:
         """What `round_run` gives for each run of `values` [blocks, rows, n], joined."""
-        stored = []
+        result, stored = self._round(values, round_run, 0, values)
+        return [result, *(mx.concatenate(list(runs), -1) for runs in zip(*stored, strict=True))]
 
-        # Halving moves the errors in a few large products, where a loop would rewrite all later
-        # columns after every run.
-        def rounded(start: int, targets: mx.array) -> mx.array:
-            stop = start + targets.shape[-1]
-            if stop - start == self.run:
-                result, *arrays = round_run(start, targets, self.importance[:, start:stop])
-                mx.eval(result, arrays)
-                stored.append(arrays)
-                return result
-            half = (stop - start) // self.run // 2 * self.run
-            middle = start + half
-            first = rounded(start, targets[..., :half])
-            moved = (values[..., start:middle] - first) @ self.carry[:, start:middle, middle:stop]
-            return mx.concatenate([first, rounded(middle, targets[..., half:] + moved)], -1)
+    def _round(
+        self, values: mx.array, round_run: RoundRun, start: int, targets: mx.array
+    ) -> tuple[mx.array, list[list[mx.array]]]:
+        """The rounded `targets`, which begin at column `start`, and what stores each of their runs.
 
-        result = rounded(0, values)
-        return [result, *(mx.concatenate(runs, -1) for runs in zip(*stored, strict=True))]
+        Halving moves the errors in a few large products, where a loop would rewrite all later
+        columns after every run.
+        """
+        stop = start + targets.shape[-1]
+        if stop - start == self.run:
+            result, *arrays = round_run(start, targets, self.importance[:, start:stop])
+            mx.eval(result, arrays)
+            return result, [arrays]
+        half = (stop - start) // self.run // 2 * self.run
+        middle = start + half
+        first, stored = self._round(values, round_run, start, targets[..., :half])
+        moved = (values[..., start:middle] - first) @ self.carry[:, start:middle, middle:stop]
+        second, more = self._round(values, round_run, middle, targets[..., half:] + moved)
+        return mx.concatenate([first, second], -1), stored + more

@@ -1,3 +1,5 @@
+import gc
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -113,3 +115,18 @@ def test_degenerate_inputs_and_rows_stay_close(target, x):
     values = mx.concatenate([mx.zeros((1, WIDTH)), mx.ones((1, WIDTH)), weights(6, 2) * 1e3])
     rounded = quantize(values, target, Moments.of(x)).values()
     assert (mx.square(rounded - values).sum(1) <= 0.3 * mx.square(values).sum(1)).all()
+
+
+@both_modes
+def test_its_memory_is_freed_without_the_cycle_collector(target):
+    # The collector counts objects, not bytes, and all but never visits those that outlive a call.
+    def held():
+        quantize(weights(0, 4), target, Moments.of(inputs(0, 8)))
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    gc.disable()
+    try:
+        assert held() > held() - 4 * WIDTH**2
+    finally:
+        gc.enable()
