@@ -6,34 +6,39 @@
 constant constexpr int STEP = LANES;  // keys at a time: in the softmax a lane has one
 constant constexpr int RUN = 16;  // consecutive channels that a lane loads of a key
 
-// One query's keys, as numbered slots. First come the WINDOW positions up to `last`, padded to
-// whole steps. Then come the `choices` entries in `chosen` or, if none, the first `visible` ones.
-template <int WINDOW, typename Chosen>
+// The keys of one or two queries, as numbered slots. First come the WINDOW positions up to each
+// one's `last`, padded to whole steps. Then come the `choices` entries in `chosen` or, if none, the
+// first `visible` ones. A slot that two queries both fill holds the same key for both.
+template <int WINDOW, int QUERIES, typename Chosen>
 struct Slots {
-  MEMBER_CONSTANT int FIRST_ENTRY = (WINDOW + STEP - 1) / STEP * STEP;
-  int last, ring_rows;
+  static_assert(QUERIES <= 2, "only two windows are lined up");
+  MEMBER_CONSTANT int FIRST_ENTRY = (QUERIES * WINDOW + STEP - 1) / STEP * STEP;
+  int2 last, visible;
+  int ring_rows;
   Chosen chosen;
-  int choices, visible;
+  int choices;
 
-  METAL_FUNC int end() const thread { return FIRST_ENTRY + (choices > 0 ? choices : visible); }
+  METAL_FUNC int end(int m) const thread { return FIRST_ENTRY + (choices > 0 ? choices : visible[m]); }
   METAL_FUNC bool in_window(int slot) const thread { return WINDOW > 0 && slot < FIRST_ENTRY; }
 
-  // The row of the ring, or of the entries, that holds a slot's key. -1 if the slot is empty.
-  METAL_FUNC int find(int slot) const thread {
+  // The row of the ring, or of the entries, that holds a slot's key. -1 if query m does not see it.
+  METAL_FUNC int find(int slot, int m) const thread {
     if (in_window(slot)) {
-      const int position = last - (WINDOW - 1) + slot;
-      return slot >= WINDOW || position < 0 ? -1 : int(uint(position) % uint(ring_rows));
+      // The later window starts as many slots on as it is ahead, or right after the earlier one.
+      const int ahead = metal::min(metal::max(last[m] - last[QUERIES - 1 - m], 0), WINDOW);
+      const int place = slot - ahead, position = last[m] - (WINDOW - 1) + place;
+      return uint(place) >= uint(WINDOW) || position < 0 ? -1 : int(uint(position) % uint(ring_rows));
     }
-    if (slot >= end()) return -1;
+    if (slot >= end(m)) return -1;
     return choices > 0 ? int(chosen[slot - FIRST_ENTRY]) : slot - FIRST_ENTRY;
   }
 };
 
 // `chosen` is `constant` or `device` according to its size, so its type is deduced.
-template <int WINDOW, typename Chosen>
-METAL_FUNC Slots<WINDOW, Chosen> slots_of(
-    int last, int ring_rows, Chosen chosen, int choices, int visible) {
-  return {last, ring_rows, chosen, choices, visible};
+template <int WINDOW, int QUERIES, typename Chosen>
+METAL_FUNC Slots<WINDOW, QUERIES, Chosen> slots_of(
+    int2 last, int2 visible, int ring_rows, Chosen chosen, int choices) {
+  return {last, visible, ring_rows, chosen, choices};
 }
 
 // RUN channels, from `at` on, of the row that begins at value `start` of a plain buffer.

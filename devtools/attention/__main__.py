@@ -2,7 +2,7 @@
 
 from mlx_hyds.tables import render_table
 
-from .counts import MODELS, attention_share, decode_bytes, flops_ratio, indexer_share
+from .counts import MODELS, attention_share, decode_bytes, flops_ratio, indexer_share, sharing
 
 loaded = {model: decode_bytes(model) for model in MODELS}
 rows = [
@@ -19,3 +19,5 @@ rows = [
     ),
 ]
 print(render_table(rows))
+one, two = sharing(1), sharing(2)
+print(render_table([["HCA", "1 query", "2 queries"], *([x, one[x], two[x]] for x in one)]))

@@ -19,7 +19,7 @@ from devtools.arithmetic import counting
 from devtools.metalsim import simulate
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES, attend
 from mlx_hyds.ops.index_scores import RUN, index_scores
-from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.dispatch import Op, forcing
 from mlx_hyds.ops.runtime.tensor_units import TILE
 
 from .layers import REAL, Layer, attend_arguments, index_arguments
@@ -36,10 +36,9 @@ class Model(NamedTuple):
 
 
 _CSA = REAL["flash"]
+_HCA = replace(_CSA, top_k=0, ratio=128)
 MODELS = {
-    "flash": Model(
-        {_CSA: 21, replace(_CSA, top_k=0, ratio=128): 20, replace(_CSA, entries=0): 2}, 21, 64
-    ),
+    "flash": Model({_CSA: 21, _HCA: 20, replace(_CSA, entries=0): 2}, 21, 64),
     "hy4": Model({REAL["hy4"]: 78}, 21, 32),
 }
 
@@ -97,6 +96,26 @@ def flops_ratio(model: str, context: int, samples: int = 64) -> float:
         issued += indexers * _issued(index_scores, arguments) * index_heads / TILE / seen.size
         needed += indexers * 2 * index_heads * INDEX_WIDTH * seen.mean()
     return issued / needed
+
+
+def sharing(queries: int) -> dict[str, str]:
+    """Flash's HCA in prefill with 1 or 2 `queries` to a threadgroup, for a prompt's last 18."""
+    found, calls = {}, {}
+    for k in (2, 4, 8, 32):
+        layer = replace(_HCA, heads=TILE, entries=8 * k)
+        calls[k] = attend_arguments(layer, DTYPE, np.arange(-18, 0)[None] + 1024 * k)
+    options = {"queries": queries} if queries > 1 else {}
+    for k in (2, 32):
+        with forcing(**options, tensor_units=True), simulate() as record:
+            attend.launcher_for(*calls[k])(*calls[k])
+        (launch,) = record.log
+        keys = launch.bytes_loaded["ring"] + launch.bytes_loaded["entries"]
+        seen = (calls[k][-1].visible + _HCA.window).sum().item()
+        needed = 2 * TILE * (_HCA.width + _HCA.values) * seen
+        found[f"KB of keys per threadgroup, {k}K"] = f"{keys / launch.threadgroups / 1e3:.0f}"
+        found[f"FLOPs issued over needed, {k}K"] = f"{launch.matrix_flops / needed:.3f}"
+    with forcing(**options, tensor_units=False):
+        return found | {"Matrix share": f"{_loop_share(attend, [calls[4], calls[8]]):.1%}"}
 
 
 def _issued(op: Op, arguments: tuple) -> int:

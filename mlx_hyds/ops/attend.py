@@ -89,7 +89,10 @@ class AttentionLayout:
 
 @attend.launcher
 class Attend(Launcher):
-    """With a `span`, for decoding, each threadgroup takes that many keys, and a merge follows."""
+    """With a `span`, for decoding, each threadgroup takes that many keys, and a merge follows.
+
+    With `queries=2`, for prefill with a window and no choice, neighbours share each load of keys.
+    """
 
     @staticmethod
     def key(
@@ -112,13 +115,19 @@ class Attend(Launcher):
                 return None
         size = 0 if window is None else window.size
         layout = AttentionLayout(q.dtype, count, width, rotation.shape[2], heads, size, stored)
-        return layout, length <= MAX_DECODE_QUERIES
+        decoding = length <= MAX_DECODE_QUERIES
+        choosing = entries is not None and entries.chosen is not None
+        return layout, decoding, size > 0 and not (decoding or choosing)
 
     @staticmethod
-    def race(layout: AttentionLayout, decoding: bool) -> Race:
+    def race(layout: AttentionLayout, decoding: bool, shareable: bool) -> Race:
         name = f"{layout.head_count}x{layout.width} window {layout.window}"
         if layout.stored is not None:
             name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
+        if shareable:
+            # Two queries halve the loads but cost registers and padding, so only a race picks them.
+            ours = [*tile_variants(layout.dtype), *tile_variants(layout.dtype, queries=2)]
+            return Race(f"prefill {name}, no choice", [*ours, PLAIN])
         if not decoding:
             return Race(f"prefill {name}", [*tile_variants(layout.dtype), PLAIN])
         # Either default makes 40 to 150 threadgroups of a released model's sparse layer.
@@ -127,9 +136,16 @@ class Attend(Launcher):
         return Race(f"decode {name}", [*tile_variants(layout.dtype, span=span), longer, PLAIN])
 
     def __init__(
-        self, layout: AttentionLayout, decoding: bool, *, tensor_units: bool, span: int = 0
+        self,
+        layout: AttentionLayout,
+        decoding: bool,
+        shareable: bool,
+        *,
+        tensor_units: bool,
+        span: int = 0,
+        queries: int = 1,
     ) -> None:
-        self.layout, self.span = layout, span
+        self.layout, self.span, self.queries = layout, span, queries
         dtype, heads = layout.dtype, layout.heads
         stored = layout.stored or Format("dense", dtype)
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
@@ -151,6 +167,7 @@ class Attend(Launcher):
             WINDOW=layout.window,
             HAS_ENTRIES=layout.stored is not None,
             SPAN=span,
+            QUERIES=queries,
         )
         if decoding:
             self.merge = Kernel(
@@ -175,7 +192,7 @@ class Attend(Launcher):
             inputs = [q, slice_seq(queries, rotation), sinks, *keys]
             shape, tokens = (*q.shape[:3], values), batch * q.shape[1]
             if not self.span:
-                groups = (ceil_div(count, TILE), tokens, 1)
+                groups = (ceil_div(count, TILE), batch * ceil_div(q.shape[1], self.queries), 1)
                 return self.kernel(inputs, [shape], [q.dtype], groups, threads)[0]
             groups = (ceil_div(count, TILE), tokens, max(ceil_div(slots, self.span), 1))
             each = (*q.shape[:3], groups[2], values + 2)
@@ -189,7 +206,8 @@ class Attend(Launcher):
         layout, dtype = self.layout, self.layout.dtype
         decode_sizes = [(1, 1, self.span + 45), (2, 4, 21)]
         sizes = decode_sizes if self.span else [(1, MAX_DECODE_QUERIES + 1, 45)]
-        for (batch, length, count), choosing in product(sizes, (False, True)):
+        choices = (False, True) if self.queries == 1 else (False,)
+        for (batch, length, count), choosing in product(sizes, choices):
             window = entries = None
             if layout.window:
                 ring = draw.normal([batch, layout.window + 3, layout.width], dtype)

@@ -122,6 +122,41 @@ def test_random_choices_of_keys_that_keep_raising_the_maximum(seed, length):
     assert_matches_definition(attend, *queries, None, entries)
 
 
+@both_back_ends
+@pytest.mark.parametrize(
+    ("layer", "bits"),
+    [(RAGGED["sliding"], 0), (Layer(3, 64, 64, 16, window=40, entries=70, ratio=3), 4)],
+    ids=["window", "packed entries"],
+)
+def test_neighbours_that_share_keys_see_only_their_own(layer, bits, dtype, tensor_units):
+    """The rows start a prompt, wrap around the ring, end in padding, and jump about."""
+    positions = runs([0, layer.window + 22, 90, 0], 17)
+    positions[2, 7:] = -1
+    positions[3] = np.random.default_rng(0).integers(0, 3 * layer.window, 17)
+    form = Format("affine", dtype, bits, 32) if bits else None
+    args = attend_arguments(layer, dtype, positions, form)
+    with forcing(tensor_units=tensor_units, queries=2):
+        assert attend.launcher_for(*args).queries == 2
+        assert_matches_definition(attend, *args)
+
+
+def test_queries_that_choose_their_keys_do_not_share_them():
+    args = attend_arguments(RAGGED["sparse"], mx.bfloat16, runs([40], 17))
+    assert {launcher.queries for launcher in attend.launchers_for(*args)} == {1}
+
+
+@counts_bytes
+@pytest.mark.parametrize("tensor_units", [False, True])
+def test_neighbours_load_their_keys_once_at_real_width(tensor_units, metal):
+    layer = replace(REAL["flash"], heads=2, entries=32, top_k=0, ratio=128)
+    args = attend_arguments(layer, mx.bfloat16, runs([4127], 17))
+    with forcing(tensor_units=tensor_units, queries=2):
+        assert_matches_definition(attend, *args)
+    (launch,) = metal.log
+    assert launch.threadgroups == 9
+    assert launch.bytes_read["entries"] == 9 * layer.entries * 2 * layer.width
+
+
 def alone(args, b, n):
     """The call that row b would make for its n-th query, were it decoding by itself."""
     q, rotation, sinks, heads, window, entries = args
@@ -175,7 +210,9 @@ def test_prefill_work_is_capped_for_each_launch(metal, monkeypatch):
     assert [launch.threadgroups for launch in metal.log] == [38, 14, 14, 10]
 
 
-@pytest.mark.parametrize("positions", [[[5]], runs([5], 17)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    "positions", [[[5]], runs([40], 17), [[5] * 17]], ids=["decode", "prefill", "no choice"]
+)
 def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     arguments = attend_arguments(RAGGED["sparse"], mx.bfloat16, positions)
