@@ -36,7 +36,7 @@ def restart(folder):
     body = {"prompt": text.ids[:PROMPT_TOKENS], "temperature": 0, "max_tokens": 8}
     runs = []
     for _ in range(2):
-        with started(OURS, folder) as server:  # leaving this block is a kill -9
+        with started(("mlx_hyds", "serve"), folder) as server:  # leaving this block is a kill -9
             began = time.perf_counter()
             reply = ask(server, "/v1/completions", body)
             runs.append((time.perf_counter() - began, reply["choices"][0]["text"], reply["usage"]))

@@ -45,7 +45,8 @@ def host_times():
         mx.broadcast_to(logits, (step.batch, step.length, len(logits)))
     )
     engine.model.draft_depth = 0
-    for name, sampling in {"greedy": Sampling(temp=0), "top-p": Sampling(top_p=0.95)}.items():
+    samplings = {"greedy": Sampling(temp=0), "default": Sampling(), "top-p": Sampling(top_p=0.95)}
+    for name, sampling in samplings.items():
         for clients in (1, 8):
             best = min(host_ms(engine, sampling, clients) for _ in range(ROUNDS))
             print(f"host time, {name}, {clients} at once: {best:.3f} ms a token")

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def keyboard(monkeypatch, capsys):
     """Types on a terminal that is not standard input."""
     typing, terminal = pty.openpty()
     monkeypatch.setattr(first_run, "TERMINAL", os.ttyname(terminal))
+    # In a session leader it becomes the controlling terminal, and closing it would hang up.
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def type_on_it(text):
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -52,6 +55,7 @@ def keyboard(monkeypatch, capsys):
     yield type_on_it
     os.close(typing)
     os.close(terminal)
+    signal.signal(signal.SIGHUP, handler)
 
 
 def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path, monkeypatch):
