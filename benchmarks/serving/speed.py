@@ -9,6 +9,7 @@ The bar: ours is no slower in either, with any number of clients.
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from statistics import median
 
 from benchmarks.serving.servers import OURS, STOCK, events, started
@@ -33,12 +34,17 @@ def story_request(name, animal):
 def ask(server, body):
     """The seconds to the first token, and the reply's length."""
     began, first = time.perf_counter(), None
-    with server.post("/v1/chat/completions", body) as connection:
-        for event in events(connection.getresponse()):
-            if first is None and any(
-                choice["delta"].get("reasoning") for choice in event["choices"]
-            ):
-                first = time.perf_counter() - began
+    while first is None:
+        # Stock's short queue of connections overflows with many clients, which then try again.
+        with (
+            suppress(ConnectionResetError),
+            server.post("/v1/chat/completions", body) as connection,
+        ):
+            for event in events(connection.getresponse()):
+                deltas = (choice["delta"] for choice in event["choices"])
+                if first is None and any(delta.get("reasoning") for delta in deltas):
+                    first = time.perf_counter() - began
+            assert first is not None
     return first, event["usage"]["completion_tokens"]
 
 
