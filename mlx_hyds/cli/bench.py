@@ -20,7 +20,7 @@ from mlx_hyds.tools.bench import (
     checked_sizes,
     survey,
 )
-from mlx_hyds.tools.bench.drafts import Drafts
+from mlx_hyds.tools.bench.drafts import DraftGain
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model
 from mlx_hyds.tools.tuner import load_lazily
 
@@ -117,7 +117,7 @@ def _races(report: Report, tuned: bool) -> str:
     return "\n".join(lines)
 
 
-def _drafts(drafts: Drafts | None) -> str:
+def _drafts(drafts: DraftGain | None) -> str:
     if drafts is None:
         return "Drafts: the model's reply was too short to time."
     if not drafts.drafts:

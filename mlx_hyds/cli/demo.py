@@ -11,7 +11,7 @@ from rich.text import Text
 from mlx_hyds.chat.messages import to_json
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
-from mlx_hyds.tools.demo import TITLES, Turn, convert_sample, exchange
+from mlx_hyds.tools.demo import TITLES, Exchange, convert_sample, exchange
 
 NOTICE = (
     "These are tiny samples, not DeepSeek's or Tencent's weights: they know only the few made-up "
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         console.print("\nTo talk to them yourself: mlx_hyds demo --keep samples")
 
 
-def _show(console: Console, turn: Turn) -> None:
+def _show(console: Console, turn: Exchange) -> None:
     reply = turn.reply
     lines = [(turn.role, turn.text, "cyan"), ("thinks", reply.reasoning, "dim")]
     lines += [("calls", f"{c['name']} {to_json(c['arguments'])}", "") for c in reply.tool_calls]

@@ -76,14 +76,14 @@ class StreamedMoE(nn.Module):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ExpertGroup:
     """Layers whose experts are stored alike, and so can share slots."""
 
     layers: list[str]
     slot_bytes: int
 
 
-def kinds_of(weights: dict[str, Weight]) -> list[Kind]:
+def kinds_of(weights: dict[str, Weight]) -> list[ExpertGroup]:
     layers: dict[Hashable, list[str]] = defaultdict(list)
     sizes = {}
     for layer in dict.fromkeys(name.rsplit(".", 2)[0] for name in weights if is_routed(name)):
@@ -91,7 +91,7 @@ def kinds_of(weights: dict[str, Weight]) -> list[Kind]:
         formats = tuple(weight.lossless for weight in matrices)
         layers[formats].append(layer)
         sizes[layer] = sum(weight.lossless.nbytes(weight.shape[1:]) for weight in matrices)
-    return [Kind(names, sizes[names[0]]) for names in layers.values()]
+    return [ExpertGroup(names, sizes[names[0]]) for names in layers.values()]
 
 
 def stream_experts(network: Network, source: StoredParameters, room: int) -> list[Pool]:

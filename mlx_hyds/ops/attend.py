@@ -11,7 +11,7 @@ from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_slices, slice_seq
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_variants
@@ -84,7 +84,7 @@ class AttentionLayout:
     pairs: int  # of channels that RoPE turns
     heads: Heads
     window: int  # 0 without one
-    stored: Format | None  # of the entries, None without any
+    stored: MatrixFormat | None  # of the entries, None without any
 
 
 @attend.launcher
@@ -147,7 +147,7 @@ class Attend(Launcher):
     ) -> None:
         self.layout, self.span, self.queries = layout, span, queries
         dtype, heads = layout.dtype, layout.heads
-        stored = layout.stored or Format("dense", dtype)
+        stored = layout.stored or MatrixFormat("dense", dtype)
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
         reader = "entries" if stored.mode == "dense" else stored.reader("entries")
         self.kernel = Kernel(

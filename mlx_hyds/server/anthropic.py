@@ -10,7 +10,7 @@ from mlx_hyds.chat.messages import Message
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import anthropic_error
 from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
-from mlx_hyds.server.reply import Block, Closed, Delta, Opened, Reply
+from mlx_hyds.server.reply import Closed, Delta, Opened, ReplyPart, ReplyStream
 from mlx_hyds.server.wire import (
     Body,
     Fields,
@@ -176,12 +176,12 @@ class MessagesBody(Body):
 
 
 class MessagesWriter(Writer[MessagesBody]):
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[ReplyStream]) -> Json:
         (reply,) = replies
         content = [_block(block, block.text) for block in reply.whole_blocks()]
         return self._message(content, self._stop(reply), _usage(reply))
 
-    async def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+    async def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
         (reply,) = replies
         usage = {"input_tokens": reply.prompt_tokens, "output_tokens": 0}
         unfinished = {"stop_reason": None, "stop_sequence": None}
@@ -216,7 +216,7 @@ class MessagesWriter(Writer[MessagesBody]):
         head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         return {**head, "model": self.body.model, "content": content, **stop, "usage": usage}
 
-    def _stop(self, reply: Reply) -> Json:
+    def _stop(self, reply: ReplyStream) -> Json:
         reason = "end_turn"
         match reply.finish:
             case "stop_string":
@@ -239,7 +239,7 @@ _DELTAS = {
 }
 
 
-def _block(block: Block, text: str) -> Json:
+def _block(block: ReplyPart, text: str) -> Json:
     """A content block; with no text, as a stream opens it."""
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
@@ -249,7 +249,7 @@ def _block(block: Block, text: str) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-def _usage(reply: Reply) -> Json:
+def _usage(reply: ReplyStream) -> Json:
     """Unlike OpenAI's, `input_tokens` leaves out those that came from the cache."""
     return {
         "input_tokens": reply.prompt_tokens - reply.cached_tokens,

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import error_response, json_response
-from mlx_hyds.server.reply import Reply
+from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.wire import Writer
 
 KEEP_ALIVE_SECONDS = 2.0  # a stream is silent for twice this at most
@@ -25,7 +25,7 @@ log = logging.getLogger(__package__)
 class Exchange(Response):
     """The response to a request whose replies the engine has begun."""
 
-    def __init__(self, writer: Writer, replies: Sequence[Reply]) -> None:
+    def __init__(self, writer: Writer, replies: Sequence[ReplyStream]) -> None:
         self.writer, self.replies = writer, replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

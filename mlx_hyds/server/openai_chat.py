@@ -15,7 +15,7 @@ from mlx_hyds.server.openai_completions import (
     content_logprobs,
     finish_reason,
 )
-from mlx_hyds.server.reply import Block, Delta, Opened, Reply
+from mlx_hyds.server.reply import Delta, Opened, ReplyPart, ReplyStream
 from mlx_hyds.server.wire import Fields, Json, JsonObject, List, Messages
 
 
@@ -114,7 +114,7 @@ class ChatBody(CompletionBody):
 class ChatWriter(CompletionWriter[ChatBody]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def choice(self, reply: Reply) -> Json:
+    def choice(self, reply: ReplyStream) -> Json:
         calls = [_call(block, block.text) for block in reply.whole_blocks() if block.kind == "call"]
         message: Json = {"role": "assistant", "content": reply.text("text") or None}
         if reasoning := reply.text("reasoning"):
@@ -124,7 +124,7 @@ class ChatWriter(CompletionWriter[ChatBody]):
         logprobs = content_logprobs(reply.scored) if reply.scored else None
         return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
 
-    async def choice_chunks(self, reply: Reply) -> AsyncIterator[Json]:
+    async def choice_chunks(self, reply: ReplyStream) -> AsyncIterator[Json]:
         scored: list[Scored] = []
         call = -1
 
@@ -138,16 +138,16 @@ class ChatWriter(CompletionWriter[ChatBody]):
             match event:
                 case Scored():
                     scored.append(event)
-                case Opened(Block(kind="call") as block):
+                case Opened(ReplyPart(kind="call") as block):
                     call += 1
                     yield chunk({"tool_calls": [{"index": call, **_call(block, "")}]})
-                case Delta(Block(kind="call"), text):
+                case Delta(ReplyPart(kind="call"), text):
                     yield chunk({"tool_calls": [{"index": call, "function": {"arguments": text}}]})
                 case Delta(block, text):
                     yield chunk({"reasoning" if block.kind == "reasoning" else "content": text})
         yield chunk({}, finish_reason(reply))
 
 
-def _call(block: Block, arguments: str) -> Json:
+def _call(block: ReplyPart, arguments: str) -> Json:
     function = {"name": block.name, "arguments": arguments}
     return {"id": block.call_id, "type": "function", "function": function}

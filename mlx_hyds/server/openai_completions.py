@@ -13,7 +13,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import openai_error
 from mlx_hyds.server.job import Input, Job
 from mlx_hyds.server.logprobs import Scored
-from mlx_hyds.server.reply import Reply
+from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.wire import Body, Fields, Json, Stops, Writer, data_event, new_id
 
 TokenId = Annotated[str, Field(pattern="^-?[0-9]{1,10}$")]
@@ -81,18 +81,18 @@ class CompletionWriter(Writer[B]):
         self.head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": body.model}
 
     @abstractmethod
-    def choice(self, reply: Reply) -> Json:
+    def choice(self, reply: ReplyStream) -> Json:
         """The choice for a reply that has ended, without its index."""
 
     @abstractmethod
-    def choice_chunks(self, reply: Reply) -> AsyncIterator[Json]:
+    def choice_chunks(self, reply: ReplyStream) -> AsyncIterator[Json]:
         """The same in pieces, as the reply is generated."""
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[ReplyStream]) -> Json:
         choices = [{"index": index, **self.choice(reply)} for index, reply in enumerate(replies)]
         return {**self.head, "object": self.OBJECT, "choices": choices, "usage": _usage(replies)}
 
-    async def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+    async def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
         head: Json = {**self.head, "object": self.CHUNK_OBJECT}
         if self.body.stream_options.include_usage:
             head["usage"] = None
@@ -110,7 +110,7 @@ class CompletionWriter(Writer[B]):
         return data_event({"error": openai_error(error)})
 
 
-def finish_reason(reply: Reply) -> str:
+def finish_reason(reply: ReplyStream) -> str:
     return {"tool_calls": "tool_calls", "length": "length"}.get(reply.finish, "stop")
 
 
@@ -125,7 +125,7 @@ def content_logprobs(tokens: Sequence[Scored]) -> Json:
     return {"content": content}
 
 
-def _usage(replies: Sequence[Reply]) -> Json:
+def _usage(replies: Sequence[ReplyStream]) -> Json:
     prompt = sum(reply.prompt_tokens for reply in replies)
     completion = sum(reply.reply_tokens for reply in replies)
     reasoning = sum(reply.reasoning_tokens for reply in replies)

@@ -14,7 +14,7 @@ from mlx_hyds.chat.messages import Message, function_of, to_json
 from mlx_hyds.errors import ContextOverflow, InputError
 from mlx_hyds.server.errors import openai_error
 from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
-from mlx_hyds.server.reply import Block, Closed, Delta, Opened, Reply
+from mlx_hyds.server.reply import Closed, Delta, Opened, ReplyPart, ReplyStream
 from mlx_hyds.server.wire import (
     Body,
     Fields,
@@ -227,14 +227,14 @@ class ResponsesWriter(Writer[ResponsesBody]):
         self._tools = body.declared("additional_tools", "tool_search_output")
         self._output: list[Json] = []  # the items that are done
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[ReplyStream]) -> Json:
         (reply,) = replies
         self._output = [
             self._item(block, new_id("item_"), done=True) for block in reply.whole_blocks()
         ]
         return self._final(reply)
 
-    async def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+    async def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
         (reply,) = replies
         yield self._event("created", response=self._response("in_progress"))
         yield self.keep_alive()
@@ -274,14 +274,14 @@ class ResponsesWriter(Writer[ResponsesBody]):
     def _event(self, kind: str, **fields: Any) -> str:
         return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
 
-    def _open(self, block: Block, item_id: str) -> str:
+    def _open(self, block: ReplyPart, item_id: str) -> str:
         item, index = self._item(block, item_id, done=False), len(self._output)
         events = self._event("output_item.added", output_index=index, item=item)
         if block.kind != "call":
             events += self._part_event("added", item_id, _part(block, ""))
         return events
 
-    def _close(self, block: Block, item_id: str) -> str:
+    def _close(self, block: ReplyPart, item_id: str) -> str:
         events = ""
         if block.kind != "call":
             events += self._text_event(block, item_id, "done", text=block.text)
@@ -294,7 +294,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
         self._output.append(item)
         return events + self._event("output_item.done", output_index=index, item=item)
 
-    def _whole_call(self, block: Block) -> str:
+    def _whole_call(self, block: ReplyPart) -> str:
         """A call whose input is not JSON text. A client could not tell that a part was a part."""
         item_id = new_id("item_")
         events = self._open(block, item_id)
@@ -303,7 +303,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
             events += self._text_event(block, item_id, "done", input=_free_text(block))
         return events + self._close(block, item_id)
 
-    def _text_event(self, block: Block, item_id: str, step: str, **fields: Any) -> str:
+    def _text_event(self, block: ReplyPart, item_id: str, step: str, **fields: Any) -> str:
         if block.kind != "call":
             fields["content_index"] = 0
         if block.kind == "text":
@@ -315,13 +315,13 @@ class ResponsesWriter(Writer[ResponsesBody]):
         place = {"item_id": item_id, "output_index": len(self._output), "content_index": 0}
         return self._event(f"content_part.{step}", **place, part=part)
 
-    def _item_type(self, block: Block) -> str:
+    def _item_type(self, block: ReplyPart) -> str:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
         declared = self._tools.get(block.name)
         return _CALLS[declared.definition.type if declared else "function"]
 
-    def _item(self, block: Block, item_id: str, done: bool) -> Json:
+    def _item(self, block: ReplyPart, item_id: str, done: bool) -> Json:
         """An output item; unless it is `done`, as a stream opens it."""
         status = "in_progress" if not done else "incomplete" if block.broken else "completed"
         item: Json = {"id": item_id, "type": self._item_type(block), "status": status}
@@ -340,7 +340,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
             return item | {"input": _free_text(block) if done else ""}
         return item | {"arguments": block.text if done else ""}
 
-    def _final(self, reply: Reply) -> Json:
+    def _final(self, reply: ReplyStream) -> Json:
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -390,13 +390,13 @@ _TEXTS = {
 _STREAMED = ("reasoning", "message", "function_call")
 
 
-def _part(block: Block, text: str) -> Json:
+def _part(block: ReplyPart, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def _free_text(block: Block) -> str:
+def _free_text(block: ReplyPart) -> str:
     """A custom tool's input: the model's one argument, whatever it called it, or else them all."""
     match list((block.arguments or {}).values()):
         case [str(text)]:

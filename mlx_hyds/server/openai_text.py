@@ -14,7 +14,7 @@ from mlx_hyds.server.openai_completions import (
     content_logprobs,
     finish_reason,
 )
-from mlx_hyds.server.reply import Delta, Reply
+from mlx_hyds.server.reply import Delta, ReplyStream
 from mlx_hyds.server.wire import Json, List
 
 MAX_PROMPTS = 2048
@@ -55,10 +55,10 @@ class Offsets:
 class TextWriter(CompletionWriter[TextBody]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
-    def choice(self, reply: Reply) -> Json:
+    def choice(self, reply: ReplyStream) -> Json:
         return self._choice(reply.text("text"), reply.scored, Offsets(), finish_reason(reply))
 
-    async def choice_chunks(self, reply: Reply) -> AsyncIterator[Json]:
+    async def choice_chunks(self, reply: ReplyStream) -> AsyncIterator[Json]:
         scored: list[Scored] = []
         offsets = Offsets()
         async for event in reply:

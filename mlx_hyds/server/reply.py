@@ -20,7 +20,7 @@ Finish = Literal["stop", "stop_string", "tool_calls", "length", "interrupted"]
 
 
 @dataclass
-class Block:
+class ReplyPart:
     """A run of reasoning or of text, or a tool call, whose text is its arguments as JSON."""
 
     kind: Kind
@@ -40,22 +40,22 @@ class Block:
 
 
 class Opened(NamedTuple):
-    block: Block
+    block: ReplyPart
 
 
 class Delta(NamedTuple):
-    block: Block
+    block: ReplyPart
     text: str
 
 
 class Closed(NamedTuple):
-    block: Block
+    block: ReplyPart
 
 
 Event = Opened | Delta | Closed | Scored  # a token is `Scored` before its text comes
 
 
-class Reply:
+class ReplyStream:
     """Iterating gives the events, and raises if generation fails. The totals are final after that.
 
     Tokens are parsed as they arrive, whether or not anyone reads the events. So a client that
@@ -63,7 +63,7 @@ class Reply:
     """
 
     def __init__(self, job: Job, prompt: Prompt, scorer: Scorer) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ReplyPart] = []
         self.scored: list[Scored] = []
         self.finish: Finish = "interrupted"
         self.prompt_tokens = len(prompt.tokens)
@@ -72,7 +72,7 @@ class Reply:
         self._parser = prompt.parser(job.stops)
         self._thinking = prompt.thinking
         self._single_call = isinstance(job.input, Chat) and not job.input.parallel_calls
-        self._open: Block | None = None
+        self._open: ReplyPart | None = None
         self._statistics = generated.Statistics()
         self._error: Exception | None = None
         self._wants_tokens = True
@@ -100,7 +100,7 @@ class Reply:
     def stop_string(self) -> str | None:
         return self._parser.stopped
 
-    def whole_blocks(self) -> list[Block]:
+    def whole_blocks(self) -> list[ReplyPart]:
         """The blocks without the broken calls, which only a stream cannot take back."""
         return [block for block in self.blocks if not block.broken]
 
@@ -158,7 +158,7 @@ class Reply:
                 case parsed.Content(text):
                     self._add("text", text)
                 case parsed.CallStart(call_id, name):
-                    self._switch_to(Block("call", call_id, name))
+                    self._switch_to(ReplyPart("call", call_id, name))
                 case parsed.CallArguments(text):
                     self._add("call", text)
                 case parsed.CallEnd(call):
@@ -201,11 +201,11 @@ class Reply:
 
     def _add(self, kind: Kind, text: str) -> None:
         if self._open is None or self._open.kind != kind:
-            self._switch_to(Block(kind))
+            self._switch_to(ReplyPart(kind))
         self.blocks[-1].pieces.append(text)
         self._events.put_nowait(Delta(self.blocks[-1], text))
 
-    def _switch_to(self, block: Block | None) -> None:
+    def _switch_to(self, block: ReplyPart | None) -> None:
         if self._open is not None:
             self._events.put_nowait(Closed(self._open))
         self._open = block

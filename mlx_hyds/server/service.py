@@ -13,7 +13,7 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import ContextOverflow
 from mlx_hyds.server.job import Chat, Job
 from mlx_hyds.server.logprobs import Scorer
-from mlx_hyds.server.reply import Reply
+from mlx_hyds.server.reply import ReplyStream
 
 
 class Service:
@@ -31,15 +31,15 @@ class Service:
         self.sampling, self.effort, self.max_tokens = sampling, effort, max_tokens
         self.started = int(time.time())
         self._scorer = Scorer(engine.tokenizer)
-        self._replies: WeakSet[Reply] = WeakSet()
+        self._replies: WeakSet[ReplyStream] = WeakSet()
 
-    async def start(self, jobs: Sequence[Job]) -> list[Reply]:
+    async def start(self, jobs: Sequence[Job]) -> list[ReplyStream]:
         """Submits all the jobs, or none if one is refused."""
         prompts = await run_in_threadpool(lambda: [self._prompt(job) for job in jobs])
-        replies: list[Reply] = []
+        replies: list[ReplyStream] = []
         try:
             for job, prompt in zip(jobs, prompts, strict=True):
-                reply = Reply(job, prompt, self._scorer)
+                reply = ReplyStream(job, prompt, self._scorer)
                 reply.submit(self.engine, self._request(job, prompt))
                 replies.append(reply)
         except BaseException:

@@ -18,7 +18,7 @@ from pydantic import (
 
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.job import Job
-from mlx_hyds.server.reply import Reply
+from mlx_hyds.server.reply import ReplyStream
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
@@ -102,11 +102,11 @@ class Writer(ABC, Generic[B]):
         self.body = body
 
     @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[ReplyStream]) -> Json:
         """The response, once the replies have ended."""
 
     @abstractmethod
-    def stream(self, replies: Sequence[Reply]) -> AsyncIterator[str]:
+    def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
         """The events of the response, as the replies are generated."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from mlx_hyds.models import Config
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, Layout, MlpLayout
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
@@ -79,7 +79,7 @@ def _random_experts(config: Config, mode: str, dtype: mx.Dtype, bits: int) -> nn
 
     def layout(rows: int, width: int) -> Layout:
         group = trellis.group_for(width)
-        form = Format(mode, dtype, bits, group if mode == "trellis" else min(group, 64))
+        form = MatrixFormat(mode, dtype, bits, group if mode == "trellis" else min(group, 64))
         return Layout(form, (rows, width))
 
     count = max(8 * TIMED_BYTES // (3 * dims * hidden * bits), config.num_experts_per_tok)

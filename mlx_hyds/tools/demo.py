@@ -33,7 +33,7 @@ WEATHER = "sunny"
 REPLY_LIMIT = 100
 
 
-class Turn(NamedTuple):
+class Exchange(NamedTuple):
     role: str  # user or tool
     text: str
     reply: Reply
@@ -45,14 +45,14 @@ def convert_sample(model_type: str, folder: Path) -> Path:
     return folder / model_type
 
 
-def exchange(model: Path, seed: int = 0) -> Iterator[Turn]:
+def exchange(model: Path, seed: int = 0) -> Iterator[Exchange]:
     """Asks the questions in one chat, with the checkpoint's own sampling settings."""
     chat = Conversation(model, tools=[WEATHER_TOOL], max_tokens=REPLY_LIMIT)
     mx.random.seed(seed)
     for question in QUESTIONS:
         reply = chat.send(question)
-        yield Turn("user", question, reply)
+        yield Exchange("user", question, reply)
         for call in reply.tool_calls:
             chat.add_tool_result(call["id"], WEATHER)
         if reply.tool_calls:
-            yield Turn("tool", WEATHER, chat.send())
+            yield Exchange("tool", WEATHER, chat.send())

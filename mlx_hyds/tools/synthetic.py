@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from mlx_hyds.models import keeps_float32, read_config
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
 
@@ -80,9 +80,12 @@ def runnable_model(name: str) -> Model:
         if "weight" not in module or module.weight.ndim < 2:
             continue
         *shape, width = module.weight.shape
-        form = Format("dense", mx.bfloat16)
+        form = MatrixFormat("dense", mx.bfloat16)
         if "scales" in module:
-            form, width = Format(module.mode, None, module.bits, 32), width * 32 // module.bits
+            form, width = (
+                MatrixFormat(module.mode, None, module.bits, 32),
+                width * 32 // module.bits,
+            )
         scale = 1.0 if path.endswith("embed_tokens") else width**-0.5
         rows = draw.matrix([_DISTINCT_ROWS, width], form, scale).arrays
         index = mx.arange(math.prod(shape)).reshape(shape) % _DISTINCT_ROWS

@@ -11,7 +11,7 @@ from mlx_hyds.ops.attend import attend
 from mlx_hyds.ops.attend_keys import Entries, Window
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import forcing
-from mlx_hyds.ops.runtime.matrix import Format, Matrix
+from mlx_hyds.ops.runtime.matrix import Matrix, MatrixFormat
 from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 
 pytestmark = pytest.mark.usefixtures("metal")
@@ -76,14 +76,17 @@ def test_float16_in_reverse_order(length):
 def test_packed_caches(bits, group, length):
     layer = Layer(2, 192, 128, 32, window=4 * (bits % 3), entries=40, top_k=11)
     layer = replace(layer, values=192) if layer.window else layer
-    form = Format("affine", mx.float32, bits, group)
+    form = MatrixFormat("affine", mx.float32, bits, group)
     assert_matches_definition(
         attend, *attend_arguments(layer, mx.float32, runs([2, 30], length), form)
     )
 
 
 def test_a_packed_cache_at_real_width():
-    layer, form = replace(REAL["hy4"], heads=2, top_k=300), Format("affine", mx.bfloat16, 4, 64)
+    layer, form = (
+        replace(REAL["hy4"], heads=2, top_k=300),
+        MatrixFormat("affine", mx.bfloat16, 4, 64),
+    )
     assert_variants_match_definition(attend, *attend_arguments(layer, mx.bfloat16, [[9000]], form))
 
 
@@ -133,7 +136,7 @@ def test_neighbours_that_share_keys_see_only_their_own(layer, bits, dtype, tenso
     positions = runs([0, layer.window + 22, 90, 0], 17)
     positions[2, 7:] = -1
     positions[3] = np.random.default_rng(0).integers(0, 3 * layer.window, 17)
-    form = Format("affine", dtype, bits, 32) if bits else None
+    form = MatrixFormat("affine", dtype, bits, 32) if bits else None
     args = attend_arguments(layer, dtype, positions, form)
     with forcing(tensor_units=tensor_units, queries=2):
         assert attend.launcher_for(*args).queries == 2

@@ -9,7 +9,7 @@ from devtools.metalsim import simulate
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.project_turn import project_turn
 from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import (
     assert_matches_definition,
@@ -41,7 +41,7 @@ def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
 def test_real_widths(metal, model, dtype):
     draw, (dims, latent, *_) = Draw(), REAL[model]
     down = SampleLinear(draw, (latent, dims), MXFP8)
-    router = Float32(SampleLinear(draw, (64, dims), Format("dense", mx.bfloat16)))
+    router = Float32(SampleLinear(draw, (64, dims), MatrixFormat("dense", mx.bfloat16)))
     x, _ = assert_matches_definition(project, draw.normal([1, 1, dims], dtype), down, router)
     up = SampleLinear(draw, (1024, latent), MXFP8)
     assert_matches_definition(project, x, up, norm=draw.norm(latent, dtype, 1e-6))
@@ -50,7 +50,7 @@ def test_real_widths(metal, model, dtype):
 @pytest.mark.parametrize("rows", [2, 8])
 def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
     draw = Draw()
-    linear = SampleLinear(draw, (37, 96), Format("affine", mx.float32, 3, 32))
+    linear = SampleLinear(draw, (37, 96), MatrixFormat("affine", mx.float32, 3, 32))
     norm = draw.norm(96, mx.float32, 0.5)
     x = draw.normal([1, rows, 96]) * mx.arange(1, rows + 1)[:, None]
     assert_matches_definition(project, x, linear, norm=norm)
@@ -61,7 +61,7 @@ def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
 @pytest.mark.parametrize("normed", [False, True])
 def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed):
     draw, width = Draw(), 544  # a whole step of the lanes, and a ragged one
-    linear = SampleLinear(draw, (1027, width), Format("affine", mx.float32, 5, 32))
+    linear = SampleLinear(draw, (1027, width), MatrixFormat("affine", mx.float32, 5, 32))
     norm = draw.norm(width, mx.float32, 1e-6) if normed else None
     x = draw.normal([1, 16, width])
     with simulate(checked=False):
@@ -81,7 +81,7 @@ def test_mlx_own_layers(metal):
 
 def test_a_router_spreads_over_the_gpu(metal):
     draw = Draw()
-    router = SampleLinear(draw, (256, 64), Format("dense", mx.float32))
+    router = SampleLinear(draw, (256, 64), MatrixFormat("dense", mx.float32))
     project(draw.normal([1, 1, 64]), Float32(router))
     assert metal.log[0].threadgroups == 128
 
@@ -118,7 +118,7 @@ def test_prefill_is_left_to_mlx(metal):
 
 
 @pytest.mark.parametrize(
-    "form", [Format("dense", mx.bfloat16), Format("affine", mx.bfloat16, 6, 32)]
+    "form", [MatrixFormat("dense", mx.bfloat16), MatrixFormat("affine", mx.bfloat16, 6, 32)]
 )
 def test_a_turn_casts_no_weight_to_float32_and_loses_no_precision(metal, form):
     draw, width = Draw(), 352  # some simdgroups take two steps, and the last is ragged

@@ -7,7 +7,7 @@ import pytest
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
@@ -17,7 +17,7 @@ from tests.ops.layers import MXFP8, assert_rows_stand_alone, feed_forward
 
 def experts_of(draw, dtype, dims, hidden, bits):
     groups = map(trellis.group_for, (dims, dims, hidden))
-    forms = [Format("trellis", dtype, *sizes) for sizes in zip(bits, groups, strict=True)]
+    forms = [MatrixFormat("trellis", dtype, *sizes) for sizes in zip(bits, groups, strict=True)]
     routed = feed_forward(draw, dims, hidden, forms, 0.8, 4)
     routed.up_proj.channel_scales = routed.gate_proj.channel_scales
     return routed

@@ -18,7 +18,7 @@ from devtools import hub_server
 from devtools.releases import load, sparse_release
 from mlx_hyds import cli, mac, settings
 from mlx_hyds.converter.calibration import calibrate, one_pass
-from mlx_hyds.converter.calibration.progress import Progress
+from mlx_hyds.converter.calibration.progress import SavedPass
 from mlx_hyds.converter.ladder import ladder
 from mlx_hyds.converter.output import Output
 from mlx_hyds.converter.plan import Plan
@@ -112,7 +112,7 @@ def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypat
     monkeypatch.setattr(first_run, "tune_folder", lambda _: None)
     monkeypatch.setattr(calibrate, "TOKENS_PER_EXPERT", 16)
     monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
-    save, sizes = Progress.save, []
+    save, sizes = SavedPass.save, []
 
     def save_and_stop_once(progress, path):
         save(progress, path)
@@ -121,7 +121,7 @@ def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypat
         if len(sizes) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Progress, "save", save_and_stop_once)
+    monkeypatch.setattr(SavedPass, "save", save_and_stop_once)
     with pytest.raises(KeyboardInterrupt):
         prepare_model("flash", yes=True)
     hub.push()

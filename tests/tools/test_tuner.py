@@ -16,7 +16,7 @@ from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.synthetic import synthetic_model
 from mlx_hyds.tools.tuner import jobs, laps, race
-from mlx_hyds.tools.tuner.jobs import Job, Pass, find_jobs
+from mlx_hyds.tools.tuner.jobs import Pass, TimedCall, find_jobs
 from tests.ops.layers import MXFP4, feed_forward
 from tests.ops.toy import toy_op
 
@@ -49,7 +49,7 @@ def tune(toy, monkeypatch):
 
         def job(each):
             x = Draw().normal([1, each.rows, 4])
-            return Job(toy.op, toy.op.key(x), each.rows, [Sample(x)], Counter({each: 10}))
+            return TimedCall(toy.op, toy.op.key(x), each.rows, [Sample(x)], Counter({each: 10}))
 
         with monkeypatch.context() as patch:
             patch.setattr(mx, "eval", timed)
@@ -148,7 +148,9 @@ def test_each_call_of_a_lap_has_its_own_weights_and_reads_the_last_result():
         return mx.sin(x)
 
     mx.eval(mlp, large)
-    laps.Lap(Job(None, (), 1, [Sample(x, mlp, large)]), itertools.count().__next__).seconds(run)
+    laps.Lap(TimedCall(None, (), 1, [Sample(x, mlp, large)]), itertools.count().__next__).seconds(
+        run
+    )
     assert all(mx.array_equal(a, x) and mx.array_equal(b, mlp.up_proj.weight) for a, b, _ in seen)
     assert len({address(mlp.up_proj.weight), *(address(weight) for _, weight, _ in seen)}) == 3
     assert {address(array) for *_, array in seen} == {address(large)}

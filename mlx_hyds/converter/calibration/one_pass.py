@@ -21,7 +21,7 @@ from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter import divergence, slices
 from mlx_hyds.converter.calibration.calibrate import DRAFTER_TOKENS, Calibration
-from mlx_hyds.converter.calibration.progress import Progress
+from mlx_hyds.converter.calibration.progress import SavedPass
 from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
 from mlx_hyds.converter.calibration.watch import Inputs, watching
 from mlx_hyds.converter.layerwise import (
@@ -68,7 +68,7 @@ def convert_in_one_pass(
         unfinished.unlink(missing_ok=True)
         return found
     output.begin(0)
-    progress = Progress.load(unfinished, calibration)
+    progress = SavedPass.load(unfinished, calibration)
     saved_at = time.monotonic()
     with slices.small_buffer_pool():
         for _ in OnePass(plan, calibration, output, progress).run():
@@ -87,7 +87,7 @@ def convert_in_one_pass(
 
 
 @dataclass(frozen=True)
-class Stage:
+class PassStep:
     """`run` takes a network with the dense weights under `prefixes`, and reads their experts."""
 
     prefixes: tuple[str, ...]
@@ -98,7 +98,7 @@ class OnePass(Runner):
     """The stages of a conversion. Weights that get no new codes are written as they are read."""
 
     def __init__(
-        self, plan: Plan, calibration: Calibration, output: Output, progress: Progress
+        self, plan: Plan, calibration: Calibration, output: Output, progress: SavedPass
     ) -> None:
         super().__init__(calibration.source)
         self.plan, self.calibration, self.output = plan, calibration, output
@@ -115,19 +115,19 @@ class OnePass(Runner):
             self.progress.stage += 1
             yield
 
-    def _stages(self) -> list[Stage]:
+    def _stages(self) -> list[PassStep]:
         layers = range(self.source.config.num_hidden_layers)
         stages = [
-            Stage((EMBEDDING_PREFIX,), self._embedding),
-            *(Stage((layer_prefix(n),), functools.partial(self._layer, n)) for n in layers),
-            Stage((*COLLAPSE_PREFIXES, head_prefix(self.source)), self._head),
+            PassStep((EMBEDDING_PREFIX,), self._embedding),
+            *(PassStep((layer_prefix(n),), functools.partial(self._layer, n)) for n in layers),
+            PassStep((*COLLAPSE_PREFIXES, head_prefix(self.source)), self._head),
         ]
         if self.source.drafter:
             own = self.architecture.names.drafter_prefix
-            stages.append(Stage((own, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES), self._drafter))
+            stages.append(PassStep((own, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES), self._drafter))
         return stages
 
-    def _slices(self, stage: Stage) -> Iterator[Slice]:
+    def _slices(self, stage: PassStep) -> Iterator[Slice]:
         """What a stage reads, in order."""
         for weight in self.dense(*stage.prefixes):
             yield from slices.cut(weight)

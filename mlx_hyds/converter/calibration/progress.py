@@ -12,7 +12,7 @@ from mlx_hyds.converter.layerwise import Passage
 
 
 @dataclass
-class Progress:
+class SavedPass:
     """The statistics and the activations after `stage` stages."""
 
     statistics: CalibrationStatistics
@@ -33,16 +33,16 @@ class Progress:
         self.statistics.save(path, state)
 
     @staticmethod
-    def load(path: Path, calibration: Calibration) -> "Progress":
+    def load(path: Path, calibration: Calibration) -> "SavedPass":
         """What `path` holds, or a fresh start."""
         if not path.exists():
             count = sum(map(len, calibration.passages))
-            return Progress(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
+            return SavedPass(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
         statistics, state = CalibrationStatistics.load(path)
         tokens = [*calibration.passages, *[calibration.held_out] * 2]
         *passages, source, converted = (_passage(state, *each) for each in enumerate(tokens))
         stage, scores = int(state["stage"]), state.get("scores")
-        return Progress(statistics, stage, passages, [source], [converted], scores)
+        return SavedPass(statistics, stage, passages, [source], [converted], scores)
 
 
 def _passage(state: Arrays, number: int, tokens: list[int]) -> Passage:

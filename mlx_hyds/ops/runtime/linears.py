@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES, Shape
 from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
-from mlx_hyds.ops.runtime.matrix import Format
+from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 
 MAX_ROWS = 16  # of a decode step, a verify or a batch
@@ -37,7 +37,7 @@ _PRODUCTS = {
 class Layout:
     """A linear layer's format and shape. Equal ones are one object, which is quick to look up."""
 
-    def __init__(self, form: Format, shape: Shape) -> None:
+    def __init__(self, form: MatrixFormat, shape: Shape) -> None:
         self.format, self.shape = form, shape
         self.outputs, self.width = shape[-2:]
         names = ("weight", "scales", "biases")[: len(form.inputs(""))]
@@ -70,7 +70,7 @@ def _layout(
 ) -> Layout | None:
     if kind.__name__ not in _PRODUCTS and not vars(kind).get("is_product"):
         return None
-    form = Format(mode, dtype, bits, group_size)
+    form = MatrixFormat(mode, dtype, bits, group_size)
     width = stored[-1] * 32 // bits if bits else stored[-1]
     few_scales = bits and math.prod(stored[:-1]) * width < MIN_ON_DEVICE * group_size
     if not form.readable or (dtype and dtype not in TYPE_NAMES) or width % 32 or few_scales:
@@ -156,7 +156,7 @@ class SampleLinear(nn.Module):
 
     is_product = True
 
-    def __init__(self, draw: Draw, shape: Shape, form: Format) -> None:
+    def __init__(self, draw: Draw, shape: Shape, form: MatrixFormat) -> None:
         super().__init__()
         matrix = draw.matrix(shape, form, shape[-1] ** -0.5)
         for name, array in zip(("weight", "scales", "biases"), matrix.arrays, strict=False):

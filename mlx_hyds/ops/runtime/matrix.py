@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES
 
 
-class Format(NamedTuple):
+class MatrixFormat(NamedTuple):
     """How a matrix is stored. metal/weights.h has a reader for each `readable` format."""
 
     mode: str  # dense, affine, trellis, mxfp4, mxfp8 or nvfp4
@@ -43,11 +43,11 @@ class Matrix(NamedTuple):
     group_size: int = 0
 
     @property
-    def format(self) -> Format:
+    def format(self) -> MatrixFormat:
         if self.scales is None:
-            return Format("dense", self.data.dtype)
+            return MatrixFormat("dense", self.data.dtype)
         dtype = None if self.biases is None else self.biases.dtype
-        return Format(self.mode, dtype, self.bits, self.group_size)
+        return MatrixFormat(self.mode, dtype, self.bits, self.group_size)
 
     @property
     def few_scales(self) -> bool:

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_hyds.checkpoint.trellis import SCALE_PER_RMS
-from mlx_hyds.ops.runtime.matrix import Format, Matrix
+from mlx_hyds.ops.runtime.matrix import Matrix, MatrixFormat
 
 TYPICAL_CODE = {"mxfp4": 4, "mxfp8": 128}
 
@@ -41,7 +41,7 @@ class Draw:
         norm.weight = (1 + self.normal([width], scale=0.2)).astype(dtype)
         return norm
 
-    def matrix(self, shape: Sequence[int], form: Format, scale: float = 1.0) -> Matrix:
+    def matrix(self, shape: Sequence[int], form: MatrixFormat, scale: float = 1.0) -> Matrix:
         """Values of about `scale`. Packed ones are random bits, so every code occurs."""
         if form.mode == "dense":
             return Matrix(self.normal(shape, form.dtype or mx.float32, scale))

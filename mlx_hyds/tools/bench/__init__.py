@@ -20,7 +20,7 @@ from mlx_hyds.speed.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tools import tuner
-from mlx_hyds.tools.bench.drafts import Drafts, measure_drafts
+from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts
 from mlx_hyds.tools.bench.kernels import KernelTime, beside_projection
 from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
 from mlx_hyds.tools.tuner.laps import Clock
@@ -33,7 +33,7 @@ WARM_UP = 130  # enough for every compressor to close a group, and so compile it
 
 
 @dataclass(frozen=True)
-class Speed:
+class MeasuredSpeed:
     context: int
     first_token: float  # seconds, for a new prompt of `context` tokens
     follow_up: float  # seconds to the first token of a next turn
@@ -52,11 +52,11 @@ class Report:
     kernel_mode: str
     bandwidth: float  # bytes a second
     chip: Chip  # that the projections are for
-    speeds: list[Speed] = field(default_factory=list)
+    speeds: list[MeasuredSpeed] = field(default_factory=list)
     races: list[Outcome] = field(default_factory=list)
     skipped_races: list[str] = field(default_factory=list)
     kernels: list[KernelTime] = field(default_factory=list)
-    drafts: Drafts | None = None
+    drafts: DraftGain | None = None
 
 
 class Survey(NamedTuple):
@@ -111,12 +111,12 @@ def bench(
     def text(length: int) -> list[int]:
         return draw.host.integers(0, model.config.vocab_size, length).tolist()
 
-    def speed(watch: Stopwatch, context: int) -> Speed:
+    def speed(watch: Stopwatch, context: int) -> MeasuredSpeed:
         mx.reset_peak_memory()
         first = watch.turn(prompt := text(context), tokens + 1)
         second = watch.turn(prompt + first.reply + text(min(FOLLOW_UP, context)), 1)
         cached = model.config.keys_seen(context).total * model.model.norm.weight.itemsize
-        return Speed(
+        return MeasuredSpeed(
             context,
             first.first_token,
             second.first_token,

@@ -13,7 +13,7 @@ QUESTION = "Explain how a hash table works, and then write one in Python."
 
 
 @dataclass(frozen=True)
-class Drafts:
+class DraftGain:
     tokens: int
     plain: float  # tokens a second, without drafts
     drafted: float
@@ -25,7 +25,7 @@ class Drafts:
 
 def measure_drafts(
     model: Model, tokenizer: Any, memory: MemoryBudget, tokens: int, clock: Clock
-) -> Drafts | None:
+) -> DraftGain | None:
     """A greedy reply without drafts, then as MLX_HYDS_DRAFT says. None if it is too short."""
     prompt = tokenizer.encode(QUESTION)
     if tokenizer.has_chat_template:
@@ -41,6 +41,6 @@ def measure_drafts(
         return None
     counts = fast.statistics.drafts
     speeds = slow.decode, fast.decode, fast.decode / slow.decode
-    return Drafts(
+    return DraftGain(
         len(fast.reply), *speeds, counts.drafted, counts.acceptance, counts.tokens_per_pass
     )

@@ -15,7 +15,7 @@ from mlx_hyds.plugin.model import Model
 from mlx_hyds.tools.tuner.laps import Clock
 
 
-class Turn(NamedTuple):
+class TimedReply(NamedTuple):
     first_token: float  # seconds from the request
     decode: float  # tokens a second from then on
     reply: list[int]
@@ -28,7 +28,7 @@ class Stopwatch:
     def __init__(self, worker: Worker, clock: Clock) -> None:
         self._worker, self._clock, self._numbers = worker, clock, itertools.count()
 
-    def turn(self, prompt: Sequence[int], max_tokens: int) -> Turn:
+    def turn(self, prompt: Sequence[int], max_tokens: int) -> TimedReply:
         events: queue.SimpleQueue[tuple[Event, float]] = queue.SimpleQueue()
         request = Request(list(prompt), Sampling(temp=0), max_tokens=max_tokens, seed=0)
         began, reply, times = self._clock(), [], []
@@ -44,7 +44,7 @@ class Stopwatch:
                     raise error
                 case Done(statistics), _:
                     decode = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0
-                    return Turn(times[0] - began, decode, reply, statistics)
+                    return TimedReply(times[0] - began, decode, reply, statistics)
 
 
 class NoText:

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.samples import Sample
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Job
+from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, TimedCall
 
 Clock = Callable[[], float]
 
@@ -23,7 +23,7 @@ MAX_COPIED_BYTES = 2**30  # for one lap
 class Lap:
     """A job's calls in a chain, each on its own copy of its weights and cache."""
 
-    def __init__(self, job: Job, clock: Clock) -> None:
+    def __init__(self, job: TimedCall, clock: Clock) -> None:
         self._clock, self._calls, copied = clock, [], 0
         count = DECODE_CALLS if job.rows <= MAX_DECODE_ROWS else PREFILL_CALLS
         for call in islice(cycle(job.calls), count):

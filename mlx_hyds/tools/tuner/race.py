@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Job, Pass
+from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Pass, TimedCall
 from mlx_hyds.tools.tuner.laps import Clock, Lap, map_arrays
 
 MARGIN = 0.05  # by which a rival must beat the default
@@ -49,7 +49,7 @@ class Tuning:
 
 
 def race_all(
-    jobs: Sequence[Job], clock: Clock, seconds: float, announce: Callable[[str], object]
+    jobs: Sequence[TimedCall], clock: Clock, seconds: float, announce: Callable[[str], object]
 ) -> Tuning:
     """Times every job on its default, then holds races, heaviest first, for so many `seconds`."""
     announce("timing the kernels")
@@ -82,7 +82,9 @@ def race_all(
     return tuning
 
 
-def _race(name: str, worth: dict[Job, float], clock: Clock) -> tuple[Outcome, dict[Job, float]]:
+def _race(
+    name: str, worth: dict[TimedCall, float], clock: Clock
+) -> tuple[Outcome, dict[TimedCall, float]]:
     """The outcome, and the winner's time for each job."""
     first = next(iter(worth))
     with _running({}):
@@ -91,7 +93,7 @@ def _race(name: str, worth: dict[Job, float], clock: Clock) -> tuple[Outcome, di
     barred = {rival: why for rival in rivals if (why := _objection(name, rival, list(worth)))}
     runners = [default, *(rival for rival in rivals if rival not in barred)]
 
-    def heat(variants: list[str]) -> tuple[dict[Job, dict[str, float]], dict[str, float]]:
+    def heat(variants: list[str]) -> tuple[dict[TimedCall, dict[str, float]], dict[str, float]]:
         """Each job's times, and each variant's cost over the default's."""
         times = {job: _best_times(job, variants, clock) for job in worth}
         costs = {each: sum(worth[job] * times[job][each] for job in worth) for each in variants}
@@ -106,7 +108,7 @@ def _race(name: str, worth: dict[Job, float], clock: Clock) -> tuple[Outcome, di
     return Outcome(name, default, winner, ratios, barred), {x: times[x][winner] for x in worth}
 
 
-def _objection(race: str, rival: str, jobs: list[Job]) -> str | None:
+def _objection(race: str, rival: str, jobs: list[TimedCall]) -> str | None:
     """Why `rival` may not win, if there is a reason."""
     with _running({race: rival}):
         for job in jobs:
@@ -120,7 +122,7 @@ def _objection(race: str, rival: str, jobs: list[Job]) -> str | None:
     return None
 
 
-def _rounds_rows_alike(job: Job) -> bool:
+def _rounds_rows_alike(job: TimedCall) -> bool:
     """Whether the first and last rows of a verify get the bits that they would get alone."""
     call = job.calls[0]
     together = job.op(*call.args, **call.kwargs)
@@ -138,7 +140,7 @@ def _row(value: Any, row: int, rows: int) -> Any:
     return map_arrays(value, lambda x: x[:, row : row + 1] if x.shape[:2] == (1, rows) else x)
 
 
-def _best_times(job: Job, variants: list[str], clock: Clock) -> dict[str, float]:
+def _best_times(job: TimedCall, variants: list[str], clock: Clock) -> dict[str, float]:
     """Seconds for one call, by variant. They take turns, so that a Mac that warms up is fair."""
     lap, race = Lap(job, clock), job.op.race(job.key).name
     overhead = min(lap.overhead() for _ in range(ROUNDS))
@@ -152,7 +154,7 @@ def _best_times(job: Job, variants: list[str], clock: Clock) -> dict[str, float]
     return best
 
 
-def _by_op(took: dict[Job, float]) -> list[OpTime]:
+def _by_op(took: dict[TimedCall, float]) -> list[OpTime]:
     sums: dict[tuple[int, int, str], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
     for job, seconds in took.items():
         for each, count in job.counts.items():
@@ -161,7 +163,7 @@ def _by_op(took: dict[Job, float]) -> list[OpTime]:
     return [OpTime(op, rows, at, *sums[rows, at, op]) for rows, at, op in sorted(sums)]
 
 
-def _variant(job: Job) -> str:
+def _variant(job: TimedCall) -> str:
     """The name of the variant that runs the job now."""
     launcher = job.op.choose(job.key, "auto")
     return (PLAIN if launcher is None else launcher.variant).name
