@@ -27,6 +27,14 @@ class Sampled(NamedTuple):
         return list(zip(tokens, logprobs, strict=True))
 
 
+def drafts_ahead(model: Model) -> bool:
+    """Whether drafts are queued before it is known that a next round wants them.
+
+    That pays where they fill a GPU's idle time. A CPU has none, and a pipeline must share them.
+    """
+    return mx.default_device() == mx.gpu and model.stage is None
+
+
 class Batch:
     """Decodes a step ahead of the host: each step is queued before the last one's tokens are read.
 
@@ -156,7 +164,7 @@ class Batch:
         assert plan.source is not None
         if (
             not plan.source.is_match
-            and model.stage is None
+            and drafts_ahead(model)
             and generation.remaining > plan.depth + 2
         ):
             noise = sampler.noise(range(context + 2, context + 2 + 2 * plan.depth))
