@@ -66,6 +66,9 @@ class CacheSize:
         self._tapes = merged([shape for shape in shapes if isinstance(shape, TapeShape)])
         self._snapshots = merged([r.snapshots(self._interval) for r in rings if r.snapshot])
 
+    def __deepcopy__(self, _: dict) -> "CacheSize":
+        return self  # it never changes, and MLX's dtypes cannot be copied
+
     def __call__(self, tokens: int) -> int:
         tapes = self._tapes + self._snapshots if tokens >= self._interval else self._tapes
         return self.ring_bytes + sum(tape.capacity(tokens) * size for tape, size in tapes)
