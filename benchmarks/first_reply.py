@@ -2,7 +2,9 @@
 
 The hub serves Flash-0731's real config, tokenizer and encoder, and its real tensor names and widths
 cut to one layer of each kind, eight experts and DSpark. The values are random, so the replies are
-nonsense. The kernels run in the simulator. This needs `uv` on the PATH and 8 GB of scratch space.
+nonsense. The kernels run in the simulator, without the self-check and the race that follow a
+conversion: the simulator is too slow for those at real widths. This needs `uv` on the PATH and
+8 GB of scratch space.
 
     python -m benchmarks.first_reply
 """
@@ -148,7 +150,7 @@ def main() -> None:
                 k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_", "PYTHON"))
             }
             env |= {"HOME": str(home), "PATH": f"{commands}{os.pathsep}{env['PATH']}"}
-            env |= {"HF_ENDPOINT": hub.endpoint, "no_proxy": "127.0.0.1"}
+            env |= {"HF_ENDPOINT": hub.endpoint, "no_proxy": "127.0.0.1", "MLX_HYDS_KERNELS": "on"}
             greedy = ["--max-tokens", str(args.tokens), "--temp", "0"]
 
             chat = ["mlx_hyds", "chat", "--model", "flash", "--yes", "-p", PROMPT, *greedy]
