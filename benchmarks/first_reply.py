@@ -154,10 +154,11 @@ def main() -> None:
             greedy = ["--max-tokens", str(args.tokens), "--temp", "0"]
 
             chat = ["mlx_hyds", "chat", "--model", "flash", "--yes", "-p", PROMPT, *greedy]
-            run(chat, home, env, simulated)
+            run([*chat, "--effort", "none"], home, env, simulated)
             (config,) = home.rglob("config.json")
             generate = ["mlx_lm.generate", "--model", str(config.parent), "--prompt", PROMPT]
-            run([*generate, *greedy], home, env, simulated)
+            no_thinking = ["--chat-template-config", '{"enable_thinking": false}']
+            run([*generate, *greedy, *no_thinking], home, env, simulated)
 
     resolves = hub.shard_resolves()
     print(f"\n{len(hub.ranges):,} ranges, {hub.shard_bytes / 1e9:.2f} GB. Resolves per shard:")
