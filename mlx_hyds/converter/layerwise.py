@@ -22,7 +22,7 @@ from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.slices import cut
 from mlx_hyds.converter.source import Source, require_sound
-from mlx_hyds.layers.moe import MoE
+from mlx_hyds.layers.moe import PROJECTIONS, MoE
 from mlx_hyds.models import build
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
@@ -30,7 +30,6 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.swiglu import swiglu
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EXPERT_ROWS = 8192  # per matmul: a popular expert gets most tokens
 EMBEDDING_PREFIX = "model.embed_tokens."
 COLLAPSE_PREFIXES = ("model.hc_head.", "model.norm.")

@@ -8,7 +8,6 @@ from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
 
 MIN_CHUNK, MAX_CHUNK = 256, 8192
-BASE_CHUNK = 2048  # what the memory budget always leaves scratch for
 PIPELINE_CHUNK = 1024  # a pipeline runs several in a row without a pause
 # Two layers are in flight, so a new request or a cancellation waits for twice this at most.
 MAX_LAYER_SECONDS = 1.0
@@ -48,4 +47,4 @@ class ChunkSizes:
 
     def extra_bytes(self, size: int) -> int:
         """The scratch that a chunk needs beyond what the budget has set aside."""
-        return budget.scratch_bytes(self._config, max(size - BASE_CHUNK, 0))
+        return budget.scratch_bytes(self._config, max(size - budget.BASE_CHUNK, 0))

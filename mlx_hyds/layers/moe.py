@@ -14,6 +14,8 @@ from mlx_hyds.ops.route import Routing, route
 from mlx_hyds.ops.runtime.linears import mlp_layout_of
 from mlx_hyds.ops.swiglu import feed_forward, swiglu
 
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of an MLP, and of the routed experts
+
 
 class MLP(nn.Module):
     """A SwiGLU feed-forward layer: a dense layer's, or the shared expert."""

@@ -20,8 +20,8 @@ SHORT_CONTEXT = 32_768  # the least that a plan leaves room for, unless it is to
 LONG_CONTEXT = 131_072
 LONG_CONTEXT_COST = 0.04  # the share of the weights that a long context is worth
 
+BASE_CHUNK = 2048  # mlx-lm's chunk of a prompt, which there is always scratch for
 _USABLE_PERCENT = 95
-_PREFILL_CHUNK = 2048  # mlx-lm's
 # An allowance, per token and hidden channel, for the temporaries of one layer: the float32
 # streams, every head's query and output, and the rows sorted by expert.
 _SCRATCH_BYTES = 256
@@ -37,7 +37,7 @@ def usable_bytes(limit: int | None = None) -> int:
     return (settings.memory_limit() if limit is None else limit) * _USABLE_PERCENT // 100
 
 
-def scratch_bytes(config: Config, chunk: int = _PREFILL_CHUNK) -> int:
+def scratch_bytes(config: Config, chunk: int = BASE_CHUNK) -> int:
     """The allowance for temporaries while `chunk` tokens of a prompt are run."""
     return chunk * config.hidden_size * _SCRATCH_BYTES
 

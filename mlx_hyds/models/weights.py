@@ -13,6 +13,7 @@ from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
 from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
 from mlx_hyds.errors import InputError
+from mlx_hyds.layers.moe import PROJECTIONS
 from mlx_hyds.models import Config, architecture_of, keeps_float32
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.registry import ARCHITECTURES
@@ -98,7 +99,7 @@ def _require_whole_trellis_layers(weights: Mapping[str, Weight]) -> None:
             continue
         if not is_routed(name):
             raise InputError(f"tensor {weight.stored_name(0)!r} is trellis, but no routed expert")
-        for projection in ("gate_proj", "up_proj", "down_proj"):
+        for projection in PROJECTIONS:
             other = weights.get(f"{name.rsplit('.', 2)[0]}.{projection}.weight", weight)
             if other.stored_format.mode != "trellis":
                 raise InputError(

@@ -11,11 +11,10 @@ from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
 from mlx_hyds.errors import InputError
-from mlx_hyds.layers.moe import Experts
+from mlx_hyds.layers.moe import PROJECTIONS, Experts
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.uncached import read_uncached
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 ARRAYS = ("weight", "scales", "biases", "channel_scales")
 # Prefill needs nearly every expert once. Reading a few at a time keeps it from emptying the pool.
 WAVE = 16

@@ -15,7 +15,7 @@ from mlx_hyds.cache import Step
 from mlx_hyds.checkpoint.parameters import Cut, StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
-from mlx_hyds.layers.moe import MLP, MoE
+from mlx_hyds.layers.moe import MLP, PROJECTIONS, MoE
 from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.project import Float32, project
@@ -76,7 +76,7 @@ class Split:
         mlp, _, projection = name.removesuffix(".weight").rpartition(".")
         if name == HEAD:
             axis = None if self.config.vocab_size % self.ranks else 0
-        elif projection in ("gate_proj", "up_proj", "down_proj"):
+        elif projection in PROJECTIONS:
             if self.by_width(mlp):
                 axis = len(self.weights[name].shape) - (1 if projection == "down_proj" else 2)
             elif mlp.endswith("switch_mlp"):

@@ -14,7 +14,7 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
-from mlx_hyds.models.budget import CacheSize, is_routed
+from mlx_hyds.models.budget import cache_size, is_routed
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
@@ -127,7 +127,7 @@ class Model(Network):
             )
         cache.owner = identity
         if self.stage is not None:
-            cache.whole_row_bytes = CacheSize(self.config)
+            cache.whole_row_bytes = cache_size(self.config)
 
     def __call__(  # type: ignore[override]
         self,

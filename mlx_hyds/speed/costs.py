@@ -10,6 +10,7 @@ from statistics import fmean
 
 from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
+from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 from mlx_hyds.speed.chip import Chip
@@ -112,7 +113,7 @@ class Passes:
         add("attend", keys.attended, flops, profile.attention_share, loads)
         flops = 2 * config.index_n_heads * keys.scored
         add("index_scores", keys.scored, flops, profile.indexer_share, decoding)
-        costs.add("top_k", keys.selections * profile.top_k_seconds * -(-rows // chip.cores))
+        costs.add("top_k", keys.selections * profile.top_k_seconds * ceil_div(rows, chip.cores))
         return costs
 
     def fixed(self, layers: float) -> Costs:
@@ -128,7 +129,7 @@ class Passes:
         """How many times the matrices are read, and the seconds of arithmetic each time."""
         if rows <= self.profile.matvec_rows:
             return 1, self._matvec(part, rows)
-        return 1, self._matmul(part, -(-rows // MATMUL_TILE) * MATMUL_TILE)
+        return 1, self._matmul(part, ceil_div(rows, MATMUL_TILE) * MATMUL_TILE)
 
     def _experts(self, part: Matrices, rows: int) -> tuple[float, float]:
         """As `_dense`, for an expert in each layer."""

@@ -8,8 +8,6 @@ import os
 import sys
 from pathlib import Path
 
-import mlx.core as mx
-
 from mlx_hyds.converter import fit, report
 from mlx_hyds.converter.conversion import conversion_to_fit, source_to_continue
 from mlx_hyds.converter.output import read_journal
@@ -19,6 +17,7 @@ from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
 from mlx_hyds.models import Config, budget
+from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import user_path
 from mlx_hyds.plugin.folder import find_model, require_enabled
 from mlx_hyds.tools.tuner import tune_folder
@@ -38,7 +37,7 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
     Call it before anything else: if the user raises Metal's limit, the process starts again.
     """
     require_enabled()
-    alone = mx.distributed.init().size() == 1
+    alone = not ranks.is_distributed()
     model: str | Path = typed
     limit_at_start = wired_limit_setting()
     if typed in ALIASES and not Path(typed).is_dir():

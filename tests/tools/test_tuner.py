@@ -204,7 +204,7 @@ def test_the_real_kernels_race_and_no_default_depends_on_its_neighbours(unchecke
 @pytest.mark.parametrize("error", [RuntimeError("no memory"), KeyboardInterrupt()])
 def test_tuning_never_fails_a_conversion(unchecked_mac, monkeypatch, capsys, error):
     monkeypatch.setattr(tuner, "load_lazily", lambda _: (_ for _ in ()).throw(error))
-    tuner.tune_folder("somewhere", quiet=True)
+    tuner.tune_folder("somewhere")
     assert "the model is ready" in capsys.readouterr().err
 
 

@@ -1,6 +1,5 @@
 """Writes a grammar in llguidance's dialect of Lark."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -80,4 +79,4 @@ class Lark:
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return to_json(text).replace("\x7f", "\\u007f")

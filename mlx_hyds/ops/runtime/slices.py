@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from mlx_hyds.ops.runtime.kernel import ceil_div
+
 MAX_SCRATCH_ELEMENTS = 2**26
 # macOS pre-empts a launch that holds the GPU for long. This is about 60 ms on an M3 Ultra.
 MAX_LAUNCH_FLOPS = 2**40
@@ -26,7 +28,7 @@ def in_slices(
     size = max(1, min(MAX_SCRATCH_ELEMENTS // scratch, MAX_LAUNCH_FLOPS // flops) // batch)
     if count <= size:
         return work(q, EVERYTHING)
-    size = -(-count // -(-count // size))  # even slices, so that the last is no stub
+    size = ceil_div(count, ceil_div(count, size))  # even slices, so that the last is no stub
     results: list[mx.array] = []
     for start in range(0, count, size):
         queries = slice(start, start + size)

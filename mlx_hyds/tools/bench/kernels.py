@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.speed.projection import Projection
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS
 from mlx_hyds.tools.tuner.race import OpTime
 
 # The projection's terms for an op, where they are not just the op's name.
@@ -31,7 +31,7 @@ def beside_projection(times: list[OpTime], projection: Projection) -> list[Kerne
         if time.op == "sorted_experts":  # which leaves the shared expert to others
             routed = (part for part in projection.workload.trunk if part.routed)
             costs = projection.passes.products(routed, time.rows)
-        elif time.rows <= MAX_DECODE_ROWS:
+        elif time.rows <= MAX_ROWS:
             costs = projection.passes.step(time.context, time.rows)
         else:
             costs = projection.passes.chunk(time.context - time.rows, time.rows)

@@ -8,13 +8,14 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm.utils import load_model
 
-from mlx_hyds.engine.chunks import BASE_CHUNK, MAX_CHUNK
+from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.plugin.register import register
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, MAX_LAYERS, Pass, find_jobs
+from mlx_hyds.tools.tuner.jobs import MAX_LAYERS, Pass, find_jobs
 from mlx_hyds.tools.tuner.laps import Clock
 from mlx_hyds.tools.tuner.race import Tuning, race_all
 
@@ -23,9 +24,9 @@ SHORT, LONG = 4096, 65536
 PASSES = (
     *(Pass(rows, context) for rows in (1, 4, 128) for context in (SHORT, LONG)),
     # The fastest expert kernel depends on the rows that an expert gets, so both ends are raced.
-    Pass(BASE_CHUNK, SHORT),
+    Pass(budget.BASE_CHUNK, SHORT),
     Pass(MAX_CHUNK, LONG),
-    Pass(MAX_DECODE_ROWS, SHORT, weight=0.1),  # rare, but its rows too must get the same bits
+    Pass(MAX_ROWS, SHORT, weight=0.1),  # rare, but its rows too must get the same bits
 )
 
 
@@ -58,7 +59,7 @@ def tune(
 def passes_for(config: Config) -> list[Pass]:
     """`PASSES`, cut down to the model's context and to this Mac's memory."""
     scratch = MAX_LAYERS * budget.scratch_bytes(config, MAX_CHUNK)  # all the layers' calls are kept
-    chunk = MAX_CHUNK if scratch <= budget.usable_bytes() // 2 else BASE_CHUNK
+    chunk = MAX_CHUNK if scratch <= budget.usable_bytes() // 2 else budget.BASE_CHUNK
     limit = config.max_position_embeddings
     return [
         each._replace(rows=min(each.rows, chunk, limit), context=min(each.context, limit))
@@ -71,7 +72,7 @@ def load_lazily(folder: Path) -> Network:
     return load_model(folder, lazy=True)[0]
 
 
-def tune_folder(folder: str | Path, *, quiet: bool = False) -> None:
+def tune_folder(folder: str | Path) -> None:
     """Tunes for a model that has just been converted. A failure here must not fail that."""
 
     def say(text: str) -> None:
@@ -81,10 +82,9 @@ def tune_folder(folder: str | Path, *, quiet: bool = False) -> None:
         read_kernel_mode()
         if kernel_mode() != "auto":
             return
-        if not quiet:
-            say("racing the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
+        say("racing the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
         tuning = tune(load_lazily(Path(folder)))
-        if tuning and not quiet:
+        if tuning:
             won = sum(race.winner != race.default for race in tuning.races)
             say(f"a rival beat the default in {won} of {len(tuning.races)} races")
     except (Exception, KeyboardInterrupt) as error:

@@ -15,9 +15,9 @@ from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime.dispatch import Call, Key, Op, plain, recording
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
-MAX_DECODE_ROWS = 16
 MAX_LAYERS = 5
 # Steps of other tokens choose other experts. Between them, these read more than a cache holds.
 DECODE_STEPS = 4
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
     @property
     def decoding(self) -> bool:
-        return self.rows <= MAX_DECODE_ROWS
+        return self.rows <= MAX_ROWS
 
 
 @dataclass(eq=False)

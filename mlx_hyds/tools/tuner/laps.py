@@ -10,8 +10,9 @@ from mlx.utils import tree_flatten
 
 from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Sample
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, TimedCall
+from mlx_hyds.tools.tuner.jobs import TimedCall
 
 Clock = Callable[[], float]
 
@@ -25,7 +26,7 @@ class Lap:
 
     def __init__(self, job: TimedCall, clock: Clock) -> None:
         self._clock, self._calls, copied = clock, [], 0
-        count = DECODE_CALLS if job.rows <= MAX_DECODE_ROWS else PREFILL_CALLS
+        count = DECODE_CALLS if job.rows <= MAX_ROWS else PREFILL_CALLS
         for call in islice(cycle(job.calls), count):
             if copied < MAX_COPIED_BYTES:
                 twin, arrays = _copy(call)

@@ -11,7 +11,8 @@ import mlx.core as mx
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
-from mlx_hyds.tools.tuner.jobs import MAX_DECODE_ROWS, Pass, TimedCall
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.tools.tuner.jobs import Pass, TimedCall
 from mlx_hyds.tools.tuner.laps import Clock, Lap, map_arrays
 
 MARGIN = 0.05  # by which a rival must beat the default
@@ -116,7 +117,7 @@ def _objection(race: str, rival: str, jobs: list[TimedCall]) -> str | None:
             if _variant(job) != rival:
                 return "it fails the self-check"
         if any(job.rows == 1 for job in jobs):
-            verifies = (job for job in jobs if 1 < job.rows <= MAX_DECODE_ROWS)
+            verifies = (job for job in jobs if 1 < job.rows <= MAX_ROWS)
             if not all(map(_rounds_rows_alike, verifies)):
                 return "a row gets other bits in a verify than alone"
     return None
