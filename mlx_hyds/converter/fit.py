@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_hyds.converter.ladder import LADDER, Rung, ladder
+from mlx_hyds.converter.ladder import LADDER, Rung, ladder, outermost
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.recipe import load_recipe
 from mlx_hyds.converter.source import Source
@@ -63,12 +63,12 @@ def earlier_plans(plan: Plan, mac: Mac) -> Iterator[Plan]:
             _on(start, better).total_bytes >= least
             and _on(start, rung).total_bytes <= mac.max_limit
         ):
-            counts = range(plan.source.config.num_hidden_layers + 1)
-            mixes = (_on(start, rung, count, better) for count in counts)
+            layers = tuple(range(plan.source.config.num_hidden_layers))
+            mixes = (_on(start, rung, layers[n:], better) for n in range(len(layers), -1, -1))
             yield from (mix for mix in mixes if least <= mix.total_bytes <= mac.max_limit)
 
 
-def _on(plan: Plan, rung: Rung, layers: int = 0, better: Rung | None = None) -> Plan:
+def _on(plan: Plan, rung: Rung, layers: tuple[int, ...] = (), better: Rung | None = None) -> Plan:
     return replace(plan, recipe=replace(rung.recipe(layers, better), drafter=plan.recipe.drafter))
 
 
@@ -82,9 +82,12 @@ def _best_resident(start: Plan, rungs: list[Rung], room: int) -> Plan | None:
 
 
 def _filled(plan: Plan, rung: Rung, better: Rung, room: int) -> Plan:
-    counts = range(1, plan.source.config.num_hidden_layers + 1)
-    count = bisect.bisect_right(counts, room, key=lambda n: _on(plan, rung, n, better).needed_bytes)
-    mixed = _on(plan, rung, count, better)
+    layers = plan.source.config.num_hidden_layers
+
+    def mix(count: int) -> Plan:
+        return _on(plan, rung, outermost(count, layers), better)
+
+    mixed = mix(bisect.bisect_right(range(1, layers + 1), room, key=lambda n: mix(n).needed_bytes))
     return plan if mixed.formats == plan.formats else mixed
 
 

@@ -2,7 +2,8 @@
 
 On a small trained model, a bit more divides an expert's output error by nearly 4, and down
 projections make 1.8 times the error of the others. So no projection gets a second extra bit before
-all have one, and down goes first. The last layers go first because published mixes of Flash do so.
+all have one, and down goes first. Among layers, the first buy most there, and published mixes of
+Flash favour the last, so `outermost` takes from both ends.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from mlx_hyds.models.budget import is_routed
 LADDER = ("lossless", "6bit", "5bit", "4bit", "3bit", "2.5bit", "2bit", "smallest")  # best first
 # With the bits of attention: two more than the experts', for about a 14th of their rounding error.
 _AFFINE_ATTENTION = {"3bit": 5, "2.5bit": 4, "2bit": 4, "smallest": 4}
-_TRELLIS_ATTENTION = {(4, 4): None, (3, 4): 5, (3, 3): 5, (2, 3): 4, (2, 2): 4}  # gate and up, down
+TRELLIS_ATTENTION = {(4, 4): None, (3, 4): 5, (3, 3): 5, (2, 3): 4, (2, 2): 4}  # gate and up, down
+HEAD_BITS = 6  # and those of the shared experts, wherever attention shrinks
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,23 @@ class Rung:
     base: Recipe
     attention_bits: int | None = None
 
-    def recipe(self, layers: int = 0, better: "Rung | None" = None) -> Recipe:
-        """With the experts of a `better` rung in the last `layers` layers."""
-        recipe = self.base.with_last_layers(layers, better.base) if better else self.base
+    def recipe(self, layers: tuple[int, ...] = (), better: "Rung | None" = None) -> Recipe:
+        """With the experts of a `better` rung in those `layers`."""
+        recipe = self.base.with_layers(layers, better.base) if better else self.base
         if self.attention_bits is None:
             return recipe
         dense = (
             Rule(("attention",), bits=self.attention_bits),
-            Rule(("mlp", "head"), bits=6),
+            Rule(("mlp", "head"), bits=HEAD_BITS),
             Rule(("compressor", "indexer"), bits=8),
         )
-        words = f"; but attention at {self.attention_bits}, shared experts and head at 6"
+        words = f"; but attention at {self.attention_bits}, shared experts and head at {HEAD_BITS}"
         return replace(recipe, description=recipe.description + words, rules=recipe.rules + dense)
+
+
+def outermost(count: int, layers: int) -> tuple[int, ...]:
+    """The `count` of so many `layers` that get more bits first, in ascending order."""
+    return (*range((count + 1) // 2), *range(layers - count // 2, layers))
 
 
 def ladder(source: Source, portable: bool) -> list[Rung]:
@@ -46,7 +53,7 @@ def ladder(source: Source, portable: bool) -> list[Rung]:
     # Coding 4-bit experts in 4 bits again would add an error to save almost nothing.
     trellis = [
         Rung(_trellis_recipe(*pair), attention)
-        for pair, attention in _TRELLIS_ATTENTION.items()
+        for pair, attention in TRELLIS_ATTENTION.items()
         if max(pair) < bits
     ]
     if portable or not trellis:

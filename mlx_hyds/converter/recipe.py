@@ -98,17 +98,13 @@ class Recipe:
         covering = (r for r in reversed(self.rules) if r.covers(tensor_class, layer, layer_count))
         return next(covering, None)
 
-    def with_last_layers(self, count: int, better: "Recipe") -> "Recipe":
-        """This recipe, but the last `count` layers follow another."""
-        if count == 0:
+    def with_layers(self, layers: tuple[int, ...], better: "Recipe") -> "Recipe":
+        """This recipe, but those `layers`, in ascending order, follow another."""
+        if not layers:
             return self
-        rules = [Rule(("all",), "keep", last_layers=count)]
-        for rule in better.rules:
-            last = count if rule.last_layers is None else min(count, rule.last_layers)
-            if rule.tensors != ("drafter_experts",):  # the drafter is in no layer
-                rules.append(replace(rule, last_layers=last))
-        which = "layer" if count == 1 else f"{count} layers"
-        description = f"{self.description}; the last {which} as in {better.name}"
+        own = (rule for rule in better.rules if rule.tensors != ("drafter_experts",))
+        rules = [replace(rule, layers=layers) for rule in (Rule(("all",), "keep"), *own)]
+        description = f"{self.description}; {_in_words(layers)} as in {better.name}"
         return replace(
             self, name=f"{self.name}+", description=description, rules=(*self.rules, *rules)
         )
@@ -128,6 +124,13 @@ class Recipe:
             for t in tables
         )
         return "\n[[rule]]\n".join("".join(table) for table in lines)
+
+
+def _in_words(layers: tuple[int, ...]) -> str:
+    """Such as "layers 0-2 and 42"."""
+    firsts, lasts = ([n for n in layers if n + step not in layers] for step in (-1, 1))
+    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return f"{'layer' if len(layers) == 1 else 'layers'} {' and '.join(spans)}"
 
 
 def load_recipe(name_or_file: str | Path) -> Recipe:
