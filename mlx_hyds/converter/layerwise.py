@@ -88,33 +88,39 @@ class DeferredMoE(nn.Module):
 
 
 class Routed:
-    """The calls that a `DeferredMoE` has noted, and the sum of the experts added so far."""
+    """The calls that a `DeferredMoE` has noted, and the `total` of the experts added so far."""
 
-    def __init__(self, moe: DeferredMoE) -> None:
-        calls = moe.take_calls()
+    def __init__(self, calls: list[tuple[mx.array, ...]]) -> None:
         self._ends = list(itertools.accumulate(call[0].shape[1] for call in calls))
-        self.x, experts, self._weights, self._total = (
+        self.x, experts, self._weights, self.total = (
             mx.concatenate(list(part), axis=1)[0] for part in zip(*calls, strict=True)
         )
-        del calls
-        mx.eval(self.x, self._weights, self._total)
+        calls.clear()
+        mx.eval(self.x, self._weights, self.total)
         self.choices = np.array(experts)
 
-    def add(self, expert: Expert, watch: Callable[..., None] | None = None) -> None:
-        """Runs an expert. `watch` gets the rows that chose it, their hidden values and weights."""
-        tokens, slots = np.nonzero(self.choices == expert.number)
+    def tokens_of(self, number: int) -> tuple[mx.array, mx.array]:
+        """The rows of `x` that chose an expert, and their routing weights."""
+        tokens, slots = map(mx.array, np.nonzero(self.choices == number))
+        return tokens, self._weights[tokens, slots]
+
+    def add(
+        self, expert: Expert, watch: Callable[[mx.array, mx.array], None] | None = None
+    ) -> None:
+        """Runs an expert. `watch` gets the rows that chose it, and their hidden values."""
+        tokens, weights = self.tokens_of(expert.number)
         for start in range(0, len(tokens), EXPERT_ROWS):
-            rows, columns = (mx.array(a[start : start + EXPERT_ROWS]) for a in (tokens, slots))
-            x, weights = self.x[rows], self._weights[rows, columns]
-            hidden = expert.hidden(x)
-            self._total = self._total.at[rows].add(hidden @ expert.down.T * weights[:, None])
+            rows = slice(start, start + EXPERT_ROWS)
+            hidden = expert.hidden(x := self.x[tokens[rows]])
+            output = hidden @ expert.down.T * weights[rows, None]
+            self.total = self.total.at[tokens[rows]].add(output)
             if watch is not None:
-                watch(x, hidden, weights)
-            mx.eval(self._total)
+                watch(x, hidden)
+            mx.eval(self.total)
 
     def outputs(self) -> list[mx.array]:
         """The answer to each call."""
-        return [self._total[None, a:b] for a, b in itertools.pairwise([0, *self._ends])]
+        return [self.total[None, a:b] for a, b in itertools.pairwise([0, *self._ends])]
 
 
 class LayerRun:
@@ -130,24 +136,24 @@ class LayerRun:
         passages: list[Passage],
         evaluate: Callable[..., None] = mx.eval,
     ) -> None:
-        self._passages, self._outputs, self._has_experts = passages, [], moe is not None
+        self._passages, self.streams, self._has_experts = passages, [], moe is not None
         for passage in passages:
             step = Step([0], passage.tokens.shape[1], passage.tokens)
             with plain():
                 streams, passage.chosen = block(Streams(passage.streams), passage.chosen, step)
             passage.streams = streams.values
-            self._outputs.append(streams)
+            self.streams.append(streams)
             evaluate(streams, passage.chosen, None if moe is None else moe.latest_call())
         if moe is not None:
-            self.routed = Routed(moe)
+            self.routed = Routed(moe.take_calls())
 
     def finish(self) -> None:
         """Once all experts are added to `routed`, leaves the block's output in the passages."""
         if self._has_experts:
-            self._outputs = list(map(Streams.add, self._outputs, self.routed.outputs()))
+            self.streams = list(map(Streams.add, self.streams, self.routed.outputs()))
             del self.routed
         for passage in self._passages:
-            passage.streams = self._outputs.pop(0).merged()
+            passage.streams = self.streams.pop(0).merged()
             mx.eval(passage.streams)
 
 

@@ -1,7 +1,6 @@
 """The second moments of a matrix's inputs, which say what each rounding error costs."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -31,9 +30,9 @@ class Moments:
     _feedback: dict[object, Feedback] = field(default_factory=dict, repr=False)
 
     @staticmethod
-    def of(x: mx.array, weights: mx.array | None = None) -> "Moments":
-        """From inputs [M, tokens, width] or [tokens, width]. `weights` scale each token's."""
-        x = x.astype(mx.float32) if weights is None else x.astype(mx.float32) * weights[..., None]
+    def of(x: mx.array) -> "Moments":
+        """From inputs [M, tokens, width] or [tokens, width]."""
+        x = x.astype(mx.float32)
         tokens, width = x.shape[-2:]
         sizes = range(trellis.group_for(width), MAX_BLOCK + 1, trellis.group_for(width))
         size = max(size for size in sizes if width % size == 0)
@@ -45,11 +44,6 @@ class Moments:
         """From mean squares [M, width] or [width]."""
         sums = mean_squares.astype(mx.float32).reshape(-1, mean_squares.shape[-1], 1, 1)
         return Moments(sums, (1,) * len(sums))
-
-    @staticmethod
-    def stack(parts: Sequence["Moments"]) -> "Moments":
-        tokens = tuple(count for part in parts for count in part.tokens)
-        return Moments(mx.concatenate([part.sums for part in parts]), tokens)
 
     def __add__(self, other: "Moments") -> "Moments":
         tokens = tuple(map(sum, zip(self.tokens, other.tokens, strict=True)))

@@ -7,7 +7,7 @@ from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.calibration.one_pass import BATCH_WEIGHTS
+from mlx_hyds.converter.calibration.experts import BATCH_WEIGHTS, batch_size
 from mlx_hyds.converter.moments import MAX_BLOCK
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.models.budget import is_routed
@@ -24,6 +24,7 @@ MATMUL_SHARE = 0.5  # of the GPU's peak
 # Error feedback is many small steps, which cost more than its arithmetic.
 FEEDBACK_BYTES = 400  # read and written for each weight, from unpacking it to checking its codes
 WAIT_SECONDS = 400e-6  # to build one run's graph, launch it and wait for the GPU; assumed
+REFIT_WAITS = 4  # for each expert
 
 
 class Times(NamedTuple):
@@ -40,11 +41,12 @@ class Times(NamedTuple):
 
 def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
     config, tokens = plan.source.config, calibration.tokens if calibration else 0
+    runs = 2 if calibration and calibration.corrects_drift else 1
     search = affine = steps = gpu_flops = cpu_flops = 0.0
     for name, weight in plan.weights.items():
         target, count, width = plan.formats[name], math.prod(weight.shape), weight.shape[-1]
         share = config.num_experts_per_tok / config.n_routed_experts if is_routed(name) else 1
-        gpu_flops += 2 * count * tokens * share * weight.quantizable
+        gpu_flops += 2 * count * tokens * share * weight.quantizable * runs
         if not plan.quantizes(weight):
             continue
         if target.mode == "trellis":
@@ -52,7 +54,8 @@ def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
         else:
             affine += count / AFFINE_WEIGHTS
         if tokens and plan.feeds_back(weight):
-            shared = is_routed(name) and ".down_proj" not in name
+            is_down = is_routed(name) and ".down_proj" in name
+            shared = is_routed(name) and not is_down
             inputs, block = (
                 width * (1 if shared else weight.rows // weight.shape[-2]),
                 min(width, MAX_BLOCK),
@@ -62,7 +65,14 @@ def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
             cpu_flops += inputs * block**2 / 3
             run = trellis.MAX_RUN if target.mode == "trellis" else target.group_size
             matrix = weight.shape[-2] * width
-            batch = matrix * max(1, BATCH_WEIGHTS // matrix) if is_routed(name) else BATCH_WEIGHTS
+            batch = matrix * batch_size(matrix) if shared else matrix if is_down else BATCH_WEIGHTS
+            if is_down:
+                # Gate and up run once more. Then the drift, and its regression over the fewer of
+                # the expert's tokens and its inputs.
+                fewer = min(tokens * share, width)
+                gpu_flops += 2 * count * (4 * tokens * share + fewer)
+                cpu_flops += weight.shape[0] * fewer**3 * 2 / 3
+                steps += weight.shape[0] * REFIT_WAITS * WAIT_SECONDS
             steps += math.ceil(count / batch) * block / run * WAIT_SECONDS
             steps += count * FEEDBACK_BYTES / chip.bandwidth
     on_gpu = gpu_flops / (MATMUL_SHARE * chip.peak_flops(on_tensor_units=False))

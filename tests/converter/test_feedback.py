@@ -82,9 +82,10 @@ def test_trellis_rows_reach_the_codes_error_and_do_not_shrink(bits, gaussian):
 def test_a_stack_in_blocks_is_its_matrices_one_by_one(target, shared, monkeypatch):
     monkeypatch.setattr(moments_module, "MAX_BLOCK", 64)
     values = weights(3, 2, 8)
-    each = [Moments.of(inputs(0 if shared else n, 100 if shared else 100 + n)) for n in range(2)]
+    x = mx.stack([inputs(0 if shared else n, 100) for n in range(2)])
+    each = [Moments.of(own) for own in x]
     assert each[0].sums.shape == (1, 3, 64, 64)
-    whole = quantize(values, target, each[0] if shared else Moments.stack(each))
+    whole = quantize(values, target, each[0] if shared else Moments.of(x))
     parts = [quantize(matrix, target, own).arrays for matrix, own in zip(values, each, strict=True)]
     assert same(whole.arrays, [mx.concatenate(arrays) for arrays in zip(*parts, strict=True)])
     stored = target.arrays("w", values.shape).values()
@@ -98,11 +99,11 @@ def test_gate_and_up_get_the_same_channel_scales_whatever_their_bits():
     assert mx.array_equal(gate.arrays[2], up.arrays[2])
 
 
-def test_moments_add_up_and_weigh_their_tokens():
-    x, routing = inputs(5, 30), mx.linspace(0, 1, 30)
-    total = Moments.of(x[:10], routing[:10]) + Moments.of(x[10:], routing[10:])
+def test_moments_add_up():
+    x = inputs(5, 30)
+    total = Moments.of(x[:10]) + Moments.of(x[10:])
     assert total.tokens == (30,)
-    assert mx.allclose(total.mean_squares, mx.square(x * routing[:, None]).mean(0), 1e-4)
+    assert mx.allclose(total.mean_squares, mx.square(x).mean(0), 1e-4)
 
 
 @both_modes

@@ -163,6 +163,14 @@ def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
     assert f"iogpu.wired_limit_mb={facts['wired_limit_mb']}" in text
 
 
+def test_spare_memory_goes_to_the_layers_at_both_ends(opened):
+    made = fitted_once(opened, "pro-0813", 512, False)
+    gates = (f"model.layers.{n}.ffn.switch_mlp.gate_proj.weight" for n in range(61))
+    raised = [n for n, name in enumerate(gates) if made.formats[name].bits == 3]
+    first, last = sum(n < 30 for n in raised), sum(n > 30 for n in raised)
+    assert raised == [*range(first), *range(61 - last, 61)] and 0 < last <= first <= last + 1
+
+
 def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(opened):
     made = fitted_once(opened, "flash-0731", 128, False)
     assert report.summary(made, 0, None)["bytes_per_token"] <= 7.8e9
@@ -174,7 +182,8 @@ def test_error_feedback_is_charged_for_its_waits_and_its_memory_traffic(opened, 
     made = fitted_once(opened, "flash-0731", 128, False)
     calibration = calibration_for(made, None)
     whole = timing.times(made, calibration, M5_MAX).arithmetic
-    runs = 42 * 256 // 4 * (64 + 64 + 32)  # of the trunk's experts, four at a time
+    # In the trunk: gate and up of four experts at a time, and each down with its refit.
+    runs = 42 * 256 * ((64 + 64) // 4 + 32 + timing.REFIT_WAITS)
     least = {
         "WAIT_SECONDS": runs * timing.WAIT_SECONDS,
         "FEEDBACK_BYTES": made.trellis_weights * timing.FEEDBACK_BYTES / M5_MAX.bandwidth,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlx_hyds.converter.calibration.default_text import default_passages, held_out_text
 from mlx_hyds.converter.calibration.statistics import VERSION, CalibrationStatistics, input_of
+from mlx_hyds.converter.classes import class_of
 from mlx_hyds.converter.output import STATISTICS
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.converter.source import Source
@@ -37,14 +38,21 @@ def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None
     max_bits = math.inf if plan.recipe.calibrate or plan.trellis_weights else CALIBRATED_BITS
     if given is None and not any(each <= max_bits for each in bits):
         return None
-    return Calibration(replace(plan.source, weights=plan.weights, drafter=plan.drafter), given)
+    source = replace(plan.source, weights=plan.weights, drafter=plan.drafter)
+    downs = (weight for weight in plan.weights.values() if class_of(weight) == "expert_down")
+    return Calibration(source, given, any(map(plan.feeds_back, downs)))
 
 
 class Calibration:
-    """`given` is a text file, saved statistics, their folder, or None for the default text."""
+    """`given` is a text file, saved statistics, their folder, or None for the default text.
 
-    def __init__(self, source: Source, given: str | Path | None) -> None:
-        self.source = source
+    If it `corrects_drift`, the text runs through the converted layers as well as the source's.
+    """
+
+    def __init__(
+        self, source: Source, given: str | Path | None, corrects_drift: bool = False
+    ) -> None:
+        self.source, self.corrects_drift = source, corrects_drift
         path = None if given is None else user_path(given)
         if path is not None and path.is_dir():
             if not (path / STATISTICS).is_file():
@@ -77,10 +85,11 @@ class Calibration:
         matrices = (weight for weight in self.source.weights.values() if weight.quantizable)
         inputs = {input_of(w.name): math.prod(w.shape) // w.shape[-2] for w in matrices}
         kept = len(architecture_of(config).drafter_inputs(config)) if self.source.drafter else 0
-        positions = length + kept * min(DRAFTER_TOKENS, length)
-        passage = positions * config.hc_mult * config.hidden_size + length * config.index_topk
-        passages = math.ceil(self.tokens / length) + 2  # the held-out one runs twice
-        return 2 * 4 * (passages * passage + sum(inputs.values()))
+        passages, position = math.ceil(self.tokens / length), config.hc_mult * config.hidden_size
+        runs = (1 + self.corrects_drift) * passages + 2  # the held-out passage runs twice
+        values = runs * length * (position + config.index_topk)
+        values += passages * kept * min(DRAFTER_TOKENS, length) * position
+        return 2 * 4 * (values + sum(inputs.values()))
 
     @cached_property
     def passages(self) -> list[list[int]]:

@@ -2,13 +2,13 @@
 
 It goes stage by stage: the embedding, each layer, the head, the drafter. The calibration text runs
 through a stage's source weights, which are then quantized for the inputs that they saw and written.
-A held-out passage runs through both the source's weights and the new ones.
+If experts are rounded with feedback, it also runs through the new weights, to show their drift. A
+held-out passage runs through both.
 """
 
 import contextlib
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,8 +21,10 @@ from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter import divergence, slices
 from mlx_hyds.converter.calibration.calibrate import DRAFTER_TOKENS, Calibration
+from mlx_hyds.converter.calibration.drift import Drift
+from mlx_hyds.converter.calibration.experts import BATCH_WEIGHTS, Rounding, round_experts
 from mlx_hyds.converter.calibration.progress import SavedPass
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, input_of
+from mlx_hyds.converter.calibration.statistics import input_of
 from mlx_hyds.converter.calibration.watch import Inputs, watching
 from mlx_hyds.converter.layerwise import (
     COLLAPSE_PREFIXES,
@@ -51,8 +53,6 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 
 READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's dense matrices are worked on
-BATCH_WEIGHTS = 2**25  # of one projection, over the experts that are quantized together
-SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
 SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
 FOUND = "found"  # the journal's key for the result, once all weights are written
 
@@ -151,6 +151,8 @@ class OnePass(Runner):
         progress.source = embed(network, held_out)
         self._quantize_dense(network, EMBEDDING_PREFIX, {})
         progress.converted = embed(network, held_out)
+        if self.calibration.corrects_drift:
+            progress.drifting = embed(network, self.calibration.passages)
 
     def _layer(self, index: int, network: Network) -> None:
         progress, prefix = self.progress, layer_prefix(index)
@@ -158,14 +160,21 @@ class OnePass(Runner):
         run = functools.partial(LayerRun, network.model.layers[index], moe)
         inputs: dict[str, Inputs] = {}
         with self._watching(network, prefix, inputs) as evaluate:
-            runs = [run(progress.calibration, evaluate)]
-        runs.append(run(progress.source))
+            calibration = run(progress.calibration, evaluate)
+        source = run(progress.source)
         self._quantize_dense(network, prefix, inputs)
-        runs.append(run(progress.converted))
+        converted = run(progress.converted)
+        drifting = run(progress.drifting) if progress.drifting else None
         if moe is not None:
-            self._experts(moe, *(each.routed for each in runs))
-        for each in runs:
+            drift = Drift(calibration, drifting) if drifting else None
+            for expert, rounded in self._experts(moe, calibration.routed, drift):
+                source.routed.add(expert)
+                converted.routed.add(rounded)
+            del drift
+        for each in filter(None, (calibration, source, converted, drifting)):
             each.finish()
+        if index == self.source.config.num_hidden_layers - 1:
+            progress.drifting = []  # the head needs the memory
         if self.source.drafter and index in self.architecture.drafter_inputs(self.source.config):
             for passage in progress.calibration:  # a copy: a slice would keep all of it alive
                 passage.kept[index] = mx.array(np.array(passage.streams[:, :DRAFTER_TOKENS]))
@@ -203,7 +212,8 @@ class OnePass(Runner):
                     for later in deferred[block + 1 :]:
                         later.take_calls()
                     evaluate(moe.latest_call())
-            self._experts(moe, routed := Routed(moe))
+            for _ in self._experts(moe, routed := Routed(moe.take_calls()), None):
+                pass
             moe.answer(routed.outputs())
         self._quantize_dense(network, prefix, inputs)
 
@@ -257,70 +267,30 @@ class OnePass(Runner):
         return rows
 
     def _experts(
-        self,
-        moe: DeferredMoE,
-        calibration: Routed,
-        source: Routed | None = None,
-        converted: Routed | None = None,
-    ) -> None:
-        """Runs, quantizes and writes a layer's experts, a batch at a time.
-
-        Gate and up share the layer's moments: an expert gets fewer tokens than it has inputs.
-        """
+        self, moe: DeferredMoE, routed: Routed, drift: Drift | None
+    ) -> Iterator[tuple[Expert, Expert]]:
+        """`round_experts` for a layer, with its new codes written and its statistics noted."""
         gate, up, down = self.projections(moe.path)
-        count, layer = gate.shape[0], self._inputs(gate.name)
-        layer.add(calibration.x)
-        shared = layer.moments()
-        chosen_by = np.bincount(calibration.choices.ravel(), minlength=count).astype(np.int64)
+        count = gate.shape[0]
+        chosen_by = np.bincount(routed.choices.ravel(), minlength=count).astype(np.int64)
         self.statistics.choices[moe.path] = chosen_by
-        means = {w.name: np.zeros((count, w.shape[-1]), np.float32) for w in (gate, down)}
-        experts, size = self.experts(moe), max(1, BATCH_WEIGHTS // math.prod(gate.shape[1:]))
-        while batch := list(itertools.islice(experts, size)):
-            hidden = []
-            for expert in batch:
-                seen = Inputs(), self._inputs(down.name)
-                _calibrate(expert, calibration, chosen_by[expert.number], *seen)
-                for values, each in zip(means.values(), seen, strict=True):
-                    values[expert.number] = each.mean_squares[0]
-                hidden.append(seen[1].moments())
-                if source is not None:
-                    source.add(expert)
-            first = batch[0].number
-            new = (
-                self._quantize_experts(gate, first, [each.gate for each in batch], shared),
-                self._quantize_experts(up, first, [each.up for each in batch], shared),
-                self._quantize_experts(down, first, [e.down for e in batch], Moments.stack(hidden)),
-            )
-            for number, matrices in enumerate(zip(*new, strict=True), first):
-                if converted is not None:
-                    converted.add(Expert(number, *matrices, moe.limit))
-        for name, values in means.items():
-            self._note(name, values)
+        seen = {weight.name: [Inputs() for _ in range(count)] for weight in (gate, down)}
 
-    def _quantize_experts(
-        self, weight: Weight, first: int, matrices: list[mx.array], moments: Moments
-    ) -> list[mx.array]:
-        """Writes one projection of the experts from `first` on, and returns its new values."""
-        if not self.plan.quantizes(weight):
-            return matrices
-        rows = self._quantize(weight, first * weight.shape[1], mx.stack(matrices), moments)
-        return list(rows.values().reshape(-1, *weight.shape[1:]))
+        def watch(number: int, *rows: mx.array) -> None:
+            for inputs, x in zip(seen.values(), rows, strict=True):
+                inputs[number].add(x)
+                mx.eval(inputs[number].sums)
 
+        roundings = self._rounding(gate), self._rounding(up), self._rounding(down)
+        yield from round_experts(self.experts(moe), roundings, routed, drift, watch)
+        for name, inputs in seen.items():
+            self._note(name, mx.concatenate([each.mean_squares for each in inputs]))
 
-def _calibrate(expert: Expert, routed: Routed, chosen_by: int, x: Inputs, hidden: Inputs) -> None:
-    """Adds an expert to `routed`, and the inputs of its gate and down to `x` and `hidden`."""
+    def _rounding(self, weight: Weight) -> Rounding:
+        def written(first: int, matrices: mx.array, moments: Moments) -> mx.array:
+            if not self.plan.quantizes(weight):
+                return matrices
+            rows = self._quantize(weight, first * weight.shape[1], matrices, moments)
+            return rows.values().reshape(matrices.shape)
 
-    def watch(rows: mx.array, activations: mx.array, weights: mx.array | None) -> None:
-        x.add(rows)
-        hidden.add(activations, weights)
-        mx.eval(x.sums, hidden.sums)
-
-    routed.add(expert, watch if chosen_by >= MIN_TOKENS else None)
-    if chosen_by < MIN_TOKENS:
-        # No two experts share hidden channels, so the layer's mean would say nothing about this
-        # one's down projection. It runs on tokens from all over the text instead.
-        tokens = len(routed.x)
-        sample = routed.x[
-            mx.array(np.linspace(0, tokens - 1, min(tokens, SAMPLE_TOKENS), dtype=int))
-        ]
-        watch(sample, expert.hidden(sample), None)
+        return Rounding(written, self.plan.feeds_back(weight))

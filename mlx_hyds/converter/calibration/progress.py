@@ -17,7 +17,8 @@ class SavedPass:
 
     statistics: CalibrationStatistics
     stage: int = 0
-    calibration: list[Passage] = field(default_factory=list)
+    calibration: list[Passage] = field(default_factory=list)  # the text, in the source
+    drifting: list[Passage] = field(default_factory=list)  # and in the conversion, if needed
     source: list[Passage] = field(default_factory=list)  # the held-out one, in the source
     converted: list[Passage] = field(default_factory=list)  # and in the conversion
     scores: np.ndarray | None = None  # its `token_scores`, after the head
@@ -26,7 +27,8 @@ class SavedPass:
         state = {"stage": np.array(self.stage)}
         if self.scores is not None:
             state["scores"] = self.scores
-        for number, passage in enumerate([*self.calibration, *self.source, *self.converted]):
+        passages = [*self.calibration, *self.source, *self.converted, *self.drifting]
+        for number, passage in enumerate(passages):
             parts = {"streams": passage.streams, "chosen": passage.chosen}
             parts |= {str(layer): streams for layer, streams in passage.kept.items()}
             state |= {f"{number}.{key}": np.asarray(x) for key, x in parts.items() if x is not None}
@@ -39,10 +41,16 @@ class SavedPass:
             count = sum(map(len, calibration.passages))
             return SavedPass(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))
         statistics, state = CalibrationStatistics.load(path)
-        tokens = [*calibration.passages, *[calibration.held_out] * 2]
-        *passages, source, converted = (_passage(state, *each) for each in enumerate(tokens))
+        count, texts = len(calibration.passages), calibration.passages
+        tokens = [*texts, calibration.held_out, calibration.held_out, *texts]
+        passages = [
+            _passage(state, n, ids) for n, ids in enumerate(tokens) if f"{n}.streams" in state
+        ]
+        source, converted, *drifting = passages[count:]
         stage, scores = int(state["stage"]), state.get("scores")
-        return SavedPass(statistics, stage, passages, [source], [converted], scores)
+        return SavedPass(
+            statistics, stage, passages[:count], drifting, [source], [converted], scores
+        )
 
 
 def _passage(state: Arrays, number: int, tokens: list[int]) -> Passage:

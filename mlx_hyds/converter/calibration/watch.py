@@ -20,13 +20,13 @@ class Inputs:
         self._squares = mx.array(0.0)
         self._products: Moments | None = None
 
-    def add(self, x: mx.array, weights: mx.array | None = None) -> None:
-        """`x` is [matrices, ..., width]. `weights` [rows] say how much a row's error counts."""
+    def add(self, x: mx.array) -> None:
+        """`x` is [matrices, ..., width]."""
         x = x.reshape(self._matrices, -1, x.shape[-1])
         self.rows += x.shape[1]
         self._squares = self._squares + mx.square(x).sum(axis=1)
         if self._feedback:
-            new = Moments.of(x, None if weights is None else weights[None])
+            new = Moments.of(x)
             self._products = new if self._products is None else self._products + new
 
     @property

@@ -16,7 +16,7 @@ from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.converter import conversion, divergence, slices
-from mlx_hyds.converter.calibration import calibrate, one_pass
+from mlx_hyds.converter.calibration import calibrate, experts, one_pass
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.speed.trellis import TrellisCheck
@@ -104,7 +104,8 @@ def test_the_hub_sends_the_release_once_and_batches_of_any_size_are_written_in_p
     job, tmp_path, monkeypatch
 ):
     source, options, _ = job
-    monkeypatch.setattr(one_pass, "BATCH_WEIGHTS", 3 * 64 * 32)
+    for module in (one_pass, experts):
+        monkeypatch.setattr(module, "BATCH_WEIGHTS", 3 * 64 * 32)
     with serve(source, tmp_path / "cache", monkeypatch) as hub:
         plan = mlx_hyds.convert(REPO, tmp_path / "out", **options)
     assert hub.shard_bytes <= 1.1 * sum(f.stat().st_size for f in source.glob("*.safetensors"))
@@ -114,19 +115,19 @@ def test_the_hub_sends_the_release_once_and_batches_of_any_size_are_written_in_p
 
 def test_memory_is_flat_in_experts_and_layers(tmp_path, monkeypatch):
     monkeypatch.setattr(one_pass, "READ_AHEAD_BYTES", 0)
-    monkeypatch.setattr(one_pass, "BATCH_WEIGHTS", 512 * 64)
+    monkeypatch.setattr(experts, "BATCH_WEIGHTS", 512 * 64)
     (tmp_path / "text").write_text(TEXT[:8])
     (tmp_path / "recipe").write_text(HEAD_AND_EXPERTS)
 
-    def peak(experts, layers):
-        sizes = {"n_routed_experts": experts, "num_hidden_layers": layers}
+    def peak(count, layers):
+        sizes = {"n_routed_experts": count, "num_hidden_layers": layers}
         sizes |= {"indexer_types": ["full"] * layers, "moe_intermediate_size": 512}
-        source = literate_release(tmp_path / str(experts), "bf16", **sizes)
+        source = literate_release(tmp_path / str(count), "bf16", **sizes)
         mx.synchronize()
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         options = {"recipe": tmp_path / "recipe", "calibration": tmp_path / "text", "quiet": True}
-        mlx_hyds.convert(source, tmp_path / f"out{experts}", **options)
+        mlx_hyds.convert(source, tmp_path / f"out{count}", **options)
         return mx.get_peak_memory() - before
 
     one_expert = 3 * 512 * 64 * 4

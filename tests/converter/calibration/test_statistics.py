@@ -66,7 +66,7 @@ def test_they_are_what_each_matrix_of_the_whole_model_sees(
 ):
     monkeypatch.setattr(calibrate, "PASSAGE_TOKENS", 132)
     monkeypatch.setattr(one_pass, "DRAFTER_TOKENS", 40)
-    monkeypatch.setattr(one_pass, "MIN_TOKENS", 1)
+    monkeypatch.setattr("mlx_hyds.converter.calibration.experts.MIN_TOKENS", 1)
     folder = literate_release(tmp_path / "source", layout, drafter=drafter)
     calibration = Calibration(open_source(folder), text)
     statistics = gathered(folder, text, tmp_path / "out")

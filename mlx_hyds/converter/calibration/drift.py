@@ -1,0 +1,85 @@
+"""Drift: how far the converted model's residual streams have strayed from the source's.
+
+Rounding errors are mostly noise, but a part of them follows from the token, and that part adds up
+from layer to layer. An expert can learn it: before its down projection is rounded, it is refitted
+to what would bring the streams back to the source's.
+"""
+
+from typing import Protocol
+
+import mlx.core as mx
+
+from mlx_hyds.converter.layerwise import Routed
+from mlx_hyds.ops.hyper_connection import Streams
+
+RIDGE = 10.0  # a pattern is half learned once this many tokens show it
+MAX_DRIFT = 3.0  # medians. An attention sink's is thousands, and would be all that is learned
+MAX_CHANGE = 0.5  # of a matrix's norm. At 2 bits, 0.1 to 0.2 is usual
+_TINY = 1e-30
+
+
+class Waiting(Protocol):
+    """Passages that lack only the output of a layer's experts, as in a `LayerRun`."""
+
+    streams: list[Streams]
+    routed: Routed
+
+
+class Drift:
+    """Between the same passages in both models, as one layer's experts are added to them.
+
+    A token's output is added to its streams in the proportions `post`, so it can make up only for
+    the part of their difference that lies along `post`.
+    """
+
+    def __init__(self, source: Waiting, converted: Waiting) -> None:
+        self._source, self.converted = source.routed, converted.routed
+        pairs = zip(source.streams, converted.streams, strict=True)
+        passages = [_along_post(*pair) for pair in pairs]
+        self._inherited, self._source_gain, self._gain = (
+            mx.concatenate(list(part)) for part in zip(*passages, strict=True)
+        )
+        mx.eval(self._inherited, self._source_gain, self._gain)
+
+    def refit(self, down: mx.array, tokens: mx.array, hidden: mx.array) -> mx.array:
+        """`down` [D, I], moved towards the matrix that would leave `tokens` [n] no drift.
+
+        `hidden` [n, I] is what it reads for them, times their routing weights. The expert must
+        have been added to the source's sum, and not yet to the converted one.
+        """
+        gain = self._gain[tokens]
+        hidden = gain * hidden
+        wanted = self._inherited[tokens] + self._source_gain[tokens] * self._source.total[tokens]
+        drift = wanted - gain * self.converted.total[tokens] - hidden @ down.T
+        sizes = mx.linalg.norm(drift, axis=-1, keepdims=True)
+        drift = drift * mx.minimum(MAX_DRIFT * mx.median(sizes) / (sizes + _TINY), 1)
+        change = _ridge_regression(hidden, drift)
+        # An expert that this text barely excites would need a huge change, which other text would
+        # amplify. So past the limit, the more it asks for, the less it gets.
+        excess = mx.linalg.norm(change) / (MAX_CHANGE * mx.linalg.norm(down) + _TINY)
+        return down + change / mx.square(mx.maximum(excess, 1))
+
+
+def _along_post(source: Streams, converted: Streams) -> tuple[mx.array, mx.array, mx.array]:
+    """The streams' difference [L, D], and what each model multiplies its output by [L, 1]."""
+    assert source.post is not None and converted.post is not None
+    gain = mx.linalg.norm(converted.post, axis=-1, keepdims=True)
+    direction = converted.post / (gain + _TINY)
+    difference = (direction[..., None] * (source.merged() - converted.merged())).sum(2)
+    source_gain = (direction * source.post).sum(-1, keepdims=True)
+    mx.eval(parts := (difference.flatten(0, 1), source_gain.flatten(0, 1), gain.flatten(0, 1)))
+    return parts
+
+
+def _ridge_regression(x: mx.array, y: mx.array) -> mx.array:
+    """The matrix [D, I] that takes rows x [n, I] to rows y [n, D], shrunk towards 0.
+
+    MLX inverts on the CPU only, so this takes the smaller of two equal forms.
+    """
+    few, ridge = len(x) < x.shape[1], RIDGE * mx.square(x).sum(-1).mean() + _TINY
+    products = x @ x.T if few else x.T @ x
+    mx.eval(products := products + ridge * mx.eye(len(products)))
+    lower = mx.linalg.cholesky(products, stream=mx.cpu)
+    mx.eval(root := mx.linalg.tri_inv(lower, stream=mx.cpu))
+    inverse = root.T @ root
+    return y.T @ (inverse @ x) if few else y.T @ x @ inverse
