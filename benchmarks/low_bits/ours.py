@@ -1,0 +1,125 @@
+"""Granite's matrices, rounded by the converter's own code."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+import torch
+
+from benchmarks.low_bits.granite import Rounded
+from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.converter.calibration.drift import Drift
+from mlx_hyds.converter.calibration.experts import Rounding, round_experts
+from mlx_hyds.converter.ladder import TRELLIS_ATTENTION, outermost
+from mlx_hyds.converter.layerwise import Expert, Routed
+from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.ops.hyper_connection import Streams
+
+
+def to_mlx(tensor):
+    return mx.array(tensor.numpy())
+
+
+def to_torch(array):
+    return torch.from_numpy(np.array(array))
+
+
+def rounded_by_us(matrices, target, moments):
+    packed = quantize(matrices, target, moments)
+    values = to_torch(packed.values()).view(matrices.shape)
+    return Rounded(values, sum(array.nbytes for array in packed.arrays))
+
+
+class Waiting(NamedTuple):
+    """Granite's one residual stream before a layer's experts, as the converter holds ours."""
+
+    streams: list[Streams]
+    routed: Routed
+
+    @staticmethod
+    def of(granite, layer, hidden):
+        hidden = granite.attend(layer, hidden, {})
+        x, chosen, weights = (to_mlx(each)[None] for each in granite.route(layer, hidden))
+        values, nothing = to_mlx(hidden).reshape(x.shape)[:, :, None], mx.zeros_like(x)
+        post = mx.full(values.shape[:3], granite.blocks[layer].residual_multiplier)
+        streams = Streams(values, post, None, nothing)
+        return Waiting([streams], Routed([(x, chosen, weights, nothing)]))
+
+    def finish(self, shape):
+        return to_torch(self.streams[0].add(self.routed.outputs()[0]).merged()).view(shape)
+
+
+def fitted(granite, nbytes):
+    """`--fit`'s trellis formats for experts in `nbytes`, by layer, and its bits for attention."""
+    layers = len(granite.blocks)
+    shapes = {name: tuple(stack.shape) for name, stack in granite.experts(0).items()}
+
+    def formats(gate_up, down):
+        pairs = zip(shapes.items(), (gate_up, gate_up, down), strict=True)
+        return {name: Format.trellis(mx.bfloat16, bits, shape[-1]) for (name, shape), bits in pairs}
+
+    for better, rung in itertools.pairwise(TRELLIS_ATTENTION):
+        for count in reversed(range(layers)):
+            raised = outermost(count, layers)
+            mix = [formats(*(better if n in raised else rung)) for n in range(layers)]
+            if sum(f.nbytes(shapes[name]) for each in mix for name, f in each.items()) <= nbytes:
+                return mix, TRELLIS_ATTENTION[rung]
+    raise ValueError(f"no trellis fits {nbytes:,} bytes")
+
+
+def round_trellis(granite, passages, formats):
+    """Each layer's experts in turn. `formats` has gate's, up's and down's for every layer."""
+    hidden = [granite.embed(passages)] * 2
+    for layer, targets in enumerate(formats):
+        source, converted = (Waiting.of(granite, layer, each) for each in hidden)
+        stacks, sizes = granite.experts(layer), dict.fromkeys(targets, 0)
+        matrices = zip(*map(to_mlx, stacks.values()), strict=True)
+        experts = (Expert(number, *each, math.inf) for number, each in enumerate(matrices))
+        roundings = [_counted(target, sizes, name) for name, target in targets.items()]
+        pairs = round_experts(experts, roundings, source.routed, Drift(source, converted))
+        new = [rounded for _, rounded in pairs]
+        yield {
+            name: Rounded(to_torch(mx.stack([getattr(each, name) for each in new])), size)
+            for name, size in sizes.items()
+        }
+        hidden = [each.finish(hidden[0].shape) for each in (source, converted)]
+
+
+def _counted(target, sizes, name):
+    def round_(_, matrices, moments):
+        packed = quantize(matrices, target, moments)
+        sizes[name] += sum(array.nbytes for array in packed.arrays)
+        return packed.values().reshape(matrices.shape)
+
+    return Rounding(round_, feeds_back=True)
+
+
+def round_dense(granite, passages, attention_bits, head_bits):
+    """Each layer's attention in turn, and then the head."""
+    hidden, inputs = granite.embed(passages), {}
+
+    def affine(linear, bits, moments):
+        return rounded_by_us(
+            to_mlx(linear.weight), Format("affine", mx.bfloat16, bits, 64), moments
+        )
+
+    def note(linear, arguments):
+        inputs[linear] = to_mlx(arguments[0].flatten(0, 1))
+
+    for layer, block in enumerate(granite.blocks):
+        linears = dict(block.self_attn.named_children())
+        hooks = [linear.register_forward_pre_hook(note) for linear in linears.values()]
+        hidden = granite.mix(layer, granite.attend(layer, hidden, {}), {})
+        for hook in hooks:
+            hook.remove()
+        yield {
+            f"self_attn.{name}.weight": affine(
+                linear, attention_bits, Moments.of(inputs.pop(linear))
+            )
+            for name, linear in linears.items()
+        }
+    squares = to_mlx(granite.finish(hidden).square().mean((0, 1)))
+    yield {"head": affine(granite.model.lm_head, head_bits, Moments.diagonal(squares))}
