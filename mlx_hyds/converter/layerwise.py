@@ -73,7 +73,7 @@ class DeferredMoE(nn.Module):
         if self._answers is not None:
             return next(self._answers)
         self._calls.append((x, *self.gate.choose(x, step), self.shared_experts(x, step)))
-        return mx.zeros_like(x)
+        return mx.broadcast_to(mx.zeros((), x.dtype), x.shape)  # takes no memory
 
     def latest_call(self) -> tuple[mx.array, ...]:
         return self._calls[-1]

@@ -171,7 +171,8 @@ def test_spare_memory_goes_to_the_layers_at_both_ends(opened):
     assert raised == [*range(first), *range(61 - last, 61)] and 0 < last <= first <= last + 1
 
 
-def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(opened):
+def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(opened, monkeypatch):
+    monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
     made = fitted_once(opened, "flash-0731", 128, False)
     assert report.summary(made, 0, None)["bytes_per_token"] <= 7.8e9
     times = timing.times(made, calibration_for(made, None), M5_MAX)
@@ -192,6 +193,21 @@ def test_error_feedback_is_charged_for_its_waits_and_its_memory_traffic(opened, 
         with monkeypatch.context() as patch:
             patch.setattr(timing, name, 0)
             assert 1 < (whole - timing.times(made, calibration, M5_MAX).arithmetic) / seconds < 1.2
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "too_few"),
+    [("flash-0731", 24, 16), ("hy4-fp8", 24, 16), ("pro-0813", 48, 36)],
+)
+def test_drift_is_corrected_where_the_memory_allows_and_the_plan_says_if_not(
+    opened, name, least, too_few, monkeypatch
+):
+    for gib in (least, too_few):
+        monkeypatch.setattr(settings, "installed_memory", lambda gib=gib: gib * GIB)
+        calibration = calibration_for(plan(opened(name), "2bit"), None)
+        assert calibration.corrects_drift == (gib == least)
+        assert ("without drift correction" in str(calibration)) == (gib == too_few)
+    assert not calibration_for(plan(opened(name), "fast"), None).corrects_drift
 
 
 def test_a_roomy_mac_needs_no_sysctl(opened):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from mlx_hyds import settings
 from mlx_hyds.converter.calibration.default_text import default_passages, held_out_text
 from mlx_hyds.converter.calibration.statistics import VERSION, CalibrationStatistics, input_of
 from mlx_hyds.converter.classes import class_of
@@ -20,10 +21,13 @@ from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
 TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
-MAX_TOKENS = 65_536  # of a file: Pro's activations take about 260 kB for each
+MAX_TOKENS = 65_536  # of a file: Pro's activations take 260 kB or more for each
 PASSAGE_TOKENS = 2048
 MIN_PASSAGES = 8
 HELD_OUT_TOKENS = 1024
+# Measured while drift is corrected: vectors of the model's width held for each token, besides its
+# two sets of streams. They and the streams may take half of this machine's memory.
+DRIFT_VECTORS = 9
 DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 
 
@@ -46,13 +50,11 @@ def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None
 class Calibration:
     """`given` is a text file, saved statistics, their folder, or None for the default text.
 
-    If it `corrects_drift`, the text runs through the converted layers as well as the source's.
+    `refits` says that the plan has experts which could be refitted to the drift.
     """
 
-    def __init__(
-        self, source: Source, given: str | Path | None, corrects_drift: bool = False
-    ) -> None:
-        self.source, self.corrects_drift = source, corrects_drift
+    def __init__(self, source: Source, given: str | Path | None, refits: bool = False) -> None:
+        self.source, self._refits = source, refits
         path = None if given is None else user_path(given)
         if path is not None and path.is_dir():
             if not (path / STATISTICS).is_file():
@@ -65,9 +67,23 @@ class Calibration:
     def __str__(self) -> str:
         if self.saved:
             return "statistics from an earlier conversion"
-        if self._text is None:
-            return "the default mix of code, tool calls, English and Chinese"
-        return f"a text file's first {MAX_TOKENS:,} tokens at most"
+        text = "the default mix of code, tool calls, English and Chinese"
+        if self._text is not None:
+            text = f"a text file's first {MAX_TOKENS:,} tokens at most"
+        if self._refits and not self.corrects_drift:
+            memory = math.ceil(self._memory_for_drift / settings.GIB)
+            text += f", without drift correction, which takes a machine with {memory} GB"
+        return text
+
+    @property
+    def corrects_drift(self) -> bool:
+        """Whether the text runs through the converted layers as well as the source's."""
+        return self._refits and self._memory_for_drift <= settings.installed_memory()
+
+    @property
+    def _memory_for_drift(self) -> int:
+        config = self.source.config
+        return 2 * 4 * self.tokens * (2 * config.hc_mult + DRIFT_VECTORS) * config.hidden_size
 
     @property
     def tokens(self) -> int:
