@@ -13,7 +13,7 @@ from mlx_hyds.converter.layerwise import Routed
 from mlx_hyds.ops.hyper_connection import Streams
 
 RIDGE = 10.0  # a pattern is half learned once this many tokens show it
-MAX_DRIFT = 3.0  # medians. An attention sink's is thousands, and would be all that is learned
+MAX_DRIFT = 3.0  # times the median token's
 MAX_CHANGE = 0.5  # of a matrix's norm. At 2 bits, 0.1 to 0.2 is usual
 _TINY = 1e-30
 
@@ -50,9 +50,13 @@ class Drift:
         gain = self._gain[tokens]
         hidden = gain * hidden
         wanted = self._inherited[tokens] + self._source_gain[tokens] * self._source.total[tokens]
-        drift = wanted - gain * self.converted.total[tokens] - hidden @ down.T
-        sizes = mx.linalg.norm(drift, axis=-1, keepdims=True)
-        drift = drift * mx.minimum(MAX_DRIFT * mx.median(sizes) / (sizes + _TINY), 1)
+        output = hidden @ down.T
+        drift = wanted - gain * self.converted.total[tokens] - output
+        # An attention sink drifts a thousand times further than other tokens. Only the experts that
+        # write or erase its massive activation may learn that, and they must.
+        sizes, own = (mx.linalg.norm(x, axis=-1, keepdims=True) for x in (drift, output))
+        limits = mx.maximum(MAX_DRIFT * mx.median(sizes), own)
+        drift = drift * mx.minimum(limits / (sizes + _TINY), 1)
         change = _ridge_regression(hidden, drift)
         # An expert that this text barely excites would need a huge change, which other text would
         # amplify. So past the limit, the more it asks for, the less it gets.

@@ -64,6 +64,19 @@ def test_an_attention_sink_teaches_no_more_than_an_ordinary_token():
     assert mx.linalg.norm(refit(1e4) - refit(0)) < 0.25 * mx.linalg.norm(refit(0))
 
 
+def test_the_expert_that_writes_a_massive_activation_learns_its_size():
+    chance = np.random.default_rng(3)
+    source, (down, hidden) = waiting(chance, 400), expert(chance, 400)
+    converted = SimpleNamespace(
+        streams=source.streams, routed=SimpleNamespace(**vars(source.routed))
+    )
+    hidden[0, 0] = 1e4
+    source.routed.total = source.routed.total + hidden @ down.T
+    hidden[0, 0] = 0.95e4  # as its rounded gate and up give it
+    new = Drift(source, converted).refit(down, mx.arange(400), hidden)
+    np.testing.assert_allclose(new[:, 0], down[:, 0] / 0.95, rtol=0.005)
+
+
 def test_an_expert_that_is_barely_heard_is_not_made_to_shout():
     chance = np.random.default_rng(2)
     both, (down, hidden) = Drift(waiting(chance, 50), waiting(chance, 50)), expert(chance, 50)
