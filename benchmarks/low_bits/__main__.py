@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.low_bits.granite import PASSAGE, Granite, Rounded
-from benchmarks.low_bits.ours import fitted, make_fp4, round_dense, round_trellis
+from benchmarks.low_bits.ours import fitted, round_dense, round_trellis
 from benchmarks.low_bits.peers import round_as_peer
 from mlx_hyds.converter.calibration.default_text import default_passages
 from mlx_hyds.converter.ladder import HEAD_BITS
@@ -59,10 +59,8 @@ def held_out_texts():
 class Bench:
     """Rounds and scores models, and keeps every step in the folder `cache`."""
 
-    def __init__(self, cache, ggml, texts, fp4):
-        self.cache, self.ggml, self.granite = cache / "fp4" if fp4 else cache, ggml, Granite()
-        if fp4:
-            make_fp4(self.granite)
+    def __init__(self, cache, ggml, texts):
+        self.cache, self.ggml, self.granite = cache, ggml, Granite()
         encode = self.granite.encode
         self.calibration = default_passages(encode, "deepseek_v4", CALIBRATION_PASSAGES, PASSAGE)
         kinds = [encode.passages(encode(text), PASSAGE)[:PASSAGES_OF_A_KIND] for text in texts]
@@ -166,9 +164,8 @@ def main():
     parser.add_argument("--ggml", type=ctypes.CDLL, required=True, help="libggml-base")
     parser.add_argument("--cache", type=Path, required=True, help="40 GB; empty it if code changes")
     parser.add_argument("--peers", nargs="+", choices=BARS, default=list(BARS))
-    parser.add_argument("--fp4", action="store_true", help="start from experts in mxfp4")
     options, texts = parser.parse_args(), held_out_texts()
-    bench = Bench(options.cache, options.ggml, texts.values(), options.fp4)
+    bench = Bench(options.cache, options.ggml, texts.values())
     return int(not report({peer: bench.against(peer) for peer in options.peers}, texts))
 
 

@@ -52,13 +52,6 @@ class Waiting(NamedTuple):
         return to_torch(self.streams[0].add(self.routed.outputs()[0]).merged()).view(shape)
 
 
-def make_fp4(granite):
-    """Replaces the source's experts by their mxfp4 values, as DeepSeek's are released."""
-    for layer in range(len(granite.blocks)):
-        for stack in granite.experts(layer).values():
-            stack.copy_(rounded_by_us(to_mlx(stack), Format.float_mode("mxfp4"), None).values)
-
-
 def fitted(granite, nbytes):
     """`--fit`'s trellis formats for experts in `nbytes`, by layer, and its bits for attention."""
     layers = len(granite.blocks)
