@@ -78,7 +78,7 @@ def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dic
         "disk_bytes": disk_bytes,
         "seconds": math.ceil(times.total),
         "search_seconds": math.ceil(times.search),
-        "notes": [*plan.notes, *caveats(plan)],
+        "notes": _notes(plan, calibration),
     }
 
 
@@ -101,10 +101,14 @@ def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> st
         "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
         "Speed": _speed(plan),
         "Mac": _mac(plan),
-        "Note": "\n".join([*plan.notes, *caveats(plan)]),
+        "Note": "\n".join(_notes(plan, calibration)),
     }
     table = render_table(format_table(plan), text_columns=4)
     return "\n\n".join([_labelled(above), table, _labelled(below)])
+
+
+def _notes(plan: Plan, calibration: Calibration | None) -> list[str]:
+    return [*plan.notes, *caveats(plan), *(calibration.caveats if calibration else ())]
 
 
 def wired_limit(plan: Plan) -> int:

@@ -41,12 +41,12 @@ class Times(NamedTuple):
 
 def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
     config, tokens = plan.source.config, calibration.tokens if calibration else 0
-    runs = 2 if calibration and calibration.corrects_drift else 1
+    refits = calibration is not None and calibration.corrects_drift
     search = affine = steps = gpu_flops = cpu_flops = 0.0
     for name, weight in plan.weights.items():
         target, count, width = plan.formats[name], math.prod(weight.shape), weight.shape[-1]
         share = config.num_experts_per_tok / config.n_routed_experts if is_routed(name) else 1
-        gpu_flops += 2 * count * tokens * share * weight.quantizable * runs
+        gpu_flops += 2 * count * tokens * share * weight.quantizable * (1 + refits)
         if not plan.quantizes(weight):
             continue
         if target.mode == "trellis":
@@ -66,7 +66,7 @@ def times(plan: Plan, calibration: Calibration | None, chip: Chip) -> Times:
             run = trellis.MAX_RUN if target.mode == "trellis" else target.group_size
             matrix = weight.shape[-2] * width
             batch = matrix * batch_size(matrix) if shared else matrix if is_down else BATCH_WEIGHTS
-            if is_down:
+            if is_down and refits:
                 # Gate and up run once more. Then the drift, and its regression over the fewer of
                 # the expert's tokens and its inputs.
                 fewer = min(tokens * share, width)

@@ -180,6 +180,7 @@ def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(o
 
 
 def test_error_feedback_is_charged_for_its_waits_and_its_memory_traffic(opened, monkeypatch):
+    monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
     made = fitted_once(opened, "flash-0731", 128, False)
     calibration = calibration_for(made, None)
     whole = timing.times(made, calibration, M5_MAX).arithmetic
@@ -204,9 +205,10 @@ def test_drift_is_corrected_where_the_memory_allows_and_the_plan_says_if_not(
 ):
     for gib in (least, too_few):
         monkeypatch.setattr(settings, "installed_memory", lambda gib=gib: gib * GIB)
-        calibration = calibration_for(plan(opened(name), "2bit"), None)
+        calibration = calibration_for(made := plan(opened(name), "2bit"), None)
         assert calibration.corrects_drift == (gib == least)
-        assert ("without drift correction" in str(calibration)) == (gib == too_few)
+        for said in (report.describe(made, 0, calibration), report.summary(made, 0, calibration)):
+            assert ("Drift is not corrected" in str(said)) == (gib == too_few)
     assert not calibration_for(plan(opened(name), "fast"), None).corrects_drift
 
 

@@ -67,30 +67,38 @@ class Calibration:
     def __str__(self) -> str:
         if self.saved:
             return "statistics from an earlier conversion"
-        text = "the default mix of code, tool calls, English and Chinese"
-        if self._text is not None:
-            text = f"a text file's first {MAX_TOKENS:,} tokens at most"
-        if self._refits and not self.corrects_drift:
-            memory = math.ceil(self._memory_for_drift / settings.GIB)
-            text += f", without drift correction, which takes a machine with {memory} GB"
-        return text
+        if self._text is None:
+            return "the default mix of code, tool calls, English and Chinese"
+        return f"a text file's first {MAX_TOKENS:,} tokens at most"
+
+    @property
+    def caveats(self) -> list[str]:
+        if self.saved or not self._refits or self.corrects_drift:
+            return []
+        memory = math.ceil(self._memory_for_drift / settings.GIB)
+        return [f"Drift is not corrected: with this text, that takes a machine with {memory} GB."]
 
     @property
     def corrects_drift(self) -> bool:
         """Whether the text runs through the converted layers as well as the source's."""
-        return self._refits and self._memory_for_drift <= settings.installed_memory()
+        return self._refits and 0 < self._memory_for_drift <= settings.installed_memory()
 
     @property
     def _memory_for_drift(self) -> int:
         config = self.source.config
         return 2 * 4 * self.tokens * (2 * config.hc_mult + DRIFT_VECTORS) * config.hidden_size
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        """About how many tokens will run, at most. It needs no tokenizer."""
+        """About how many tokens will run. Without a tokenizer, a file's characters are counted."""
         if self.saved:
             return 0
-        return self._default_tokens if self._text is None else min(len(self._text), MAX_TOKENS)
+        if self._text is None:
+            return self._default_tokens
+        try:
+            return sum(map(len, self.passages))
+        except InputError:  # a plan can be shown all the same, and `digest` raises it again
+            return min(len(self._text), MAX_TOKENS)
 
     @property
     def spare_disk_bytes(self) -> int:

@@ -8,11 +8,13 @@ from mlx_lm.utils import load_tokenizer
 
 import mlx_hyds
 from mlx_hyds.converter.calibration import drift
+from mlx_hyds.converter.calibration.calibrate import Calibration
 from mlx_hyds.converter.calibration.drift import Drift
+from mlx_hyds.converter.source import open_source
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.tools.compare import compare
 from mlx_hyds.tools.demo import SAMPLES, TITLES
-from training.dialogues import dialogue
+from training.dialogues import STORY, dialogue
 
 STREAMS, DIMS, HIDDEN = 4, 6, 40
 
@@ -116,3 +118,10 @@ def test_it_cuts_the_kl_of_a_trained_model_on_other_text(model_type, tmp_path, m
     unfitted = kl("unfitted", "seen")
     assert refitted < 0.7 * unfitted
     assert kl("from saved statistics", "refitted") < 1.5 * unfitted
+
+
+def test_a_text_file_takes_memory_by_its_tokens_and_not_its_characters(tmp_path):
+    (tmp_path / "text").write_text(text := STORY.format("fox") * 20)
+    source = open_source(SAMPLES / "hy_v4")
+    calibration = Calibration(source, tmp_path / "text")
+    assert calibration.tokens == sum(map(len, calibration.passages)) < len(text) / 2
