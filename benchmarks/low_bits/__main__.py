@@ -134,8 +134,10 @@ def standard_error(kl):
 
 def report(rows, kinds):
     """Prints the tables and returns whether every bar is met."""
-    experts = Table("Peer", "Bits", "KL", "Our bits", "Our KL", "Ratio", "Bar", "Goal", *kinds)
-    dense = Table("Our bits", "Attention", "Head", "KL", "Over the experts' alone", "Bar")
+    experts = Table(
+        "Peer", "Bits", "KL", "Our bits", "Our KL", "Ratio", "Median", "Bar", "Goal", *kinds
+    )
+    dense = Table("Our bits", "Attention", "Head", "KL", "Over the experts' alone", "Median", "Bar")
     experts.title, met = f"{PASSAGES_OF_A_KIND * len(kinds) * PASSAGE:,} tokens", True
 
     def mean(kl):
@@ -145,7 +147,7 @@ def report(rows, kinds):
         nonlocal met
         value, error = ratio(ours, theirs)
         met &= value <= bar
-        return f"{value:.3f} ± {error:.3f}", str(bar)
+        return f"{value:.3f} ± {error:.3f}", f"{np.median(ours / theirs):.3f}", str(bar)
 
     for peer, row in rows.items():
         (bar, goal), size = BARS[peer], f"{row.our_bits:.3f}"
