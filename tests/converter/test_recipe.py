@@ -46,7 +46,7 @@ def test_the_last_rule_that_covers_a_tensor_decides(release, tmp_path, encoding,
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_recipe_survives_being_written_out(name, tmp_path):
-    recipe = load_recipe(name).with_last_layers(2, load_recipe("2.5bit"))
+    recipe = load_recipe(name).with_layers((0, 2), load_recipe("2.5bit"))
     (tmp_path / "copy.toml").write_text(recipe.as_toml())
     assert load_recipe(tmp_path / "copy.toml").rules == recipe.rules
 
