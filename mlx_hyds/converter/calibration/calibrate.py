@@ -54,13 +54,14 @@ class Calibration:
     """
 
     def __init__(self, source: Source, given: str | Path | None, refits: bool = False) -> None:
-        self.source, self._refits = source, refits
+        self.source = source
         path = None if given is None else user_path(given)
         if path is not None and path.is_dir():
             if not (path / STATISTICS).is_file():
                 raise InputError(f"{path} is a folder, but not that of a calibrated conversion")
             path /= STATISTICS
         self.saved = path if path is not None and path.suffix == ".npz" else None
+        self._refits = refits and self.saved is None  # saved statistics run no text
         self.reused = None if self.saved is None else CalibrationStatistics.load(self.saved)[0]
         self._text = None if path is None or self.saved else read_text(path, MAX_TOKENS)
 
@@ -73,7 +74,7 @@ class Calibration:
 
     @property
     def caveats(self) -> list[str]:
-        if self.saved or not self._refits or self.corrects_drift:
+        if not self._refits or self.corrects_drift:
             return []
         memory = math.ceil(self._memory_for_drift / settings.GIB)
         return [f"Drift is not corrected: with this text, that takes a machine with {memory} GB."]
@@ -81,7 +82,7 @@ class Calibration:
     @property
     def corrects_drift(self) -> bool:
         """Whether the text runs through the converted layers as well as the source's."""
-        return self._refits and 0 < self._memory_for_drift <= settings.installed_memory()
+        return self._refits and self._memory_for_drift <= settings.installed_memory()
 
     @property
     def _memory_for_drift(self) -> int:

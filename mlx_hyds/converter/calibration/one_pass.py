@@ -220,8 +220,7 @@ class OnePass(Runner):
     def _inputs(self, name: str) -> Inputs:
         if (weight := self.source.weights.get(name)) is None:  # a tied head
             return Inputs()
-        heads = 1 if is_routed(name) else weight.rows // weight.shape[-2]
-        return Inputs(heads, self.plan.feeds_back(weight))
+        return Inputs(weight.rows // weight.shape[-2], self.plan.feeds_back(weight))
 
     @contextlib.contextmanager
     def _watching(

@@ -32,8 +32,8 @@ def waiting(chance, tokens, **given):
     return SimpleNamespace(streams=[streams], routed=SimpleNamespace(total=total))
 
 
-def finished(run, output=0):
-    return np.array(run.streams[0].add((run.routed.total + output)[None]).merged()[0], np.float64)
+def finished(run):
+    return np.array(run.streams[0].add(run.routed.total[None]).merged()[0], np.float64)
 
 
 def expert(chance, tokens):
