@@ -12,8 +12,10 @@ from mlx_hyds.ops.runtime.dispatch import (
     forcing,
     forget_verdicts,
     kernel_mode,
+    kernels_in_use,
     read_kernel_mode,
 )
+from tests.ops.planting import plant
 from tests.ops.toy import toy_op
 
 
@@ -65,6 +67,27 @@ def test_on_takes_no_risk_unless_forced(toy, monkeypatch):
     with forcing(tile="units"):
         assert toy.runs() == "units"
     assert toy.runs() == "wide"
+
+
+def test_the_kernels_in_use_are_named_alike_until_they_change(toy, monkeypatch, tmp_path):
+    def in_a_new_process():
+        forget_verdicts()
+        read_kernel_mode()
+        toy.runs()
+        return kernels_in_use()
+
+    names = [in_a_new_process()]
+    for change in (
+        lambda: toy.break_down("units"),
+        lambda: verdicts.store_winners({"doubled decode": "tile=narrow"}),
+        lambda: plant(monkeypatch, tmp_path, "tiles.h", "TILE = 16", "TILE = 2 * 8"),
+        lambda: monkeypatch.setenv("MLX_HYDS_KERNELS", "on"),
+        lambda: monkeypatch.setenv("MLX_HYDS_KERNELS", "off"),
+    ):
+        assert in_a_new_process() == names[-1]
+        change()
+        names.append(in_a_new_process())
+    assert len(set(names)) == len(names)
 
 
 @pytest.fixture

@@ -40,6 +40,10 @@ class Checker:
             self._verdicts[launcher.digest] = verdicts.read(self._name(launcher))
         return self._verdicts[launcher.digest]
 
+    def rejected(self) -> list[str]:
+        """The digests of the launchers that this process has found to have failed."""
+        return [x for x, verdict in self._verdicts.items() if verdict not in ("", verdicts.PASSED)]
+
     def require_checked(self, kernel: Kernel, signature: Signature) -> None:
         """A `gate` that lets only those pipelines through that have passed."""
         if (pipeline := (kernel.digest, signature)) not in self._pipelines:

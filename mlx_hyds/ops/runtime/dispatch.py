@@ -1,6 +1,7 @@
 """Chooses what runs an op: one variant of its Metal kernel, or its plain definition."""
 
 import functools
+import hashlib
 import textwrap
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -15,6 +16,7 @@ from mlx_hyds import settings
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.checker import Checker, UncheckedPipeline, gated
+from mlx_hyds.ops.runtime.kernel import sources_digest
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
@@ -123,9 +125,7 @@ class Op(Generic[P, R]):
         The mode `on` checks nothing, so it passes over optional variants and stored winners.
         """
         name, variants = self.race(key)
-        winners, wanted = _overrides.winners, _overrides.forced
-        if winners is None:
-            winners = verdicts.winners() if mode == "auto" else {}
+        winners, wanted = _winners(mode), _overrides.forced
         forced = [each for each in variants if wanted and wanted.items() <= each.options.items()]
         for variant in forced or sorted(variants, key=lambda each: each.name != winners.get(name)):
             if variant is PLAIN:
@@ -248,11 +248,31 @@ def kernel_choice() -> Hashable | None:
     return None if mode == "off" or _calls.get() is not None else (mode, _epoch)
 
 
+def kernels_in_use() -> str:
+    """A digest of what decides this process's kernels, for naming what they have computed.
+
+    It is the same in every run on one Mac, once a model is loaded, until the mode, a source, a
+    winner or a verdict changes.
+    """
+    if (mode := kernel_mode()) == "off":
+        return mode
+    rejected = sorted(digest for op in OPS.values() for digest in op.checker.rejected())
+    choices = sorted(_winners(mode).items()), sorted(_overrides.refused), _overrides.forced
+    facts = mode, verdicts.machine(), sources_digest(), rejected, choices
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
 def forget_verdicts() -> None:
     """Makes every op read the stored verdicts and winners again, as a new process would."""
     for op in OPS.values():
         op.forget()
     _choose_again()
+
+
+def _winners(mode: str) -> Mapping[str, str]:
+    if _overrides.winners is not None:
+        return _overrides.winners
+    return verdicts.winners() if mode == "auto" else {}
 
 
 def _choose_again() -> None:

@@ -37,6 +37,7 @@ Signature = tuple[tuple[mx.Dtype, bool], ...]
 # Sees each launch first, and may stop it by raising. The self-check sets it.
 gate: ContextVar[Callable[["Kernel", Signature], None] | None] = ContextVar("gate", default=None)
 
+_SUFFIXES = (".metal", ".h")
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.M)
 
 
@@ -89,6 +90,12 @@ class Kernel:
             threadgroup=(threads, 1, 1),
             template=self._template,
         )
+
+
+def sources_digest() -> str:
+    """Names all the files in metal/ as they are now."""
+    texts = (path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in _SUFFIXES)
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 @lru_cache(maxsize=256)
