@@ -1,12 +1,14 @@
-"""A Mac: how much of its memory Metal may use, and keeping it awake."""
+"""A Mac: how much of its memory Metal may use, its sleep, its disk and its backups."""
 
 import contextlib
 import math
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import mlx.core as mx
@@ -19,6 +21,15 @@ MIB = 2**20
 MAC_SIZES = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)  # GiB
 LEFT_FOR_MACOS = 8 * GIB
 WIRED_LIMIT = "iogpu.wired_limit_mb"
+# Prints the space that Finder calls available, which only Foundation knows.
+_AVAILABLE_BYTES = """
+ObjC.import('Foundation');
+function run(paths) {
+  const key = 'NSURLVolumeAvailableCapacityForImportantUsageKey';
+  const values = $.NSURL.fileURLWithPath(paths[0]).resourceValuesForKeysError($([key]), null);
+  return String(ObjC.unwrap(values.objectForKey(key)));
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -55,20 +66,47 @@ def wired_limit_command(limit: int) -> str:
 
 def wired_limit_setting() -> str:
     """What that command last set. MLX reads the limit only once, so it cannot tell."""
-    if sys.platform != "darwin":
-        return ""
-    command = ["/usr/sbin/sysctl", "-n", WIRED_LIMIT]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return _run("/usr/sbin/sysctl", "-n", WIRED_LIMIT) or ""
+
+
+def available_disk(folder: Path) -> int:
+    """The bytes that fit on a folder's disk, with those that macOS purges to make room.
+
+    Its figure is 0 on a disk that is not APFS, and while nobody is logged in.
+    """
+    script = "/usr/bin/osascript", "-l", "JavaScript", "-e", _AVAILABLE_BYTES
+    answer = (_run(*script, str(folder.absolute())) or "").strip()
+    return max(shutil.disk_usage(folder).free, int(answer) if answer.isdecimal() else 0)
+
+
+def exclude_from_backups(folder: Path) -> None:
+    """Makes a folder that Time Machine skips. That takes seconds, so a file notes it as done."""
+    done = folder / ".excluded-from-backups"
+    with contextlib.suppress(OSError):  # whoever writes to the folder will report it
+        if sys.platform == "darwin" and not done.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            if _run("/usr/bin/tmutil", "addexclusion", str(folder.resolve())) is not None:
+                done.touch()
 
 
 @contextlib.contextmanager
 def kept_awake() -> Iterator[None]:
     """Keeps a Mac from idle sleep until the block ends or this process dies."""
-    if sys.platform != "darwin":
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):  # no reason not to do the work
+                # With `close_fds`, Python would fork a process that holds the whole model.
+                command = ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
+                caffeinate = stack.enter_context(subprocess.Popen(command, close_fds=False))
+                stack.callback(caffeinate.terminate)
         yield
-        return
-    with subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]) as caffeinate:
-        try:
-            yield
-        finally:
-            caffeinate.terminate()
+
+
+def _run(*command: str) -> str | None:
+    """What one of macOS's own commands prints. None if it fails, or if this is no Mac."""
+    if sys.platform != "darwin":
+        return None
+    try:
+        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout.decode()
+    except (OSError, subprocess.SubprocessError):
+        return None

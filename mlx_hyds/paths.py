@@ -1,9 +1,19 @@
-"""Paths as users type them."""
+"""Paths as users type them, and the folder that is ours."""
 
 import os
 from pathlib import Path
+
+from mlx_hyds.mac import exclude_from_backups
+
+HOME = "~/.cache/mlx_hyds"
 
 
 def user_path(typed: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on a file called `~draft.txt`."""
     return Path(os.path.expanduser(typed))
+
+
+def home() -> Path:
+    """Where models and caches are kept. They are large and hold prompts, so backups skip it."""
+    exclude_from_backups(folder := user_path(HOME))
+    return folder

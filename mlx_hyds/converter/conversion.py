@@ -94,7 +94,8 @@ class Conversion:
             with explained(upload_repo, verb="create"):
                 upload_repo = hub.create_repo(upload_repo, exist_ok=True).repo_id
         try:
-            with kept_awake(), self.output.opened():
+            # An M5 would round the inputs of float32 products to 10 bits, which spoils an inverse.
+            with kept_awake(), mx.config.scoped_update(MLX_ENABLE_TF32=0), self.output.opened():
                 self._write(quiet)
                 if upload_repo:
                     _upload(self.output.folder, upload_repo)

@@ -18,6 +18,7 @@ from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, mak
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.plan import Plan
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import available_disk
 
 JOURNAL = "unfinished-conversion.json"
 JOURNAL_VERSION = 1
@@ -155,7 +156,7 @@ def require_disk(needs: list[tuple[Path, int]]) -> None:
         existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())
         disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         totals[disk] = totals.get(disk, 0) + size
-        if totals[disk] > free:
+        if totals[disk] > free and totals[disk] > (free := available_disk(existing)):
             raise InputError(
                 f"the disk of {folder} has {free / 1e9:.1f} GB free, "
                 f"and this needs {totals[disk] / 1e9:.1f} GB"

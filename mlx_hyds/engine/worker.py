@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from mlx_hyds.engine.events import Done, Event, Failed, Listener, Request
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.turns import Turns
+from mlx_hyds.mac import kept_awake
 from mlx_hyds.models import budget
 from mlx_hyds.parallel import ranks
 
@@ -69,6 +70,7 @@ class Worker(threading.Thread):
         self._listeners: dict[int, Listener] = {}
         self._generations: dict[int, Generation] = {}
         self._calls: list[RunFunction] = []
+        self._awake = ExitStack()  # keeps the Mac from sleep for as long as there are requests
 
     def post(self, message: Submit | Cancel | RunFunction | Close) -> None:
         """Queues a message. Safe from any thread, and from a signal handler."""
@@ -80,7 +82,7 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         try:
-            with _memory_settings(self._scheduler):
+            with _memory_settings(self._scheduler), self._awake:
                 self._loop()
         except BaseException as error:
             self.failure = error
@@ -99,12 +101,16 @@ class Worker(threading.Thread):
         wire = TypeAdapter(Tick) if distributed else None
         patience = HEARTBEAT_SECONDS if distributed else None
         while True:
-            tick = self._read_mail(patience if scheduler.idle and ranks.is_first() else 0)
+            if idle := scheduler.idle:
+                self._awake.close()
+            tick = self._read_mail(patience if idle and ranks.is_first() else 0)
             tick.decode = turns.decodes_next(scheduler, arriving=bool(tick.arrivals))
             if wire is not None:
                 tick = wire.validate_json(ranks.broadcast(wire.dump_json(tick)))
             if tick.closing:
                 return
+            if idle and tick.arrivals:
+                self._awake.enter_context(kept_awake())
             for number, request in tick.arrivals.items():
                 generation = Generation(request, self._tokenizer, partial(self._send, number))
                 self._generations[number] = generation

@@ -15,6 +15,7 @@ from mlx_hyds.converter.layerwise import Runner, head_prefix, layer_bar
 from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
+from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.budget import in_drafter
 from mlx_hyds.ops.runtime.dispatch import plain
 
@@ -100,6 +101,7 @@ def compare(
         raise InputError(f"--tokens must be from 1 to {MAX_TOKENS:,}, not {tokens}")
     words = read_text(text, tokens)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(kept_awake())
         pair = []
         for name, commit in ((source, revision), (converted, None)):
             pair.append(open_source(name, commit))

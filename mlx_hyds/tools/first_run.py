@@ -18,7 +18,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
 from mlx_hyds.models import Config, budget
 from mlx_hyds.parallel import ranks
-from mlx_hyds.paths import user_path
+from mlx_hyds.paths import home, user_path
 from mlx_hyds.plugin.folder import find_model, require_enabled
 from mlx_hyds.tools.tuner import tune_folder
 
@@ -27,7 +27,6 @@ ALIASES = {
     "pro": "deepseek-ai/DeepSeek-V4-Pro-0813",
     "hy4": "tencent/Hy4-preview-FP8",  # half the download of the BF16 release
 }
-MODELS = "~/.cache/mlx_hyds/models"
 TERMINAL = "/dev/tty"
 
 
@@ -41,7 +40,7 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
     model: str | Path = typed
     limit_at_start = wired_limit_setting()
     if typed in ALIASES and not Path(typed).is_dir():
-        model = user_path(MODELS) / ALIASES[typed].partition("/")[2]
+        model = home() / "models" / ALIASES[typed].partition("/")[2]
         if not (model / "config.json").exists():
             if not alone:
                 raise InputError(

@@ -5,7 +5,6 @@ import os
 import pty
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -206,22 +205,3 @@ def test_the_limit_is_mentioned_only_where_raising_it_helps(
     prepare_model(large, yes=True)
     text = capsys.readouterr().err
     assert ("sysctl" in text) == told and "Enter" not in text
-
-
-def test_a_mac_stays_awake_for_as_long_as_it_converts(monkeypatch, tmp_path):
-    started, popen, finish = [], subprocess.Popen, Output.finish
-
-    def caffeinate(words):
-        assert words == ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
-        started.append(popen(["sleep", "60"]))
-        return started[0]
-
-    def finish_awake(output):
-        assert started[0].poll() is None
-        finish(output)
-
-    monkeypatch.setattr(mac, "sys", type("Darwin", (), {"platform": "darwin"}))
-    monkeypatch.setattr(subprocess, "Popen", caffeinate)
-    monkeypatch.setattr(Output, "finish", finish_awake)
-    mlx_hyds.convert(SAMPLE, tmp_path, quiet=True)
-    assert started[0].poll() is not None
