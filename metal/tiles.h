@@ -6,6 +6,9 @@
 //
 // Factors are half, bfloat or float, and sums are float. Tensor units cut a float factor to 10
 // bits, so launchers offer them for the 16-bit types only. All 32 lanes must call a product.
+//
+// M1 and M2 emulate bfloat. With the macro FLOAT_FACTORS, tiles keep their type and each 8x8 block
+// is widened to float for its product, which changes no value.
 #pragma once
 
 #include "common.h"
@@ -84,12 +87,18 @@ METAL_FUNC void tensor_product(thread Tile<float>* sums, Tile<T> left, const thr
 
 #else
 
+#if FLOAT_FACTORS
+#define BLOCK_TYPE(T) float
+#else
+#define BLOCK_TYPE(T) T
+#endif
+
 // One of a tile's four 8x8 blocks. Metal types a lane's elements as the whole matrix, hence casts.
-template <typename T, bool FLIPPED>
-METAL_FUNC simdgroup_matrix<T, 8, 8> block_of(Tile<T, FLIPPED> tile, int i, int j) {
-  simdgroup_matrix<T, 8, 8> block;
-  reinterpret_cast<thread vec<T, 2>&>(block.thread_elements()) =
-      vec<T, 2>(tile.at[i][2 * j], tile.at[i][2 * j + 1]);
+template <typename T, bool FLIPPED, typename U = BLOCK_TYPE(T)>
+METAL_FUNC simdgroup_matrix<U, 8, 8> block_of(Tile<T, FLIPPED> tile, int i, int j) {
+  simdgroup_matrix<U, 8, 8> block;
+  reinterpret_cast<thread vec<U, 2>&>(block.thread_elements()) =
+      vec<U, 2>(U(tile.at[i][2 * j]), U(tile.at[i][2 * j + 1]));
   return block;
 }
 

@@ -10,6 +10,7 @@ from mlx_hyds.errors import InputError
 GIB = 2**30
 MAX_DRAFTS = 7  # from a drafter, or at a fixed depth
 MAX_COPIED_DRAFTS = 15  # from a long match in the context: the decode kernels take 16 rows
+NO_TENSOR_UNITS = "no-tensor-units"
 
 
 def _read(name: str) -> str:
@@ -22,10 +23,15 @@ def enabled() -> bool:
 
 
 def kernel_mode() -> str:
-    """`auto` checks each kernel at first use, `on` trusts them, and `off` is plain MLX."""
+    """`auto` checks each kernel at first use, `on` trusts them, and `off` is plain MLX.
+
+    `no-tensor-units` is `auto` without the variants that use those.
+    """
     mode = _read("MLX_HYDS_KERNELS")
-    if mode not in ("auto", "on", "off"):
-        raise InputError(f"MLX_HYDS_KERNELS must be auto, on or off, not {mode!r}")
+    if mode not in ("auto", NO_TENSOR_UNITS, "on", "off"):
+        raise InputError(
+            f"MLX_HYDS_KERNELS must be auto, {NO_TENSOR_UNITS}, on or off, not {mode!r}"
+        )
     return mode
 
 

@@ -106,12 +106,14 @@ def _races(report: Report, tuned: bool) -> str:
     rows = [
         (race.name, race.winner, f"{1 / race.times[race.winner]:.2f}x")
         for race in report.races
-        if race.winner != race.default
+        if race.winner != race.default and not race.void
     ]
     lines = [f"A rival beat the default kernel in {len(rows)} of {len(report.races)} races."]
     if rows:
         lines.append(render_table([("Race", "Winner", "Speed"), *rows], text_columns=2))
         lines.append("The winners are stored for this Mac, and every tool now uses them.")
+    if void := sum(race.void for race in report.races):
+        lines.append(f"{void} races do not count, because a kernel could not be checked.")
     if report.skipped_races:
         lines.append(f"No time was left for the {len(report.skipped_races)} lightest races.")
     return "\n".join(lines)

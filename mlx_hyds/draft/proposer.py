@@ -10,8 +10,9 @@ import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Store
 from mlx_hyds.draft.noise import Noise
+from mlx_hyds.models.draft_head import low_bit_copy
 from mlx_hyds.models.draft_steps import Proposal
-from mlx_hyds.models.drafter import DRAFT_HEAD, MARKOV_CANDIDATES, Chooser
+from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.ops.project import Float32, project
@@ -20,7 +21,6 @@ from mlx_hyds.ops.runtime.dispatch import kernel_choice
 # A verified row costs about a fifth of the time of a token, so a less likely draft does not pay.
 MIN_SURVIVAL = 0.2
 NO_TOKEN = 2**32 - 1
-_ROWS_AT_ONCE = 8192  # of the head, while it is requantized
 
 
 class Drafts(NamedTuple):
@@ -49,7 +49,7 @@ class _DraftWeights(nn.Module):
         self.network: Callable[[], Any] = weakref.ref(network)
         self.layers, self.embed_tokens = network.drafter.layers, network.model.embed_tokens
         if "lm_head" in network:
-            self.head = _low_bit_copy(network.lm_head) or network.lm_head
+            self.head = low_bit_copy(network.lm_head) or network.lm_head
 
     def logits(self, hidden: mx.array) -> mx.array:
         if "head" in self:
@@ -113,30 +113,3 @@ def _propose(weights: _DraftWeights, step: Proposal, form: mx.array, *noise: mx.
         return [ids]
     survival = mx.cumprod(mx.concatenate([mx.ones((1, 1)), confidence], axis=1), axis=1)
     return [ids, survival >= MIN_SURVIVAL]
-
-
-def _low_bit_copy(head: Any) -> nn.Module | None:
-    """A low-bit copy of the head. None if it is as small already, has an adapter, or is split."""
-    if type(head) not in (nn.Linear, nn.QuantizedLinear):
-        return None
-    bits = getattr(head, "bits", None)
-    width = head.weight.shape[1] * 32 // bits if bits else head.weight.shape[1]
-    if (bits or 16) <= DRAFT_HEAD.bits or width % DRAFT_HEAD.group_size:
-        return None
-    pieces = []
-    for start in range(0, len(head.weight), _ROWS_AT_ONCE):
-        names = ("weight", "scales", "biases")
-        rows = [head[name][start : start + _ROWS_AT_ONCE] for name in names if name in head]
-        form = {"group_size": head.group_size, "bits": bits, "mode": head.mode} if bits else {}
-        values = mx.dequantize(*rows, **form) if bits else rows[0]
-        pieces.append(mx.quantize(values, DRAFT_HEAD.group_size, DRAFT_HEAD.bits))
-        mx.eval(pieces[-1])
-    # Its `__init__` would draw from `mx.random`, and so change what a seeded sampler draws next.
-    copy = nn.QuantizedLinear.__new__(nn.QuantizedLinear)
-    nn.Module.__init__(copy)
-    copy.mode, copy.group_size, copy.bits = "affine", DRAFT_HEAD.group_size, DRAFT_HEAD.bits
-    copy.weight, copy.scales, copy.biases = (
-        mx.concatenate(list(each)) for each in zip(*pieces, strict=True)
-    )
-    mx.eval(copy.parameters())
-    return copy

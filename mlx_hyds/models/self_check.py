@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -10,19 +10,29 @@ from rich.console import Console
 from rich.progress import track
 
 from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.models.draft_head import low_bit_copy
+from mlx_hyds.models.draft_steps import Proposal
+from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser
 from mlx_hyds.models.network import Network
+from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import (
+    OPS,
+    Call,
     Key,
     Op,
     Overrides,
+    forget_verdicts,
     kernel_mode,
     override,
     plain,
     read_kernel_mode,
     recording,
+    usable_gpu,
 )
+from mlx_hyds.ops.runtime.gpu import Gpu
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher
+from mlx_hyds.settings import MAX_DRAFTS
 
 # (tokens, the context that they end): decode, short and long verifies, a turn and a chunk of a
 # prompt. Each ends on a multiple of 128, so that every compressor closes a group.
@@ -31,18 +41,32 @@ STEPS = ((1, 128), (1, 2**17), (4, 2**13), (8, 2**17), (64, 2**17), (1024, 2**13
 AllGather = Callable[[list[int]], list[list[int]]]  # each rank's list, all of one length
 
 
-def keys_of(network: Network) -> list[tuple[Op, Key]]:
-    """The kinds of call that its steps make. The steps are only built, so no weight is read."""
-    found: dict[tuple[Op, Key], None] = {}
+def calls_of(network: Network) -> Iterator[Call]:
+    """The op calls of its steps and of its drafter's. They are only built, so no weight is read."""
     for length, context in STEPS:
         offset = max(min(context, network.config.max_position_embeddings) - length, 0)
         tokens, store = mx.zeros((1, length), mx.uint32), Store(network.config.snapshot_interval)
         with plain(), recording() as calls:
             network.forward(Step([offset], length, tokens, store))
-        for op, args, kwargs, _ in calls:
-            if (key := op.key(*args, **kwargs)) is not None:
-                found[op, key] = None
-    return list(found)
+            if length == 1 and network.draft_depth != 0:
+                _build_drafts(network, offset, store)
+        yield from calls
+
+
+def _build_drafts(network: Network, position: int, store: Store) -> None:
+    if (drafter := network.drafter) is None:
+        return
+    head = low_bit_copy(network.get("lm_head"), lazy=True)
+    logits = network.logits if head is None else lambda hidden: project(hidden, Float32(head))[0]
+    for depth in range(1, drafter.deepest(MAX_DRAFTS) + 1):
+        step = Proposal([position], drafter.span(depth), mx.zeros((1, 1), mx.uint32), store)
+        drafter.propose(step, depth, Chooser(logits, None, MARKOV_CANDIDATES))
+
+
+def keys_of(network: Network) -> list[tuple[Op, Key]]:
+    """The kinds of call that it makes."""
+    keys = ((op, op.key(*args, **kwargs)) for op, args, kwargs, _ in calls_of(network))
+    return list(dict.fromkeys((op, key) for op, key in keys if key is not None))
 
 
 def launchers_of(network: Network) -> list[tuple[Op, Launcher]]:
@@ -61,6 +85,8 @@ def check_kernels(network: Network) -> None:
     read_kernel_mode()
     if kernel_mode() != "auto":
         return
+    if any(op.checker.undecided() for op in OPS.values()):
+        forget_verdicts()
     new = {}
     keys = keys_of(network)
     for op, key in keys:
@@ -89,15 +115,16 @@ def agree_on_kernels(network: Network | None, all_gather: AllGather) -> None:
     read_kernel_mode()
     override(Overrides())
     mode = kernel_mode()
-    mine = mode, verdicts.winners() if mode == "auto" else {}
-    modes, (winners, *_) = zip(*_exchange(mine, all_gather), strict=True)
+    mine = mode, verdicts.winners() if mode == "auto" else {}, usable_gpu()
+    modes, (winners, *_), gpus = zip(*_exchange(mine, all_gather), strict=True)
     if "off" in modes:
         override(Overrides(off=True))
         return
+    common = Gpu(*map(all, zip(*gpus, strict=True)))
     keys = [] if network is None else keys_of(network)
     refused: frozenset[tuple[str, str]] = frozenset()
     while True:  # a refusal brings in the next variant, which some rank may refuse in turn
-        override(Overrides(winners=winners, refused=refused))
+        override(Overrides(gpu=common, winners=winners, refused=refused))
         lists = _exchange([name for op, key in keys for name in _refused(op, key)], all_gather)
         if not (more := {(op, variant) for names in lists for op, variant in names}):
             return

@@ -14,7 +14,7 @@ from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_slices, slice_seq
-from mlx_hyds.ops.runtime.tensor_units import TILE, tile_variants
+from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
 MAX_DECODE_QUERIES = 16  # in each row of a batch: one token, or a verify
 STEP = LANES  # keys that the kernel takes at a time
@@ -141,9 +141,9 @@ class Attend(Launcher):
         decoding: bool,
         shareable: bool,
         *,
-        tensor_units: bool,
         span: int = 0,
         queries: int = 1,
+        **tiles: bool,
     ) -> None:
         self.layout, self.span, self.queries = layout, span, queries
         dtype, heads = layout.dtype, layout.heads
@@ -154,7 +154,7 @@ class Attend(Launcher):
             "attend",
             ["q", "rotation", "sinks", *keys],
             ["out"],
-            {"TENSOR_UNITS": int(tensor_units), "ENTRIES": reader},
+            {**tile_macros(**tiles), "ENTRIES": reader},
             Value=dtype,
             HEADS=layout.head_count,
             WIDTH=layout.width,

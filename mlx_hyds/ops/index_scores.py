@@ -12,7 +12,7 @@ from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_slices
-from mlx_hyds.ops.runtime.tensor_units import TILE, tile_variants
+from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
 SIMDGROUPS = 4
 OWNED_KEYS = SIMDGROUPS * 2 * TILE  # by a threadgroup
@@ -75,8 +75,7 @@ class IndexScores(Launcher):
         width: int,
         pairs: int,
         decoding: bool,
-        *,
-        tensor_units: bool,
+        **tiles: bool,
     ) -> None:
         self.dtype, self.heads, self.width, self.pairs = dtype, heads, width, pairs
         self.decoding = decoding
@@ -88,7 +87,7 @@ class IndexScores(Launcher):
             "index_scores",
             ["q", "rotation", "weights", "keys", "visible", "length", "run"],
             ["scores"],
-            {"TENSOR_UNITS": int(tensor_units)},
+            tile_macros(**tiles),
             **shape,
             PAIRS=pairs if decoding else 0,
             SIMDGROUPS=SIMDGROUPS,

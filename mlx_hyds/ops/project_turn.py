@@ -11,7 +11,7 @@ from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.tensor_units import tile_variants
+from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
 
 MAX_TURN = 1024  # in a longer step, copies and launches are small beside the products
 MAX_OUTPUTS = 2048  # a wider layer fills the GPU by itself, so MLX's matmul takes it
@@ -59,14 +59,14 @@ class ProjectTurn(Launcher):
         name = f"short prefill {', '.join(map(str, layouts_in(*results)))}"
         return Race(name, [*tile_variants(_factor_type(dtype, results)), PLAIN])
 
-    def __init__(self, dtype: mx.Dtype, *results: Result, tensor_units: bool) -> None:
+    def __init__(self, dtype: mx.Dtype, *results: Result, **tiles: bool) -> None:
         self.dtype, self.table = dtype, LayerTable(dtype, results)
         self.width = self.table.layouts[0].width
         self.kernel = Kernel(
             "project_turn",
             ["x", "tokens", *self.table.inputs],
             self.table.outputs,
-            {"LAYERS": self.table.macro, "TENSOR_UNITS": int(tensor_units)},
+            {"LAYERS": self.table.macro, **tile_macros(**tiles)},
             T=dtype,
             Factor=_factor_type(dtype, results),
             WIDTH=self.width,

@@ -13,7 +13,7 @@ from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
 from mlx_hyds.ops.runtime.rotation import RotateChoices
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.sorting import SortChoices
-from mlx_hyds.ops.runtime.tensor_units import tile_variants
+from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
 from mlx_hyds.ops.sum_experts import sum_experts
 from mlx_hyds.ops.swiglu import feed_forward
 
@@ -84,7 +84,7 @@ class SortedExperts(Launcher):
         layout: MlpLayout,
         long: bool,
         rows: int,
-        tensor_units: bool,
+        **tiles: bool,
     ) -> None:
         self.dtype, self.top_k, self.layout, self.rows = dtype, top_k, layout, rows
         self.hidden, self.dims = layout.gate.outputs, layout.gate.width
@@ -92,7 +92,7 @@ class SortedExperts(Launcher):
         if layout.rotated:
             self.before_up = RotateChoices(layout.gate, dtype, rows, by_token=True)
             self.before_down = RotateChoices(layout.down, dtype, rows, by_token=False)
-        switches = {"TENSOR_UNITS": int(tensor_units), "ROTATED": int(layout.rotated)}
+        switches = {**tile_macros(**tiles), "ROTATED": int(layout.rotated)}
         macros: dict[str, str | int] = {**layout.readers(), **switches}
         constants: dict[str, Any] = {"T": dtype, "DIMS": self.dims, "HIDDEN": self.hidden}
         constants |= {"ROWS": rows, "LIMIT": float(layout.limit)}

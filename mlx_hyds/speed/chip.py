@@ -10,7 +10,7 @@ from functools import cache
 
 import mlx.core as mx
 
-from mlx_hyds.ops.runtime.tensor_units import tile_variants
+from mlx_hyds.ops.runtime.gpu import this_gpu
 
 LANES_PER_CORE = 128
 TENSOR_GAIN = 4  # the tensor units' peak over the lanes'
@@ -52,8 +52,7 @@ def this_chip() -> Chip | None:
     if (cores := re.search(rb'"gpu-core-count" = (\d+)', registry)) is None:
         return None
     name = str(mx.device_info()["device_name"])
-    tensor_units = len(tile_variants(mx.bfloat16)) > 1
-    return Chip(name, int(cores[1]), measure_bandwidth(), tensor_units)
+    return Chip(name, int(cores[1]), measure_bandwidth(), this_gpu().tensor_units)
 
 
 def measure_bandwidth(clock: Callable[[], float] = time.perf_counter) -> float:

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint import trellis
+from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
@@ -88,7 +89,10 @@ def _random_experts(config: Config, mode: str, dtype: mx.Dtype, bits: int) -> nn
 
 
 def _failures(config: Config, routed: nn.Module, dtype: mx.Dtype, bits: int) -> Iterator[str]:
-    """Of the kernels for decoding, verifying, prefill and the search."""
+    """Of the kernels for decoding, verifying, prefill and the search.
+
+    A check that came to no verdict raises, since a passing trouble must not decide the format.
+    """
 
     def step(*rows: int) -> tuple[Any, ...]:
         choices = mx.zeros((*rows, config.num_experts_per_tok), mx.int32)
@@ -102,6 +106,11 @@ def _failures(config: Config, routed: nn.Module, dtype: mx.Dtype, bits: int) -> 
         with warnings.catch_warnings(action="ignore", category=KernelWarning):
             key = op.key(*arguments)
             passed = key is not None and op.choose(key, kernel_mode())
+        if not passed and key is not None and (doubt := op.doubt(key)):
+            raise InputError(
+                f"the trellis kernels could not be checked ({doubt}): try again, or set "
+                "MLX_HYDS_KERNELS=off to convert with affine experts"
+            )
         if not passed:
             yield f"the {bits}-bit trellis kernel of {op.name} fails its self-check on this Mac"
 

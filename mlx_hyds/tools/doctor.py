@@ -15,7 +15,8 @@ from mlx_hyds import settings
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import launchers_of
 from mlx_hyds.models.tracing import BUILDS_BEFORE_TRACING, TracingWarning
-from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime import strikes, verdicts
+from mlx_hyds.ops.runtime.checker import Undecided
 from mlx_hyds.ops.runtime.dispatch import Op, forget_verdicts, kernel_mode, plain
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
@@ -39,7 +40,7 @@ def examine(folder: Path | None = None) -> Iterator[Finding]:
     if not mx.metal.is_available():
         return
     if folder is None:
-        yield from kernels({name: synthetic_model(name) for name in CONFIGS})
+        yield from kernels({name: synthetic_model(name, drafts=True) for name in CONFIGS})
         if kernel_mode() == "auto":
             yield tracing(runnable_model("flash"))
     elif settings.enabled():
@@ -78,7 +79,7 @@ def metal() -> Finding:
 def kernels(networks: Mapping[str, Network]) -> Iterator[Finding]:
     """Checks every variant afresh, one op after another, and replaces the stored verdicts.
 
-    An op whose kernel has killed a process goes last, since it may do so again.
+    An op whose kernel has hung or killed a process goes last, since it may do so again.
     """
     groups = defaultdict(list)
     for model, network in networks.items():
@@ -87,11 +88,11 @@ def kernels(networks: Mapping[str, Network]) -> Iterator[Finding]:
     deadly = [
         (subject, op)
         for (subject, op), launchers in groups.items()
-        if verdicts.DIED in map(op.checker.verdict, launchers)
+        if any(op.checker.verdict(each).startswith(strikes.BANNED) for each in launchers)
     ]
     for subject, op in sorted(groups, key=deadly.__contains__):
         if (subject, op) in deadly:
-            yield Finding(subject, True, f"trying again, though {verdicts.DIED}")
+            yield Finding(subject, True, f"trying again, though {strikes.BANNED}")
         yield _checked(subject, op, groups[subject, op])
         mx.clear_cache()  # samples of real width would add up on a small Mac
     forget_verdicts()
@@ -99,6 +100,9 @@ def kernels(networks: Mapping[str, Network]) -> Iterator[Finding]:
 
 def _checked(subject: str, op: Op, launchers: list[Launcher]) -> Finding:
     failed = [(x, verdict) for x in launchers if (verdict := op.check(x)) != verdicts.PASSED]
+    if doubts := [verdict for _, verdict in failed if isinstance(verdict, Undecided)]:
+        summary = f"{len(doubts)} of {len(launchers)} could not be checked: {doubts[0]}"
+        return Finding(subject, False, summary, "Close other programs that use the GPU, and retry.")
     if faults := [verdict for launcher, verdict in failed if not launcher.variant.optional]:
         advice = (
             "Results stay right, but slower: another variant or plain MLX runs instead, unless "

@@ -46,14 +46,25 @@ _HY4 = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 10000000},
 }
 CONFIGS: dict[str, dict[str, Any]] = {"flash": _FLASH, "pro": _PRO, "hy4": _HY4}
+_DSPARK = {"dspark_target_layer_ids": [0, 1, 2]}
+_DRAFTERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "flash": ("dspark", _DSPARK),
+    "pro": ("dspark", _DSPARK | {"dspark_markov_rank": 512}),
+    "hy4": ("mtp", {}),
+}
 
 _DISTINCT_ROWS = 61
-_KEPT_IN_BFLOAT16 = re.compile(r"embed_q|embed_tokens|lm_head|compressor|weights_proj|linear_gate")
+_KEPT_IN_BFLOAT16 = re.compile(
+    r"embed_q|embed_tokens|lm_head|compressor|weights_proj|linear_gate|markov|confidence|eh_proj"
+)
 
 
-def synthetic_model(name: str, **changes: Any) -> Model:
+def synthetic_model(name: str, *, drafts: bool = False, **changes: Any) -> Model:
     """One of `CONFIGS`, stored as a lossless conversion is. Its weights are lazy until used."""
-    model = Model(read_config(CONFIGS[name] | changes))
+    drafter, options = _DRAFTERS[name]
+    model = Model(read_config(CONFIGS[name] | (options if drafts else {}) | changes))
+    if drafts:
+        model.add_drafter(drafter)
 
     def storage(path: str, module: nn.Module) -> dict[str, Any] | bool:
         if not hasattr(module, "to_quantized") or _KEPT_IN_BFLOAT16.search(path):

@@ -11,6 +11,7 @@ from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.draft import proposer
 from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.models.drafter import DRAFT_HEAD
 from mlx_hyds.models.fill import fill_cache
 from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.plugin.cache import HydsCache
@@ -29,7 +30,7 @@ def drafts_after(model, length, plan=PLAN, noise=None):
 
 @every_drafter
 def test_drafts_are_the_argmax_under_the_sampler_s_noise(model_type, kind, monkeypatch):
-    monkeypatch.setattr(proposer, "_low_bit_copy", lambda head: None)
+    monkeypatch.setattr(proposer, "low_bit_copy", lambda head: None)
     monkeypatch.setattr(proposer, "MARKOV_CANDIDATES", 200)
     model, noise = drafting_model(model_type, kind), Noise(KEYS[:3], mx.array(1.0))
     cache, drafts = drafts_after(model, 20, noise=noise)
@@ -46,7 +47,7 @@ def test_drafting_draws_nothing_from_the_sampler_s_random_state(model_type, kind
     mx.random.seed(0)
     drafts_after(model, 3)
     assert mx.random.uniform() == expected
-    assert model.drafting.proposer.prepare(model).head.bits == proposer.DRAFT_HEAD.bits
+    assert model.drafting.proposer.prepare(model).head.bits == DRAFT_HEAD.bits
 
 
 @every_drafter

@@ -1,7 +1,5 @@
 import contextlib
 import math
-import subprocess
-import sys
 
 import mlx.core as mx
 import pytest
@@ -114,35 +112,9 @@ def test_the_compilers_message_is_shown_and_kept(unchecked_mac, monkeypatch):
         assert launches(unchecked_mac) == 0
 
 
-def test_a_kernel_that_killed_a_process_is_not_launched_again(unchecked_mac, monkeypatch):
-    """The mark is read while its maker lives, after Ctrl-C, and after a kill."""
-    launcher = route.launcher_for(mx.zeros((1, 3, 8)), RULE, bias=mx.zeros(8))
-    name = f"route-{launcher.digest}"
-
-    def interrupted(*_, **__):
-        (mark,) = verdicts.folder().iterdir()
-        assert mark.name.startswith(name) and verdicts.read(name) == ""
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Route, "__call__", interrupted)
-        choose()
-    assert not list(verdicts.folder().iterdir())
-
-    program = (
-        "import os, sys, pathlib; from mlx_hyds.ops.runtime import verdicts\n"
-        "verdicts.folder = lambda: pathlib.Path(sys.argv[1])\n"
-        "with verdicts.marked(sys.argv[2]): os.kill(os.getpid(), 9)"
-    )
-    assert subprocess.run([sys.executable, "-c", program, verdicts.folder(), name]).returncode == -9
-    with pytest.warns(KernelWarning, match="hung or was killed"):
-        assert launches(unchecked_mac) == 0
-    assert route.check(launcher) == verdicts.PASSED == verdicts.read(name)  # as `doctor` does
-
-
-def connect(rows):
+def connect(rows, scale=1.0):
     draw, rule = Draw(), Mixing(1e-6, 1e-6)
-    streams = Streams(draw.normal([1, rows, 2, 64]), draw.normal([1, rows, 2]))
+    streams = Streams(draw.normal([1, rows, 2, 64], scale=scale), draw.normal([1, rows, 2]))
     streams = streams.add(draw.normal([1, rows, 64]))
     return hyper_connect(streams, draw.normal([2, 128]), mx.zeros(2), mx.ones(1), rule, None)[0]
 
@@ -161,26 +133,31 @@ def test_a_pipeline_that_no_sample_reaches_is_checked_once(unchecked_mac, only_l
     assert launches(unchecked_mac, lambda: connect(1)) == 2
 
 
-@pytest.mark.parametrize("met_by", ["a sample", "a call"])
 @pytest.mark.parametrize(
-    ("cause", "kept"), [("Caused GPU Timeout Error", True), ("Insufficient Memory", False)]
+    ("cause", "loads"),
+    [("Caused GPU Timeout Error", 2), ("source:9:3: error: no", 1), ("Insufficient Memory", None)],
 )
-def test_a_kernel_that_macos_had_to_end_is_not_launched_again(
-    unchecked_mac, only_long_samples, monkeypatch, met_by, cause, kept
+def test_a_first_use_is_judged_as_a_sample_is(
+    unchecked_mac, only_long_samples, monkeypatch, cause, loads
 ):
-    """The process outlives it, so no mark is left: MLX raises."""
-
     def fail(*_, **__):
-        raise RuntimeError(f"[METAL] Command buffer execution failed: {cause}")
+        raise RuntimeError(cause)
 
-    if met_by == "a call":
-        connect(9)
-    with monkeypatch.context() as patch, pytest.warns(KernelWarning, match=cause):
-        patch.setattr(Kernel, "_function", property(lambda _: fail))
-        connect(1)
-    forget_verdicts()
-    with pytest.warns(KernelWarning, match=cause) if kept else contextlib.nullcontext():
-        assert (launches(unchecked_mac, lambda: connect(1)) == 0) == kept
+    for _ in range(loads or 3):
+        assert launches(unchecked_mac, lambda: connect(9))
+        with monkeypatch.context() as patch, pytest.warns(KernelWarning, match=cause):
+            patch.setattr(Kernel, "_function", property(lambda _: fail))
+            connect(1)
+        forget_verdicts()
+    with pytest.warns(KernelWarning, match=cause) if loads else contextlib.nullcontext():
+        assert (launches(unchecked_mac, lambda: connect(1)) == 0) == bool(loads)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_first_use_on_nan_is_not_held_against_a_kernel(unchecked_mac, only_long_samples):
+    connect(9)
+    assert launches(unchecked_mac, lambda: connect(1, math.nan)) == 0
+    assert [launches(unchecked_mac, lambda: connect(1)) for _ in range(2)] == [4, 2]
 
 
 def test_a_fault_in_one_address_space_is_found(
@@ -227,19 +204,6 @@ def test_without_a_writable_home_a_new_length_is_not_checked_again(unchecked_mac
 
     assert launches(unchecked_mac, lambda: mix(5)) > 2
     assert launches(unchecked_mac, lambda: mix(6)) == 2
-
-
-def test_running_out_of_memory_once_does_not_condemn_a_kernel(unchecked_mac, monkeypatch):
-    def no_memory(*_):
-        raise RuntimeError("[metal::malloc] Resource limit exceeded")
-
-    with monkeypatch.context() as patch, pytest.warns(KernelWarning, match="malloc"):
-        patch.setattr(Route, "samples", no_memory)
-        assert launches(unchecked_mac) == 0
-    assert launches(unchecked_mac) == 0
-    forget_verdicts()  # as in a new process
-    choose()
-    assert launches(unchecked_mac) == 1
 
 
 def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypatch):

@@ -1,5 +1,7 @@
 """The tile product of metal/tiles.h, on both back ends."""
 
+import platform
+
 import mlx.core as mx
 import pytest
 
@@ -8,8 +10,10 @@ from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 from mlx_hyds.ops.attend import attend
 from mlx_hyds.ops.index_scores import index_scores
+from mlx_hyds.ops.runtime.dispatch import Overrides, kernel_mode, override, read_kernel_mode
+from mlx_hyds.ops.runtime.gpu import Gpu, this_gpu
 from mlx_hyds.ops.runtime.kernel import SOURCES
-from mlx_hyds.ops.runtime.tensor_units import tile_variants
+from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
 from tests.ops.planting import plant
 
 # From a [16, 16] and b [32, 16]: a x transpose(b), by each product, and then its first 8 rows.
@@ -47,8 +51,10 @@ def test_products(dtype, metal):
     a, b = mx.split(values.astype(mx.float32), [16])
     product = 2 * a @ b.T
     text = "".join((SOURCES / name).read_text() for name in ("common.h", "tiles.h"))
+    override(Overrides(gpu=this_gpu()._replace(native_bfloat=False)))
     for variant in tile_variants(dtype):
-        header = f"#define TENSOR_UNITS {variant.options['tensor_units']:d}\n{text}"
+        macros = tile_macros(**variant.options).items()
+        header = "".join(f"#define {name} {value}\n" for name, value in macros) + text
         out = run(
             PRODUCTS,
             header=header.replace('#include "common.h"', ""),
@@ -61,20 +67,60 @@ def test_products(dtype, metal):
         assert mx.array_equal(out.reshape(40, 32), mx.concatenate([product, product, product[:8]]))
 
 
+UNITS, MATRICES = "tensor_units=True", "tensor_units=False"
+FLOAT_FACTORS = "tensor_units=False float_factors=True"
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def mac(architecture, macos):
+        monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
+        monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
+
+    return mac
+
+
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "offered"),
+    ("architecture", "macos", "dtype", "offered"),
     [
-        ("applegpu_g15d", mx.bfloat16, [False]),
-        ("applegpu_g17s", mx.bfloat16, [True, False]),
-        ("applegpu_g20g", mx.float16, [True, False]),
-        ("applegpu_g17s", mx.float32, [False]),
+        ("applegpu_g13s", "15.7", mx.bfloat16, [FLOAT_FACTORS, MATRICES]),
+        ("applegpu_g14d", "26.2", mx.bfloat16, [FLOAT_FACTORS, MATRICES]),
+        ("applegpu_g14d", "26.2", mx.float16, [MATRICES]),
+        ("applegpu_g15d", "26.2", mx.bfloat16, [MATRICES]),
+        ("applegpu_g17s", "26.1.9", mx.bfloat16, [MATRICES]),
+        ("applegpu_g17s", "26.2", mx.bfloat16, [UNITS, MATRICES]),
+        ("applegpu_g17s", "26.10", mx.float32, [MATRICES]),
+        ("applegpu_g17p", "27.0", mx.bfloat16, [MATRICES]),
+        ("applegpu_g18p", "27.0", mx.float16, [UNITS, MATRICES]),
+        ("air64_v27", "26.2", mx.float16, [MATRICES]),
     ],
 )
-def test_tensor_units_are_offered_where_they_can_help(architecture, dtype, offered, monkeypatch):
-    monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
+def test_each_mac_is_offered_what_can_help(architecture, macos, dtype, offered, pretend):
+    pretend(architecture, macos)
     variants = tile_variants(dtype)
-    assert [variant.options["tensor_units"] for variant in variants] == offered
-    assert [variant.optional for variant in variants] == offered
+    assert [variant.name for variant in variants] == offered
+    assert [variant.optional for variant in variants] == [name == UNITS for name in offered]
+
+
+def test_tensor_units_alone_can_be_turned_off(unchecked_mac, pretend, monkeypatch):
+    pretend("applegpu_g17s", "26.2")
+    key = index_scores.key(*index_arguments(3, 32, 5, mx.bfloat16, [[9]], 9))
+    with_units = index_scores.race(key)
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "no-tensor-units")
+    read_kernel_mode()
+    assert kernel_mode() == "auto"
+    assert index_scores.choose(key, "auto").variant.name == MATRICES
+    assert (
+        index_scores.race(key).name != with_units.name
+    )  # so that neither takes the other's winner
+
+
+def test_float_factors_change_no_bit_of_attention(metal):
+    override(Overrides(gpu=Gpu(tensor_units=False, native_bfloat=False)))
+    arguments = attend_arguments(Layer(10, 32, 32, 4, 6, entries=50), mx.bfloat16, [[40]])
+    widened, narrow, *_ = attend.launchers_for(*arguments)
+    assert widened.variant.options["float_factors"] and widened.digest != narrow.digest
+    assert mx.array_equal(widened(*arguments), narrow(*arguments))
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this Mac may have no tensor units to break")

@@ -14,7 +14,9 @@ from mlx_hyds.ops.runtime.dispatch import (
     kernel_mode,
     kernels_in_use,
     read_kernel_mode,
+    usable_gpu,
 )
+from mlx_hyds.ops.runtime.gpu import Gpu
 from tests.ops.planting import plant
 from tests.ops.toy import toy_op
 
@@ -94,8 +96,8 @@ def test_the_kernels_in_use_are_named_alike_until_they_change(toy, monkeypatch, 
 def join(toy, monkeypatch):
     """Agrees, as rank 1, with a rank 0 that says these things in turn."""
 
-    def agree(*messages):
-        theirs = iter(messages)
+    def agree(mode, winners, *refusals, gpu=(True, True)):
+        theirs = iter([(mode, winners, gpu), *refusals])
         monkeypatch.setattr(self_check, "_exchange", lambda mine, _: [next(theirs, []), mine])
         monkeypatch.setattr(
             self_check, "keys_of", lambda _: [(toy.op, toy.op.key(mx.ones((1, 1))))]
@@ -108,15 +110,20 @@ def join(toy, monkeypatch):
 
 def test_ranks_run_rank_zeros_winners_if_all_can(toy, join):
     verdicts.store_winners({"doubled decode": "plain MLX"})
-    join(("auto", {"doubled decode": "tile=narrow"}))
+    join("auto", {"doubled decode": "tile=narrow"})
     assert toy.runs() == "narrow"
-    join(("auto", {}), [["doubled", "tile=units"]])
+    join("auto", {}, [["doubled", "tile=units"]])
     assert toy.runs() == "wide"
     toy.break_down("units")
-    join(("auto", {}), [], [["doubled", "tile=wide"]])
+    join("auto", {}, [], [["doubled", "tile=wide"]])
     assert toy.runs() == "narrow"
-    join(("off", {}))
+    join("off", {})
     assert kernel_mode() == "off"
+
+
+def test_ranks_use_only_what_every_gpu_has(toy, join):
+    join("auto", {}, gpu=(False, False))
+    assert usable_gpu() == Gpu(tensor_units=False, native_bfloat=False)
 
 
 def test_ranks_exchange_values_of_different_lengths():

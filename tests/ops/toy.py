@@ -14,10 +14,12 @@ VARIANTS = [Variant(tile="units", optional=True), Variant(tile="wide"), Variant(
 class Toy:
     def __init__(self):
         self.log, self.broken, self.uneven = [], (), ()
+        self.trouble = lambda tile: None  # called ahead of each launch, and may raise
         toy = self
 
         @Op
         def doubled(x):
+            self.trouble("plain")
             self.log.append(("plain", x.shape[1]))
             return 2 * x
 
@@ -30,6 +32,7 @@ class Toy:
                 self.phase, self.tile, self.digest = phase, tile, phase + tile
 
             def __call__(self, x):
+                toy.trouble(self.tile)
                 toy.log.append((self.tile, x.shape[1]))
                 drift = 1e-6 * x.shape[1] * (self.tile in toy.uneven)
                 return x * (3 if self.tile in toy.broken else 2 + drift)
@@ -42,6 +45,18 @@ class Toy:
     def runs(self, rows=1):
         self.op(Draw().normal([1, rows, 4]))
         return self.log[-1][0]
+
+    def raise_in(self, tile, message):
+        def trouble(launched):
+            if launched == tile:
+                raise RuntimeError(message)
+
+        self.trouble = trouble
+
+    def recover(self):
+        """As in a new process, with the trouble gone."""
+        self.trouble = lambda tile: None
+        forget_verdicts()
 
     def break_down(self, *tiles):
         """As on another Mac, where these variants give wrong results."""

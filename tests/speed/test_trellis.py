@@ -12,6 +12,8 @@ from devtools.metalsim.intercept import HAS_GPU
 from devtools.tiny import tiny_model
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.errors import InputError
+from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.speed import trellis as module
 from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import counted
@@ -80,3 +82,12 @@ def test_sound_kernels_are_refused_only_if_slow(tiny, unchecked_mac):
 def test_a_wrong_kernel_is_an_objection(tiny, unchecked_mac, monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "rotate_choices.metal", "first - second", "second - first")
     assert "mix_experts fails its self-check" in check_trellis(tiny).objection
+
+
+def test_a_compiler_outage_does_not_decide_the_format(tiny, unchecked_mac, monkeypatch):
+    def outage(_):
+        raise RuntimeError("Unable to reach MTLCompilerService")
+
+    monkeypatch.setattr(Kernel, "_function", property(outage))
+    with pytest.raises(InputError, match=r"MTLCompilerService.*try again"):
+        check_trellis(tiny)

@@ -2,13 +2,16 @@ import mlx.core as mx
 import pytest
 
 import mlx_hyds
+from devtools.drafting import DRAFTERS, drafting_model, prefilled
 from devtools.graphcount.ours import hollow_conversion
 from devtools.releases import load, small_release, sparse_release
 from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
-from mlx_hyds.models.self_check import launchers_of
+from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.models.self_check import keys_of, launchers_of
 from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, plain
+from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, plain, recording
+from mlx_hyds.settings import MAX_DRAFTS
 from mlx_hyds.tools import doctor
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
 from tests.ops.planting import plant
@@ -69,18 +72,33 @@ def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
     assert unchecked_mac.launches["project"] and not unchecked_mac.launches["route"]
 
 
-@pytest.mark.parametrize(("name", "release"), [("flash",) * 2, ("pro",) * 2, ("hy4", "hy4-fp8")])
+@pytest.mark.parametrize(
+    ("name", "release"), [("flash", "flash-0731"), ("pro", "pro-0813"), ("hy4", "hy4-fp8")]
+)
 def test_synthetic_models_have_the_kernels_of_the_releases(name, release, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "4096")
-    source = sparse_release(tmp_path / "release", release, num_hidden_layers=5)
+    targets = {} if name == "hy4" else {"dspark_target_layer_ids": [2, 3, 4]}
+    source = sparse_release(tmp_path / "release", release, num_hidden_layers=5, **targets)
     hollow_conversion(source, "lossless", tmp_path / "mlx")
     with plain():
         real = load(tmp_path / "mlx", lazy=True)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    assert digests(synthetic_model(name)) == digests(real)
+    assert digests(synthetic_model(name, drafts=True)) == digests(real)
     assert mx.get_peak_memory() - before < 2**24  # no weight was read or made
+
+
+@pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
+def test_the_check_at_load_foresees_the_drafters_kernels(model_type, kind):
+    model = drafting_model(model_type, kind)
+    cache, token = prefilled(model, list(range(20)))[0], mx.array([[5]], mx.uint32)
+    with recording() as calls:
+        for depth in range(1, model.drafter.deepest(MAX_DRAFTS) + 1):
+            model.drafting.draft(model, cache, token, DraftPlan(DraftSource.DRAFTER, depth))
+    used = {(op, key) for op, args, kwargs, _ in calls if (key := op.key(*args, **kwargs))}
+    assert used <= set(keys_of(model))
+    model.draft_depth = 0
+    assert not used <= set(keys_of(model))
 
 
 def test_without_a_model_all_three_releases_are_checked(unchecked_mac, monkeypatch, capsys):

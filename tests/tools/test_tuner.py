@@ -111,6 +111,15 @@ def test_a_wrong_rival_cannot_win_and_a_missing_default_is_passed_over(toy, tune
     assert verdicts.winners() == {}
 
 
+@pytest.mark.parametrize("unchecked", ["units", "narrow"], ids=["the default", "the old winner"])
+def test_a_race_with_a_variant_that_could_not_be_checked_changes_nothing(toy, tune, unchecked):
+    verdicts.store_winners(before := {"doubled decode": "tile=narrow"})
+    toy.raise_in(unchecked, "Unable to reach MTLCompilerService")
+    with pytest.warns(KernelWarning):
+        assert all(each.void for each in tune(faster("plain", 0.5)).races)
+    assert verdicts.winners() == before
+
+
 def test_a_new_race_overturns_its_old_winner_and_no_other(toy, tune):
     verdicts.store_winners({"doubled decode": "plain MLX", "another model's": "tile=wide"})
     tune(faster("units", 1))

@@ -2,6 +2,9 @@
 
 Metal compiles one pipeline for each `Signature` that a kernel is launched with. A launcher is
 judged by its samples, and a pipeline that they do not reach by the first call that does.
+
+Only what a kernel itself has done is held against it. A check that something else spoils, such as
+a lack of memory or an outage of Apple's compiler, is `Undecided`, and nothing of it is stored.
 """
 
 import hashlib
@@ -11,15 +14,32 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in, disagreement
 from mlx_hyds.ops.runtime.kernel import Kernel, Signature, gate
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Sample
 
-# What MLX says of a kernel that will fail again: Metal cannot build it, or macOS ended it because
-# it hung or faulted. Any other error may only mean that memory was short.
-_LASTING_ERROR = re.compile("Unable to build metal library|Caused GPU|Impacting Interactivity")
+Trial = tuple[Launcher, Sample, Any]  # a launcher of the kernels on trial, a call, and its result
+
+ATTEMPTS = 2  # at a check that something else spoils
+# Errors that will recur: the compiler names a line, or the pipeline is more than this GPU takes.
+_REFUSAL = re.compile(
+    r":\d+:\d+: (fatal )?error:|exceeds (available|the maximum)|maximum allowed threads"
+)
+# The compiler also names a line when it cannot write its cache of modules: the disk is full, or a
+# sandbox forbids it.
+_MODULE_CACHE = re.compile(r"could not build module|module file|\.pcm\b")
+# macOS has ended one of this process's launches. It words the victims of another's differently.
+_GPU_FAULT = re.compile("Caused GPU|Impacting Interactivity")
+
+
+class Undecided(str):
+    """In place of a verdict, why a check came to none. It holds until the next load."""
+
+
+class _Refused(str):
+    """The verdict on a kernel that Metal does not accept."""
 
 
 class UncheckedPipeline(Exception):
@@ -37,12 +57,16 @@ class Checker:
     def verdict(self, launcher: Launcher) -> str:
         """`PASSED`, the reason for a failure, or nothing if it has not been checked."""
         if not self._verdicts.get(launcher.digest):
-            self._verdicts[launcher.digest] = verdicts.read(self._name(launcher))
+            name = self._name(launcher)
+            self._verdicts[launcher.digest] = strikes.ban(name) or verdicts.read(name)
         return self._verdicts[launcher.digest]
 
     def rejected(self) -> list[str]:
         """The digests of the launchers that this process has found to have failed."""
         return [x for x, verdict in self._verdicts.items() if verdict not in ("", verdicts.PASSED)]
+
+    def undecided(self) -> bool:
+        return any(isinstance(verdict, Undecided) for verdict in self._verdicts.values())
 
     def require_checked(self, kernel: Kernel, signature: Signature) -> None:
         """A `gate` that lets only those pipelines through that have passed."""
@@ -51,40 +75,55 @@ class Checker:
                 raise UncheckedPipeline
             self._pipelines.add(pipeline)
 
-    def check_samples(
-        self, launcher: Launcher, trials: Iterable[tuple[Launcher, Sample, Any]]
-    ) -> str:
-        """Judges `launcher` by trials: a launcher of the same kernels, a call, and its result."""
-        verdict = lasting = "none of its samples reaches it"
-        try:
-            for twin, sample, expected in trials:
-                verdict = lasting = self._compare(twin, sample, expected)
-                if verdict != verdicts.PASSED:
-                    break
-        except Exception as error:  # whatever Apple's compiler or the GPU objects to
-            verdict = f"it does not run: {error}"
-            lasting = verdict if _LASTING_ERROR.search(verdict) else ""
-        verdicts.write(self._name(launcher), lasting)
-        self._verdicts[launcher.digest] = verdict
+    def check_samples(self, launcher: Launcher, trials: Callable[[], Iterable[Trial]]) -> str:
+        """Judges `launcher` by its samples."""
+        verdict = self._judge(launcher, trials)
+        if not isinstance(verdict, Undecided):
+            verdicts.write(self._name(launcher), verdict)
         return verdict
 
     def check_call(self, launcher: Launcher, call: Sample, expected: Any) -> str:
         """Judges the pipelines of a real call. A mismatch is not stored: its values may be odd."""
-        try:
-            verdict = self._compare(launcher, call, expected)
-        except Exception as error:
-            verdict = f"it does not run: {error}"
-            if _LASTING_ERROR.search(verdict):
-                verdicts.write(self._name(launcher), verdict)
+        verdict = self._judge(launcher, lambda: [(launcher, call, expected)])
+        if isinstance(verdict, _Refused):
+            verdicts.write(self._name(launcher), verdict)
+        return verdict
+
+    def _judge(self, launcher: Launcher, trials: Callable[[], Iterable[Trial]]) -> str:
+        for _ in range(ATTEMPTS):
+            try:
+                verdict = self._first_failure(trials())
+                break
+            except Exception as error:  # of the samples, the definition or the Mac
+                verdict = Undecided(str(error) or type(error).__name__)
+                mx.clear_cache()
+        if not isinstance(verdict, Undecided):
+            strikes.clear(self._name(launcher))
         self._verdicts[launcher.digest] = verdict
         return verdict
 
+    def _first_failure(self, trials: Iterable[Trial]) -> str:
+        verdict = "none of its samples reaches it"
+        for trial in trials:
+            if (verdict := self._compare(*trial)) != verdicts.PASSED:
+                break
+        return verdict
+
     def _compare(self, launcher: Launcher, call: Sample, expected: Any) -> str:
+        """The verdict of one trial. Raises any error that is not the kernel's."""
         mx.eval(arrays_in(expected))  # so that only our kernels run under the mark
         launched = set()
-        with verdicts.marked(self._name(launcher)):
-            actual = gated(lambda k, sign: launched.add((k.digest, sign)), launcher, call)
-            mx.eval(arrays_in(actual))
+        try:
+            with strikes.marked(self._name(launcher)):
+                actual = gated(lambda k, sign: launched.add((k.digest, sign)), launcher, call)
+                mx.eval(arrays_in(actual))
+        except Exception as error:
+            if _GPU_FAULT.search(message := str(error)):  # not tried again: macOS may bar us
+                strikes.add(self._name(launcher), message)
+                return Undecided(message)
+            if _REFUSAL.search(message) and not _MODULE_CACHE.search(message):
+                return _Refused(f"it does not run: {message}")
+            raise
         if fault := disagreement(actual, expected):
             return fault
         for pipeline in launched - self._pipelines:

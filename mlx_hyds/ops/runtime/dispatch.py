@@ -13,9 +13,10 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import mlx.core as mx
 
 from mlx_hyds import settings
-from mlx_hyds.ops.runtime import verdicts
+from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in
-from mlx_hyds.ops.runtime.checker import Checker, UncheckedPipeline, gated
+from mlx_hyds.ops.runtime.checker import Checker, Trial, UncheckedPipeline, Undecided, gated
+from mlx_hyds.ops.runtime.gpu import Gpu, this_gpu
 from mlx_hyds.ops.runtime.kernel import sources_digest
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
 from mlx_hyds.ops.runtime.samples import Draw, Sample
@@ -42,6 +43,7 @@ class Overrides:
     """What takes the place of this Mac's own choice of variants."""
 
     off: bool = False  # no kernels at all
+    gpu: Gpu | None = None  # instead of this one
     winners: Mapping[str, str] | None = None  # instead of the stored ones
     refused: frozenset[tuple[str, str]] = frozenset()  # names of an op and a variant never to run
     forced: Mapping[str, Hashable] = field(default_factory=dict)  # see `forcing`
@@ -57,10 +59,18 @@ _epoch = 0  # counts the times that ops may have changed their choices
 
 
 def kernel_mode() -> str:
-    """MLX_HYDS_KERNELS, or `off` inside `plain`, without Metal, or with MLX moved to the CPU."""
+    """`auto`, `on` or `off`: the last inside `plain`, without Metal, or with MLX on the CPU."""
     if _plain.get() or _overrides.off or not mx.metal.is_available():
         return "off"
-    return "off" if mx.default_device() != mx.gpu and mx.is_available(mx.gpu) else _setting()
+    if mx.default_device() != mx.gpu and mx.is_available(mx.gpu):
+        return "off"
+    return "auto" if _setting() == settings.NO_TENSOR_UNITS else _setting()
+
+
+def usable_gpu() -> Gpu:
+    """What of the GPU our kernels may use."""
+    gpu = _overrides.gpu or this_gpu()
+    return gpu._replace(tensor_units=False) if _setting() == settings.NO_TENSOR_UNITS else gpu
 
 
 def read_kernel_mode() -> None:
@@ -110,6 +120,9 @@ class Op(Generic[P, R]):
     def race(self, key: Key) -> Race:
         """The variants for calls with this key, under a name that no other op's race has."""
         name, variants = self._kind.race(*key)
+        tiled = any("tensor_units" in variant.options for variant in variants)
+        if tiled and not usable_gpu().tensor_units:  # its winner may be none where they run
+            name += ", no tensor units"
         return Race(f"{self.name} {name}".strip(), variants)
 
     def plan(self, key: Key, variant: Variant) -> Launcher:
@@ -156,24 +169,37 @@ class Op(Generic[P, R]):
     def check(self, launcher: Launcher) -> str:
         """Compares a launcher with the definition on its samples, and returns the verdict."""
         with plain(), recording():  # the samples are no part of anyone's recording
-            return self.checker.check_samples(launcher, self._trials(launcher))
+            return self.checker.check_samples(launcher, lambda: self._trials(launcher))
 
     def trusts(self, launcher: Launcher) -> bool:
         """Whether `auto` may run this launcher. Checks it first, if this Mac never has."""
         verdict = self.checker.verdict(launcher) or self.check(launcher)
         if verdict == verdicts.PASSED:
             return True
-        if not self._warned and (not launcher.variant.optional or verdict == verdicts.DIED):
+        if isinstance(verdict, Undecided):
+            cause = "could not be checked (the next load tries again)"
+        elif not launcher.variant.optional or verdict.startswith(strikes.BANNED):
+            cause = "failed the self-check (`mlx_hyds doctor` tries it again)"
+        else:
+            return False
+        if not self._warned:
             self._warned = True
             warnings.warn(
-                f"mlx_hyds runs {self.name} in a slower way, because a Metal kernel failed the "
-                f"self-check (`mlx_hyds doctor` tries it again): {textwrap.shorten(verdict, 1000)}",
+                f"mlx_hyds runs {self.name} in a slower way, because a Metal kernel {cause}: "
+                + textwrap.shorten(verdict, 1000),
                 KernelWarning,
                 stacklevel=2,
             )
         return False
 
-    def _trials(self, launcher: Launcher) -> Iterator[tuple[Launcher, Sample, R]]:
+    def doubt(self, key: Key) -> str:
+        """Why a variant for calls with this key could not be checked, if that is so of any."""
+        launchers = (self.plan(key, each) for each in self.race(key).variants if each is not PLAIN)
+        return next(
+            (x for x in map(self.checker.verdict, launchers) if isinstance(x, Undecided)), ""
+        )
+
+    def _trials(self, launcher: Launcher) -> Iterator[Trial]:
         for sample in launcher.samples(Draw()):
             for twin in self.launchers_for(*sample.args, **sample.kwargs):
                 if (twin.digest, twin.variant.name) == (launcher.digest, launcher.variant.name):
@@ -190,6 +216,8 @@ class Op(Generic[P, R]):
         try:
             mx.eval(arrays_in(expected))
         except ValueError:  # inside the caller's `mx.compile`, arrays have no values to compare
+            return expected
+        if any(mx.isnan(array).any() for array in arrays_in(expected)):  # nothing agrees with it
             return expected
         with recording():
             if self.checker.check_call(launcher, call, expected) != verdicts.PASSED:
@@ -258,7 +286,7 @@ def kernels_in_use() -> str:
         return mode
     rejected = sorted(digest for op in OPS.values() for digest in op.checker.rejected())
     choices = sorted(_winners(mode).items()), sorted(_overrides.refused), _overrides.forced
-    facts = mode, verdicts.machine(), sources_digest(), rejected, choices
+    facts = mode, verdicts.machine(), usable_gpu(), sources_digest(), rejected, choices
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 

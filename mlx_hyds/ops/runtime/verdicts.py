@@ -5,23 +5,20 @@ the chip, the OS and MLX, and starts empty when any of them changes. Without a w
 nothing is kept, and the checks run again at the next load.
 """
 
-import fcntl
 import json
-import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
 
 from mlx_hyds.atomic import atomic_write
 
-VERSION = 2
+VERSION = 3
 PASSED = "passed"
-DIED = "a process hung or was killed during its first launch"
-_MARK, _WINNERS = ".launching", "winners.json"
+_WINNERS = "winners.json"
 
 
 def machine() -> str:
@@ -36,10 +33,6 @@ def folder() -> Path:
 
 def read(name: str) -> str:
     """`PASSED`, the reason for a failure, or nothing if `name` has not been checked."""
-    with suppress(OSError), open(folder() / (name + _MARK), "rb") as mark:
-        fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its maker lives
-        if mark.read():
-            return DIED
     try:
         return (folder() / name).read_text("utf-8", errors="replace")
     except OSError:
@@ -51,31 +44,6 @@ def write(name: str, verdict: str) -> None:
         folder().mkdir(parents=True, exist_ok=True)
         with atomic_write(folder() / name) as stream:
             stream.write(verdict.encode())
-
-
-@contextmanager
-def marked(name: str) -> Iterator[None]:
-    """Leaves the verdict `DIED` on `name` if the process ends inside the block.
-
-    A kernel that hangs or aborts would otherwise do so at every load. The mark is a locked file
-    with something in it, and the system drops the lock when the process ends.
-    """
-    path = folder() / (name + _MARK)
-
-    def erase() -> None:
-        with suppress(OSError):
-            mark.truncate(0)  # for a reader that has it open
-            path.unlink()
-
-    with ExitStack() as stack:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            mark = stack.enter_context(open(path, "ab", buffering=0))
-            stack.callback(erase)
-            fcntl.flock(mark, fcntl.LOCK_SH)
-            mark.write(b"%d\n" % os.getpid())
-            os.fsync(mark.fileno())  # a stuck GPU may take the whole Mac with it
-        yield
 
 
 def winners() -> dict[str, str]:

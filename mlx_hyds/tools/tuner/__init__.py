@@ -48,6 +48,8 @@ def tune(
     tuning = race_all(jobs, clock, SECONDS, announce)
     winners = verdicts.winners()
     for race in tuning.races:
+        if race.void:
+            continue
         winners[race.name] = race.winner
         if race.winner == race.default:
             del winners[race.name]
@@ -85,7 +87,7 @@ def tune_folder(folder: str | Path) -> None:
         say("racing the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
         tuning = tune(load_lazily(Path(folder)))
         if tuning:
-            won = sum(race.winner != race.default for race in tuning.races)
+            won = sum(race.winner != race.default and not race.void for race in tuning.races)
             say(f"a rival beat the default in {won} of {len(tuning.races)} races")
     except (Exception, KeyboardInterrupt) as error:
         reason = str(error) or type(error).__name__

@@ -30,6 +30,7 @@ class Outcome:
     winner: str
     times: dict[str, float]
     barred: dict[str, str]  # the reason, by variant
+    void: bool = False  # a variant could not be checked, so this says nothing of other runs
 
 
 class OpTime(NamedTuple):
@@ -106,7 +107,9 @@ def _race(
         times, final = heat([default, best])
         ratios |= final
     winner = best if ratios[best] <= 1 - MARGIN else default
-    return Outcome(name, default, winner, ratios, barred), {x: times[x][winner] for x in worth}
+    void = any(job.op.doubt(job.key) for job in worth)
+    outcome = Outcome(name, default, winner, ratios, barred, void)
+    return outcome, {job: times[job][winner] for job in worth}
 
 
 def _objection(race: str, rival: str, jobs: list[TimedCall]) -> str | None:
