@@ -11,3 +11,13 @@ class ContextOverflow(InputError):
     def __init__(self, message: str, tokens: int, limit: int) -> None:
         super().__init__(message)
         self.tokens, self.limit = tokens, limit
+
+
+class GarbageError(RuntimeError):
+    """The model's results are no numbers that it could have meant."""
+
+    def __str__(self) -> str:
+        return (
+            "the model computed garbage (NaN, infinite or all-zero values). Memory may have run "
+            "out, or the weights or a kernel may be faulty: run `mlx_hyds doctor`"
+        )

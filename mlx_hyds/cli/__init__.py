@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import GarbageError, InputError
 
 COMMANDS = {
     "convert": "convert a release to MLX, losslessly or to fit a Mac",
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     try:
         return args.run(args) or 0
-    except (InputError, OSError) as error:
+    except (InputError, GarbageError, OSError) as error:
         print(f"mlx_hyds: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -11,8 +11,24 @@ from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import Slot, UnreadLogprobs, sample, score
+from mlx_hyds.errors import GarbageError
+from mlx_hyds.models.garbage import is_garbage
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.model import Model
+
+
+class Choice(NamedTuple):
+    """A sampled token, on the host."""
+
+    token: int
+    logprobs: Logprobs | None
+    from_garbage: bool
+
+    def give_to(self, generation: Generation) -> None:
+        if self.from_garbage:
+            generation.fail(GarbageError())
+        elif not generation.ended:
+            generation.add(self.token, self.logprobs)
 
 
 class Sampled(NamedTuple):
@@ -20,11 +36,12 @@ class Sampled(NamedTuple):
 
     tokens: mx.array
     scores: UnreadLogprobs | None
+    logits: mx.array  # [N, V], as the model gave them
 
-    def read(self) -> list[tuple[int, Logprobs | None]]:
+    def read(self) -> list[Choice]:
         tokens: Any = self.tokens.tolist()
         logprobs = self.scores.read() if self.scores else [None] * len(tokens)
-        return list(zip(tokens, logprobs, strict=True))
+        return list(map(Choice, tokens, logprobs, is_garbage(self.logits)))
 
 
 def drafts_ahead(model: Model) -> bool:
@@ -107,9 +124,8 @@ class Batch:
     def _hand_out(self) -> None:
         if (unread := self._unread) is not None:
             self._unread = None
-            for generation, sampled in zip(self.generations, unread.read(), strict=True):
-                if not generation.ended:
-                    generation.add(*sampled)
+            for generation, choice in zip(self.generations, unread.read(), strict=True):
+                choice.give_to(generation)
 
     def _step(self) -> None:
         if self._unread is None:
@@ -175,9 +191,8 @@ class Batch:
         accepted: Any = first_wrong.item()
         speculator.policy.tokens += 1 + accepted
         speculator.count_round(plan, accepted, context, speculator.clock() - began)
-        for each in sampled.read()[: accepted + 1]:
-            if not generation.ended:
-                generation.add(*each)
+        for choice in sampled.read()[: accepted + 1]:
+            choice.give_to(generation)
         cache.trim(cache.offset - min(generation.length, context + 1 + accepted))
 
     def _sample(self, logits: mx.array, allowed: Sequence[Sequence[np.ndarray | None]]) -> Sampled:
@@ -191,4 +206,4 @@ class Batch:
         logits = logits.flatten(0, 1)
         tokens = sample(logits, slots)
         tops = [top for each in self.generations if (top := each.request.top_logprobs) is not None]
-        return Sampled(tokens, score(logits, tokens, max(tops)) if tops else None)
+        return Sampled(tokens, score(logits, tokens, max(tops)) if tops else None, logits)

@@ -12,6 +12,7 @@ from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import InputError
+from mlx_hyds.models.garbage import is_garbage, queue_extremes
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.identity import file_stamps
 
@@ -56,6 +57,8 @@ def restore_cache(engine: Engine, path: Path) -> None:
             raise InputError("it is damaged")
         elif cache.owner != scheduler.model.identity():
             raise ForeignCache
+        if is_garbage(queue_extremes(cache)):
+            raise InputError("it holds garbage")
         cache.rows[0].pending = 0
         cache.owner = None  # as the engine's own caches have, with which it may share a batch
         scheduler.prefix_cache.keep(np.array(cache.tokens()), cache, cache.offset)

@@ -3,10 +3,12 @@
 A prompt is stored as blocks of one snapshot interval each, and a tail with the rest and the rings.
 Each file is named by a hash of the model and of all tokens up to its end. So prompts share the
 blocks of their common prefix, only what is new is written, and no other model's file is ever found.
+A tail is large for the tokens that it saves, so a conversation keeps those of two turns only.
 """
 
 import hashlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
+from enum import Enum
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -15,11 +17,21 @@ import numpy as np
 from mlx_hyds.cache import Cache
 from mlx_hyds.cache.segments import Assembly, Segment, cut
 from mlx_hyds.engine.disk_folder import DiskFolder
-from mlx_hyds.engine.prefix_cache import shared_length
+from mlx_hyds.engine.prefix_cache import OPENING_TOKENS, shared_length
+from mlx_hyds.errors import GarbageError
+from mlx_hyds.models.garbage import is_garbage, queue_extremes
 
 FORMAT_VERSION = 1
 MIN_TOKENS = 256  # fewer are not worth a file with all the rings
 MAX_KNOWN_TAILS = 8192  # whose tokens stay in memory, 8 KB at most each
+LASTING_BRANCHES = 2  # a prompt's first, likely the ends of the tools and of the system text
+
+
+class TailKind(Enum):
+    """Where a tail ends, and so how its name does."""
+
+    END = ".npz"  # of a prompt
+    BRANCH = "-b.npz"  # where two prompts part
 
 
 class Tail(NamedTuple):
@@ -30,6 +42,10 @@ class Tail(NamedTuple):
     shared: int  # of that, the tokens that the prompt begins with
     min_rewind: int
 
+    @property
+    def is_branch(self) -> bool:
+        return self.name.endswith(TailKind.BRANCH.value)
+
 
 class Found(NamedTuple):
     """The files that a prompt begins with."""
@@ -38,6 +54,10 @@ class Found(NamedTuple):
     tail: Tail | None
     reusable: int
     shared: int
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.blocks, *([self.tail.name] if self.tail else [])]
 
 
 class DiskCache:
@@ -54,11 +74,8 @@ class DiskCache:
     def find(self, tokens: np.ndarray) -> Found:
         chain = self._chain(tokens)
         blocks = list(takewhile(self.folder.size, map(_block, chain[1:])))
-        start, tails = len(blocks) * self._interval, []
-        for name in self.folder.names(f"{chain[len(blocks)]}-"):
-            if stored := self._tail_header(name):
-                shared = start + shared_length(tokens[start:], stored[0])
-                tails.append(Tail(name, start + len(stored[0]), shared, int(stored[1])))
+        start = len(blocks) * self._interval
+        tails = list(self._tails(tokens, {chain[len(blocks)]: start}))
         usable = (tail for tail in tails if tail.shared > start and tail.shared >= tail.min_rewind)
         best = max(usable, key=lambda tail: tail.shared, default=None)
         shared = max((tail.shared for tail in tails), default=start)
@@ -67,8 +84,7 @@ class DiskCache:
     def load(self, found: Found, cache: Cache) -> Generator[bool, None, None]:
         """Fills an empty cache, up to the first file that fails. Yields False after each file."""
         assembly, length, min_rewind = Assembly(cache), 0, None
-        names = [*found.blocks, *([found.tail.name] if found.tail else [])]
-        for name in names:
+        for name in found.names:
             tail = found.tail if found.tail and name == found.tail.name else None
             stored = self.folder.read(name, ["layout", "data", *(["min_rewind"] if tail else [])])
             if stored is None or (tail and stored[2] != tail.min_rewind):  # or written anew
@@ -81,34 +97,87 @@ class DiskCache:
             yield False
         assembly.finish(length, min_rewind)
         cache.trim(max(length - found.reusable, 0))
-        self.folder.touch(names)
+        self.folder.touch(found.names)
 
-    def store(self, tokens: np.ndarray, cache: Cache, with_tail: bool) -> None:
-        """Queues what the disk lacks of a one-row cache that holds exactly `tokens`."""
+    def store(self, tokens: np.ndarray, cache: Cache, tail: TailKind | None) -> list[str]:
+        """Queues what the disk lacks of a one-row cache that holds exactly `tokens`, and names it.
+
+        Raises if that is garbage, before any of it is written.
+        """
         if len(tokens) < MIN_TOKENS:
-            return
+            return []
         chain = self._chain(tokens)
         starts = range(0, len(tokens), self._interval)
         names = list(map(_block, chain[1:]))
-        if with_tail and len(starts) > len(names):
-            names.append(f"{chain[-1]}-{_hash(chain[-1], tokens[starts[-1] :])}.npz")
-        total = 0
+        if tail is not None and len(starts) > len(names):
+            names.append(f"{chain[-1]}-{_hash(chain[-1], tokens[starts[-1] :])}{tail.value}")
+        total, extremes, written = 0, None, []
         for name, start in zip(names, starts, strict=False):
             if not (size := self.folder.size(name)):
                 if self.folder.busy:  # a later call writes the rest
                     break
-                stop = min(start + self._interval, len(tokens))
-                segment = cut(cache, start, stop)
-                if total + (size := segment.data.nbytes) > self.folder.limit:
+                if extremes is None:
+                    extremes = queue_extremes(cache, start)
+                arrays = self._arrays(tokens, cache, start)
+                if is_garbage(extremes):
+                    raise GarbageError
+                if total + (size := arrays["data"].nbytes) > self.folder.limit:
                     break  # it would push out the blocks before it
-                arrays = {"layout": np.array(segment.layout), "data": segment.data}
-                if stop % self._interval:
-                    earliest = cache.rows[0].min_rewind if cache.rewinds() else 0
-                    arrays |= {"tokens": tokens[start:], "min_rewind": np.array(earliest)}
                 self.folder.touch(names)  # so that making room spares them
                 self.folder.write(name, arrays)
+                written.append(name)
             total += size
+        else:
+            if tail is TailKind.END:
+                self._retire_tails(tokens, chain)
         self.folder.touch(names)
+        return written
+
+    def forget(self, names: Sequence[str]) -> None:
+        """Deletes files, be they stored or still queued, before anything can find them again."""
+        if names:
+            self.folder.remove(names).result()
+
+    def _arrays(self, tokens: np.ndarray, cache: Cache, start: int) -> dict[str, np.ndarray]:
+        """The contents of the block or tail that begins at `start`."""
+        stop = min(start + self._interval, len(tokens))
+        segment = cut(cache, start, stop)
+        arrays = {"layout": np.array(segment.layout), "data": segment.data}
+        if stop % self._interval:
+            earliest = cache.rows[0].min_rewind if cache.rewinds() else 0
+            arrays |= {"tokens": tokens[start:], "min_rewind": np.array(earliest)}
+        return arrays
+
+    def _retire_tails(self, tokens: np.ndarray, chain: list[str]) -> None:
+        """Deletes the tails of a stored prompt's earlier turns, but for the last, for an undo.
+
+        Other tails that it nearly repeats may be another conversation's, or the turns of an agent
+        that rewrites its last message. They stay, but are the first to go when room is needed.
+        """
+        starts = {digest: n * self._interval for n, digest in enumerate(chain)}
+        shorter = (each for each in self._tails(tokens, starts) if each.length < len(tokens))
+        lasting: list[str] = []
+        superseded, doubtful = [], []
+        for tail in sorted(shorter, key=lambda each: each.length):
+            own = tail.length - tail.shared
+            if tail.is_branch and not own and len(lasting) < LASTING_BRANCHES:
+                lasting.append(tail.name)
+            elif not tail.is_branch and own <= OPENING_TOKENS:
+                superseded.append(tail.name)
+            elif own < min(MIN_TOKENS, tail.shared):
+                doubtful.append(tail.name)
+        self.folder.touch(lasting)
+        self.folder.remove(superseded[:-1])
+        self.folder.expire(doubtful)
+
+    def _tails(self, tokens: np.ndarray, starts: dict[str, int]) -> Iterator[Tail]:
+        """The tails that follow any of these hashes of `tokens`, each given with its position."""
+        for name in self.folder.names():
+            before, is_tail, _ = name.partition("-")
+            if is_tail and before in starts and (stored := self._tail_header(name)):
+                start = starts[before]
+                shared = start + shared_length(tokens[start:], stored[0])
+                yield Tail(name, start + len(stored[0]), shared, int(stored[1]))
 
     def _tail_header(self, name: str) -> list[np.ndarray] | None:
         """A tail's tokens and `min_rewind`, read once: one lookup may meet thousands of tails."""

@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from mlx_hyds.atomic import STAGING, atomic_write
 DEFAULT_PATH = "~/.cache/mlx_hyds/prefixes"
 MAX_DEFAULT_BYTES = 20 * 10**9
 MAX_QUEUED_BYTES = 2**30  # of files that are still in memory
+_LONG_AGO_NS = 10**12
 _OWN_FILE = re.compile(rf"[0-9a-f-]{{40,}}\.npz|{re.escape(STAGING)}-\w+")
 
 log = logging.getLogger(__name__)
@@ -25,16 +26,20 @@ log = logging.getLogger(__name__)
 class DiskFolder:
     """Files of named arrays, written on a thread of its own. The least recently used go first.
 
-    `limit` is in bytes. By default it is 20 GB or a tenth of the free disk, whichever is less.
+    `limit` is in bytes. By default it is 20 GB or a tenth of the free disk, whichever is less. But
+    the folder may be another process's too, so a default is never below what the folder holds, nor
+    below the limit that was last given for it, which is noted in a file beside it.
     """
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         self.path = path
         path.mkdir(0o700, parents=True, exist_ok=True)
         path.chmod(0o700)
+        self._given, self._note = limit is not None, path.with_name(f"{path.name}.limit")
         if limit is None:
-            free = shutil.disk_usage(path).free + sum(size for _, size, _ in self._files())
-            limit = min(MAX_DEFAULT_BYTES, free // 10)
+            held = sum(size for _, size, _ in self._files())
+            usual = min(MAX_DEFAULT_BYTES, (shutil.disk_usage(path).free + held) // 10)
+            limit = max(usual, held, self._noted_limit())
         self.limit = limit
         self._queued: dict[str, int] = {}
         self._writer = ThreadPoolExecutor(1, "mlx_hyds disk cache")
@@ -51,9 +56,9 @@ class DiskFolder:
         except OSError:
             return 0
 
-    def names(self, prefix: str) -> list[str]:
+    def names(self) -> list[str]:
         try:
-            return [name for name in os.listdir(self.path) if name.startswith(prefix)]
+            return os.listdir(self.path)
         except OSError:  # the user may clear the cache at any time
             return []
 
@@ -67,8 +72,7 @@ class DiskFolder:
             return None
         except Exception as error:  # damage can make the reader raise anything
             log.warning("dropping %s from the disk cache: %s", name, error)
-        with suppress(OSError):
-            (self.path / name).unlink()
+        self._remove([name])
         return None
 
     def write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -78,6 +82,14 @@ class DiskFolder:
     def touch(self, names: Sequence[str]) -> None:
         """Marks files as just used, once the writes so far are done. The first lasts longest."""
         self._writer.submit(self._touch, names)
+
+    def expire(self, names: Sequence[str]) -> None:
+        """Makes files the first to go when room is needed."""
+        self._writer.submit(self._touch, names, _LONG_AGO_NS)
+
+    def remove(self, names: Sequence[str]) -> Future[None]:
+        """Deletes files, once the writes so far are done."""
+        return self._writer.submit(self._remove, names)
 
     def close(self) -> None:
         """Waits for the writes."""
@@ -94,19 +106,35 @@ class DiskFolder:
         finally:
             del self._queued[name]
 
-    def _touch(self, names: Sequence[str]) -> None:
-        now = time.time_ns()
+    def _remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                (self.path / name).unlink()
+
+    def _touch(self, names: Sequence[str], when: int | None = None) -> None:
+        now = when or time.time_ns()
         for age, name in enumerate(names):
             with suppress(OSError):
                 os.utime(self.path / name, ns=(now, now - age * 1000))
 
     def _make_room(self, nbytes: int) -> None:
         files = sorted(self._files(), reverse=True)
-        total = nbytes + sum(size for _, size, _ in files)
-        while files and total > self.limit:
+        held, limit = sum(size for _, size, _ in files), self.limit
+        if not self._given:
+            limit = max(limit, held, self._noted_limit())
+        elif limit != self._noted_limit():
+            with suppress(OSError), atomic_write(self._note) as stream:
+                stream.write(b"%d\n" % limit)
+        while files and held + nbytes > limit:
             _, size, path = files.pop()
             path.unlink(missing_ok=True)
-            total -= size
+            held -= size
+
+    def _noted_limit(self) -> int:
+        try:
+            return int(self._note.read_bytes())
+        except (OSError, ValueError):
+            return 0
 
     def _files(self) -> list[tuple[int, int, Path]]:
         """The time, size and path of each of its own files, those left half written included."""

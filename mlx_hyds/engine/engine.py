@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,7 @@ from mlx_hyds.engine.options import require_whole
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
 from mlx_hyds.errors import InputError
+from mlx_hyds.ops.runtime.dispatch import kernels_in_use
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
 from mlx_hyds.plugin.folder import find_model
@@ -74,7 +76,8 @@ class Engine:
         self.disk, on_disk = None if ranks.is_distributed() else disk, None
         if self.disk is not None:
             weights = self.model.identity(), file_stamps(self.folder, adapter_path)
-            name = f"{weights} {self.packing} {self.model.draft_depth != 0}"
+            code = version("mlx_hyds"), mx.__version__, kernels_in_use()  # type: ignore[attr-defined]
+            name = f"{weights} {code} {self.packing} {self.model.draft_depth != 0}"
             on_disk = DiskCache(self.disk, name, self.config.snapshot_interval)
         scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size, on_disk)
         self._numbers = itertools.count()

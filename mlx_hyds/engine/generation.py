@@ -1,7 +1,7 @@
 """One request on its way through the engine."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import takewhile
@@ -39,6 +39,8 @@ class Generation:
         self.statistics = Statistics(prompt_tokens=len(request.tokens))
         self.remaining = request.max_tokens
         self.ended = False
+        self.faulty = False  # true once it has failed by no fault of the request's
+        self.on_fault: list[Callable[[], None]] = []  # each takes back something that it stored
         self.alone = False  # true once a batch has failed with it: it may be the cause
         self.admitted: float | None = None  # the time at which it first started
         self.needs_scores = request.score_prompt  # until its `PromptLogprobs` are sent
@@ -133,6 +135,11 @@ class Generation:
             self.send(Done(self.statistics))
 
     def fail(self, error: Exception) -> None:
+        """Ends it with an error. Unless its input was the cause, nothing of it may be kept."""
+        if not isinstance(error, InputError):
+            self.faulty = True
+            while self.on_fault:
+                self.on_fault.pop()()
         if not self.ended:
             self.ended = True
             self.send(Failed(error))

@@ -1,16 +1,19 @@
 """Runs a prompt in chunks, and pauses between a chunk's layers so that others need not wait."""
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 
 import mlx.core as mx
 
 from mlx_hyds.cache import Step
 from mlx_hyds.cache.buffers import SLACK
-from mlx_hyds.engine.disk_cache import MIN_TOKENS, DiskCache
+from mlx_hyds.engine.disk_cache import MIN_TOKENS, DiskCache, TailKind
 from mlx_hyds.engine.events import Logprobs, PromptLogprobs
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import score
+from mlx_hyds.errors import GarbageError
 from mlx_hyds.models.fill import fill_cache
+from mlx_hyds.models.garbage import is_garbage
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.model import Model
 
@@ -42,6 +45,9 @@ class Prefill:
         self.chunk = 0  # the size of the chunk under way
         self._shared, self._disk = shared, disk
         self._branch = 0  # where it will stop for a resume point
+        self._files: list[str] = []  # those on disk that it has read or written
+        if disk is not None:
+            generation.on_fault.append(partial(disk.forget, self._files))
         self._work = self._run(chunk_size)
 
     @property
@@ -83,7 +89,11 @@ class Prefill:
                 if scored is not None:
                     following = mx.array(self.tokens[done + 1 : done + 1 + self.chunk])
                     top = generation.request.top_logprobs or 0
-                    scored += score(self.model.forward(step)[0], following, top).read()
+                    logits = self.model.forward(step)[0]
+                    scored += score(logits, following, top).read()
+                    if is_garbage(logits).any():
+                        generation.fail(GarbageError())  # an exception would stop all ranks
+                        return
                 elif self.chunk <= SHORT_CHUNK or self.model.stage is not None:
                     self.model.forward(step)  # its logits are never computed
                 else:
@@ -93,9 +103,7 @@ class Prefill:
             if cache.offset == self._branch:
                 cache.add_resume_point()
             if self._disk is not None:
-                grown = cache.offset // MIN_TOKENS > self.start // MIN_TOKENS
-                with_tail = grown and cache.offset in (self._branch, self.end)
-                self._disk.store(self.tokens[: cache.offset], cache, with_tail)
+                self._write_to_disk(self._disk)
             generation.report_progress(cache.offset)
             if self.left and chunks % self._chunks_in_a_row() == 0:
                 yield False
@@ -113,6 +121,14 @@ class Prefill:
             yield from disk.load(found, loaded)
             if loaded.offset > self.start:
                 self.cache, self.start = loaded, loaded.offset
+                self._files += found.names
+
+    def _write_to_disk(self, disk: DiskCache) -> None:
+        """Stores whole blocks, and a tail too where the prompt ends or parts from another."""
+        reached, tail = self.cache.offset, None
+        if reached // MIN_TOKENS > self.start // MIN_TOKENS:
+            tail = {self._branch: TailKind.BRANCH, self.end: TailKind.END}.get(reached)
+        self._files += disk.store(self.tokens[:reached], self.cache, tail)
 
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:
         """Runs a chunk, pausing after each layer. The next is queued, so the GPU stays busy."""

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.models.garbage import is_garbage, queue_extremes
+from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import HydsCache
 
 # The entries that share most with a prompt may differ in how far back they must rewind.
@@ -31,6 +34,7 @@ class Entry:
     cache: HydsCache
     prompt_tokens: int  # the rest was the reply
     nbytes: int
+    extremes: mx.array  # of its values: queued when it is kept, and read when it is found
     worth: float = 0.0
 
     @property
@@ -67,7 +71,13 @@ class PrefixCache:
         return len(self._entries)
 
     def find(self, tokens: np.ndarray) -> Hit | None:
-        """The entry that saves most of the work of running `tokens`."""
+        """The entry that saves most of the work of running `tokens`. Garbage is dropped."""
+        # The stages of a pipeline hold different layers, and must drop the same entries.
+        while (hit := self._best(tokens)) and not ranks.all_min(not is_garbage(hit.entry.extremes)):
+            self._remove(hit.entry)
+        return hit
+
+    def _best(self, tokens: np.ndarray) -> Hit | None:
         hits = [
             Hit(entry.cache.reusable(shared), shared, entry)
             for entry in self._neighbours(tokens.tobytes())
@@ -100,7 +110,7 @@ class PrefixCache:
         for twin in [entry for entry in self._neighbours(key) if entry.key == key]:
             self._remove(twin)
         nbytes = self._memory.row_bytes(len(tokens), len(cache.rows[0].resume_points))
-        entry = Entry(key, cache, prompt_tokens, nbytes)
+        entry = Entry(key, cache, prompt_tokens, nbytes, queue_extremes(cache))
         self._renew(entry)
         insort(self._entries, entry, key=_by_key)
         self.nbytes += nbytes

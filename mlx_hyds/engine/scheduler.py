@@ -158,7 +158,7 @@ class Scheduler:
         generation = prefill.generation
         if prefill.end - prefill.start > SHORT_CHUNK:
             mx.clear_cache()  # of buffers that are too large for decoding to reuse
-        if not generation.remaining:
+        if generation.ended or not generation.remaining:
             generation.finish("length")
             self._set_aside(prefill, [generation])
             return
@@ -237,8 +237,9 @@ class Scheduler:
             staying = [row for row, _ in rows if row not in gone]
             self._replace(running, *([running.part(staying)] if staying else []))
         for generation, cache in caches:
-            tokens = generation.tokens()[: cache.offset]
-            self.prefix_cache.keep(tokens, cache, generation.statistics.prompt_tokens)
+            if not generation.faulty:
+                tokens = generation.tokens()[: cache.offset]
+                self.prefix_cache.keep(tokens, cache, generation.statistics.prompt_tokens)
         free = self.memory.cache_budget - self._needed()
         self.prefix_cache.shrink(free, spare=int(not self._running()))
 

@@ -7,7 +7,9 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Cache, saving
 from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.late_check import LateCheck
 
 
 def packing_for(bits: int, group_size: int = 64) -> Packing:
@@ -26,6 +28,10 @@ class HydsCache(Cache):
     # In a pipeline, the bytes of a row of so many tokens on all stages. mlx-lm's server evicts by
     # size, and ranks that kept different prompts would fall out of step.
     whole_row_bytes: Callable[[int], int] | None = None
+
+    def __init__(self, snapshot_interval: int = SNAPSHOT_INTERVAL) -> None:
+        super().__init__(snapshot_interval)
+        self.check_logits: LateCheck | None = LateCheck()
 
     @property
     def offset(self) -> int:
@@ -63,12 +69,14 @@ class HydsCache(Cache):
 
     def empty_copy(self) -> Self:
         empty = super().empty_copy()
-        empty.unchecked = None
+        empty.unchecked, empty.check_logits = None, LateCheck()
         return empty
 
     @classmethod
     def merge(cls, caches: Sequence[Self]) -> Self:
-        return cls.joined(caches)
+        batch = cls.joined(caches)
+        batch.check_logits = None  # an error in a batch would stop mlx-lm's server for good
+        return batch
 
     def extend(self, other: Self) -> None:
         self.become(self.joined([self, other]))

@@ -146,12 +146,16 @@ class Model(Network):
             raise InputError(f"expected integer token ids [batch, length], got {inputs.shape}")
         state = None if cache is None else self._own(cache, decoding=given.shape[1] == 1)
         self._check_context(given.shape[1], state)
-        if inputs is not None and not self.training:  # a compiled training step has no values
-            self._check_ids(inputs, state)
-            if state is not None and input_embeddings is None and self._may_draft(inputs, state):
-                return self.drafting(self, state, inputs)
-            inputs = self.in_vocabulary(inputs)
-        return super().__call__(inputs, state, input_embeddings)
+        if inputs is None or self.training:  # a compiled training step has no values
+            return super().__call__(inputs, state, input_embeddings)
+        self._check_ids(inputs, state)
+        if state is not None and input_embeddings is None and self._may_draft(inputs, state):
+            logits = self.drafting(self, state, inputs)
+        else:
+            logits = super().__call__(self.in_vocabulary(inputs), state, input_embeddings)
+        if state is not None and state.check_logits is not None:
+            state.check_logits(logits)
+        return logits
 
     def _may_draft(self, ids: mx.array, cache: HydsCache) -> bool:
         alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None

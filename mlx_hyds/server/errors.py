@@ -5,7 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from mlx_hyds.errors import ContextOverflow, InputError
+from mlx_hyds.errors import ContextOverflow, GarbageError, InputError
 from mlx_hyds.server.wire import Json, to_wire
 
 _ANTHROPIC_TYPES = {
@@ -23,6 +23,8 @@ def status_and_message(error: Exception) -> tuple[int, str]:
     match error:
         case InputError():
             return 400, str(error)
+        case GarbageError():
+            return 500, str(error)
         case HTTPException():
             return error.status_code, error.detail
     return 500, f"the server failed with {type(error).__name__}: see its log"

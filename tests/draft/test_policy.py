@@ -42,7 +42,7 @@ class Machine(Model):
 
     def forward(self, step, *_, **__):
         self.now += self.costs(step.length - 1)
-        return step.after_writes(mx.zeros((1, step.length, 1)))
+        return step.after_writes(mx.ones((1, step.length, 1)))
 
     def speed(self, tokens):
         """Over that of steps alone."""

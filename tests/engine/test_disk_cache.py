@@ -128,10 +128,10 @@ def test_the_folder_may_hold_other_files_and_may_be_cleared(tmp_path):
     assert (tmp_path / "notes.npz").exists()
     folder = DiskFolder(tmp_path)
     shutil.rmtree(tmp_path)
-    assert not folder.names("")
+    assert not folder.names()
     folder.write("new", {"tokens": np.arange(3)})
     folder.close()
-    assert folder.names("") == ["new"] and not tmp_path.stat().st_mode & 0o077
+    assert folder.names() == ["new"] and not tmp_path.stat().st_mode & 0o077
 
 
 def test_a_lookup_opens_no_file_that_an_earlier_one_has(tmp_path, monkeypatch):
@@ -147,3 +147,45 @@ def test_the_default_limit(free, limit, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert DiskFolder(tmp_path).limit == limit
+
+
+def files_in(path):
+    return {file.name for file in path.iterdir()}
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
+def test_a_conversation_keeps_two_tails_and_leaves_its_neighbour_s(model_type, tmp_path):
+    started(tmp_path, TEXT[:20] + TEXT[300:330], model_type)
+    neighbour = files_in(tmp_path)
+    for end in range(40, 150, 20):  # each turn opens the reply in its own way
+        started(tmp_path, TEXT[:end] + TEXT[390:393], model_type)
+    own = files_in(tmp_path) - neighbour
+    ends = [name for name in own if "-" in name and not name.endswith("-b.npz")]
+    assert len(ends) == 2 and neighbour < files_in(tmp_path)
+    assert started(tmp_path, TEXT[:150], model_type)[0] == 140
+
+
+def test_turns_that_are_rewritten_make_room_before_other_conversations_do(tmp_path):
+    started(tmp_path, TEXT[200:260], "hy_v4")
+    limit = 6 * sum(file.stat().st_size for file in tmp_path.iterdir())
+    for end in range(20, 160, 16):  # a reminder follows the last message only
+        started(tmp_path, TEXT[:end] + TEXT[380:392], "hy_v4", limit=limit)
+    assert started(tmp_path, TEXT[200:260], "hy_v4", limit=limit)[0] == 59
+
+
+def test_a_default_limit_does_not_trim_what_another_process_may_keep(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_hyds.engine.disk_folder.MAX_DEFAULT_BYTES", 25_000)
+    path, numbers = tmp_path / "prefixes", iter(range(100))
+
+    def held_after(folder, writes):
+        for _ in range(writes):
+            folder.write(f"{next(numbers):040}.npz", {"data": np.zeros(10_000, np.uint8)})
+        folder.close()
+        return len(files_in(path))
+
+    opened_before = DiskFolder(path)
+    assert held_after(DiskFolder(path, 100_000), 5) == 5
+    assert held_after(opened_before, 1) == 6 and held_after(DiskFolder(path), 1) == 7
+    (tmp_path / "prefixes.limit").unlink()
+    assert held_after(DiskFolder(path), 0) == 7 == held_after(DiskFolder(path), 3) + 1
+    assert held_after(DiskFolder(path, 25_000), 0) == 2 == held_after(DiskFolder(path), 3)

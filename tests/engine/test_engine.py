@@ -88,7 +88,7 @@ def test_a_grammar_is_compiled_once_and_not_on_the_engine_s_thread(engine, monke
         engine.submit(Request(TEXT[:3], grammar="start: nothing"), print)
 
 
-def test_the_disk_cache_is_not_shared_with_a_tuning_of_one_expert(tmp_path, monkeypatch):
+def test_the_disk_cache_is_not_shared_with_other_code_or_one_tuned_expert(tmp_path, monkeypatch):
     for module in (disk_cache, prefill):
         monkeypatch.setattr(module, "MIN_TOKENS", 16)
     folder = write_babbler(tmp_path / "model", "hy_v4", num_hidden_layers=2)
@@ -100,6 +100,14 @@ def test_the_disk_cache_is_not_shared_with_a_tuning_of_one_expert(tmp_path, monk
         return statistics.reused_tokens
 
     assert (reused(), reused()) == (0, 39)
+    for name, other in [
+        ("mlx_hyds.engine.engine.version", lambda _: "99"),
+        ("mlx.core.__version__", "99"),
+        ("mlx_hyds.engine.engine.kernels_in_use", lambda: "others"),
+    ]:
+        with monkeypatch.context() as changed:
+            changed.setattr(name, other)
+            assert reused() == 0
     weights = mx.load(str(folder / "model.safetensors"))
     stacked = next(weights[name] for name in sorted(weights) if "switch_mlp" in name)
     stacked[-1] += 1

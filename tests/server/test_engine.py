@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from devtools.faults import spoil_logits
 from devtools.odd_requests import COMPLETION, NUMBERS, places, spoiled
 from devtools.stand_ins import write_babbler
 from mlx_hyds.cli import serve
@@ -115,6 +116,28 @@ def test_odd_values_fail_no_batch(babbler):
         assert {complete(babbler, temperature=0).choices[0].text for _ in range(2)} == {usual}
         list(odd)
     assert babbler.http.get("/health").json() == {"status": "ok"}
+
+
+SHAPED = {"response_format": {"type": "json_object"}, "reasoning_effort": "none"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": user("Hi")}),
+        ("/v1/chat/completions", {"messages": user("Hi"), "logprobs": True, **SHAPED}),
+        ("/v1/completions", {"prompt": [20, 21], "echo": True, "logprobs": 1, "max_tokens": 0}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": user("Hi"), "max_tokens": 9}),
+    ],
+)
+@pytest.mark.parametrize("sample", ["hy_v4"], indirect=True)
+def test_garbage_is_an_error_that_names_it(sample, path, body, monkeypatch):
+    spoil_logits(monkeypatch, 0, "one NaN")
+    whole = sample.post(path, body := {"model": "any", **body})
+    assert whole.status_code == 500 and "computed garbage" in whole.json()["error"]["message"]
+    last = sample.events(path, body)[-1]
+    assert "computed garbage" in last.get("response", last)["error"]["message"]
 
 
 def test_the_start_up_line_names_the_disk_cache(tmp_path, monkeypatch, capsys):

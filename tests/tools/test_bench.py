@@ -93,6 +93,7 @@ def test_json_with_drafts(folder, capsys, monkeypatch, raced):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
     model = tiny_model("deepseek_v4", drafter="mtp")
     model.lm_head.weight *= 0  # it says token 0 for ever, and so does its drafter
+    model.lm_head.bias = mx.ones(model.config.vocab_size)  # zeros would be garbage
     # Weights that fill Metal's limit, as `--fit` makes them, must not put a warning in the JSON.
     monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "4")
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1})

@@ -8,10 +8,11 @@ import pytest
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
 import mlx_hyds
+from devtools.faults import spoil_logits
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS
 from mlx_hyds.engine.options import Sampling
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.tools.conversation import Conversation, Engine
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 
@@ -36,6 +37,16 @@ def chat(folder):
 
 def test_it_is_public():
     assert mlx_hyds.Conversation is Conversation
+
+
+def test_a_reply_that_turns_to_garbage_is_neither_kept_nor_saved(chat, tmp_path, monkeypatch):
+    with monkeypatch.context() as faulty, pytest.raises(GarbageError):
+        spoil_logits(faulty, len(chat.prompt({"role": "user", "content": "Hi"})))
+        chat.send("Hi")
+    assert chat.last_reply.statistics.reply_tokens == 1
+    chat.save(tmp_path / "chat")
+    assert (len(chat.messages), len(list(tmp_path.iterdir()))) == (1, 1)
+    assert chat.send().statistics.reused_tokens == 0
 
 
 def test_whatever_is_done_the_next_reply_is_that_of_a_cold_start(chat, folder, tmp_path):

@@ -15,7 +15,7 @@ from mlx_hyds.chat.prompt import Prompt, chat_prompt
 from mlx_hyds.engine.engine import Engine, Ticket
 from mlx_hyds.engine.events import Done, Event, Failed, Progress, Request, Token
 from mlx_hyds.engine.options import Sampling
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
 from mlx_hyds.tools.conversation.reply import Piece, Reply
@@ -64,7 +64,10 @@ class Conversation:
     def stream(
         self, text: str | None = None, on_progress: Callable[[int, int], object] | None = None
     ) -> Generator[Piece, None, None]:
-        """As `send`, piece by piece. If it is left early, what was said so far is kept."""
+        """As `send`, piece by piece. If it is left early, what was said so far is kept.
+
+        A reply that ends in a `GarbageError` is not, and `send()` tries the message again.
+        """
         self._stop_asked = False
         asked = [] if text is None else [{"role": "user", "content": text}]
         if not (text.strip() if text is not None else self._awaits_reply()):
@@ -84,6 +87,7 @@ class Conversation:
         self.messages += asked  # only now, so that a refused message is not kept
         reply = self.last_reply = Reply()
         parser, parsed, tokens = prompt.parser(), ParsedReply(), 0
+        garbage = False
         try:
             while not isinstance(event := inbox.get(), Done | Failed):
                 if isinstance(event, Progress) and on_progress is not None:
@@ -96,6 +100,7 @@ class Conversation:
             raise
         else:
             if isinstance(event, Failed):
+                garbage = isinstance(event.error, GarbageError)
                 raise event.error
             reply.statistics = event.statistics
         finally:
@@ -103,7 +108,7 @@ class Conversation:
             reply.reasoning, reply.content = parsed.reasoning, parsed.content
             reply.tool_calls, reply.statistics.reply_tokens = parsed.tool_calls, tokens
             reply.statistics.prompt_tokens = len(prompt.tokens)
-            if tokens:
+            if tokens and not garbage:
                 self.messages.append(reply.to_message())
         yield from held_back
 
