@@ -4,10 +4,14 @@ import mlx.core as mx
 import pytest
 
 from devtools.metalsim import simulate
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.probe import runs_kernels
 from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, override
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+if HAS_GPU and not runs_kernels():  # MLX's own kernels need as much
+    mx.set_default_device(mx.cpu)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -20,7 +20,8 @@ _MACHINE = platform.machine()
 _TARGET = [
     f"--target={_MACHINE}-linux-gnu",
     *(["-march=x86-64-v3"] if _MACHINE == "x86_64" else []),  # for half conversions
-    *["-nostdinc", "-fPIC", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-w"],
+    *["-nostdinc", "-fPIC", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"],
+    "-Wno-everything",
 ]
 _METAL = [
     *["-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-fdeclspec"],
@@ -31,6 +32,8 @@ _METAL = [
     f"-I{_HERE / 'shim'}",
     f"-I{Path(mx.__file__).parent / 'include'}",
 ]
+# Metal 3.1 is C++14. The shim needs C++17, and is precompiled without this.
+_KERNEL = ["-Werror=pre-c++17-compat", "-Werror=pre-c++17-compat-pedantic"]
 _UNDEFINED = "alignment,array-bounds,integer-divide-by-zero,return"
 _CHECKS = [
     # The driver refuses to pair the thread sanitizer with the minimal runtime; clang itself can.
@@ -88,7 +91,8 @@ def _kernel_flags(checked: bool) -> list[str | Path]:
 
     # The folder's name covers what the header holds, so file times need not match.
     header = _cached(f"prelude-{'checked' if checked else 'fast'}.pch", build)
-    return [*flags, "-include-pch", header, "-Xclang", "-fno-validate-pch", "-xclcpp", "-"]
+    prelude: list[str | Path] = ["-include-pch", header, "-Xclang", "-fno-validate-pch"]
+    return [*flags, *_KERNEL, *prelude, "-xclcpp", "-"]
 
 
 def _link(library: Path, compile_flags: list, *link_flags: str | Path, source: str = "") -> None:

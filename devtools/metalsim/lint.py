@@ -10,7 +10,7 @@ _FORBIDDEN = {
     r"\bgoto\b": "Metal has no goto",
 }
 _BUILT_IN_TYPES = (
-    r"void|(?:packed_)?(?:bool|u?char|u?short|u?int|u?long|half|b?float)[234]?|size_t"
+    r"auto|void|(?:packed_)?(?:bool|u?char|u?short|u?int|u?long|half|b?float)[234]?|size_t"
     r"|u?int\d+_t|b?float16_t|atomic_\w+|simdgroup_\w+8x8"
     r"|(?:vec|packed_vec|atomic|array|simdgroup_matrix)<[^<>;]*>"
 )

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from unittest import SkipTest
 from unittest.mock import patch
 
 import mlx.core as mx
 
 from .intercept import HAS_GPU, Call, Kernel, intercept
 from .launch import Launch, execute
+from .probe import runs_kernels
 from .staging import staged
 
 
@@ -50,6 +52,8 @@ def simulate(checked: bool = True, reverse: bool = False, traced: bool = False) 
     compiled inside the block runs as a real trace. When nested, the innermost options hold and
     every record sees the launch.
     """
+    if HAS_GPU and not runs_kernels():
+        raise SkipTest("this Mac's GPU cannot multiply simdgroup matrices of bfloat")
 
     def run(kernel: Kernel, call: Call) -> list[mx.array]:
         launch = Launch(kernel.name, call.threadgroups, math.prod(call.group))

@@ -162,6 +162,13 @@ def test_uninitialised_local_shows_as_nan():
         ("must name its address space", "", "template <typename U> void clear(U& u) { u = 0; }"),
         ("must name its address space", "", "void clear(float (&a)[2]) { a[0] = 0; }"),
         ("constant address space", "", "constexpr int n = 3;"),
+        ("must name its address space", "float2 v = 0; auto& first = v[0];", ""),
+        ("binding reference", "float2 v = 0; thread float& first = v.x;", ""),
+        ("no matching", "float2 v = 0; clear(v.y);", "void clear(thread float& f) { f = 0; }"),
+        ("address of", "float2 v = 0; thread float* first = &v.x;", ""),
+        ("too few template arguments", "simdgroup_matrix<float> m;", ""),
+        ("before C..17", "if constexpr (true) out[i] = 1;", ""),
+        ("before C..17", "auto [a, b] = Pair{1, 2};", "struct Pair { int a, b; };"),
         ("redefinition", "", "template <typename U> struct Limits {};"),
     ],
 )

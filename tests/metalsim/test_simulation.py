@@ -2,13 +2,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import SkipTest
 
 import mlx.core as mx
 import pytest
 
-from devtools.metalsim import simulate
+from devtools.metalsim import simulate, simulation
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
+from devtools.metalsim.probe import runs_kernels
 
 simulated_only = pytest.mark.skipif(HAS_GPU, reason="a GPU's accesses and order are its own")
 DOUBLE = "out[i] = 2 * x[i / 2];"
@@ -42,6 +44,15 @@ def test_traffic_is_counted_per_buffer():
 def test_reversed_order_shows_a_race_that_is_not_checked(reverse, last):
     with simulate(checked=False, reverse=reverse):
         assert run("out[0] = i;", size=1, group=32).item() == last
+
+
+@simulated_only
+def test_a_gpu_that_fails_the_probe_skips_the_tests_of_kernels(monkeypatch):
+    with simulate():
+        assert runs_kernels.__wrapped__()
+    monkeypatch.setattr(simulation, "HAS_GPU", True)  # but MLX refuses the kernel
+    with pytest.raises(SkipTest), simulate():
+        pass
 
 
 def test_kernels_run_from_several_threads():

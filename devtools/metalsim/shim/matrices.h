@@ -3,7 +3,7 @@
 
 namespace metal {
 
-template <class T, int Columns = 8, int Rows = 8>
+template <class T, int Columns, int Rows = Columns>
 class simdgroup_matrix {
   static_assert(Columns == 8 && Rows == 8 && is_floating_point_v<T>);
 
@@ -28,11 +28,11 @@ class simdgroup_matrix {
   const thread storage_type& thread_elements() const thread { return sim_storage; }
 };
 
-typedef simdgroup_matrix<float> simdgroup_float8x8;
-typedef simdgroup_matrix<half> simdgroup_half8x8;
-typedef simdgroup_matrix<bfloat> simdgroup_bfloat8x8;
+typedef simdgroup_matrix<float, 8, 8> simdgroup_float8x8;
+typedef simdgroup_matrix<half, 8, 8> simdgroup_half8x8;
+typedef simdgroup_matrix<bfloat, 8, 8> simdgroup_bfloat8x8;
 
-template <class T, int Columns = 8, int Rows = 8>
+template <class T, int Columns, int Rows = Columns>
 simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(T value) {
   simdgroup_matrix<T, Columns, Rows> filled;
   filled.sim_storage.sim_pair = value;
@@ -48,13 +48,13 @@ inline ulong2 lane_offsets(ulong stride, ulong2 origin, bool transpose) {
 
 #define TRANSFERS(space)                                                                       \
   template <class T>                                                                           \
-  void simdgroup_load(thread simdgroup_matrix<T>& matrix, const space T* from, ulong stride = 8, \
+  void simdgroup_load(thread simdgroup_matrix<T, 8, 8>& matrix, const space T* from, ulong stride = 8, \
                       ulong2 origin = 0, bool transpose = false) {                             \
     ulong2 at = lane_offsets(stride, origin, transpose);                                       \
     matrix.sim_storage.sim_pair = {from[at.x], from[at.y]};                                    \
   }                                                                                            \
   template <class T>                                                                           \
-  void simdgroup_store(simdgroup_matrix<T> matrix, space T* to, ulong stride = 8,              \
+  void simdgroup_store(simdgroup_matrix<T, 8, 8> matrix, space T* to, ulong stride = 8,              \
                        ulong2 origin = 0, bool transpose = false) {                            \
     ulong2 at = lane_offsets(stride, origin, transpose);                                       \
     to[at.x] = matrix.sim_storage.sim_pair.x;                                                  \
@@ -64,8 +64,8 @@ TRANSFERS(device) TRANSFERS(threadgroup)
 #undef TRANSFERS
 
 template <class D, class A, class B, class C>
-void simdgroup_multiply_accumulate(thread simdgroup_matrix<D>& d, simdgroup_matrix<A> a,
-                                   simdgroup_matrix<B> b, simdgroup_matrix<C> c, SIM_CALL_SITE) {
+void simdgroup_multiply_accumulate(thread simdgroup_matrix<D, 8, 8>& d, simdgroup_matrix<A, 8, 8> a,
+                                   simdgroup_matrix<B, 8, 8> b, simdgroup_matrix<C, 8, 8> c, SIM_CALL_SITE) {
   vec<A, 2> x = a.sim_storage.sim_pair;
   vec<B, 2> y = b.sim_storage.sim_pair;
   vec<C, 2> z = c.sim_storage.sim_pair;
@@ -74,9 +74,9 @@ void simdgroup_multiply_accumulate(thread simdgroup_matrix<D>& d, simdgroup_matr
 }
 
 template <class D, class A, class B>
-void simdgroup_multiply(thread simdgroup_matrix<D>& d, simdgroup_matrix<A> a, simdgroup_matrix<B> b,
+void simdgroup_multiply(thread simdgroup_matrix<D, 8, 8>& d, simdgroup_matrix<A, 8, 8> a, simdgroup_matrix<B, 8, 8> b,
                         SIM_CALL_SITE) {
-  simdgroup_multiply_accumulate(d, a, b, make_filled_simdgroup_matrix(0.0f), line);
+  simdgroup_multiply_accumulate(d, a, b, make_filled_simdgroup_matrix<float, 8, 8>(0.0f), line);
 }
 
 }  // namespace metal

@@ -6,17 +6,19 @@ namespace sim {
 template <class, int...> struct Indices {};
 template <class T, int> using Each = T;
 
-template <class T, int N> struct Components;
-#define COMPONENTS(N, ...)                                                        \
-  template <class T>                                                              \
-  struct Components<T, N> {                                                       \
-    union {                                                                       \
-      T items[N];                                                                 \
-      struct { T __VA_ARGS__; };                                                  \
-    };                                                                            \
-  };
-COMPONENTS(2, x, y) COMPONENTS(3, x, y, z) COMPONENTS(4, x, y, z, w)
-#undef COMPONENTS
+// Metal binds no reference or pointer to a vector's element, so `x` to `w` are only properties.
+template <class T, int N>
+struct Components {
+  T items[N];
+
+#define COMPONENT(name, I)                                             \
+  constexpr T get_##name() const { static_assert(I < N); return items[I]; } \
+  constexpr T get_##name() const constant { return items[I]; }         \
+  constexpr T put_##name(T value) { static_assert(I < N); return items[I] = value; } \
+  __declspec(property(get = get_##name, put = put_##name)) T name;
+  COMPONENT(x, 0) COMPONENT(y, 1) COMPONENT(z, 2) COMPONENT(w, 3)
+#undef COMPONENT
+};
 
 }  // namespace sim
 
@@ -31,8 +33,8 @@ struct alignas(sizeof(T) * (N == 3 ? 4 : N)) vec<T, N, sim::Indices<int, I...>>
   using Base::items;
 
   vec() = default;
-  constexpr vec(sim::Each<T, I>... values) : Base{{{values...}}} {}
-  constexpr vec(T value) : Base{{{((void)I, value)...}}} {}
+  constexpr vec(sim::Each<T, I>... values) : Base{{values...}} {}
+  constexpr vec(T value) : Base{{((void)I, value)...}} {}
   template <class U, enable_if_t<__is_integral(U) || (__is_same(U, bfloat) && __is_same(T, float)), int> = 0>
   constexpr vec(U value) : vec(T(value)) {}
   template <class U> explicit constexpr vec(vec<U, N> other) : vec(T(other.items[I])...) {}
@@ -45,8 +47,8 @@ struct alignas(sizeof(T) * (N == 3 ? 4 : N)) vec<T, N, sim::Indices<int, I...>>
   }
 
   template <int = 0> constexpr vec(constant const vec& other) : vec(T(other.items[I])...) {}
-  template <int = 0> constexpr vec(const vec& other) constant : Base{{{other.items[I]...}}} {}
-  constexpr vec(sim::Each<T, I>... values) constant : Base{{{values...}}} {}
+  template <int = 0> constexpr vec(const vec& other) constant : Base{{other.items[I]...}} {}
+  constexpr vec(sim::Each<T, I>... values) constant : Base{{values...}} {}
 
   constexpr T& operator[](int i) { return items[i]; }
   constexpr const T& operator[](int i) const { return items[i]; }
@@ -93,7 +95,7 @@ struct packed_vec<T, N, sim::Indices<int, I...>> : sim::Components<T, N> {
   using Base::items;
 
   packed_vec() = default;
-  packed_vec(vec<T, N> values) : Base{{{values[I]...}}} {}
+  packed_vec(vec<T, N> values) : Base{{values[I]...}} {}
   operator vec<T, N>() const { return {items[I]...}; }
   T& operator[](int i) { return items[i]; }
   const T& operator[](int i) const { return items[i]; }

@@ -1,6 +1,7 @@
 // Metal 4's matmul2d, on cooperative tensors of one simdgroup. Apple leaves their layout to the
 // device. Ours is the one that MLX's steel/gemm/nax.h relies on, so it refuses what MLX never does.
 #pragma once
+#pragma clang system_header  // so that it may use C++17
 
 #include "../../runtime/tensor_lane.h"
 

@@ -1,0 +1,27 @@
+"""The files that the macOS workflow gives to Apple's compiler."""
+
+from itertools import chain
+
+import pytest
+
+from devtools.kernel_sources import PREAMBLE, searches, write_sources
+from devtools.metalsim.compiler import kernel_library
+from devtools.metalsim.intercept import HAS_GPU
+from devtools.metalsim.translate import translate
+from mlx_hyds.models.self_check import calls_of
+from mlx_hyds.ops.runtime.kernel import SOURCES
+from mlx_hyds.tools.synthetic import synthetic_model
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the simulator's compiler stands in for Apple's")
+def test_every_kernel_is_written_whole_in_each_back_end(tmp_path):
+    write_sources(chain(searches(), calls_of(synthetic_model("flash"))), tmp_path)
+    written = {path.name.partition("-")[0] for path in tmp_path.glob("metal3/*")}
+    assert {path.stem for path in SOURCES.glob("*.metal")} - written == {
+        "rotate_choices"
+    }  # trellis
+
+    for place, macro in (("metal3", "FLOAT_FACTORS"), ("metal4", "TENSOR_UNITS")):
+        texts = (path.read_text() for path in sorted(tmp_path.glob(f"{place}/index_scores-*")))
+        source = next(text for text in texts if f"#define {macro} 1" in text)
+        assert kernel_library(translate(source.removeprefix(PREAMBLE)).cpp, False).exists()
