@@ -11,12 +11,12 @@ from mlx_hyds.cli import generating
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
-from mlx_hyds.paths import user_path
+from mlx_hyds.paths import home, user_path
 from mlx_hyds.tools.conversation import Conversation, storage
 from mlx_hyds.tools.repl import Repl
+from mlx_hyds.tools.repl.autosave import Autosave, ChatKind, last_chat
 
-HISTORY = "~/.cache/mlx_hyds/chat_history"
-LAST_CHAT = "~/.cache/mlx_hyds/last_chat.json"
+HISTORY = "chat_history"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a closed one is as good as empty
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # as the input is, whatever the locale
     # Loading takes minutes, so find the user's slips first.
     Sampling().changed(**generating.sampling_changes(args))
-    last = user_path(LAST_CHAT)
-    if args.go_on and ranks.is_first() and not last.exists():
+    once = args.prompt is not None
+    kind = ChatKind.PROMPT if once else ChatKind.TYPED if sys.stdin.isatty() else ChatKind.PIPED
+    last = last_chat(home(), kind) if args.go_on else None
+    if args.go_on and ranks.is_first() and last is None:
         raise InputError("there is no earlier conversation to continue")
-    if (args.resume or args.go_on) and ranks.is_first():
-        storage.read(last if args.go_on else user_path(args.resume))
+    if (args.resume or last) and ranks.is_first():
+        storage.read(last or user_path(args.resume))
     if args.no_history:
         args.disk_cache_gb = 0
 
@@ -52,10 +56,10 @@ def run(args: argparse.Namespace) -> int:
         if not ranks.is_first():
             engine.follow()
             return 0
-        once = args.prompt is not None
-        history = None if args.no_history or once else user_path(HISTORY)
-        repl = Repl(Conversation(engine), history, None if args.no_history else last)
-        if args.go_on:
+        history = None if args.no_history or once else home() / HISTORY
+        autosave = None if args.no_history else Autosave(home(), kind)
+        repl = Repl(Conversation(engine), history, autosave)
+        if last is not None:
             repl.continue_from(last)
         elif args.resume:
             repl.resume(args.resume)

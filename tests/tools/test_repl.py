@@ -7,12 +7,15 @@ import sys
 import pexpect
 import pytest
 
+from devtools.faults import spoil_logits
 from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
 from mlx_hyds.draft.lookup import History, Match
 from mlx_hyds.engine.events import Done, Statistics, Token
-from mlx_hyds.tools.conversation import Engine
+from mlx_hyds.tools.conversation import Conversation, Engine
 from mlx_hyds.tools.demo import SAMPLES
+from mlx_hyds.tools.repl import autosave
+from mlx_hyds.tools.repl.autosave import Autosave, ChatKind, last_chat
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +71,7 @@ def test_in_a_terminal(folder, tmp_path):
         type_("One\r", "Reading", "Thinking")
         repl.sendintr()
         repl.expect_exact("stopped")
+        (history := tmp_path / ".cache/mlx_hyds/chat_history").unlink()
         type_("/set max_tokens 2\r", "max_tokens 2")
         type_("abandoned\x03")
         type_("\x1b[200~Two\rlines\x1b[201~\x1b\rand\\\rmore\r", "2 tokens at", "context", "GiB")
@@ -83,8 +87,7 @@ def test_in_a_terminal(folder, tmp_path):
     assert repl.exitstatus == 0
     lines = "Two\nlines\nand\nmore"
     assert asked(tmp_path / "chat.json") == ["One", lines, f"{lines} again!"]
-    history = tmp_path / ".cache/mlx_hyds/chat_history"
-    assert "+One" in history.read_text() and history.stat().st_mode & 0o077 == 0
+    assert "+Two" in history.read_text() and history.stat().st_mode & 0o077 == 0
 
 
 def test_commands_on_a_pipe(piped, tmp_path):
@@ -180,13 +183,67 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
     assert status == 1 and answers.strip() and "2 tokens at" in statistics
 
 
-def test_control_characters_from_the_model_are_shown(piped, monkeypatch):
+def test_a_pipe_gets_the_model_s_text_exactly(piped, monkeypatch):
+    pieces = ["**a**\x1b", "[2J\x07\r\n\tb\u202e é "]
+
     def submit(engine, request, listener):
-        for event in [Token(5, "a\x1b"), Token(5, "[2J\x07\rb"), Done(Statistics())]:
+        for event in [*(Token(5, piece) for piece in pieces), Done(Statistics())]:
             listener(event)
 
     monkeypatch.setattr(Engine, "submit", submit)
-    assert piped("Hi")[1] == "a\\x1b[2J\\x07\\rb\n"
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert piped("", "-p", "Hi")[1] == "".join(pieces)
+    assert piped("Hi\nHo")[1] == 2 * ("".join(pieces) + "\n")
+
+
+def test_garbage_is_one_line_and_costs_no_earlier_reply(piped, tmp_path, monkeypatch):
+    piped("Hi\n")
+    before = saved(last := tmp_path / ".cache/mlx_hyds/last_chat.json")
+    spoil_logits(monkeypatch, 0)
+    for lines, *options in [("/retry\n", "--continue"), ("", "-p", "Ho")]:
+        status, answer, notes = piped(lines, *options)
+        assert (status, answer) == (1, "") and "computed garbage" in notes.splitlines()[-1]
+    assert saved(last) == before
+
+
+def test_no_chat_replaces_another(piped, tmp_path):
+    home = tmp_path / ".cache/mlx_hyds"
+    piped("first\n/save a.json\n")
+    piped("second\n/resume a.json\nthird\n")
+    piped("/help\n/system\n", "--resume", "a.json")
+    piped("", "-p", "question")
+    piped("", "--continue", "-p", "follow-up")
+    piped("fourth\n", "--continue")
+    assert asked(home / "last_chat.json") == ["first", "third", "fourth"]
+    assert sorted(map(asked, (home / "chats").iterdir())) == [
+        ["first"],
+        ["first", "third", "fourth"],
+        ["question", "follow-up"],
+        ["second"],
+    ]
+
+
+def test_two_chats_may_continue_the_file_of_0_2_0_and_scripts_push_out_neither(
+    folder, tmp_path, monkeypatch
+):
+    def say(saver, *texts):
+        chat.messages = [{"role": "user", "content": text} for text in texts]
+        saver.save(chat)
+
+    chat = Conversation(folder)
+    chat.save(tmp_path / "last_chat.json")
+    savers = [Autosave(tmp_path, ChatKind.TYPED) for _ in range(2)]
+    for saver in savers:
+        saver.take_over(last_chat(tmp_path, ChatKind.TYPED))
+    monkeypatch.setattr(autosave, "MAX_KEPT", 2)
+    for turns in (1, 2):
+        for saver, text in zip(savers, "ab", strict=True):
+            say(saver, *text * turns)
+    for _ in range(3):
+        say(Autosave(tmp_path, ChatKind.PIPED), "script")
+    kept = sorted(map(asked, (tmp_path / "chats").iterdir()))
+    assert kept == [["a", "a"], ["b", "b"], ["script"], ["script"]]
+    assert asked(last_chat(tmp_path, ChatKind.TYPED)) in kept[:2]
 
 
 def test_a_seed_repeats_the_replies(piped):

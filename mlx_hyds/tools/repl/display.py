@@ -1,10 +1,11 @@
-"""Shows replies: formatted on a terminal, and as plain text on a pipe."""
+"""Shows replies: formatted on a terminal, and on a pipe exactly as the model wrote them."""
 
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
+from typing import TextIO
 
 import mlx.core as mx
 from rich.console import Console
@@ -40,20 +41,26 @@ class Display:
         if self._prefill is not None:
             self._prefill.update(self._prefill.task_ids[0], completed=done, total=total)
 
-    def reply(self, pieces: Iterable[Piece]) -> None:
+    def reply(self, pieces: Iterable[Piece], end: str) -> None:
+        """Shows a reply as it comes. On a pipe, `end` follows the answer."""
+        piped = not sys.stdout.isatty()  # rich would let FORCE_COLOR decide
         with self._progress_bar() as bar:
             for kind, run in groupby(pieces, lambda piece: piece.kind):
                 bar.stop()
-                texts = (visible(piece.text) for piece in run)
-                if self.answers.is_terminal:
+                texts = (piece.text for piece in run)
+                if not piped:
                     self._formatted(texts, reasoning=kind == "reasoning")
+                elif kind == "reasoning":
+                    _write(map(visible, texts), sys.stderr, "\n")
                 else:
-                    _plain(texts, reasoning=kind == "reasoning")
+                    _write(texts, sys.stdout, end)
+                    if not end and self.notes.is_terminal:  # the pipe may lead there too
+                        self.notes.line()
 
     def past_message(self, role: str, text: str) -> None:
         """A message of a resumed chat. A question that held a file is shown by its ends."""
         if role == "assistant":
-            self._formatted([visible(text)], reasoning=False)
+            self._formatted([text], reasoning=False)
             return
         if len(text) > _MAX_SHOWN:
             text = f"{text[: _MAX_SHOWN // 2]}\n[...]\n{text[-_MAX_SHOWN // 2 :]}"
@@ -88,7 +95,9 @@ class Display:
 
         def commit(finished: list[str]) -> None:
             for block in filter(str.strip, finished):
-                console.print(SegmentLines([*render(block, console, reasoning), []], True))
+                console.print(
+                    SegmentLines([*render(block, console, reasoning), []], True), crop=False
+                )
 
         if reasoning:
             console.print("Thinking", style="dim bold")
@@ -108,8 +117,9 @@ class Display:
             commit(blocks.close())
 
 
-def _plain(texts: Iterable[str], reasoning: bool) -> None:
-    stream = sys.stderr if reasoning else sys.stdout
-    for text in texts:
-        print(text, end="", file=stream, flush=True)
-    print(file=stream, flush=True)
+def _write(texts: Iterable[str], stream: TextIO, end: str) -> None:
+    try:
+        for text in texts:
+            print(text, end="", file=stream, flush=True)
+    finally:
+        print(end=end, file=stream, flush=True)

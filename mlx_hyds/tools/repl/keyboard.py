@@ -9,7 +9,7 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
@@ -37,7 +37,7 @@ class Keyboard:
             prompt_continuation="  ",
             multiline=True,
             key_bindings=_key_bindings(),
-            history=_history(history),
+            history=InMemoryHistory() if history is None else _PrivateHistory(history),
             completer=_Commands(usages),
             complete_while_typing=False,
             complete_style=CompleteStyle.READLINE_LIKE,
@@ -65,12 +65,22 @@ class Keyboard:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def _history(path: Path | None) -> History:
-    if path is None:
-        return InMemoryHistory()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch(mode=0o600)
-    return FileHistory(path)
+class _PrivateHistory(FileHistory):
+    """A history that its owner alone can read, even if it is deleted while the chat runs."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path = path
+        self._make_private()
+
+    def store_string(self, string: str) -> None:
+        self._make_private()
+        super().store_string(string)
+
+    def _make_private(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch(0o600)
+        self._path.chmod(0o600)
 
 
 def _key_bindings() -> KeyBindings:

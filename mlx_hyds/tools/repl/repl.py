@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 from mlx_hyds.chat.messages import effort_level, to_json
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
-from mlx_hyds.tools.conversation import Conversation
+from mlx_hyds.tools.conversation import Conversation, storage
+from mlx_hyds.tools.repl.autosave import Autosave
 from mlx_hyds.tools.repl.display import Display
 from mlx_hyds.tools.repl.keyboard import Keyboard, Pipe
 
@@ -44,13 +46,16 @@ def command(name: str, usage: str, summary: str) -> Callable[[Callable[..., None
 class Repl:
     """Reads messages and commands from the keyboard or a pipe, and shows the replies.
 
-    What is typed is kept in the file `history`, and the conversation so far in `autosave`.
+    What is typed is kept in the file `history`, and the conversation so far by `autosave`.
     """
 
     def __init__(
-        self, conversation: Conversation, history: Path | None = None, autosave: Path | None = None
+        self,
+        conversation: Conversation,
+        history: Path | None = None,
+        autosave: Autosave | None = None,
     ) -> None:
-        self.conversation, self._autosave, self._saved = conversation, autosave, False
+        self.conversation, self._autosave = conversation, autosave
         self.display = Display()
         usages = {name: entry.usage for name, entry in COMMANDS.items()}
         self.input = Keyboard(usages, history) if sys.stdin.isatty() else Pipe()
@@ -86,22 +91,23 @@ class Repl:
     def answer_once(self, text: str) -> None:
         """Sends `text` as it is, even if it looks like a command. Raises if no answer comes."""
         with self._saving_afterwards():
-            self._answer(text)
+            self._answer(text, end="")
         reply = self.conversation.last_reply
         if reply.statistics.finish_reason == "length" and not (reply.content or reply.tool_calls):
             raise InputError("the token limit came before the answer: raise it, or lower --effort")
 
     @contextmanager
     def _saving_afterwards(self) -> Iterator[None]:
-        """A chat in which nothing was said leaves the last one as it is."""
+        """Saves what the block changes. A chat in which nothing was said gets no file."""
+        chat = self.conversation
+        before = deepcopy({name: getattr(chat, name) for name in storage.FIELDS})
         try:
             yield
         finally:
-            if self._autosave is not None and (self._saved or self.conversation.messages):
+            changed = {name for name, value in before.items() if getattr(chat, name) != value}
+            if self._autosave and changed and (self._autosave.file or "messages" in changed):
                 try:
-                    self._autosave.parent.mkdir(parents=True, exist_ok=True)
-                    self.conversation.save(self._autosave, with_cache=False)
-                    self._saved = True
+                    self._autosave.save(chat)
                 except (InputError, OSError) as error:
                     self.display.note(f"this chat is not being saved for --continue: {error}")
                     self._autosave = None
@@ -119,10 +125,10 @@ class Repl:
             files, self._files = self._files, []
             self._answer("".join([*files, line]))
 
-    def _answer(self, text: str | None) -> None:
+    def _answer(self, text: str | None, end: str = "\n") -> None:
         pieces = self.conversation.stream(text, self.display.prefilled)
         with self._ctrl_c_stops(), self.input.muted(), closing(pieces):
-            self.display.reply(pieces)
+            self.display.reply(pieces, end)
         reply = self.conversation.last_reply
         for call in reply.tool_calls:
             self.display.note(f"calls {call['name']} with {to_json(call['arguments'])}")
@@ -186,8 +192,13 @@ class Repl:
 
     @command("/retry", "", "replace the last reply")
     def retry(self) -> None:
-        self.conversation.retract_reply()
-        self._answer(None)
+        chat, before = self.conversation, list(self.conversation.messages)
+        chat.retract_reply()
+        try:
+            self._answer(None)
+        finally:
+            if len(chat.messages) < len(before):  # no other reply came
+                chat.messages = before
 
     @command("/undo", "", "take back the last message and its reply")
     def undo(self) -> None:
@@ -222,14 +233,17 @@ class Repl:
     @command("/resume", "PATH", "take up a saved conversation")
     def resume(self, name: str) -> None:
         obstacle = self.conversation.resume(_path(name))
+        if self._autosave is not None:
+            self._autosave.file = None  # it keeps the conversation that is being left
         messages = self.conversation.messages
         cache = f"; {obstacle}, so they will be read again" if obstacle else " with their cache"
         self._show_transcript(f"resumed {len(messages)} messages{cache}")
 
     def continue_from(self, path: Path) -> None:
         """Takes up an autosaved chat, whose cache is the disk's prefix cache."""
+        if self._autosave is not None:
+            self._autosave.take_over(path)  # so that what is cleared or undone does not come back
         self.conversation.resume(path)
-        self._saved = True  # so that what is cleared or undone does not come back
         self._show_transcript(f"continuing after {len(self.conversation.messages)} messages")
 
     def _show_transcript(self, note: str) -> None:
