@@ -4,6 +4,7 @@ import os
 import queue
 import shutil
 import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -118,3 +119,23 @@ def test_purgeable_space_counts_where_macos_knows_it(macos, monkeypatch, tmp_pat
     macos.commands["/usr/bin/osascript"] = osascript
     with pytest.raises(InputError, match=r"has 32\.0 GB free"):
         require_disk([(tmp_path / "new", 100 * 10**9)])
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "1000"), ("0", "0")])
+def test_our_commands_keep_the_weights_wired_and_the_hook_does_not(given, expected):
+    """MLX reads the setting when it opens the GPU, so it must be there before MLX is imported."""
+    name = "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
+    code = f"""
+import os, sys
+import mlx_hyds.cli
+assert "mlx.core" not in sys.modules and os.environ.get("{name}") == {given!r}
+def on_import(event, details):
+    if event == "import" and details[0].startswith("mlx."):
+        os._exit(os.environ["{name}"] != "{expected}")
+sys.addaudithook(on_import)
+mlx_hyds.cli.main(["chat", "--help"])
+sys.exit("MLX was never imported")
+"""
+    environment = {key: value for key, value in os.environ.items() if key != name}
+    environment |= {name: given} if given else {}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

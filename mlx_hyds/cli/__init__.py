@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -21,6 +22,9 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # macOS unwires a model after a second or two without GPU work, and wiring it again takes
+    # seconds. MLX reads its remedy once, when it opens the GPU, which an import may do.
+    os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="mlx_hyds")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mlx_hyds')}")

@@ -7,11 +7,11 @@ from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.messages import EFFORTS
-from mlx_hyds.engine.disk_folder import DEFAULT_PATH, DiskFolder
+from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.parallel import ranks
-from mlx_hyds.paths import user_path
+from mlx_hyds.paths import HOME, home
 from mlx_hyds.tools.first_run import ALIASES, prepare_model
 
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--disk-cache-gb",
         type=gigabytes,
         metavar="GB",
-        help=f"the size of the prefix cache in {DEFAULT_PATH}, 0 for none "
+        help=f"the size of the prefix cache in {HOME}/prefixes, 0 for none "
         "(default: 20, or a tenth of the free disk if that is less)",
     )
     sampling = parser.add_argument_group("sampling (default: the checkpoint's)")
@@ -67,7 +67,7 @@ def open_engine(args: argparse.Namespace) -> Engine:
     if args.disk_cache_gb != 0 and not ranks.is_distributed():
         limit = args.disk_cache_gb and int(args.disk_cache_gb * 1e9)
         try:
-            disk = DiskFolder(user_path(DEFAULT_PATH), limit)
+            disk = DiskFolder(home() / "prefixes", limit)
         except OSError as error:  # no reason not to run
             print(f"mlx_hyds: running without a disk cache: {error}", file=sys.stderr)
     options = ("adapter_path", "kv_bits", "pipeline", "prefill_step_size")

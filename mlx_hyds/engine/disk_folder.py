@@ -14,7 +14,6 @@ import numpy as np
 
 from mlx_hyds.atomic import STAGING, atomic_write
 
-DEFAULT_PATH = "~/.cache/mlx_hyds/prefixes"
 MAX_DEFAULT_BYTES = 20 * 10**9
 MAX_QUEUED_BYTES = 2**30  # of files that are still in memory
 _LONG_AGO_NS = 10**12
