@@ -72,6 +72,10 @@ class Hub:
         """Make a new head with the same files, as an edit of the model card nearly does."""
         self.commits.append(f"{len(self.commits):040x}")
 
+    def sizes(self):
+        files = filter(Path.is_file, self.folder.rglob("*"))
+        return {str(path.relative_to(self.folder)): path.stat().st_size for path in files}
+
     def commit_of(self, revision):
         if revision in ("", "main", "v2"):
             return self.commits[-1]
@@ -119,6 +123,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.cdn(hub, path.removeprefix("/cdn/"), hub.signatures[int(url.query)])
         if path.partition("/revision/")[0] == f"/api/models/{hub.repo}":
             return self.model_info(hub, path.partition("/revision/")[2])
+        if path.startswith(f"/api/models/{hub.repo}/tree/"):
+            return self.tree(hub)
         if not path.startswith((f"/{hub.repo}/resolve/", "/api/resolve-cache/")):
             return self.reply(404, X_Error_Code="RepoNotFound")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -136,9 +142,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(status)
         if not (commit := hub.commit_of(revision)):
             return self.reply(404, X_Error_Code="RevisionNotFound")
-        files = [path.relative_to(hub.folder) for path in hub.folder.rglob("*") if path.is_file()]
-        info = {"id": hub.repo, "sha": commit, "siblings": [{"rfilename": str(f)} for f in files]}
+        info = {"id": hub.repo, "sha": commit, "siblings": [{"rfilename": f} for f in hub.sizes()]}
         return self.reply(200, json.dumps(info).encode())
+
+    def tree(self, hub):
+        """All files, as `snapshot_download` asks for them."""
+        entries = [
+            {"type": "file", "path": name, "size": size, "oid": identity("", name)["ETag"]}
+            for name, size in hub.sizes().items()
+        ]
+        return self.reply(200, json.dumps(entries).encode())
 
     def resolve(self, hub, commit, name):
         if (reset := hub.spend_resolve(name)) is not None:

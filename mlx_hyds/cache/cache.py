@@ -24,6 +24,14 @@ class ResumePoint(NamedTuple):
     rings: dict[str, mx.array]
 
 
+class Signature(NamedTuple):
+    """Digests of the weights that filled a cache. The last two are made only to save it."""
+
+    stamp: str  # of the sizes and times of the checkpoint's files
+    files: str | None = None  # of their bytes
+    changes: str | None = None  # of every parameter that is not theirs
+
+
 @dataclass
 class Row:
     """How far one row of a cache has come."""
@@ -54,6 +62,7 @@ class Cache:
         self.store = Store(snapshot_interval)
         self.rows = [Row()]
         self.owner: str | None = None  # the identity of the model that filled it
+        self.signatures: tuple[Signature, ...] = ()  # several, if its rows were separate caches
         self.unpadded: list[int] | None = None  # tokens still to come in a right-padded batch
         # Where the look-ahead keeps the logits of its drafts. Any change to the cache clears it.
         self.lookahead: object = None
@@ -258,9 +267,10 @@ class Cache:
         }
         first.rows = [row for cache in copies for row in cache.rows]
         first.owner = next(iter(owners), None)
+        first.signatures = tuple(dict.fromkeys(x for cache in copies for x in cache.signatures))
         return first
 
     def become(self, other: Self) -> None:
         """Takes over the contents of `other`, for callers that hold this object."""
         self.store, self.rows, self.owner = other.store, other.rows, other.owner
-        self.lookahead = None
+        self.signatures, self.lookahead = other.signatures, None

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_hyds.cache.buffers import Buffer, Packing, Ring, Tape, cropped
-from mlx_hyds.cache.cache import Cache, Row
+from mlx_hyds.cache.cache import Cache, Row, Signature
 from mlx_hyds.cache.step import Store
 from mlx_hyds.errors import InputError
 
-# Version 2 has the same layout as 1. Its owner is an identity that covers all weights and adapters.
-FORMAT_VERSION = 2
+# Version 2 has the layout of 1, with an identity as its owner. Version 3 adds signatures.
+FORMAT_VERSION = 3
 # The header's names for a `Row`'s fields.
 _ROW_FIELDS = {
     "computed": "computed",
@@ -27,8 +27,8 @@ def _describe(buffer: Buffer) -> list[int] | None:
 
 def flatten(cache: Cache) -> list[Any]:
     store, longest = cache.store, max(row.length for row in cache.rows)
-    header = {
-        "version": FORMAT_VERSION,
+    header: dict[str, Any] = {
+        "version": 2,  # its header comes back byte for byte, as a conversation's checksum needs
         "owner": cache.owner,
         "snapshot_interval": store.snapshot_interval,
         "packing": store.packing,
@@ -37,13 +37,15 @@ def flatten(cache: Cache) -> list[Any]:
         ],
         "buffers": {name: _describe(buffer) for name, buffer in store.buffers.items()},
     }
+    if cache.signatures:
+        header |= {"version": FORMAT_VERSION, "signatures": cache.signatures}
     arrays = [part for buffer in store.buffers.values() for part in cropped(buffer, longest).parts]
     return [json.dumps(header), *arrays]
 
 
 def restore(cache: Cache, state: list[Any]) -> None:
     header, arrays = json.loads(state[0]), iter(state[1:])
-    if header["version"] not in (1, FORMAT_VERSION):
+    if header["version"] not in (1, 2, FORMAT_VERSION):
         raise InputError(
             f"this prompt cache has format {header['version']}; upgrade mlx_hyds to read it"
         )
@@ -57,6 +59,7 @@ def restore(cache: Cache, state: list[Any]) -> None:
             parts = [mx.array(next(arrays)) for _ in range(3 if packable and packing else 1)]
             store.buffers[name] = Tape(parts, per, rows, packable, packing if packable else None)
     cache.store, cache.owner, cache.lookahead = store, header["owner"], None
+    cache.signatures = tuple(Signature(*each) for each in header.get("signatures", ()))
     cache.rows = [
         Row(**{name: row[key] for key, name in _ROW_FIELDS.items()}) for row in header["rows"]
     ]

@@ -15,8 +15,8 @@ class Files(ABC):
     name: str
 
     @abstractmethod
-    def listing(self) -> list[str]:
-        """The files at the top level."""
+    def listing(self, depth: int = 0) -> list[str]:
+        """The files at the top level, or so many folders down."""
 
     @abstractmethod
     def exists(self, file: str) -> bool: ...
@@ -63,8 +63,9 @@ class LocalFiles(Files):
         self.folder = Path(folder)
         self.name = str(folder)
 
-    def listing(self) -> list[str]:
-        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+    def listing(self, depth: int = 0) -> list[str]:
+        found = filter(Path.is_file, self.folder.glob("*/" * depth + "*"))
+        return sorted(path.relative_to(self.folder).as_posix() for path in found)
 
     def exists(self, file: str) -> bool:
         return (self.folder / file).is_file()

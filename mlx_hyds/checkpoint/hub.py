@@ -8,7 +8,6 @@ used until the CDN refuses it.
 
 import contextlib
 import fnmatch
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,7 +19,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mlx_hyds.checkpoint.files import Files, LocalFiles, read_file_into
+from mlx_hyds.checkpoint.foreign import refuse_foreign_file
 from mlx_hyds.checkpoint.retries import Retries, describe, is_transient
+from mlx_hyds.checkpoint.shards import shard_files
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 
@@ -36,6 +37,7 @@ def open_files(path_or_repo: str | Path, revision: str | None = None) -> "LocalF
             raise InputError(f"--revision is for hub repositories, and {path} is a folder")
         return LocalFiles(path)
     if path.exists():
+        refuse_foreign_file(str(path))
         raise InputError(f"{path} is a file: name the checkpoint's folder")
     return HubFiles(str(path_or_repo), revision)
 
@@ -79,8 +81,8 @@ class HubFiles(Files):
                 raise
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
-    def listing(self) -> list[str]:
-        return sorted(file for file in self._files if "/" not in file)
+    def listing(self, depth: int = 0) -> list[str]:
+        return sorted(file for file in self._files if file.count("/") == depth)
 
     def exists(self, file: str) -> bool:
         return file in self._files
@@ -193,13 +195,13 @@ class HubFiles(Files):
 
 
 def _whole_snapshot(repo: str, revision: str | None) -> Path | None:
-    """The cache's folder for a revision, if it has the config and as many shards as they say."""
+    """The cache's folder for a revision, if it has the config and all the shards."""
     config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
-    shards = sorted(Path(config).parent.glob("model*.safetensors"))
-    total = re.search(r"-of-(\d+)", shards[0].name) if shards else None
-    return Path(config).parent if len(shards) >= (int(total[1]) if total else 1) else None
+    files = LocalFiles(Path(config).parent)
+    shards = shard_files(files)
+    return files.folder if shards and all(map(files.exists, shards)) else None
 
 
 def _resolve(url: str) -> _Address:

@@ -123,6 +123,7 @@ class Conversion:
             if not quiet:
                 print(found, flush=True)
         output.finish()
+        output.hash_shards(quiet)
 
     def _write_slices(self, importance: slices.Importance | None, quiet: bool) -> None:
         with _progress_bar(self.plan.total_bytes, quiet) as show:
@@ -208,8 +209,10 @@ def _settings(plan: Plan, calibration: Calibration | None) -> dict[str, str]:
     """Digests of all that decides the output's bytes, named as a refusal will name them."""
     checkpoint = plan.source.checkpoint
     versions = {shard: checkpoint.files.version(shard) for shard in checkpoint.shards}
+    disputed = sorted(checkpoint.superseded & checkpoint.tensors.keys())
+    chosen = [(name, checkpoint.tensors[name].file) for name in disputed]
     return {
-        "source": _digest([plan.source.raw_config, versions]),
+        "source": _digest([plan.source.raw_config, versions, *chosen]),
         FORMATS: _formats_digest(plan),
         "calibration": _digest(calibration and calibration.digest()),
     }

@@ -8,10 +8,12 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
 from mlx_hyds.atomic import STAGING, atomic_write
+from mlx_hyds.checkpoint import digests
 from mlx_hyds.checkpoint.files import encode_json, parse_json
 from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
 from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
@@ -51,6 +53,7 @@ class Output:
         self.small_files = {INDEX: encode_json(make_index(self.tensors)), **small_files}
         self.done = 0  # slices that are safely on the disk
         self._descriptors: dict[str, int] = {}
+        self._unwritten = {file: self.sizes[file] - len(x) for file, x in self.headers.items()}
 
     def check(self) -> None:
         """Refuse a folder that is not empty or ours to continue. This changes nothing."""
@@ -98,9 +101,11 @@ class Output:
             self.check()  # again, now that nobody else can change it
             for abandoned in self.folder.glob(f"{STAGING}*"):
                 abandoned.unlink()
+            self._hashing = ThreadPoolExecutor(digests.THREADS, "hash")
             try:
                 yield
             finally:
+                self._hashing.shutdown(cancel_futures=True)
                 while self._descriptors:
                     os.close(self._descriptors.popitem()[1])
 
@@ -123,6 +128,10 @@ class Output:
             row = start // weight.shape[-2] if per_matrix else start
             offset = tensor.offset + row * tensor.row_bytes
             _write_all(self._descriptors[tensor.file], raw_bytes(array).data, offset)
+            self._unwritten[tensor.file] -= array.nbytes
+            if not self._unwritten[tensor.file]:  # now, while the page cache still holds it
+                path = self.folder / tensor.file
+                self._hashing.submit(digests.digest, path, digests.Stamp.of(path))
 
     def record(self, done: int) -> None:
         """Note that `done` slices are written, once a power cut can no longer undo them."""
@@ -139,6 +148,12 @@ class Output:
     def finish(self) -> None:
         for file in sorted(self.small_files, key=lambda file: file == "config.json"):
             self._put(file, self.small_files[file])
+
+    def hash_shards(self, quiet: bool) -> None:
+        """So that saving a cache never has to. Only those that an earlier run began are left."""
+        self._hashing.shutdown()
+        paths = [self.folder / file for file in self.sizes]
+        digests.digests({path: digests.Stamp.of(path) for path in paths}, quiet=quiet)
 
     def forget(self) -> None:
         (self.folder / JOURNAL).unlink()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_files
 from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.checkpoint.hub import open_files
 from mlx_hyds.checkpoint.read_ahead import Slice
@@ -34,6 +35,7 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
     """Opens a folder or repository, and checks every name, shape and dtype. No weight is read."""
     files = open_files(path_or_repo, revision)
     if (raw_config := files.read_json("config.json")) is None:
+        refuse_foreign_files(files)
         raise InputError(f"{files.describe('config.json')} is missing")
     config = read_config(raw_config)
     checkpoint = Checkpoint(files)
@@ -43,7 +45,9 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
             f"but the checkpoint only {len(checkpoint.tensors)} tensors"
         )
     drafter = drafter_kind(checkpoint.tensors)
-    weights = find_weights(build(config, drafter), config, checkpoint.tensors)
+    model = build(config, drafter)
+    with blaming_a_foreign_format(files):
+        weights = find_weights(model, config, checkpoint.tensors)
     return Source(checkpoint, raw_config, config, drafter, weights)
 
 

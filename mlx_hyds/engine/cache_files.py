@@ -13,14 +13,9 @@ from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.garbage import is_garbage, queue_extremes
-from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.identity import file_stamps
+from mlx_hyds.plugin.cache import ForeignCache, HydsCache
 
 CHECKSUM = "mlx_hyds_checksum"  # from format 2 on
-
-
-class ForeignCache(InputError):
-    """A cache that other weights, or another `kv_bits`, have filled."""
 
 
 def save_cache(engine: Engine, tokens: list[int], path: Path) -> bool:
@@ -32,8 +27,8 @@ def save_cache(engine: Engine, tokens: list[int], path: Path) -> bool:
             return False
         cache = hit.entry.cache.select([0])
         cache.trim(cache.offset - hit.shared)
-        cache.owner = None
         scheduler.model.claim(cache)
+        cache.sign()  # before the checksum, which covers the signature
         caches = [cache, *scheduler.model.make_cache()[1:]]
         with atomic_write(path, private=True) as stream:
             save_prompt_cache(stream, caches, {CHECKSUM: _checksum(cache)})
@@ -55,12 +50,13 @@ def restore_cache(engine: Engine, path: Path) -> None:
                 raise ForeignCache
         elif about[CHECKSUM] != _checksum(cache):
             raise InputError("it is damaged")
-        elif cache.owner != scheduler.model.identity():
-            raise ForeignCache
+        else:
+            scheduler.model.claim(cache)
         if is_garbage(queue_extremes(cache)):
             raise InputError("it holds garbage")
         cache.rows[0].pending = 0
-        cache.owner = None  # as the engine's own caches have, with which it may share a batch
+        # Like the engine's own caches, with which it may share a batch.
+        cache.owner, cache.signatures, cache.signer = None, (), None
         scheduler.prefix_cache.keep(np.array(cache.tokens()), cache, cache.offset)
 
     engine.call(read)
@@ -84,7 +80,10 @@ def _checksum(cache: HydsCache) -> str:
 
 
 def _version_1_fingerprint(engine: Engine) -> str:
-    """What format 1 names a model by: the stamps of its files, and `kv_bits`."""
-    facts = file_stamps(engine.folder, engine.adapter_path)
+    """What format 1 names a model by: the sizes and times of its files, and `kv_bits`."""
+    patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
+    folders = (Path(each) for each in (engine.folder, engine.adapter_path) if each)
+    files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
+    facts = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     bits = engine.packing and engine.packing.bits
     return hashlib.sha256(repr((facts, bits)).encode()).hexdigest()

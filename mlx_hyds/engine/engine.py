@@ -26,8 +26,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.dispatch import kernels_in_use
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
-from mlx_hyds.plugin.folder import find_model
-from mlx_hyds.plugin.identity import file_stamps
+from mlx_hyds.plugin.folder import find_model, require_adapter
 from mlx_hyds.plugin.register import register
 
 T = TypeVar("T")
@@ -66,6 +65,8 @@ class Engine:
         if prefill_step_size is not None:
             require_whole("prefill_step_size", prefill_step_size, 1, 2**16)
         self.packing = None if kv_bits is None else packing_for(kv_bits)
+        if adapter_path is not None:
+            require_adapter(adapter_path)  # before a load that takes minutes
         self.folder, self.config = find_model(path_or_repo)
         self.adapter_path = adapter_path
         self.model, self.tokenizer = _load(self.folder, adapter_path, pipeline)
@@ -75,7 +76,7 @@ class Engine:
         self.memory = MemoryBudget.measure(self.model, self.packing)
         self.disk, on_disk = None if ranks.is_distributed() else disk, None
         if self.disk is not None:
-            weights = self.model.identity(), file_stamps(self.folder, adapter_path)
+            weights = self.model.signer().disk_key()
             code = version("mlx_hyds"), mx.__version__, kernels_in_use()  # type: ignore[attr-defined]
             name = f"{weights} {code} {self.packing} {self.model.draft_depth != 0}"
             on_disk = DiskCache(self.disk, name, self.config.snapshot_interval)

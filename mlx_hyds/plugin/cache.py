@@ -9,7 +9,12 @@ from mlx_hyds.cache import Cache, saving
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.identity import Signer
 from mlx_hyds.plugin.late_check import LateCheck
+
+
+class ForeignCache(InputError):
+    """A cache that other weights, or another `kv_bits`, have filled."""
 
 
 def packing_for(bits: int, group_size: int = 64) -> Packing:
@@ -28,6 +33,7 @@ class HydsCache(Cache):
     # In a pipeline, the bytes of a row of so many tokens on all stages. mlx-lm's server evicts by
     # size, and ranks that kept different prompts would fall out of step.
     whole_row_bytes: Callable[[int], int] | None = None
+    signer: Signer | None = None  # the weights that last ran on it
 
     def __init__(self, snapshot_interval: int = SNAPSHOT_INTERVAL) -> None:
         super().__init__(snapshot_interval)
@@ -62,6 +68,13 @@ class HydsCache(Cache):
         cache = cls()
         cache.state = state
         return cache
+
+    def sign(self) -> None:
+        """Completes its signature, for saving. The first time, that reads the whole checkpoint."""
+        if (signer := self.signer) is not None:
+            self.signatures = tuple(
+                signer.sign() if each == signer.unhashed else each for each in self.signatures
+            )
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> Self:
         self.pack(packing_for(bits, group_size))

@@ -1,74 +1,183 @@
-"""A model's identity, which tells whether a cache was filled by these very weights."""
+"""Whether a cache was filled by these very weights.
 
+Every cache names its model by an *identity*, which costs next to nothing because it samples each
+tensor. A saved cache also has a *signature*, which covers every byte, and so is made only then.
+"""
+
+import copy
 import hashlib
 import re
 import weakref
-from fnmatch import fnmatch
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlx_hyds.cache.cache import Signature
+from mlx_hyds.checkpoint.digests import Stamp, bytes_to_hash, digests
 from mlx_hyds.checkpoint.files import LocalFiles
-from mlx_hyds.checkpoint.header import Tensor, read_header
+from mlx_hyds.checkpoint.formats import raw_bytes
+from mlx_hyds.checkpoint.header import Tensor
+from mlx_hyds.checkpoint.shards import Shards
 
 SAMPLE_BYTES = 2048  # of each tensor
 # Each routed expert may be tuned alone, so its down projection is sampled. A release keeps each
 # in a tensor of its own, and a conversion stacks a layer's.
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 _EXPERTS_DOWN = re.compile(r"\.(experts|switch_mlp)\.(\d+\.)?(w2|down_proj)(\.weight)?$")
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+
+
+class Loaded(mx.array):
+    """A parameter from the checkpoint. It counts its edits in place, of which MLX shows no sign."""
+
+    edits = 0
+
+
+def _counted(operator: Callable) -> Callable:
+    def edit(array: Loaded, *operands: Any) -> Any:
+        array.edits += 1
+        return operator(array, *operands)
+
+    return edit
+
+
+for _name in ("__setitem__", *map("__i{}__".format, _OPERATORS.split())):
+    setattr(Loaded, _name, _counted(getattr(mx.array, _name)))
+
+
+@dataclass(frozen=True)
+class ShardFiles:
+    """The files that a model was loaded from, as they were then."""
+
+    stamps: dict[Path, Stamp]
+    contents: list[bytes]  # for each, a digest of the names of the tensors taken from it
+
+    @staticmethod
+    def of(folder: Path, shards: Shards) -> "ShardFiles":
+        names: dict[str, list[str]] = {file: [] for file in shards.files}
+        for name, tensor in shards.tensors.items():
+            names[tensor.file].append(name)
+        paths = (folder.absolute() / file for file in names)
+        return ShardFiles({path: Stamp.of(path) for path in paths}, [*map(_digest, names.values())])
+
+    @cached_property
+    def stamp(self) -> str:
+        return _digest(*self.stamps.values(), *self.contents).hex()
+
+    def digest(self) -> str | None:
+        """The same for any copy. None if a file has changed since, and so cannot tell."""
+        if None in (each := digests(self.stamps)):
+            return None
+        return _digest(*sorted(zip(self.contents, each, strict=True))).hex()
+
+
+@dataclass(frozen=True)
+class Signer:
+    """A model's weights at one moment: its files, and the parameters that are not theirs."""
+
+    identity: str
+    files: ShardFiles
+    changed: dict[str, mx.array]
+    moved: list[tuple[str, str]]  # for the files' own that have another name now, both names
+
+    @property
+    def unhashed(self) -> Signature:
+        return Signature(self.files.stamp)
+
+    def sign(self) -> Signature:
+        return Signature(self.files.stamp, self.files.digest(), self._changes)
+
+    def accepts(self, signature: Signature) -> bool:
+        """Whether it is of these weights. Only the files of a copy or an edit need hashing."""
+        stamp, files, changes = signature
+        if changes is not None and changes != self._changes:
+            return False
+        return stamp == self.files.stamp or (files is not None and files == self.files.digest())
+
+    def disk_key(self) -> str:
+        """Changes with any edit, and reads no large file: one not yet hashed goes by its stamp."""
+        files = None if bytes_to_hash(self.files.stamps) else self.files.digest()
+        return f"{self.identity} {files or self.files.stamp} {self._changes}"
+
+    @cached_property
+    def _changes(self) -> str:
+        digest = hashlib.sha256(repr(self.moved).encode())
+        for name, array in sorted(self.changed.items()):
+            digest.update(f"{name} {array.shape} {array.dtype}".encode())
+            if array.size:
+                digest.update(raw_bytes(mx.contiguous(array)).data)
+        return digest.hexdigest()
+
+
+class _Seen(NamedTuple):
+    array: weakref.ref
+    edits: int
+    stored_as: str | None  # its name, if it is the checkpoint's. Those may be unread
+    sample: bytes | None  # the digest of one, otherwise
 
 
 class Identity:
-    """A digest of the config, the checkpoint, and all that has changed in the model since loading.
-
-    Each tensor contributes a sample, since a full read takes minutes. Training, fusing an adapter
-    and quantizing all change a tensor throughout, so a sample shows them.
-    """
+    """Follows what has changed in a model since it was loaded."""
 
     def __init__(self) -> None:
-        self.latest = ""  # what `of` last returned
-        self._checkpoint = b""
-        # By `id`. The checkpoint's own arrays have no digest, since they may be unread.
-        self._known: dict[int, tuple[weakref.ref, bytes | None]] = {}
+        self.latest: tuple[str, tuple[Signature, ...]] = "", ()  # what `signer` last marks with
+        self._files, self._samples = ShardFiles({}, []), b""
+        self._seen: dict[int, _Seen] = {}  # by `id`
 
     def __reduce__(self) -> tuple:
         return Identity, ()  # a copy of a model has other arrays
 
-    def note_checkpoint(self, model: nn.Module, folder: Path) -> None:
+    def note_checkpoint(self, model: nn.Module, folder: Path, shards: Shards) -> None:
         """Records that the model's parameters are now those of the shards in `folder`."""
-        files, samples = LocalFiles(folder), {}
-        for file in (name for name in files.listing() if fnmatch(name, "model*.safetensors")):
-            for name, tensor in read_header(files, file).items():
-                if _EXPERTS_DOWN.search(name):
-                    parts = tensor.shape[0] if len(tensor.shape) == 3 else 1
-                    samples[name] = _stored_digest(files, tensor, parts)
-                elif not _LATER_EXPERT.search(name):
-                    samples[name] = _stored_digest(files, tensor, 1)
-        self._checkpoint = _digest(sorted(samples.items()))
-        self._known = {id(x): (weakref.ref(x), None) for x in _parameters(model).values()}
+        self._files, files, samples = ShardFiles.of(folder, shards), LocalFiles(folder), {}
+        for name, tensor in shards.tensors.items():
+            if _EXPERTS_DOWN.search(name):
+                parts = tensor.shape[0] if len(tensor.shape) == 3 else 1
+                samples[name] = _stored_digest(files, tensor, parts)
+            elif not _LATER_EXPERT.search(name):
+                samples[name] = _stored_digest(files, tensor, 1)
+        self._samples = _digest(sorted(samples.items()))
+        parameters = _parameters(model).items()
+        self._seen = {id(x): _Seen(weakref.ref(x), 0, name, None) for name, x in parameters}
 
-    def of(self, model: nn.Module, layers: range) -> str:
-        """The identity of a model that runs these `layers`. It takes a walk over the parameters."""
+    def signer(self, model: nn.Module, layers: range) -> Signer:
+        """For a model that runs these `layers`. It takes a walk over the parameters."""
         parameters = _parameters(model)
-        known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
-        new = {id(x): x for x in parameters.values() if id(x) not in known}
-        samples = {key: _sample(x) for key, x in new.items()}
-        if samples:
-            mx.eval(samples)
-        for key, x in new.items():
-            known[key] = weakref.ref(x), _digest(x.shape, x.dtype, np.array(samples[key]).tobytes())
-        self._known = known
-        changed = sorted((name, known[id(x)][1]) for name, x in parameters.items())
+        self._sample_new(list(parameters.values()))
+        seen = sorted((name, self._seen[id(x)]) for name, x in parameters.items())
+        samples = [(name, each.sample) for name, each in seen if each.sample]
         adapters = {name.rpartition(".")[0] for name in parameters if name.endswith(".lora_a")}
         modules = dict(model.named_modules()) if adapters else {}
         scales = sorted((name, getattr(modules[name], "scale", None)) for name in adapters)
-        facts = model.config, self._checkpoint, [each for each in changed if each[1]], scales
-        digest = _digest(*facts).hex()[:24]
-        self.latest = f"{model.config.model_type} {digest}, layers {layers[0]} to {layers[-1]}"
-        return self.latest
+        digest = _digest(model.config, self._samples, samples, scales).hex()[:24]
+        signer = Signer(
+            f"{model.config.model_type} {digest}, layers {layers[0]} to {layers[-1]}",
+            self._files,
+            {name: copy.copy(parameters[name]) for name, _ in samples},  # shares their memory
+            [(name, each.stored_as) for name, each in seen if each.stored_as not in (None, name)],
+        )
+        self.latest = signer.identity, (signer.unhashed,)
+        return signer
+
+    def _sample_new(self, arrays: list[mx.array]) -> None:
+        self._seen = {
+            key: each
+            for key, each in self._seen.items()
+            if (x := each.array()) is not None and _edits(x) == each.edits
+        }
+        new = [(x, _sample(x)) for x in arrays if id(x) not in self._seen]
+        if new:
+            mx.eval([sample for _, sample in new])
+        for x, sample in new:
+            digest = _digest(x.shape, x.dtype, np.array(sample).tobytes())
+            self._seen[id(x)] = _Seen(weakref.ref(x), _edits(x), None, digest)
 
 
 def version_1_identity(model: nn.Module, layers: range) -> str:
@@ -79,14 +188,8 @@ def version_1_identity(model: nn.Module, layers: range) -> str:
     return f"{model.config.model_type}, layers {layers[0]} to {layers[-1]}, {dtype}, {digest}"
 
 
-def file_stamps(*folders: str | Path | None) -> list[tuple[str, int, int]]:
-    """The name, size and time of each file of weights or settings in the folders.
-
-    They show a change to a few experts, which an `Identity`'s samples miss, but copies differ too.
-    """
-    patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
-    files = [file for each in folders if each for x in patterns for file in Path(each).glob(x)]
-    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+def _edits(array: mx.array) -> int:
+    return getattr(array, "edits", 0)
 
 
 def _stored_digest(files: LocalFiles, tensor: Tensor, parts: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -10,6 +11,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hyds.cache import Step
+from mlx_hyds.checkpoint.files import LocalFiles
+from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
@@ -21,10 +24,11 @@ from mlx_hyds.models.weights import drafter_kind, find_weights
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
 from mlx_hyds.plugin import placement
-from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.identity import Identity, version_1_identity
+from mlx_hyds.plugin.cache import ForeignCache, HydsCache
+from mlx_hyds.plugin.identity import Identity, Loaded, Signer, version_1_identity
 from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
+    as_indexed,
     as_parameters,
     install_trellis_layers,
     prepare_config,
@@ -63,10 +67,12 @@ class Model(Network):
         return lambda name: not keeps_float32(name)
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        if call := loading():
+            weights = as_indexed(weights, call.folder, call.shards)
         if (drafter := drafter_kind(weights)) is not None:
             self.add_drafter(drafter)
-        call = loading()
-        found = find_weights(self, self.config, weights, partial=not (call is None or call.strict))
+        with blaming_a_foreign_format(LocalFiles(call.folder)) if call else nullcontext():
+            found = find_weights(self, self.config, weights, partial=bool(call and not call.strict))
         self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
         self.source = call and StoredParameters(call.folder, found)
         parameters = as_parameters(self.config, found, weights)
@@ -74,16 +80,18 @@ class Model(Network):
         return parameters
 
     def load_weights(self, file_or_weights: Any, strict: bool = True) -> "Model":
-        if isinstance(file_or_weights, str):
-            file_or_weights = mx.load(file_or_weights)
+        if isinstance(path := file_or_weights, str):
+            file_or_weights = mx.load(path)
+            refuse_foreign_tensors(path, file_or_weights)  # unless strict, MLX would skip them
         weights = dict(file_or_weights)
         if self.pools and any(map(is_routed, weights)):
             raise InputError("experts that stream from the disk cannot take an adapter")
         if call := loading():
             quantize_like(self, weights)
+            weights = {name: Loaded(array) for name, array in weights.items()}
         super().load_weights(list(weights.items()), strict)
         if call:
-            self._identity.note_checkpoint(self, call.folder)
+            self._identity.note_checkpoint(self, call.folder, call.shards)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
         if call and self.source and not call.lazy:
@@ -110,24 +118,32 @@ class Model(Network):
         """A cache for each layer, as mlx-lm expects. The first holds all, the rest stay empty."""
         return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
 
-    def identity(self) -> str:
-        """A digest of the weights and adapters, by which a saved cache names its model."""
-        return self._identity.of(self, self._own_layers())
+    def signer(self) -> Signer:
+        """The weights and adapters as they are now, by which a cache names its model."""
+        return self._identity.signer(self, self._own_layers())
 
     def _own_layers(self) -> range:
         return self.stage.layers if self.stage else range(self.config.num_hidden_layers)
 
     def claim(self, cache: HydsCache) -> None:
         """Marks a cache as this model's, or refuses one that other weights have filled."""
-        identity = self.identity()
-        foreign = cache.owner not in (None, identity) and not cache.empty()
-        if foreign and cache.owner != version_1_identity(self, self._own_layers()):
-            raise InputError(
-                f"the cache is from another model or adapter ({cache.owner}), not this ({identity})"
-            )
-        cache.owner = identity
+        signer = self.signer()
+        if not cache.empty() and (difference := self._difference(cache, signer)):
+            raise ForeignCache(f"the cache is from another model or adapter ({difference})")
+        cache.owner, cache.signatures, cache.signer = signer.identity, (signer.unhashed,), signer
         if self.stage is not None:
             cache.whole_row_bytes = cache_size(self.config)
+
+    def _difference(self, cache: HydsCache, signer: Signer) -> str | None:
+        """What shows that other weights have filled a cache, if anything."""
+        foreign = cache.owner not in (None, signer.identity)
+        if foreign and cache.owner != version_1_identity(self, self._own_layers()):
+            return f"{cache.owner}, where this is {signer.identity}"
+        if cache.signatures != (signer.unhashed,):
+            cache.sign()  # a model that is still loaded may have filled it, from a copy
+            if not all(map(signer.accepts, cache.signatures)):
+                return "some weights differ"
+        return None
 
     def __call__(  # type: ignore[override]
         self,
@@ -166,7 +182,7 @@ class Model(Network):
         if not isinstance(state, HydsCache):
             raise InputError(f"the cache is from another model: it is a {type(state).__name__}")
         continues = decoding and state.unchecked is not None  # a run of one-token calls
-        if not continues or state.owner != self._identity.latest:
+        if not continues or (state.owner, state.signatures) != self._identity.latest:
             self.claim(state)
         return state
 

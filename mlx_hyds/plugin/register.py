@@ -14,17 +14,20 @@ import inspect
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from inspect import BoundArguments
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
+
+if TYPE_CHECKING:
+    from mlx_hyds.checkpoint.shards import Shards
 
 MIN_MLX_LM, NEXT_MLX_LM = (0, 32, 2), (0, 33)  # the range in pyproject.toml
 MODEL_TYPES = ("deepseek_v4", "hy_v4")
@@ -38,6 +41,7 @@ Function = Callable[..., Any]
 
 class Loading(NamedTuple):
     folder: Path
+    shards: "Shards"
     lazy: bool
     strict: bool
 
@@ -46,7 +50,7 @@ _loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
 
 
 def loading() -> Loading | None:
-    """The arguments of the `load_model` call under way, which mlx-lm keeps from the model."""
+    """The `load_model` call under way for one of our models, which mlx-lm keeps from it."""
     return _loading.get()
 
 
@@ -83,7 +87,9 @@ def register() -> None:
     # As attributes of the package, these two names are functions.
     generate, convert = sys.modules["mlx_lm.generate"], sys.modules["mlx_lm.convert"]
     wrappers = [
-        _wrap(utils.load_model, _load_model, "model_path", "lazy", "strict"),
+        _wrap(utils._download, _download, "path_or_hf_repo", "allow_patterns"),
+        _wrap(utils.load_model, _load_model, "model_path", "model_config", "lazy", "strict"),
+        _wrap(utils.load_adapters, _load_adapters, "model", "adapter_path"),
         _wrap(
             utils._load_tokenizer,
             _load_tokenizer,
@@ -95,6 +101,7 @@ def register() -> None:
         _wrap(utils.save, _save, "src_path_or_repo"),
         _wrap(utils.save_model, _save_model, "model"),
         _wrap(cache.make_prompt_cache, _make_prompt_cache, "model", "max_kv_size"),
+        _wrap(cache.save_prompt_cache, _save_prompt_cache, "cache"),
     ]
     types = {name: name for name in MODEL_TYPES}
     types |= {name: ours for name, ours in NEIGHBOURS.items() if not _upstream_has(name)}
@@ -133,16 +140,51 @@ def _is_ours(model: Any) -> bool:
     return any(kind.__module__.startswith("mlx_hyds.") for kind in type(model).__mro__)
 
 
+def _download(stock: Function, call: BoundArguments) -> Any:
+    """Fetch the shards that the index names too. mlx-lm fetches only `model*.safetensors`."""
+    folder, given = stock(*call.args, **call.kwargs), call.arguments
+    everything = not given["allow_patterns"] and not Path(given["path_or_hf_repo"]).exists()
+    if everything and _holds_ours(folder):
+        from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
+
+        from mlx_hyds.checkpoint.files import LocalFiles
+        from mlx_hyds.checkpoint.shards import shard_files
+
+        files = LocalFiles(folder)
+        if absent := [glob.escape(each) for each in shard_files(files) if not files.exists(each)]:
+            given["allow_patterns"] = [*DEFAULT_ALLOW_PATTERNS, *absent]
+            return stock(*call.args, **call.kwargs)
+    return folder
+
+
 def _load_model(stock: Function, call: BoundArguments) -> Any:
-    """Note the call for `loading()`."""
+    """Show mlx-lm the shards that the index names, and note the call for `loading()`."""
     given = call.arguments
-    previous = _loading.set(Loading(Path(given["model_path"]), given["lazy"], given["strict"]))
+    if not _holds_ours(given["model_path"], given["model_config"]):
+        return stock(*call.args, **call.kwargs)
+    from mlx_hyds.checkpoint.files import LocalFiles
+    from mlx_hyds.checkpoint.shards import read_shards
+
+    folder = Path(given["model_path"])
+    shards = read_shards(LocalFiles(folder), whole=given["strict"])
+    previous = _loading.set(Loading(folder, shards, given["lazy"], given["strict"]))
     try:
-        with _safe_to_glob(given["model_path"]) as folder:
-            given["model_path"] = folder
+        with _linked(folder, shards.files) as given["model_path"]:
             return stock(*call.args, **call.kwargs)
     finally:
         _loading.reset(previous)
+
+
+def _load_adapters(stock: Function, call: BoundArguments) -> Any:
+    if not _is_ours(call.arguments["model"]):
+        return stock(*call.args, **call.kwargs)
+    from mlx_hyds.plugin.folder import require_adapter
+
+    require_adapter(call.arguments["adapter_path"])
+    try:
+        return stock(*call.args, **call.kwargs)
+    except ValueError as error:  # another model's adapter, with a line for each of its tensors
+        raise InputError(" ".join(map(str.strip, str(error).splitlines()[:2]))) from None
 
 
 def _load_tokenizer(stock: Function, call: BoundArguments) -> Any:
@@ -164,8 +206,9 @@ def _sharded_load(stock: Function, call: BoundArguments) -> Any:
 
 def _save(stock: Function, call: BoundArguments) -> Any:
     """Let mlx-lm find the source's generation_config.json, which it copies."""
-    with _safe_to_glob(call.arguments["src_path_or_repo"]) as source:
-        call.arguments["src_path_or_repo"] = source
+    if not _holds_ours(source := call.arguments["src_path_or_repo"]):
+        return stock(*call.args, **call.kwargs)
+    with _linked(Path(source)) as call.arguments["src_path_or_repo"]:
         return stock(*call.args, **call.kwargs)
 
 
@@ -185,28 +228,38 @@ def _make_prompt_cache(stock: Function, call: BoundArguments) -> Any:
     return stock(*call.args, **call.kwargs)
 
 
+def _save_prompt_cache(stock: Function, call: BoundArguments) -> Any:
+    """Sign our caches. Their `state` cannot, since mlx-lm also reads it to generate."""
+    if isinstance(caches := call.arguments["cache"], Sequence):
+        for cache in filter(_is_ours, caches):
+            cache.sign()
+    return stock(*call.args, **call.kwargs)
+
+
 @contextlib.contextmanager
-def _safe_to_glob(folder: str | Path) -> Iterator[str | Path]:
-    """`folder`, or a link to it if it holds a model of ours and its path looks like a pattern.
+def _linked(folder: Path, shards: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder of links, in which mlx-lm finds `folder`'s small files and exactly these shards.
 
-    mlx-lm globs without escaping, so for `flash [4-bit]` it finds nothing, or `flash 4`'s weights.
+    It takes every `model*.safetensors`. It also globs without escaping, so for `flash [4-bit]`
+    it would find nothing, or `flash 4`'s weights.
     """
-    if glob.escape(str(folder)) == str(folder) or _model_type(folder) not in MODEL_TYPES:
-        yield folder
-        return
+    names = {file.name: file.name for file in folder.iterdir() if file.suffix != ".safetensors"}
+    names |= {f"model-{number}.safetensors": shard for number, shard in enumerate(shards)}
     with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, re.sub(r"[*?[\]]", "_", Path(folder).resolve().name))
-        link.symlink_to(Path(folder).resolve())
-        yield link
+        for link, name in names.items():
+            Path(scratch, link).symlink_to(folder.absolute() / name)
+        yield Path(scratch)
 
 
-def _model_type(folder: str | Path) -> Any:
+def _holds_ours(folder: str | Path, changes: dict | None = None) -> bool:
+    """Whether mlx-lm will build one of our models from a folder, given these changes of config."""
     from mlx_lm.utils import load_config
 
     try:
-        return load_config(Path(folder)).get("model_type")
+        config = load_config(Path(folder)) | (changes or {})
     except (OSError, ValueError):  # mlx-lm is about to report it
-        return None
+        return False
+    return config.get("model_type") in MODEL_TYPES and config.get("model_file") is None
 
 
 class _SavedCache:

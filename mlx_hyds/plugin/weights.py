@@ -1,6 +1,10 @@
 """Let mlx-lm's `load_model` read a release, or anybody's conversion, as it is."""
 
+import functools
 import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,6 +12,7 @@ from mlx.utils import tree_unflatten
 from mlx_lm.utils import infer_quant_config
 
 from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.shards import Shards
 from mlx_hyds.checkpoint.weights import Weight, scale_bytes
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.trellis import TrellisLinear
@@ -27,6 +32,14 @@ def prepare_config(config: dict) -> None:
     if settings := config.get("quantization"):
         # A router that a conversion quantized is dequantized by `sanitize`.
         config["quantization"] = {k: v for k, v in settings.items() if not k.endswith(".gate")}
+
+
+def as_indexed(weights: dict[str, mx.array], folder: Path, shards: Shards) -> dict[str, mx.array]:
+    """Takes the copy that the index names of each tensor. mlx-lm took whichever it met last."""
+    load: Callable[[str], Any] = functools.cache(lambda file: mx.load(str(folder / file)))
+    disputed = shards.superseded & shards.tensors.keys()
+    chosen = {name: load(shards.tensors[name].file)[name] for name in disputed}
+    return {name: x for name, x in weights.items() if name not in shards.superseded} | chosen
 
 
 def as_parameters(

@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+from mlx_hyds.checkpoint.files import LocalFiles
+from mlx_hyds.checkpoint.shards import shard_files
 from mlx_hyds.converter import fit, report
 from mlx_hyds.converter.conversion import conversion_to_fit, source_to_continue
 from mlx_hyds.converter.output import read_journal
@@ -80,7 +82,7 @@ def _convert(repo: str, folder: Path, yes: bool) -> None:
 def _offer_a_higher_limit(folder: Path, config: Config, yes: bool, limit_at_start: str) -> None:
     """If Metal's limit alone keeps the model from running well, says how to raise it."""
     mac = Mac.this()
-    weight_bytes = sum(shard.stat().st_size for shard in folder.glob("model*.safetensors"))
+    weight_bytes = sum((folder / shard).stat().st_size for shard in shard_files(LocalFiles(folder)))
     cache = budget.cache_bytes(config, budget.SHORT_CONTEXT)
     comfortable = budget.least_bytes(config, weight_bytes) + cache
     if mac.limit >= mac.max_limit or comfortable <= budget.usable_bytes(mac.limit):

@@ -178,8 +178,8 @@ def test_trimmed_tokens_are_not_saved():
 
 
 def test_a_later_cache_format_is_refused():
-    header = HydsCache().state[0].replace('"version": 2', '"version": 3')
-    with pytest.raises(InputError, match="format 3"):
+    header = HydsCache().state[0].replace('"version": 2', '"version": 4')
+    with pytest.raises(InputError, match="format 4"):
         HydsCache.from_state([header])
 
 

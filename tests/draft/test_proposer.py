@@ -85,11 +85,11 @@ def test_the_head_for_drafts_has_four_bits_and_is_no_parameter(bits):
     model = tiny_model("hy_v4", drafter="mtp")
     if bits:
         model.lm_head = nn.QuantizedLinear.from_linear(model.lm_head, 64, bits)
-    identity, hidden = model.identity(), mx.random.normal((1, 4, 64), key=KEYS[0])
+    identity, hidden = model.signer().identity, mx.random.normal((1, 4, 64), key=KEYS[0])
     weights = model.drafting.proposer.prepare(model)
     assert weights.head.bits == 4 and (weights.head is model.lm_head) == (bits == 4)
     assert relative_error(weights.logits(hidden), model.logits(hidden)) < 0.15
-    assert model.identity() == identity
+    assert model.signer().identity == identity
 
 
 def test_masked_rows_read_no_experts_are_never_accepted_and_change_no_row_before(monkeypatch):

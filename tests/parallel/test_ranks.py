@@ -14,6 +14,7 @@ from devtools.ranks import outputs, run_ranks
 from devtools.releases import FLASH, PRO_0813, load, sparse_release
 from devtools.tiny import relative_error
 from mlx_hyds.cache import Step
+from mlx_hyds.checkpoint.header import INDEX
 from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import read_config
@@ -171,6 +172,9 @@ def test_a_missing_tensor_is_an_error_and_ends_every_rank(folders, mode, tmp_pat
         weights = mx.load(str(shard))
         mx.eval(weights)
         mx.save_safetensors(str(shard), {key: x for key, x in weights.items() if key != name})
+    index = json.loads((folder / INDEX).read_text())
+    del index["weight_map"][name]
+    (folder / INDEX).write_text(json.dumps(index))
     flags = ["--pipeline"] if mode == "pipeline" else []
     command = ["-m", "mlx_lm", "benchmark", "--model", folder, "-p", 8, "-g", 2, "-n", 1, *flags]
     outcomes = run_ranks(2, command, tmp_path)

@@ -26,7 +26,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 WRAPPED = [
     *(utils.load_model, utils._load_tokenizer, utils.sharded_load, utils.save, utils.save_model),
-    cache.make_prompt_cache,
+    *(utils._download, utils.load_adapters, cache.make_prompt_cache, cache.save_prompt_cache),
 ]
 
 
@@ -44,11 +44,16 @@ def write_mlx_lm(folder, version=mlx_lm.__version__, extra=""):
     """A sketch of mlx-lm with its real signatures: importing the real one takes seconds."""
     (folder / "mlx_lm/models").mkdir(parents=True, exist_ok=True)
     names = ["load_model", "_load_tokenizer", "sharded_load", "save", "save_model"]
+    names += ["_download", "load_adapters"]
+
+    def sketches(module, names):
+        each = (sketch(getattr(module, n), extra) + f"{n} = stock\ndel stock\n" for n in names)
+        return "".join(each)
+
     sources = {
         "__init__": f"__version__ = {version!r}\nfrom . import convert, generate, utils",
-        "utils": "MODEL_REMAPPING = {}\n"
-        + "".join(sketch(getattr(utils, n), extra) + f"{n} = stock\ndel stock\n" for n in names),
-        "models/cache": sketch(cache.make_prompt_cache, extra) + "make_prompt_cache = stock",
+        "utils": "MODEL_REMAPPING = {}\nload_config = lambda _: {}\n" + sketches(utils, names),
+        "models/cache": sketches(cache, ["make_prompt_cache", "save_prompt_cache"]),
         "generate": "from .models.cache import make_prompt_cache",
         "convert": "from .utils import save",
     }

@@ -13,7 +13,6 @@ from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
 from mlx_hyds.checkpoint.files import parse_json
 from mlx_hyds.engine.cache_files import (
-    ForeignCache,
     is_conversation_cache,
     restore_cache,
     save_cache,
@@ -22,6 +21,7 @@ from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
+from mlx_hyds.plugin.cache import ForeignCache
 
 VERSION_KEY, VERSION = "mlx_hyds_conversation", 2
 
