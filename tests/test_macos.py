@@ -1,6 +1,7 @@
 """Sleep, backups, purgeable space and MLX's settings, against stand-ins for macOS's commands."""
 
 import os
+import platform
 import queue
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ import mlx_hyds
 from devtools.engines import GREEDY
 from devtools.releases import small_release
 from devtools.stand_ins import write_babbler
-from mlx_hyds import mac, paths
+from mlx_hyds import cli, mac, paths
 from mlx_hyds.converter.output import Output, require_disk
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Request
@@ -139,3 +140,10 @@ sys.exit("MLX was never imported")
     environment = {key: value for key, value in os.environ.items() if key != name}
     environment |= {name: given} if given else {}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+@pytest.mark.parametrize(("version", "status"), [("14.7.1", 1), ("15.0", 0), ("26.2", 0)])
+def test_doctor_asks_for_macos_15(monkeypatch, capsys, version, status):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (version, ("", "", ""), "arm64"))
+    assert cli.main(["doctor"]) == status
+    assert ("Update to macOS 15" in capsys.readouterr().out) == bool(status)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 import mlx.core as mx
 from mlx_lm.utils import load
 
+from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.network import Network
 from mlx_hyds.plugin.folder import find_model
 from mlx_hyds.tables import render_table
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON instead of tables")
 
 
+@kept_awake()
 def run(args: argparse.Namespace) -> None:
     def announce(stage: str) -> None:
         print(f"bench: {stage}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
-"""Checks what can differ from one installation to the next: the hook, kernels and tracing."""
+"""Checks what can differ from one installation to the next: hook, macOS, kernels, tracing."""
 
+import platform
 import shlex
 import site
 import warnings
@@ -22,6 +23,7 @@ from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model, synthetic_model
 
+MIN_MACOS = 15  # MLX installs on 14, but wires no memory there
 _REPORT = "Update macOS, mlx and mlx_hyds; if it still fails, report this output."
 
 
@@ -36,6 +38,8 @@ def examine(folder: Path | None = None) -> Iterator[Finding]:
     """With a `folder`, checks that model's kernels. Without, those of all three releases."""
     register()
     yield hook()
+    if version := platform.mac_ver()[0]:
+        yield macos(version)
     yield metal()
     if not mx.metal.is_available():
         return
@@ -64,6 +68,13 @@ def hook() -> Finding:
             "hook", False, "Python did not run it, so stock tools lack our models", advice
         )
     return Finding("hook", True, "active: stock mlx-lm loads " + " and ".join(MODEL_TYPES))
+
+
+def macos(version: str) -> Finding:
+    if int(version.partition(".")[0]) >= MIN_MACOS:
+        return Finding("macOS", True, f"{version}, which can keep a model wired in memory")
+    advice = f"Update to macOS {MIN_MACOS} or later. Until then, a large model may run far slower."
+    return Finding("macOS", False, f"{version} cannot keep a model wired in memory", advice)
 
 
 def metal() -> Finding:

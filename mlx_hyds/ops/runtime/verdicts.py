@@ -15,6 +15,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_hyds.atomic import atomic_write
+from mlx_hyds.paths import home
 
 VERSION = 3
 PASSED = "passed"
@@ -28,7 +29,7 @@ def machine() -> str:
 
 def folder() -> Path:
     name = re.sub(r"[^\w.]+", "-", machine())
-    return Path.home() / ".cache" / "mlx_hyds" / f"kernels-v{VERSION}" / name
+    return home() / f"kernels-v{VERSION}" / name
 
 
 def read(name: str) -> str:
