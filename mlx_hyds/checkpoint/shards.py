@@ -61,7 +61,7 @@ def read_shards(files: Files, *, whole: bool = True, map: Callable = map) -> Sha
                     f"tensor {name!r} is in both {first.file} and {shard}, "
                     "and no index says which to take"
                 )
-    refuse_foreign_tensors(files.name, shards.tensors)
+    refuse_foreign_tensors(files.name, shards.tensors.keys() - index.keys())
     return shards
 
 
