@@ -17,34 +17,80 @@ REASONING_EFFORT_PROMPTS: dict = {"low": "", "high": "Think well. ", "max": "Thi
 DEFAULT_REASONING_EFFORT = "low"
 """
 
-# Follows the published description of Hy4's template, down to what it refuses.
+# Behaves as Hy4's released template does, down to what it refuses and what it leaves out. The
+# sentences that explain tools to the model are missing.
 HY4_TEMPLATE = """
 {%- set S = ':opensource' -%}
 {%- macro head(role) -%}<｜hy_start{{ S }}｜>{{ role }}<｜hy_middle{{ S }}｜>{%- endmacro -%}
 {%- macro tag(name, text) -%}<{{ name ~ S }}>{{ text }}</{{ name ~ S }}>{%- endmacro -%}
 {%- set end = '<｜hy_end' ~ S ~ '｜>' -%}
+
+{%- macro text_of(content) -%}
+  {%- for part in ([content] if content is string else content or []) -%}
+    {{ part.text if part.type == 'text' else part }}
+  {%- endfor -%}
+{%- endmacro -%}
+
+{#- The tools with these names, or all that are not deferred. -#}
+{%- macro tool_list(names=none) -%}
+  {{ '<tools>\\n' }}
+  {%- for name in names or [none] -%}
+    {%- for tool in tools -%}
+      {%- set f = tool.function or tool -%}
+      {%- if (f.name == name if names else not f.defer_loading) -%}
+        {%- set hidden = ['strict', 'defer_loading'] -%}
+        {{ dict(f.items() | rejectattr('0', 'in', hidden)) | tojson }}{{ '\\n' }}
+      {%- endif -%}
+    {%- endfor -%}
+  {%- endfor -%}
+  </tools>
+{%- endmacro -%}
+
+{#- In the order of the calls, but only if each call has one result and no result is left over. -#}
+{%- macro results(given, calls) -%}
+  {%- set sorted = namespace(results=[]) -%}
+  {%- for call in calls if call.id -%}
+    {%- set found = given | selectattr('tool_call_id', 'eq', call.id) | list -%}
+    {%- set sorted.results = sorted.results + (found if found | length == 1 else []) -%}
+  {%- endfor -%}
+  {%- set exact = sorted.results | length == given | length == calls | length -%}
+  {%- for m in (sorted.results if exact else given) -%}
+    {%- if m.content and m.content[0].type == 'tool_reference' -%}
+      {{ tag('tool_response', tool_list(m.content | map(attribute='name') | list)) }}
+    {%- else -%}
+      {{ tag('tool_response', text_of(m.content)) }}
+    {%- endif -%}
+  {%- endfor -%}
+{%- endmacro -%}
+
 {%- set effort = reasoning_effort if reasoning_effort is defined else 'high' -%}
 {%- if effort not in ['high', 'no_think'] -%}{{ raise_exception('unknown effort') }}{%- endif -%}
+{%- set retry = fallback_strategy == 'reasoning_toolcall_retry' -%}
+{%- set effort = 'high' if retry else effort -%}
 {%- set keep = preserved_thinking if preserved_thinking is defined else tools -%}
-{%- set last = namespace(user=-1) -%}
+{%- set last = namespace(user=-1, other=-1) -%}
 {%- for m in messages -%}
   {%- if m.role == 'user' -%}{%- set last.user = loop.index0 -%}{%- endif -%}
 {%- endfor -%}
+
+{%- set system = text_of(messages[0].content) if messages[0].role == 'system' else '' -%}
 {{ head('system') }}
-{%- for tool in tools or [] -%}Tool: {{ tool | tojson }} {% endfor -%}
-{%- for m in messages if m.role == 'system' -%}{{ m.content }}{%- endfor -%}
-<｜reasoning_mode{{ S }}｜>reasoning_effort:{{ effort }}{{ end }}
+{%- if tools -%}{{ '# Tools\\n\\n' ~ tool_list() ~ ('\\n\\n' if system else '') }}{%- endif -%}
+{{ system }}<｜reasoning_mode{{ S }}｜>reasoning_effort:{{ effort }}{{ end }}
 {%- for m in messages -%}
-  {%- if m.role == 'user' -%}
-    {{ head('user') }}{{ m.content }}{{ end }}
-  {%- elif m.role == 'assistant' -%}
+  {%- if m.role == 'assistant' -%}
+    {%- set raw = raw_last_assistant and loop.last -%}
     {%- set shown = effort == 'high' and (keep or loop.index0 > last.user) -%}
-    {{ head('assistant') }}{{ tag('think', m.reasoning_content if shown else '') }}{{ m.content }}
+    {{ head('assistant') }}
+    {%- if m.tool_calls or not raw -%}
+      {{ tag('think', (m.reasoning or m.reasoning_content) if shown else '') }}
+    {%- endif -%}
+    {{ text_of(m.content) }}
     {%- if m.tool_calls -%}
       <tool_calls{{ S }}>
       {%- for call in m.tool_calls -%}
-        <tool_call{{ S }}>{{ call.function.name }}
-        {%- for key, value in call.function.arguments.items() -%}
+        <tool_call{{ S }}>{{ (call.function or call).name }}
+        {%- for key, value in (call.function or call).arguments.items() -%}
           {{ tag('arg_key', key) }}
           {{- tag('arg_value', value if value is string else value | tojson) }}
         {%- endfor -%}
@@ -52,14 +98,18 @@ HY4_TEMPLATE = """
       {%- endfor -%}
       </tool_calls{{ S }}>
     {%- endif -%}
-    {{ end }}
+    {{ '' if raw else end }}
   {%- elif m.role == 'tool' -%}
-    {%- if loop.first or loop.previtem.role != 'tool' -%}{{ head('tool') }}{%- endif -%}
-    {{ tag('tool_response', m.content) }}
-    {%- if loop.last or loop.nextitem.role != 'tool' -%}{{ end }}{%- endif -%}
+    {%- if loop.last or loop.nextitem.role != 'tool' -%}
+      {%- set calls = messages[last.other].tool_calls or [] -%}
+      {{ head('tool') }}{{ results(messages[last.other + 1 : loop.index], calls) }}{{ end }}
+    {%- endif -%}
+  {%- elif m.role != 'system' or not loop.first -%}
+    {{ head(m.role) }}{{ text_of(m.content) }}{{ end }}
   {%- endif -%}
+  {%- if m.role != 'tool' -%}{%- set last.other = loop.index0 -%}{%- endif -%}
 {%- endfor -%}
-{%- if add_generation_prompt -%}
+{%- if add_generation_prompt and not retry and messages[-1].role != 'assistant' -%}
   {{ head('assistant') }}<think{{ S }}>{%- if effort == 'no_think' -%}</think{{ S }}>{%- endif -%}
 {%- endif -%}
 """

@@ -14,6 +14,7 @@ from mlx_hyds.chat.messages import (
     as_turns,
     effort_level,
     function_of,
+    in_call_order,
     normalized,
     to_json,
     with_system,
@@ -193,10 +194,7 @@ def _merge_into_user_turns(messages: list[Message]) -> list[Message]:
 def _user_turn(run: list[Message], calls: list[Message]) -> Message:
     if len(run) == 1 and run[0]["role"] == "user":
         return run[0]
-    # The model sees no ids, so results must stand in the order of the calls.
-    order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
-    results = [message for message in run if message["role"] == "tool"]
-    results.sort(key=lambda result: order.get(str(result.get("tool_call_id")), 0))
+    results = in_call_order((message for message in run if message["role"] == "tool"), calls)
     blocks = (f"<tool_result>{result['content']}</tool_result>" for result in results)
     parts = [next(blocks) if message["role"] == "tool" else message["content"] for message in run]
     task = {"task": run[-1]["task"]} if "task" in run[-1] else {}

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mlx_hyds.chat.markup import Call, Kind, Markup
+from mlx_hyds.chat.encoding import MASKS
+from mlx_hyds.chat.markup import ANGLE, Call, Kind, Markup
 from mlx_hyds.chat.messages import to_json
 
 TOKEN = "｜DSML｜"
@@ -38,11 +39,12 @@ def _attribute(name: str) -> str:
 
 # The model misspells the words of its tags, so they are told apart by their first letters.
 _GAP, _REST = r"\s{0,16}+", r"[\w-]{0,32}+"
-_OPEN, _CLOSE = f"<{TOKEN}{_GAP}", f"</{TOKEN}{_GAP}"
+_BARS = f"[|｜{MASKS['｜']}]{{0,2}}"  # that it adds to the token's own
+_OPEN, _CLOSE = (f"[{ANGLE}]{slash}{_BARS}{TOKEN}{_BARS}{_GAP}" for slash in ("", "/"))
 _END = f"{_GAP}(?P<empty>/)?>"
 # A closer that lacks the token may be a value's own text. It counts only before a real tag.
-_BARE_CALL_END = f"</invoke>(?={_GAP}(?:{_OPEN}i|{_CLOSE}[tfc_]))"
-_BARE_PARAMETER_END = f"</parameter>(?={_GAP}(?:{_OPEN}p|{_CLOSE}i|{_BARE_CALL_END}))"
+_BARE_CALL_END = f"[{ANGLE}]/invoke>(?={_GAP}(?:{_OPEN}i|{_CLOSE}[tfc_]))"
+_BARE_PARAMETER_END = f"[{ANGLE}]/parameter>(?={_GAP}(?:{_OPEN}p|{_CLOSE}i|{_BARE_CALL_END}))"
 _NAME, _STRING = _attribute("name"), _attribute("string")
 
 MARKUP = Markup(
@@ -50,6 +52,7 @@ MARKUP = Markup(
     think_end="</think>",
     calls_start=f"<{TOKEN}tool_calls>",
     calls_end=f"</{TOKEN}tool_calls>",
+    call_tokens=(TOKEN,),
     patterns=(
         (Kind.CALL, f"{_OPEN}i{_REST}{_NAME}{_END}"),
         (Kind.PARAMETER, f"{_OPEN}p{_REST}(?:{_NAME}(?:{_STRING})?|{_STRING}{_NAME}){_END}"),
@@ -57,7 +60,7 @@ MARKUP = Markup(
         (Kind.CALL_END, f"{_CLOSE}i{_REST}{_GAP}>|{_BARE_CALL_END}"),
         (Kind.BLOCK_END, f"{_CLOSE}[tfc_]{_REST}{_GAP}>"),
         (Kind.PARAMETER_END, f"{_CLOSE}{_REST}{_GAP}>|{_BARE_PARAMETER_END}"),
-        (Kind.MALFORMED, f"</?{TOKEN}"),
+        (Kind.MALFORMED, f"[{ANGLE}]/?{_BARS}{TOKEN}"),
     ),
     call_tags=(INVOKE, INVOKE_END),
     parameter_tags=(PARAMETER, PARAMETER_END),

@@ -2,7 +2,8 @@
 
 Every control token holds a "<" or a bar. Before a template runs, `masked` swaps those characters
 in all that users wrote for lone surrogates, which no valid text holds. In the rendered prompt, a
-control token is then real only if no character of it was masked.
+control token is then real only if no character of it was masked. In a reply, all that the model
+wrote with ordinary tokens is masked in the same way.
 """
 
 import re
@@ -15,7 +16,7 @@ import numpy as np
 
 from mlx_hyds.errors import ContextOverflow
 
-_MASKS = {"<": "\ud800", "｜": "\ud801"}
+MASKS = {"<": "\ud800", "｜": "\ud801"}
 # The added tokens that shape a conversation: those between bars, think tags, and Hy4's tags.
 _CONTROL = re.compile(r".*｜.*|<\|.+\|>|</?(think|\w+:\w+)>")
 
@@ -35,12 +36,18 @@ def masked(value: Any) -> Any:
     """A copy of JSON-like data in which no string can spell a control token."""
     if isinstance(value, str):
         value = valid(value)
-        for character, mask in _MASKS.items():
+        for character, mask in MASKS.items():
             value = value.replace(character, mask)
         return value
     if isinstance(value, dict):
         return {masked(key): masked(each) for key, each in value.items()}
     return [masked(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def unmasked(text: str) -> str:
+    for character, mask in MASKS.items():
+        text = text.replace(mask, character)
+    return text
 
 
 class PromptText(str):
@@ -49,10 +56,7 @@ class PromptText(str):
     masked: str
 
     def __new__(cls, rendered: str) -> Self:
-        text = rendered
-        for character, mask in _MASKS.items():
-            text = text.replace(mask, character)
-        self = super().__new__(cls, text)
+        self = super().__new__(cls, unmasked(rendered))
         self.masked = rendered
         return self
 

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from mlx_hyds.chat.jinja import Jinja, left_out
-from mlx_hyds.chat.markup import Kind, Markup, Tools
+from mlx_hyds.chat.markup import ANGLE, Kind, Markup, Tools
 from mlx_hyds.chat.messages import (
     Message,
     as_turns,
     effort_level,
+    function_of,
+    in_call_order,
     normalized,
     to_json,
     with_system,
@@ -18,6 +21,7 @@ from mlx_hyds.chat.messages import (
 from mlx_hyds.errors import InputError
 
 _THINK = re.compile(r"<think(:\w+)?>")
+_CALL_TAGS = ("tool_calls", "tool_call", "arg_key", "arg_value")
 
 
 @dataclass(frozen=True)
@@ -43,19 +47,49 @@ class Template:
         for turn in turns:
             if turn["role"] in ("developer", "latest_reminder"):
                 turn["role"] = "system"
-        turns = as_turns(turns)
+        turns = _results_in_order(as_turns(turns))
         for schema in filter(None, formats):  # the format has no place of its own for this
             turns = with_system(turns)
             request = f"Reply only with JSON in this format: {to_json(schema)}"
             turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], request]))
         thinking = effort_level(enable_thinking, reasoning_effort) != "none"
-        options |= {"tools": tools or None, "reasoning_effort": "high" if thinking else "no_think"}
+        options["tools"] = list(map(_not_deferred, tools)) or None
+        options["reasoning_effort"] = "high" if thinking else "no_think"
         if missing := left_out(self.jinja, turns, options):
             raise InputError(
                 f"this model's chat template leaves out {missing}: "
                 "copy the release's chat_template.jinja into this model"
             )
-        return self.jinja(turns, **options)
+        text = self.jinja(turns, **options)
+        # The released template opens no turn after the assistant's, whatever it is asked.
+        closed = turns[-1]["role"] == "assistant" and not options.get("raw_last_assistant")
+        if closed and options.get("add_generation_prompt"):
+            opener = self._opener(options)
+            return text.removesuffix(opener) + opener
+        return text
+
+    def _opener(self, options: dict[str, Any]) -> str:
+        """What the template adds to a question to open the assistant's turn."""
+        question = [{"role": "user", "content": "?"}]
+        asked = self.jinja(question, **options | {"add_generation_prompt": False})
+        return self.jinja(question, **options).removeprefix(asked)
+
+
+def _not_deferred(tool: Any) -> dict[str, Any]:
+    """The template would hide a deferred tool until a result refers to it, and ours are text."""
+    function = {key: value for key, value in function_of(tool).items() if key != "defer_loading"}
+    return tool | {"function": function} if "function" in tool else function
+
+
+def _results_in_order(turns: list[Message]) -> list[Message]:
+    """The template sorts results only if there is exactly one for each call."""
+    ordered: list[Message] = []
+    calls: list[Message] = []
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        ordered += in_call_order(run, calls) if are_results else run
+        calls = ordered[-1].get("tool_calls") or calls
+    return ordered
 
 
 def markup(vocabulary: Iterable[str]) -> Markup | None:
@@ -70,8 +104,9 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
         think_end=f"</think{s}>",
         calls_start=f"<tool_calls{s}>",
         calls_end=f"</tool_calls{s}>",
+        call_tokens=tuple(f"<{slash}{name}{s}>" for name in _CALL_TAGS for slash in ("", "/")),
         patterns=(
-            (Kind.CALL, rf"<tool_call{s}>{gap}(?P<name>[^<{{\s]{{1,256}}+)(?={gap}[<{{])"),
+            (Kind.CALL, rf"<tool_call{s}>{gap}(?P<name>[^{ANGLE}{{\s]{{1,256}}+)(?={gap}[<{{])"),
             (Kind.PARAMETER, f"<arg_key{s}>{key}(?:</arg_key{s}>{gap})?<arg_value{s}>"),
             (Kind.BLOCK, f"<tool_calls{s}>"),
             (Kind.CALL_END, f"</tool_call{s}>"),

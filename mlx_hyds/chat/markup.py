@@ -1,14 +1,19 @@
 """A model's tags for reasoning and tool calls, and a lexer that finds them in streamed text."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import regex
 
+from mlx_hyds.chat.encoding import MASKS, masked, unmasked
+
 Call = dict[str, Any]  # `name` and `arguments`
 Tools = Sequence[dict[str, Any]] | None
+
+ANGLE = "<" + MASKS["<"]  # in a control token, and in an ordinary one
+_TAG_START = regex.compile(f"[{ANGLE}]")
 
 
 class Kind(Enum):
@@ -24,6 +29,7 @@ class Kind(Enum):
     MALFORMED = auto()  # starts like an opening tag, but is none
 
 
+CALL_OPENERS = (Kind.BLOCK, Kind.CALL)
 CLOSERS = (Kind.PARAMETER_END, Kind.CALL_END, Kind.BLOCK_END)
 
 
@@ -48,8 +54,10 @@ class Markup:
     think_end: str
     calls_start: str
     calls_end: str
+    call_tokens: tuple[str, ...]  # the control tokens in the tags of calls
     # Patterns for the tags of calls, with the model's known slips; the first to match wins. Each
-    # starts with "<", is of bounded length, and may have the groups `name`, `string` and `empty`.
+    # starts with an `ANGLE`, is of bounded length, and may have the groups `name`, `string` and
+    # `empty`. They match masked text.
     patterns: tuple[tuple[Kind, str], ...]
     call_tags: tuple[str, str]  # the opener is a format string with `name`
     parameter_tags: tuple[str, str]  # with `name`, and `string` if the tag tells the type
@@ -57,6 +65,21 @@ class Markup:
     before_calls: str = ""  # white space that belongs to the markup
     between_tags: str = ""
     misspelled_blocks: tuple[tuple[str, str], ...] = ()  # for readers that take no patterns
+    controls: Mapping[int, str] = field(default_factory=dict, compare=False)  # by token id
+
+    def with_controls(self, added: Mapping[str, int]) -> Self:
+        """For a tokenizer with these added tokens. If it lacks one, tags are known by text."""
+        tokens = (self.think_start, self.think_end, *self.call_tokens)
+        if not all(token in added for token in tokens):
+            return self
+        return replace(self, controls={added[token]: token for token in tokens})
+
+    def masked(self, text: str, token: int | None) -> str:
+        """The text that came with a token, in which only that token can be a control token."""
+        if not self.controls:
+            return text
+        control = "" if token is None else self.controls.get(token, "")
+        return masked(text.removesuffix(control)) + control  # after what was held back of others
 
 
 class Lexer:
@@ -74,19 +97,17 @@ class Lexer:
     def feed(self, text: str, *, last: bool = False) -> list[Lexeme]:
         text, lexemes = self._held + text, []
         done, end = 0, len(text)
-        at = text.find("<")
-        while at >= 0:
-            if found := self._match(text, at, partial=not last):
+        for start in _TAG_START.finditer(text):
+            at = start.start()
+            if at >= done and (found := self._match(text, at, partial=not last)):
                 kind, match = found
                 if match.partial:
                     end = at
                     break
-                lexemes += [Lexeme(Kind.TEXT, text[done:at])] if at > done else []
-                lexemes += _tag(kind, match)
+                lexemes += _text(text[done:at]) + _tag(kind, match)
                 done = match.end()
-            at = text.find("<", max(at + 1, done))
         self._held = text[end:]
-        return [*lexemes, Lexeme(Kind.TEXT, text[done:end])] if end > done else lexemes
+        return lexemes + _text(text[done:end])
 
     def _match(self, text: str, at: int, partial: bool) -> tuple[Kind, Any] | None:
         for kind, pattern in self._patterns:
@@ -95,10 +116,14 @@ class Lexer:
         return None
 
 
+def _text(text: str) -> list[Lexeme]:
+    return [Lexeme(Kind.TEXT, unmasked(text))] if text else []
+
+
 def _tag(kind: Kind, match: Any) -> list[Lexeme]:
     groups = match.groupdict()
     is_string = {"true": True, "false": False}.get(groups.get("string"))
-    tag = Lexeme(kind, match[0], groups.get("name") or "", is_string)
+    tag = Lexeme(kind, unmasked(match[0]), unmasked(groups.get("name") or ""), is_string)
     if groups.get("empty"):  # it closes itself
         return [tag, Lexeme(Kind.CALL_END if kind is Kind.CALL else Kind.PARAMETER_END, "")]
     return [tag]

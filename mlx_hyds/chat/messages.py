@@ -79,6 +79,12 @@ def with_system(messages: list[Message]) -> list[Message]:
     return [_message({"role": "system"}), *messages]
 
 
+def in_call_order(results: Iterable[Message], calls: Iterable[Message]) -> list[Message]:
+    """The models see no ids, so tools' results must stand in the order of the calls."""
+    order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
+    return sorted(results, key=lambda result: order.get(str(result.get("tool_call_id")), 0))
+
+
 def function_of(entry: Any) -> dict[str, Any]:
     """The inside of a tool or a call, which may or may not come in OpenAI's wrapper."""
     function = entry.get("function", entry) if isinstance(entry, dict) else None
@@ -153,6 +159,8 @@ def _text(content: Any) -> str:
             return content
         case {"text": str(text)} | {"refusal": str(text)} | {"thinking": str(text)}:
             return text
+        case {"type": "tool_reference", "name": str(name)}:  # the tool is listed with the others
+            return name
         case {"type": "text"} if content.get("text") is None:
             return ""
         case {"type": str(kind)} if kind != "text":

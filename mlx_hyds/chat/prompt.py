@@ -31,9 +31,17 @@ class Prompt:
     tools: Tools = None
     thinking: bool = False  # whether the reply starts inside the reasoning
     grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
+    begun: str = ""  # the prose that the reply goes on from, which may have opened a quote
 
-    def parser(self, stop: Iterable[str] = ()) -> ReplyParser:
-        return ReplyParser(self.markup, thinking=self.thinking, tools=self.tools, stop=stop)
+    def parser(self, stop: Iterable[str] = (), single_call: bool = False) -> ReplyParser:
+        return ReplyParser(
+            self.markup,
+            thinking=self.thinking,
+            tools=self.tools,
+            stop=stop,
+            begun=self.begun,
+            single_call=single_call,
+        )
 
 
 def text_prompt(tokenizer: Any, text: str, *, limit: int) -> Prompt:
@@ -80,11 +88,14 @@ def chat_prompt(
         **{name: bool(options[name]) for name in _SWITCHES if name in options},
     ).masked
     thinking = text.rstrip().endswith(markup.think_start)
+    prose = ""
     if begun:
         text += masked(begun["reasoning_content"]) if thinking else ""
         if begun["content"]:
             text += (markup.think_end if thinking else "") + masked(begun["content"])
             thinking = False
+        if forced_call is None:  # such a call is real wherever it stands
+            prose = begun["reasoning_content" if thinking else "content"]
     tokens = encode(tokenizer, PromptText(text), limit)
     if begun and begun["content"] and response_format:
         raise InputError("a response format cannot be enforced on an answer that is already begun")
@@ -96,7 +107,7 @@ def chat_prompt(
         must_call=forced_call is not None,
         single_call=single_call or bool(forced_call),
     )
-    return Prompt(tokens, markup, tools, thinking, grammar=grammar)
+    return Prompt(tokens, markup, tools, thinking, grammar, prose)
 
 
 def _begun_turn(turns: list[Message]) -> Message:

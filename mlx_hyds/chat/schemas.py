@@ -62,6 +62,10 @@ def parameter_types(parameters: Any, name: str) -> set[str] | None:
     return types_of({"anyOf": schemas}, parameters) if schemas else None
 
 
+def is_required(parameters: Any, name: str) -> bool:
+    return any(name in _listed(each.get("required")) for each in branches(parameters, parameters))
+
+
 def surely_string(types: set[str], is_string: bool | None) -> bool:
     """Whether a value is its own text, whatever that turns out to be."""
     if is_string:

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin import server
 
 if TYPE_CHECKING:
     from mlx_hyds.checkpoint.shards import Shards
@@ -112,6 +113,7 @@ def register() -> None:
         names.update({k: replacements[id(v)] for k, v in names.items() if id(v) in replacements})
     cache.HydsCache = _SavedCache
     sys.meta_path.append(_Aliases())
+    server.watch()
 
 
 def _upstream_has(model_type: str) -> bool:

@@ -11,13 +11,15 @@ from mlx_lm.utils import load_config
 
 from mlx_hyds.chat.encoding import PromptText, encode, masked
 from mlx_hyds.chat.formats import FAMILIES, ChatFiles, ChatFormat
-from mlx_hyds.chat.markup import Markup
+from mlx_hyds.chat.markup import Call, Markup, Tools
 from mlx_hyds.chat.messages import Message, normalized
 from mlx_hyds.chat.parser import parse_block
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin import server
 
 # Conversions made with forks of mlx-lm name modules here that stock mlx-lm does not have.
 _MODULE_KEYS = ("chat_template_type", "tool_parser_type")
+_NOT_JINJA = "{{ raise_exception('this chat format is code: call apply_chat_template') }}"
 
 
 class ChatTokenizer(TokenizerWrapper):
@@ -30,10 +32,10 @@ class ChatTokenizer(TokenizerWrapper):
             chat_template=template,
             tool_call_start=markup.calls_start,
             tool_call_end=markup.calls_end,
-            tool_parser=partial(parse_block, markup),
+            tool_parser=self._parse_block,
             response_format={"transitions": _transitions(markup)},
         )
-        self._markup = markup
+        self._markup = markup.with_controls(stock.get_added_vocab())
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))
@@ -41,6 +43,15 @@ class ChatTokenizer(TokenizerWrapper):
     @property
     def markup(self) -> Markup:
         return self._markup
+
+    @property
+    def chat_template(self) -> Any:
+        """Never None, which `mlx_lm.evaluate` and mlx-lm's model cards take for no chat format."""
+        return self._tokenizer.chat_template or _NOT_JINJA
+
+    @chat_template.setter
+    def chat_template(self, template: Any) -> None:
+        self._tokenizer.chat_template = None if template == _NOT_JINJA else template
 
     def encode(self, text: Any, *args: Any, **options: Any) -> Any:
         """As in transformers, but in a rendered prompt what users wrote stays text."""
@@ -65,9 +76,12 @@ class ChatTokenizer(TokenizerWrapper):
             raise InputError("a message, tool or schema is nested too deeply") from None
         return self.encode_text(text) if tokenize else text
 
+    def _parse_block(self, text: str, tools: Tools) -> list[Call]:
+        return parse_block(self._markup, text, tools)
+
 
 def _transitions(markup: Markup) -> dict[str, list[tuple[str, str]]]:
-    """Where mlx_lm.server's reader of replies enters and leaves a block of calls."""
+    """Where mlx-lm's `TextStateMachine` enters and leaves a block of calls."""
     starts, ends = zip(
         (markup.calls_start, markup.calls_end), *markup.misspelled_blocks, strict=True
     )
@@ -104,6 +118,7 @@ def load(
     jinja = partial(_render, stock._tokenizer) if stock.chat_template is not None else None
     files = ChatFiles(load_config(folder), config, stock.get_vocab(), jinja)
     chat_format = family.chat_format(files)
+    server.wrap_running()
     return ChatTokenizer(stock, chat_format) if chat_format else stock
 
 

@@ -69,9 +69,9 @@ class ReplyStream:
         self.prompt_tokens = len(prompt.tokens)
         self.cached_tokens = self.reply_tokens = self.reasoning_tokens = 0
         self._tokens, self._scorer = prompt.tokens, scorer
-        self._parser = prompt.parser(job.stops)
         self._thinking = prompt.thinking
         self._single_call = isinstance(job.input, Chat) and not job.input.parallel_calls
+        self._parser = prompt.parser(job.stops, self._single_call)
         self._open: ReplyPart | None = None
         self._statistics = generated.Statistics()
         self._error: Exception | None = None
@@ -144,14 +144,14 @@ class ReplyStream:
         self.reply_tokens += 1
         if token.logprobs is not None:
             self._score(token.id, token.logprobs)
-        self._parse(self._parser.feed(token.text))
+        self._parse(self._parser.feed(token.text, token.id))
         self.reasoning_tokens += self._thinking
         if self.stop_string is not None:
             self._end("stop")
 
     def _parse(self, events: Iterable[parsed.Event]) -> None:
         for event in events:
-            self._thinking &= isinstance(event, parsed.Reasoning)
+            self._thinking = isinstance(event, parsed.Reasoning)
             match event:
                 case parsed.Reasoning(text):
                     self._add("reasoning", text)
@@ -174,7 +174,7 @@ class ReplyStream:
             if reason == "interrupted":
                 self.cancel(503, "the server is shutting down")
                 return
-            self._parse(self._parser.finish())
+            self._parse(self._parser.finish(cut_off=reason == "length"))
             self._switch_to(None)
         if self._wants_tokens:  # unless that brought the single call
             self._stop_generating()

@@ -11,6 +11,7 @@ from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.chat.parser import ParsedReply
 from mlx_hyds.chat.prompt import chat_prompt
 from mlx_hyds.errors import InputError
+from tests.chat.replies import written
 
 HI = [{"role": "user", "content": "Hi"}]
 PROPERTIES = {
@@ -116,11 +117,18 @@ def test_the_models_own_spelling_is_allowed(tokenizer, real_tokenizer, reply, op
         assert allows(each, reply, tools=[RUN, DONE], **options) == allowed
 
 
-def test_free_text_cannot_spell_out_a_tag_that_would_end_it(tokenizer):
-    closer = tokenizer.markup.parameter_tags[1]
-    assert allows(tokenizer, {"tool_calls": [run(cmd=tokenizer.think_end)]}, tools=[RUN])
-    assert not allows(tokenizer, {"tool_calls": [run(cmd=closer)]}, tools=[RUN])
-    assert not allows(tokenizer, {"reasoning": tokenizer.think_end}, tools=[RUN])
+def test_free_text_may_spell_out_any_tag(tokenizer):
+    markup = tokenizer.markup
+    text = markup.think_end + markup.calls_start + markup.parameter_tags[1]
+    reply = {"reasoning": text, "content": text, "tool_calls": [run(cmd=text)]}
+    assert allows(tokenizer, reply, tools=[RUN])
+
+
+def test_a_quoted_call_can_close_its_fence(tokenizer):
+    block = written(tokenizer, [run(cmd="ls")])
+    matcher = Matcher(tokenizer, prompt(tokenizer, tools=[RUN], effort="none").grammar)
+    tokens = tokenizer.encode(f"```\n{block}\n```\nBut:{block}{tokenizer.eos_token}")
+    assert matcher.accepts(tokens) == len(tokens)
 
 
 def test_a_request_without_constraints_has_no_grammar(tokenizer):

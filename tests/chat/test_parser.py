@@ -32,10 +32,11 @@ def real(text):
     return text.replace("@", dsml.TOKEN)
 
 
-def stream(markup, chunks, tools=TOOLS, thinking=False, stop=()):
+def stream(markup, chunks, tools=TOOLS, thinking=False, stop=(), cut_off=False):
     """The reasoning, content and calls, having checked what a client is streamed of each call."""
     parser = ReplyParser(markup, thinking=thinking, tools=tools, stop=stop)
-    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+    events = [event for chunk in chunks for event in parser.feed(chunk)]
+    events += parser.finish(cut_off=cut_off)
     start = None
     for event in events:
         match event:
@@ -105,7 +106,11 @@ def read(markup, text, **options):
         (f"<tool_calls>{HY_RUN}</arg_value></arg_value></tool_calls>", [ls]),
         (f"<tool_calls>{HY_RUN}</arg_value></arg_value>", [ls]),
         ("<tool_calls><tool_call>done</arg_value>", [done]),
-        (f"{HY_RUN}{HY_N}<tool_call>done</tool_call>", [ls3, done]),
+        (f"{HY_RUN}{HY_N}</tool_call>", [ls3]),
+        (f"{HY_RUN}</arg_value>{HY_N}<tool_call>done</tool_call>", [ls3, done]),
+        (f"{B}{RUN}{N}3\n{CMD}ls{P_}{I_}", [("run", {"n": 3, "cmd": "ls"})]),
+        (f"{B}{LS}{B_}".replace("@", "｜@｜"), [ls]),
+        (f"{B}{LS}{B_}".replace("<@", "<||@").replace("/@", "/@|"), [ls]),
         (f"<tool_calls>\n{HY_RUN}</arg_value>\n{HY_N}\n</tool_call>\n</tool_calls>", [ls3]),
         ('<tool_calls><tool_call>run\n{"cmd": "ls"}</tool_call>', [ls]),
     ],
@@ -136,6 +141,17 @@ def test_a_slip_with_one_reading_is_repaired(text, calls):
         f"{B}<@invoke>\n{CMD}ls{P_}{I_}{B_}",
         f"Write <@tool_calls> and then `{DONE}{I_}`.",
         f"```\n{LS}```",
+        f"{B}{RUN}{CMD}pw{LS}{B_}",
+        f"{B}{RUN}{CMD}pw\n{I_}{LS}{B_}",
+        f"{B}{RUN}{CMD}pw\n{DONE}{I_}{B_}",
+        f"{B}{RUN}{CMD}grep {N} file{P_}{I_}{B_}",
+        f'{B}{RUN}{CMD}ls\n<@parameter name="other" string="false">3{P_}{I_}{B_}',
+        f"{B}{RUN}{CMD}a{P_}{I_}{B_} b{P_}{I_}{B_}",
+        f"{B}{RUN}{CMD}a{P_}{I_}{B_}{B}{LS}{B_}{P_}{I_}{B_}",
+        f"{B}{RUN}{CMD}a{P_}{CMD}b{LS}{P_}{I_}{B_}",
+        f"{B}<@invoke>\n{CMD}{LS}{P_}{I_}{B_}",
+        f'{B}{RUN}{{"cmd": "<@invoke name=done/>"}}{I_}{B_}',
+        f"{HY_RUN}{HY_N}<tool_call>done</tool_call>",
         "It ends with </@invoke> or with </think>.",
         "Strip <think>\nand\n</think>",
         '\n{"tag":"x</think>"}',
@@ -167,11 +183,41 @@ def test_what_has_no_reading_is_content(text):
         (f"</think>{B}First this.\n{LS}{B_}", "", "First this.", [ls]),
         (f"</think>A.\n\n{B}{LS}{B_}\nB.", "", "A.\n\nB.", [ls]),
         (f"</think>{B}{LS}{RUN}{CMD}pw", "", f"{RUN}{CMD}pw", [ls]),
-        (f"</think>{B}{RUN}{CMD}pw{LS}{B_}", "", f"{B}{RUN}{CMD}pw", [ls]),
+        (f"</think>Say {RUN}to run.\n\n{B}{LS}", "", f"Say {RUN}to run.", [ls]),
+        (f"Hm.</think>A.\n<think>Or.</think>\n{B}{LS}{B_}", "Hm.Or.", "A.", [ls]),
+        (f"</think>A. <think>Say {LS}</think>{B}{DONE}{I_}", f"Say {LS}", "A. ", [done]),
+        (f"</think>{B}{LS}{B_}<think>And.</think>{B}{DONE}{I_}", "And.", "", [ls, done]),
+        (f"</think>A.<think>So.\n\n{B}{LS}{B_}", "So.", "A.", [ls]),
+        ("</think><think> opens it.", "", "<think> opens it.", []),
+        ("</think>```\n<think>A</think>\n```", "", "```\n<think>A</think>\n```", []),
+        (f"After `</think>`, {LS}No.</think>A.", f"After `</think>`, {LS}No.", "A.", []),
+        ("Use `ls`</think>`ls` does.", "Use `ls`", "`ls` does.", []),
+        (f"```\nA.</think>{LS}```", "```\nA.", f"{LS}```", []),
+        (f"```\nA.</think>{LS}", "```\nA.", "", [ls]),
+        (f"{RUN}{CMD}</think>{LS}{P_}{I_}", f"{RUN}{CMD}", f"{LS}{P_}{I_}", []),
     ],
 )
 def test_reasoning_prose_and_calls_are_told_apart(text, reasoning, content, calls):
     assert read(DSML, text, thinking=True) == (real(reasoning), real(content), calls)
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (f"Say:\n{B}{LS}{B_}", []),
+        (f"Say:\n{B}{LS}{B_}</think>", []),
+        (f"</think>```\ncode\n{B}{LS}{B_}", []),
+        (f"</think>Not `{B}{LS}{B_}", []),
+        (f"</think>{B}{RUN}{CMD}ls\n{I_}", []),
+        (f"</think>{B}{RUN}{CMD}ls{P_}{I_}and", []),
+        (f"</think>{B}{RUN}{CMD}ls{P_}{B}{LS}", []),
+        (f"</think>{B}{LS}", [ls]),
+        (f"</think>{B}{LS}{B_}\nAnd", [ls]),
+    ],
+)
+def test_a_cut_off_reply_gets_no_benefit_of_the_doubt(text, calls):
+    assert read(DSML, text, thinking=True, cut_off=True)[2] == calls
+    assert read(DSML, text, thinking=True)[2]
 
 
 def test_without_tools_or_markup_it_is_all_content():
@@ -208,6 +254,31 @@ def test_text_and_arguments_stream_as_they_are_written():
     assert parser.feed("</think>So") == [Content("So")]
     assert parser.feed(real(f"{B}{RUN}{CMD}"))[-1] == CallArguments('"cmd": "')
     assert parser.feed('a"') == [CallArguments('a\\"')]
+    assert parser.feed(real(f"{LS}b")) and parser.feed("c") == [CallArguments("c")]
+    assert isinstance(parser.feed(real(f"{P_}{I_}{DONE}"))[-3], CallEnd)
+
+
+@pytest.mark.parametrize(
+    "prose",
+    ["Run `ls`", "A ` alone.\n\n", "```\nls\n```", "- ```\n  ls\n  ```\n", f"Not `{LS}`. So"],
+)
+def test_a_call_after_code_streams_at_once(prose):
+    events = ReplyParser(DSML, thinking=False, tools=TOOLS).feed(real(f"{prose}{B}{RUN}{CMD}l"))
+    assert events[-1] == CallArguments("l")
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking"),
+    [
+        (f"`{LS[:-1]}` a", False),
+        (f"```\n{RUN}{CMD}l", False),
+        (f"~~~\nx\n{LS}a", False),
+        (f"{LS}a", True),
+    ],
+)
+def test_a_quote_is_held_no_longer_than_it_is_in_doubt(text, thinking):
+    events = ReplyParser(DSML, thinking=thinking, tools=TOOLS).feed(real(text))
+    assert "".join(event.text for event in events) == real(text)
 
 
 @pytest.mark.parametrize(
@@ -262,16 +333,18 @@ ATOMS = {
     ],
 }
 PLAIN = ["<think>", "</think>", "\n", "\n\n", " ", "<", ">", "`", '"', "{}", "3", "字", "\\"]
+PLAIN += ["\n```\n", "\n~~~", "\n    ", ". "]
 
 
 @pytest.mark.parametrize("markup", ATOMS, ids=["dsml", "hy4"])
 def test_no_reply_raises_or_loses_text_or_depends_on_its_splits(markup):
     rng, called = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(1800):
         atoms = rng.choices([*ATOMS[markup], *PLAIN, *["W"] * 4], k=rng.randrange(14))
         text = real("".join(f"W{i}W" if atom == "W" else atom for i, atom in enumerate(atoms)))
         text = text[: rng.choice([None, rng.randrange(len(text) + 1)])]
         options = {"thinking": rng.random() < 0.3, "stop": rng.choice([(), (), ("3\n", "字<")])}
+        options["cut_off"] = rng.random() < 0.2
         whole = stream(markup, [text], **options)
         cuts = sorted(rng.choices(range(len(text) + 1), k=len(text) // 3))
         chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -283,7 +356,7 @@ def test_no_reply_raises_or_loses_text_or_depends_on_its_splits(markup):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-@pytest.mark.parametrize("start", ["", B, RUN, RUN + CMD, RUN + N, LS])
+@pytest.mark.parametrize("start", ["", B, RUN, RUN + CMD, RUN + N, LS, "a ` b", "```\nx\n"])
 def test_the_work_is_linear(monkeypatch, thinking, start):
     """Counts how often the lexemes are looked at."""
     looks = []
@@ -295,5 +368,18 @@ def test_the_work_is_linear(monkeypatch, thinking, start):
         parse(DSML, real(start + unit * times), TOOLS, thinking=thinking)
         return len(looks)
 
-    for unit in (P_, I_, B, f"{B_} ", "</think>\n", f"{P_}x", f" {B}x", RUN, LS, f"{P_}{CMD}"):
-        assert work(unit, 120) < 5 * work(unit, 30), unit
+    units = [
+        P_,
+        I_,
+        B,
+        f"{B_} ",
+        "</think>\n",
+        f"{P_}x",
+        f" {B}x",
+        RUN,
+        LS,
+        f"{P_}{CMD}",
+        f"{N}3{P_}",
+    ]
+    for unit in (*units, f"{B}{LS}{B_}x", f"{B}{LS}{B_}<think>x</think>", f"`{LS}"):
+        assert work(unit, 60) < 5 * work(unit, 15), unit

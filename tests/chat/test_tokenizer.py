@@ -139,13 +139,21 @@ def test_a_template_saved_with_a_byte_order_mark(tmp_path):
 
 def test_a_tokenizer_saved_by_stock_tools_keeps_its_format(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
-    model_type = "hy_v4" if tokenizer.chat_template else "deepseek_v4"
+    model_type = "deepseek_v4" if "DSML" in tokenizer.tool_call_start else "hy_v4"
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[model_type]))
     saved = load_tokenizer(tmp_path)
     assert saved.apply_chat_template(HI, tools=TOOLS) == tokenizer.apply_chat_template(
         HI, tools=TOOLS
     )
     assert "tool_parser_type" not in (tmp_path / "tokenizer_config.json").read_text()
+
+
+def test_tools_that_look_for_a_jinja_template_find_the_format(tokenizer, tmp_path):
+    """`mlx_lm.evaluate` and the code on mlx-lm's model cards ask in this way."""
+    assert tokenizer.chat_template is not None
+    tokenizer.chat_template = tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path)
+    assert (tmp_path / "chat_template.jinja").exists() != ("DSML" in tokenizer.tool_call_start)
 
 
 def test_deepseek_without_its_encoder(tmp_path):
@@ -195,7 +203,7 @@ def test_nothing_vanishes_under_a_template_that_someone_added(tmp_path):
 
 def test_a_hy4_template_that_knows_no_tools_is_named(tmp_path):
     template = make_folder(tmp_path, "hy_v4") / "chat_template.jinja"
-    template.write_text(HY4_TEMPLATE.replace("Tool: {{ tool | tojson }}", ""))
+    template.write_text(HY4_TEMPLATE.replace("tool_list() ~", ""))
     tokenizer = load_tokenizer(tmp_path)
     assert "Hi" in tokenizer.apply_chat_template(HI, tokenize=False)
     with pytest.raises(InputError, match=r"leaves out tools: .*chat_template\.jinja"):
@@ -205,7 +213,7 @@ def test_a_hy4_template_that_knows_no_tools_is_named(tmp_path):
 def test_a_base_model_only_continues_text(tmp_path):
     (make_folder(tmp_path, "deepseek_v4", expert_dtype="fp8") / ENCODER_FILE).unlink()
     base = load_tokenizer(tmp_path)
-    assert not base.has_chat_template
+    assert not base.has_chat_template and base.chat_template is None
     assert text_prompt(base, "Hi", limit=9).tokens == base.encode("Hi")
     with pytest.raises(InputError, match="no chat format"):
         chat_prompt(base, HI, limit=9)

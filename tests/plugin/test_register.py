@@ -84,6 +84,19 @@ def test_importing_mlx_lm_is_enough(python):
     assert python(REMAPPED, MLX_HYDS="off").stdout == "[]\n"
 
 
+SERVER = "class ResponseGenerator:\n    def generate(self): pass\n"
+IS_WRAPPED = "print(hasattr(ResponseGenerator.generate, '__wrapped__'))"
+
+
+def test_the_server_is_wrapped_however_it_starts(python, tmp_path):
+    loads_ours = "from mlx_hyds.plugin import server; server.wrap_running()"
+    main = f"if __name__ == '__main__': {loads_ours}; {IS_WRAPPED}"
+    (tmp_path / "mlx_lm/server.py").write_text(SERVER + main)
+    as_main = "import runpy; runpy.run_module('mlx_lm.server', None, '__main__', True)"
+    for code in (f"from mlx_lm.server import *; {IS_WRAPPED}", as_main):
+        assert python(code).stdout == "True\n"
+
+
 def test_other_programs_pay_for_no_imports(python):
     code = "import sys, mlx_hyds; print(sorted(m for m in sys.modules if m.startswith('mlx')))"
     assert python(code).stdout == "['mlx_hyds', 'mlx_hyds_boot']\n"

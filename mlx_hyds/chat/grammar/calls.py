@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_hyds.chat import schemas
+from mlx_hyds.chat.encoding import valid
 from mlx_hyds.chat.grammar.lark import ANY_TEXT, Lark, quoted
 from mlx_hyds.chat.markup import Lexer, Markup
 from mlx_hyds.chat.schemas import Schema
@@ -25,8 +26,8 @@ class Inexpressible(Exception):
 
 
 class CallGrammar:
-    def __init__(self, lark: Lark, markup: Markup, reserved: list[str]) -> None:
-        self._lark, self._markup, self._reserved = lark, markup, reserved
+    def __init__(self, lark: Lark, markup: Markup) -> None:
+        self._lark, self._markup = lark, markup
         self._tags_tell_types = "{string}" in markup.parameter_tags[0]
 
     def call(self, function: dict[str, Any]) -> str:
@@ -94,7 +95,7 @@ class CallGrammar:
 
         def raw(pattern: str) -> str:
             tag = lark.literal(opener.format(name=name, string="true"))
-            return f"{tag} {lark.text_before(closer, pattern, self._reserved)}"
+            return f"{tag} {lark.text_before(closer, pattern)}"
 
         def as_json() -> str:
             tag = lark.literal(opener.format(name=name, string="false"))
@@ -123,8 +124,9 @@ class CallGrammar:
                 raise Inexpressible
 
     def _reads_back(self, tag: str, name: str) -> bool:
-        lexemes = Lexer(self._markup, calls=True).feed(tag, last=True)
-        return lexemes[0].name == name and not any(token in name for token in self._reserved)
+        lexemes = Lexer(self._markup, calls=True).feed(valid(tag), last=True)
+        spells_token = any(token in name for token in self._markup.call_tokens)
+        return lexemes[0].name == valid(name) and not spells_token
 
 
 def _constraints(schema: Schema) -> Schema:

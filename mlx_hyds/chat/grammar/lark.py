@@ -1,7 +1,7 @@
 """Writes a grammar in llguidance's dialect of Lark."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import LLMatcher
@@ -59,11 +59,9 @@ class Lark:
             for piece in pieces
         )
 
-    def text_before(self, tag: str, pattern: str = ANY_TEXT, without: Iterable[str] = ()) -> str:
+    def text_before(self, tag: str, pattern: str = ANY_TEXT) -> str:
         """Free text and then a tag. The lexer is greedy, so the tag's text joins the terminal."""
         lead = self._splitter.split(tag)[0]
-        if spelled := " | ".join(map(quoted, without)):
-            pattern = f"{pattern} & ~({ANY_TEXT} ({spelled}) {ANY_TEXT})"
         terminal = self.rule(f"({pattern}) {quoted(lead) if lead else ''}", terminal=True)
         return f"{terminal} {self.literal(tag.removeprefix(lead))}"
 

@@ -42,31 +42,23 @@ def _grammar(
 ) -> str:
     response_format, functions = json.loads(schemas)
     markup = tokenizer.markup
-    of_calls = "".join(
-        [markup.calls_start, *markup.call_tags, *markup.parameter_tags, markup.calls_end]
-    )
     controls = control_tokens(tokenizer)
-    # The parser reads text, so free text may not spell these out either.
-    reserved = [token for token in controls if token in of_calls]
-    lark = Lark(
-        {token: controls[token] for token in controls if token in of_calls + markup.think_end}
-    )
+    used = (*markup.call_tokens, markup.think_end)
+    lark = Lark({token: controls[token] for token in used if token in controls})
 
     answers = []
     if response_format is not None and not must_call:
         answers.append(_json_answer(lark, response_format))
-    elif not must_call:
-        answers.append(lark.text_before("", without=reserved))
     if functions:
-        calls = " | ".join(map(CallGrammar(lark, markup, reserved).call, functions))
+        call = lark.rule(" | ".join(map(CallGrammar(lark, markup).call, functions)))
         start = markup.calls_start + markup.between_tags
+        calls = f"{call}{'' if single_call else '+'} {lark.literal(markup.calls_end)}"
         if response_format is None and not must_call:
-            opener = lark.text_before(start, without=reserved)
+            # Prose may follow a block, or a model that only quotes one could not close its quote.
+            answers.append(f"({lark.text_before(start)} {calls})* {lark.text_before('')}")
         else:
-            opener = lark.literal(markup.before_calls + start)
-        repeat = "" if single_call else "+"
-        answers.append(f"{opener} {lark.rule(calls)}{repeat} {lark.literal(markup.calls_end)}")
-    reasoning = lark.text_before(markup.think_end, without=[*reserved, markup.think_end])
+            answers.append(f"{lark.literal(markup.before_calls + start)} {calls}")
+    reasoning = lark.text_before(markup.think_end)
     grammar = lark.grammar(f"{reasoning if thinking else ''} ({' | '.join(answers)})")
     Matcher(tokenizer, grammar)  # raises what only the whole shows
     return grammar

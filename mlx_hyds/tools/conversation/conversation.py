@@ -94,7 +94,7 @@ class Conversation:
                     on_progress(event.done, event.total)
                 elif isinstance(event, Token):
                     tokens += 1
-                    yield from _pieces(parsed, parser.feed(event.text))
+                    yield from _pieces(parsed, parser.feed(event.text, event.id))
         except BaseException:
             ticket.cancel()
             raise
@@ -104,7 +104,8 @@ class Conversation:
                 raise event.error
             reply.statistics = event.statistics
         finally:
-            held_back = list(_pieces(parsed, parser.finish()))
+            cut_off = reply.statistics.finish_reason != "stop"
+            held_back = list(_pieces(parsed, parser.finish(cut_off=cut_off)))
             reply.reasoning, reply.content = parsed.reasoning, parsed.content
             reply.tool_calls, reply.statistics.reply_tokens = parsed.tool_calls, tokens
             reply.statistics.prompt_tokens = len(prompt.tokens)
