@@ -6,7 +6,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from devtools.graphcount import as_on_a_gpu
-from devtools.graphcount.buffers import DEFAULT_LIMITS, count_command_buffers
+from devtools.graphcount.buffers import DEFAULT_LIMITS, MAX_IN_FLIGHT, count_command_buffers
 from devtools.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
 from devtools.graphcount.profile import count_drafter_bytes, count_profile
 from devtools.graphcount.rounds import drafting_at
@@ -23,7 +23,6 @@ from mlx_hyds.speed.workload import Workload
 
 MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
 MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 27}
-MAX_IN_FLIGHT = 10  # MAX_ACTIVE_TASKS in MLX's transforms.cpp
 
 
 class Counted:

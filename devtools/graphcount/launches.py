@@ -14,6 +14,7 @@ from .placeholders import tags
 VIEWS = {
     *("AsStrided", "Broadcast", "BroadcastAxes", "Copy", "Depends", "ExpandDims", "Flatten"),
     *("Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Transpose", "Unflatten", "View"),
+    "Wait",  # no primitive, and no launch either: see `tape.record`
 }
 _LINE = re.compile(r'label ="(\w+)|^"(.*)" -> |-> "(.*)"$', re.M)
 

@@ -12,13 +12,13 @@ from typing import Any
 from unittest.mock import patch
 
 import mlx.core as mx
+import numpy as np
 
 from devtools.metalsim.intercept import Call, Kernel, intercept
 
 M3_ULTRA = {"architecture": "applegpu_g15d", "device_name": "Apple M3 Ultra"}
 SORT_BLOCK = 2048
 
-_sort_pass = mx.sort
 tags: dict[str, mx.array] = {}  # by label
 _observers: list[Callable[[Kernel, Call], str]] = []
 
@@ -100,10 +100,19 @@ def _sort(real: Callable, axis_position: int) -> Callable:
         axis = named.get("axis", rest[axis_position] if len(rest) > axis_position else -1)
         blocks = math.ceil((x.size if axis is None else x.shape[axis]) / SORT_BLOCK)
         for _ in range(1 + 2 * math.ceil(math.log2(blocks)) if blocks > 1 else 0):
-            x = _sort_pass(x)
+            x = _like("SortPass", x)
         return real(x, *rest, **named)
 
     return sort
+
+
+def _unique(real: Callable) -> Callable:
+    def unique(values: Any, *rest: Any, **named: Any) -> Any:
+        if isinstance(values, mx.array):
+            raise ValueError("nothing is computed here, as inside a trace")
+        return real(values, *rest, **named)
+
+    return unique
 
 
 def at_true_cost(work: Callable[[], float]) -> float:
@@ -132,6 +141,7 @@ def as_on_a_gpu() -> Iterator[None]:
         (mx, "device_info", lambda *_: M3_ULTRA),
         (mx, "eval", lambda *_: None),
         (mx, "async_eval", lambda *_: None),
+        (np, "unique", _unique(np.unique)),
         (mx, "dequantize", _dequantize(mx.dequantize)),
         *[(mx, name, _sort(getattr(mx, name), 0)) for name in ("sort", "argsort")],
         *[

@@ -60,7 +60,9 @@ class Session:
         with patch.object(self.model, "replays", type(replays)()):  # its traces hold placeholders
             return at_true_cost(lambda: min(runs))
 
-    def tape(self, batch: int, length: int = 1, logits: bool = False) -> list[Node]:
+    def tape(
+        self, batch: int, length: int = 1, logits: bool = False, waits: bool = False
+    ) -> list[Node]:
         weights, cache = arrays_in(self.model), arrays_in(self.cache)
 
         def step(*traced: mx.array) -> list[mx.array]:
@@ -70,7 +72,7 @@ class Session:
 
         kinds = ["weight"] * len(weights) + ["cache"] * len(cache)
         try:
-            return record(step, [mx.zeros(x.shape, x.dtype) for x in weights + cache], kinds)
+            return record(step, [mx.zeros(x.shape, x.dtype) for x in weights + cache], kinds, waits)
         finally:
             _forget_history(arrays_in([self.model, self.cache]))
 
@@ -120,4 +122,4 @@ def _forget_history(arrays: list[mx.array]) -> None:
 
 def _overwrite(array: mx.array, replacement: mx.array) -> None:
     """Assigning to all of an array makes it the other array, with none of its own history."""
-    array[...] = replacement
+    mx.array.__setitem__(array, ..., replacement)  # a loaded parameter would count it as an edit

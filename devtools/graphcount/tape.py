@@ -7,8 +7,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from devtools.metalsim.intercept import Call, Kernel
 
@@ -50,13 +53,26 @@ class Node:
 
 
 def record(
-    step: Callable[..., list[mx.array]], state: list[mx.array], kinds: list[str]
+    step: Callable[..., list[mx.array]], state: list[mx.array], kinds: list[str], waits: bool
 ) -> list[Node]:
-    """The nodes of `step(*state)`. The last is a `Depends` on all of its results."""
+    """The nodes of `step(*state)`. The last is a `Depends` on all of its results.
+
+    With `waits`, there is a `Wait` wherever the step itself evaluates.
+    """
     arrays: dict[str, Array] = {}
     labels: dict[Array, str] = {}
     calls: dict[str, tuple[Kernel, Call]] = {}
     results: list[str] = []
+    awaited: list[mx.array] = []
+
+    def with_waits(*state: mx.array) -> list[mx.array]:
+        def wait(*trees: Any) -> None:
+            asked = [leaf for _, leaf in tree_flatten(trees) if isinstance(leaf, mx.array)]
+            awaited.extend(mx.depends(asked[:1], asked))
+
+        with patch.object(mx, "eval", wait):
+            outputs = step(*state)
+        return [*awaited, *outputs]
 
     def observe(kernel: Kernel, call: Call) -> str:
         calls[label := str(len(calls))] = kernel, call
@@ -87,8 +103,11 @@ def record(
                 node.outputs.append(arrays[name])
 
     with observing(observe):
-        mx.export_function(collect, step, *state)
-    return _in_running_order(Node("Depends", [arrays[name] for name in results]))
+        mx.export_function(collect, with_waits if waits else step, *state)
+    outputs, done = [arrays[name] for name in results], set()
+    ends = [Node("Wait", [each]) for each in outputs[: len(awaited)]]
+    ends.append(Node("Depends", outputs[len(awaited) :]))
+    return [node for end in ends for node in _in_running_order(end, done)]
 
 
 def _output(node: Node, n: int, shape: tuple[int, ...], dtype: mx.Dtype) -> Array:
@@ -110,11 +129,14 @@ def _keeps_contiguity(view: str, before: tuple[int, ...], after: tuple[int, ...]
     return True
 
 
-def _in_running_order(last: Node) -> list[Node]:
-    """As `mx.eval` schedules: breadth first from the results, up to a width, and then reversed."""
+def _in_running_order(last: Node, done: set[Node]) -> list[Node]:
+    """As `mx.eval` schedules: breadth first from the results, up to a width, and then reversed.
+
+    It leaves out the nodes that are `done`, and adds its own to those.
+    """
 
     def makers(node: Node) -> list[Node]:
-        return [array.maker for array in node.inputs if array.maker]
+        return [array.maker for array in node.inputs if array.maker and array.maker not in done]
 
     readers: Counter[Node] = Counter()
     unvisited = [last]
@@ -137,4 +159,5 @@ def _in_running_order(last: Node) -> list[Node]:
                 order.append(maker)
         if waiting:
             postponed.append(waiting)
+    done.update(order)
     return order[::-1]

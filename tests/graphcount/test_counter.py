@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from devtools.graphcount import Session, as_on_a_gpu
-from devtools.graphcount.buffers import count_command_buffers
+from devtools.graphcount.buffers import Queue, count_command_buffers
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array, Node
 from devtools.graphcount.traffic import _sample, measure_traffic
@@ -101,6 +101,32 @@ def test_scratch_is_what_mlx_allocates():
         sizes = measure_sizes(Session(lambda _: step(weight), [weight], []).tape(1))
     assert sizes.largest_array == 4 * 512 * 512
     assert sizes.peak_scratch == pytest.approx(allocated, rel=0.01)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="these are the limits of the CPU's queue")
+@pytest.mark.parametrize("period", [10, 200])
+def test_scratch_in_flight_is_what_mlx_holds(period):
+    """The CPU's stream also holds inputs, and lets the host be ten tasks of five nodes ahead."""
+
+    def step(weight):
+        x = weight
+        for n in range(1, 101):
+            x = x @ weight  # far slower than the host, and never in place
+            if n % period == 0:
+                mx.eval(x)
+        return x
+
+    weight = mx.eye(384)
+    mx.eval(weight)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(step(weight))
+    mx.synchronize()
+    held = mx.get_peak_memory() - before - weight.nbytes
+    with as_on_a_gpu():
+        tape = Session(lambda _: step(weight), [weight], []).tape(1, waits=True)
+    assert measure_sizes(tape).peak_scratch == weight.nbytes
+    assert held <= measure_sizes(tape, Queue(4, 2**30)).peak_scratch + weight.nbytes < 1.5 * held
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the simulator counts a kernel's bytes")
