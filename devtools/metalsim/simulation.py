@@ -3,9 +3,10 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import NoReturn
 from unittest import SkipTest
 from unittest.mock import patch
 
@@ -43,6 +44,22 @@ class Record:
 _records: list[Record] = []
 
 
+def _opaque(outputs: list[mx.array], inputs: Sequence[mx.array]) -> list[mx.array]:
+    """Outputs that refuse a derivative as a kernel's do. Bare values would make it zero."""
+
+    def refusal(transform: str) -> Callable:
+        def refuse(*_: object) -> NoReturn:
+            raise ValueError(f"[Primitive::{transform}] Not implemented for CustomKernel.")
+
+        return refuse
+
+    kernel = mx.custom_function(lambda *_: outputs)
+    kernel.vjp(refusal("vjp"))
+    kernel.jvp(refusal("jvp"))
+    mx.eval(results := kernel(*inputs))  # which lets go of the inputs, unless they are traced
+    return results
+
+
 @contextmanager
 def simulate(checked: bool = True, reverse: bool = False, traced: bool = False) -> Iterator[Record]:
     """Run custom Metal kernels on the CPU; on a Mac, leave them on the GPU and only count.
@@ -60,7 +77,7 @@ def simulate(checked: bool = True, reverse: bool = False, traced: bool = False) 
         if HAS_GPU:
             outputs = kernel.real(**vars(call))
         else:
-            outputs = execute(kernel, call, launch, checked, reverse)
+            outputs = _opaque(execute(kernel, call, launch, checked, reverse), call.inputs)
         for record in _records:
             record.launches[kernel.name] += 1
             record.log.append(launch)

@@ -55,6 +55,23 @@ def test_a_gpu_that_fails_the_probe_skips_the_tests_of_kernels(monkeypatch):
         pass
 
 
+@pytest.mark.parametrize("derive", [mx.vjp, mx.jvp])
+def test_a_derivative_is_refused_in_mlxs_own_words(derive):
+    def derivative(x):
+        return derive(lambda x: run(DOUBLE, x=3 * x), [x], [x])[1]
+
+    with pytest.raises(ValueError, match="CustomKernel") as real:
+        mx.export_function(lambda _: None, derivative, mx.ones(64))  # builds kernels anywhere
+    with simulate(), pytest.raises(ValueError) as simulated:
+        derivative(mx.ones(64))
+    assert str(simulated.value) == str(real.value)
+
+
+def test_a_kernel_off_the_gradients_path_is_no_obstacle():
+    with simulate():
+        assert mx.grad(lambda x: (x * run(DOUBLE, x=mx.ones(64))).sum())(mx.array(1.0)) == 128
+
+
 def test_kernels_run_from_several_threads():
     with simulate(), ThreadPoolExecutor(4) as pool:
         sums = pool.map(lambda n: run(DOUBLE, x=mx.full(64, float(n))).sum().item(), range(20))
