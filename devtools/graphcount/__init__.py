@@ -1,7 +1,7 @@
 """Counts what a Mac's GPU would do for one step of a model, on MLX's lazy graph at real size.
 
-Only `ours`, `rounds` and `profile` import mlx_hyds, so the rest counts other engines too. See
-docs/performance.md.
+Only `ours`, `rounds`, `scratch` and `profile` import mlx_hyds, so the rest counts other engines
+too. See docs/performance.md.
 """
 
 from .launches import Launches

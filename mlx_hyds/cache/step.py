@@ -10,6 +10,7 @@ from mlx_hyds.cache.buffers import SLACK, Buffer, Packing, Ring, Tape, capacity_
 from mlx_hyds.cache.positions import Positions, Script, indices
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
+from mlx_hyds.ops.runtime.dispatch import lazily_plain
 from mlx_hyds.ops.runtime.matrix import Matrix
 
 SNAPSHOTS = ".snapshots"
@@ -63,6 +64,8 @@ class Step(Positions):
         self.ends = self.starts + (length if lengths is None else np.array(lengths)[:, None])
         self.tokens, self.store = tokens, store
         self.live: mx.array | None = None  # bool [B, L]: the rows whose routed experts must run
+        # Gradient checkpointing calls a block again later, outside the caller's `plain`.
+        self.plain = lazily_plain()
         self._extent = max(offsets) + length
         self._fits_slack = length <= SLACK and (lengths is None or min(lengths) == length)
         self._rows = indices(np.arange(self.batch)[:, None])

@@ -17,7 +17,6 @@ BITS = (2, 3, 4)
 GROUPS = (32, 64, 128, 256, 512)  # the weights that are rotated together and share a scale
 MAX_RUN = 64
 STATES = 8
-DECODED_AT_ONCE = 2**26  # weights, by `multiply`
 # For Gaussian weights the best scale is this many times their root mean square.
 SCALE_PER_RMS = {2: 0.32, 3: 0.36, 4: 0.39}
 
@@ -51,15 +50,23 @@ def subset(now: Bit, one_ago: Bit, two_ago: Bit, three_ago: Bit) -> Bit:
 
 
 def levels(symbols: mx.array, bits: int, run: int) -> mx.array:
-    """The float32 levels that uint8 `symbols` [..., n x run] stand for.
+    """The float32 levels that uint8 `symbols` [..., n x run] stand for."""
+    return mx.array(_signed(bits))[_numbers(symbols, bits, run)]
+
+
+def _signed(bits: int) -> list[float]:
+    return [sign * size for sign in (1, -1) for size in magnitudes(bits)]
+
+
+def _numbers(symbols: mx.array, bits: int, run: int) -> mx.array:
+    """The place of each symbol's level in `_signed`.
 
     From its lowest bit up, a symbol holds the path bit, the sign, and the magnitude's high bits.
     """
     runs = symbols.reshape(-1, run)
     path, negative = mx.pad(runs & 1, [(0, 0), (3, 0)]), runs >> 1 & 1
     low = subset(*(path[:, 3 - ago : 3 - ago + run] for ago in range(4))) ^ negative * 3
-    table = mx.array([sign * size for sign in (1, -1) for size in magnitudes(bits)])
-    return table[negative << bits | runs & 0b1100 | low].reshape(symbols.shape)
+    return (negative << bits | runs & 0b1100 | low).reshape(symbols.shape)
 
 
 def pack(symbols: mx.array, bits: int) -> mx.array:
@@ -73,10 +80,14 @@ def pack(symbols: mx.array, bits: int) -> mx.array:
 
 def unpack(words: mx.array, bits: int) -> mx.array:
     """The inverse of `pack`."""
-    blocks = words.reshape(-1, bits, 1)
-    symbols = (blocks[:, :2] >> _places(4) & 3).astype(mx.uint8)
+
+    def fields(part: mx.array, bits: int) -> mx.array:
+        return part >> _places(bits)[:, None, :4].astype(mx.uint8)
+
+    blocks = words.view(mx.uint8).reshape(-1, bits, 4, 1)  # by bytes, so no temporary is wider
+    symbols = fields(blocks[:, :2], 4) & 3
     if bits > 2:
-        symbols |= (blocks[:, 2:] >> _places(bits) & 2 ** (bits - 2) - 1).astype(mx.uint8) << 2
+        symbols |= (fields(blocks[:, 2:], bits) & 2 ** (bits - 2) - 1) << 2
     return symbols.reshape(*words.shape[:-1], -1)
 
 
@@ -98,46 +109,22 @@ def decode(words: mx.array, scales: mx.array, bits: int) -> mx.array:
     return (values.reshape(*scales.shape, group_size) * scales[..., None]).reshape(values.shape)
 
 
+def as_affine(words: mx.array, scales: mx.array, bits: int) -> tuple[mx.array, mx.array, mx.array]:
+    """The weights of `decode` as MLX's 8-bit codes, scales and biases, with a group for each run.
+
+    That is exact, since levels are multiples of 1/16 below 8, and takes a quarter of the memory.
+    """
+    symbols = unpack(words, bits)
+    group_size = symbols.size // scales.size
+    run = run_for(group_size)
+    table = mx.array([int(16 * level) + 128 for level in _signed(bits)], mx.uint8)
+    steps = mx.repeat(scales.astype(mx.float32) / 16, group_size // run, axis=-1)
+    return table[_numbers(symbols, bits, run)].view(mx.uint32), steps, -128 * steps
+
+
 def dequantize(words: mx.array, scales: mx.array, channel_scales: mx.array, bits: int) -> mx.array:
     """The float32 weights to multiply x itself by. Each matrix has a row of `channel_scales`."""
     width = channel_scales.shape[-1]
     weights = rotate(decode(words, scales, bits), width // scales.shape[-1])
     rows = channel_scales.reshape(-1, 1, width)
     return (weights.reshape(len(rows), -1, width) * rows).reshape(weights.shape)
-
-
-def multiply(
-    x: mx.array,
-    experts: mx.array,
-    words: mx.array,
-    scales: mx.array,
-    channel_scales: mx.array,
-    sorted_indices: bool = False,
-) -> mx.array:
-    """Rows x [..., 1, width] times the transposed matrices that `experts` [...] name.
-
-    The rotated rows are rounded to x's type. Levels are multiples of 1/16 below 8, so MLX can
-    multiply by them exactly as 8-bit affine codes, which take a quarter of float32's memory.
-    """
-    count, rows, groups = scales.shape
-    width = channel_scales.shape[-1]
-    bits, group_size = 32 * words.shape[-1] // width, width // groups
-    run = run_for(group_size)
-    rotated = rotate(x.astype(mx.float32) * channel_scales[experts], group_size).astype(x.dtype)
-    if experts.size < count:
-        words, scales = words[experts.flatten()], scales[experts.flatten()]
-        experts = mx.arange(experts.size).reshape(experts.shape)
-    batch = max(DECODED_AT_ONCE // (rows * width), 1)
-    parts = (unpack(words[first : first + batch], bits) for first in range(0, len(words), batch))
-    codes = mx.concatenate([(16 * levels(x, bits, run) + 128).astype(mx.uint8) for x in parts])
-    steps = mx.repeat(scales.astype(mx.float32) / 16, group_size // run, axis=-1)
-    return mx.gather_qmm(
-        rotated.astype(mx.float32),
-        codes.view(mx.uint32),
-        steps,
-        -128 * steps,
-        rhs_indices=experts,
-        group_size=run,
-        bits=8,
-        sorted_indices=sorted_indices,
-    ).astype(x.dtype)

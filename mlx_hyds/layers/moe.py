@@ -8,11 +8,11 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlx_hyds.cache import Step
 from mlx_hyds.layers.trellis import TrellisLinear
-from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.experts import mix_experts, mix_trellis_experts
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.route import Routing, route
-from mlx_hyds.ops.runtime.linears import mlp_layout_of
-from mlx_hyds.ops.swiglu import feed_forward, swiglu
+from mlx_hyds.ops.runtime.products import multiply_dense
+from mlx_hyds.ops.swiglu import swiglu
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of an MLP, and of the routed experts
 
@@ -38,16 +38,9 @@ class ExpertLinear(SwitchLinear):
     is_product = True
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        if mx.default_device() == mx.gpu:
+        if mx.default_device() == mx.gpu or self.weight.dtype == x.dtype == mx.float32:
             return super().__call__(x, indices, sorted_indices)
-        # The CPU's gather_mm is float32 only. Widen no more experts than are used.
-        weight = self.weight
-        if weight.dtype != mx.float32 and indices.size < len(weight):
-            weight = weight[indices.flatten()]
-            indices = mx.arange(indices.size).reshape(indices.shape)
-        wide = weight.astype(mx.float32).swapaxes(-1, -2)
-        y = mx.gather_mm(x.astype(mx.float32), wide, None, indices, sorted_indices=sorted_indices)
-        return y.astype(x.dtype)
+        return multiply_dense(x, indices, self.weight, sorted_indices)
 
 
 class Experts(nn.Module):
@@ -63,10 +56,8 @@ class Experts(nn.Module):
     def __call__(
         self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
     ) -> mx.array:
-        if shared and isinstance(self.gate_proj, TrellisLinear) and not mlp_layout_of(shared):
-            # With an adapter on it, it would take the routed ones along to plain MLX.
-            return mix_experts(x, experts, weights, self, None) + feed_forward(shared, x)
-        return mix_experts(x, experts, weights, self, shared)
+        mix = mix_trellis_experts if isinstance(self.gate_proj, TrellisLinear) else mix_experts
+        return mix(x, experts, weights, self, shared)
 
 
 class Router(nn.Module):

@@ -1,11 +1,14 @@
 """A stack of linear layers in the trellis format."""
 
+from typing import Any, NoReturn
+
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.errors import InputError
+from mlx_hyds.ops.runtime.dispatch import lazily_plain
+from mlx_hyds.ops.runtime.products import multiply_trellis
 
 
 class TrellisLinear(nn.Module):
@@ -37,12 +40,18 @@ class TrellisLinear(nn.Module):
         return self.group_size == other.group_size and bool(same)
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        def product(x: mx.array, *arrays: mx.array) -> mx.array:
-            weight, scales, channel_scales = map(mx.stop_gradient, arrays)
-            return trellis.multiply(x, indices, weight, scales, channel_scales, sorted_indices)
+        if lazily_plain():  # a gradient that is meant for the scales must reach the refusal
+            guarded: Any = _untrainable(self.scales)
+            (x,) = mx.depends([x], [guarded])
+        arrays = self.weight, self.scales, self.channel_scales
+        return multiply_trellis(x, indices, *arrays, sorted_indices)
 
-        if self.training and self.trainable_parameters():
-            raise InputError("trellis experts cannot be trained: use LoRA on the other layers")
-        # Decoding again for the gradient spares keeping every layer's decoded experts.
-        run = mx.checkpoint(product) if self.training else product
-        return run(x, self.weight, self.scales, self.channel_scales)
+
+@mx.custom_function
+def _untrainable(scales: mx.array) -> mx.array:
+    return scales
+
+
+@_untrainable.vjp
+def _refuse(*_: mx.array) -> NoReturn:
+    raise InputError("trellis experts cannot be trained: use LoRA on the other layers")

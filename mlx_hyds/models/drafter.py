@@ -18,6 +18,7 @@ from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models.draft_steps import DraftStep, Proposal, TeacherForcedStep
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.transforms import transforming
 
 # A draft is only a guess, so it is made with a coarse copy of the head, and DSpark's Markov head
 # scores only the tokens that are best without it.
@@ -100,8 +101,8 @@ class Drafter(ABC):
 
     def read(self, tokens: mx.array) -> mx.array:
         """The features of whole sequences [B, L], without a cache."""
-        step = Step([0] * len(tokens), tokens.shape[1], tokens)
-        with plain(when=self.network.training):
+        with plain(when=self.network.training or transforming()):
+            step = Step([0] * len(tokens), tokens.shape[1], tokens)
             outputs = list(self.trunk.walk(self.trunk.embed(tokens), step))
             return self.features(dict(enumerate(outputs)), self.trunk.collapse(outputs[-1]))
 
@@ -111,7 +112,7 @@ class Drafter(ABC):
         Like the trunk's, those at position p are for token p + 1. Those of draft j (from 0) know
         the features up to p - 1 - j only, so they mean nothing before position j + 1.
         """
-        with plain(when=self.network.training):
+        with plain(when=self.network.training or transforming()):
             return self._training_logits(features, tokens, depth)
 
     def merged(self, streams: Streams) -> mx.array:

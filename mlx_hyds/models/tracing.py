@@ -14,6 +14,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import getitem, is_
 from typing import Any
 
@@ -26,6 +27,7 @@ from mlx_hyds.cache.positions import Script
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
+from mlx_hyds.ops.runtime.slices import on_bulky, report_bulky
 
 Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or tuple of them
 
@@ -49,6 +51,7 @@ class TracingWarning(UserWarning):
 class _Kind:
     builds: int = 0
     trace: Callable | None = None
+    bulky: bool = False  # whether its last build was, which a replay must report too
 
 
 @dataclass
@@ -90,10 +93,15 @@ class Replays:
         key = setting, facts, (*buffers,), sizes, store.packing
         # It goes back only after a step that ends well: MLX keeps an interrupted trace, half made.
         kind = function.kinds.pop(key, None) or _Kind()
+        if kind.bulky:
+            report_bulky()
 
         if (trace := kind.trace) is None:
+            del parts  # a build may evaluate, and could not write in place to what is held here
             count = len(store.buffers)
-            result = forward(model, step, *inputs)
+            kind.bulky = False  # an earlier build may have run definitions for the self-check
+            with on_bulky(partial(setattr, kind, "bulky", True)):
+                result = forward(model, step, *inputs)
             if step.note(function.script) or len(store.buffers) > count:
                 return result  # it needed more than the key says
             kind.builds += 1

@@ -17,6 +17,7 @@ from mlx_hyds.layers.moe import PROJECTIONS, MoE
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
 from mlx_hyds.offload.pool import Pool
+from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.ops.sum_experts import sum_experts
 
 
@@ -47,7 +48,7 @@ class StreamedMoE(nn.Module):
         self.hash_prefetches: list[HashPrefetch] = []
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
-        if self.training:
+        if self.training or (step.plain and transforming()):
             raise InputError("a model whose experts stream from the disk cannot be trained")
         pool = self.pool
         experts, weights = self.gate.choose(x, step)

@@ -13,7 +13,7 @@ from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.slices import in_slices, slice_seq
+from mlx_hyds.ops.runtime.slices import in_plain_slices, in_slices, slice_seq
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
 MAX_DECODE_QUERIES = 16  # in each row of a batch: one token, or a verify
@@ -62,7 +62,9 @@ def attend(
     dtype, as the released models' own kernels do, and sum in float32.
     """
 
-    def mix(q: mx.array, queries: slice) -> mx.array:
+    def mix(
+        q: mx.array, queries: slice, sinks: mx.array, window: Window | None, entries: Entries | None
+    ) -> mx.array:
         keys = gather_keys(window, entries, queries)
         weights = attention_weights(q, rotation[:, queries], sinks, heads, keys)
         parts = [w @ k.rows[..., : heads.value_dims] for w, k in zip(weights, keys, strict=True)]
@@ -71,7 +73,9 @@ def attend(
             out = rotate(out, rotation[:, queries], inverse=True)
         return out.astype(q.dtype)
 
-    return in_slices(mix, q, scratch=key_count(window, entries) * (q.shape[2] + q.shape[3]))
+    batch, _, count, width = q.shape
+    scratch = key_count(window, entries) * (width + 2 * count) + 4 * count * width
+    return in_plain_slices(mix, q, sinks, window, entries, scratch=batch * scratch)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,45 @@ def mix_experts(
     return sorted_experts(tokens, experts, weights.flatten(0, 1), routed, always).reshape(x.shape)
 
 
+def mix_trellis_experts(
+    x: mx.array, experts: mx.array, weights: mx.array, routed: nn.Module, shared: nn.Module | None
+) -> mx.array:
+    """`mix_experts`, kept on our kernels as long as any works, since MLX has none for trellis."""
+    if shared and not mlp_layout_of(shared):  # an adapter, which the decode kernel cannot take
+        return mix_trellis_experts(x, experts, weights, routed, None) + feed_forward(shared, x)
+    size = rows_on_kernels(x, experts, weights, routed, shared)
+    if size is None or size == (rows := x.shape[0] * x.shape[1]):
+        return mix_experts(x, experts, weights, routed, shared)
+    x_rows, experts, weights = (each.flatten(0, 1)[None] for each in (x, experts, weights))
+    parts = [
+        mix_trellis_experts(x_rows[:, span], experts[:, span], weights[:, span], routed, shared)
+        for span in (slice(start, start + size) for start in range(0, rows, size))
+    ]
+    return mx.concatenate(parts, axis=1).reshape(x.shape)
+
+
+def rows_on_kernels(
+    x: mx.array, experts: mx.array, weights: mx.array, routed: nn.Module, shared: nn.Module | None
+) -> int | None:
+    """How many of this call's rows our kernels take at once, or None if they take none.
+
+    That is all of them, unless the prefill kernel is lost and the decode kernel must stand in.
+    """
+    rows = x.shape[0] * x.shape[1]
+    if mix_experts.launches(x, experts, weights, routed, shared):
+        return rows
+    x, experts, weights = (each.flatten(0, 1) for each in (x, experts, weights))
+    if sorted_experts.launches(x, experts, weights, routed, None):
+        return rows
+    for size in (MAX_CHOICES // (experts.shape[1] + 1), MAX_ROWS, 4, 1):  # each of its tiles
+        first = None, slice(size)
+        if size < rows and mix_experts.launches(
+            x[first], experts[first], weights[first], routed, shared
+        ):
+            return size
+    return None
+
+
 @mix_experts.launcher
 class MixExperts(Launcher):
     """Matvecs, for decoding, verifying and short turns: two launches.

@@ -11,6 +11,7 @@ from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, MAX_THREADS, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.slices import BULKY_ELEMENTS, wait_for
 
 MAX_STREAMS = 4  # Sinkhorn runs on 4 x 4 lanes
 TILE = 8  # tokens that share one reading of `fn`
@@ -82,6 +83,8 @@ def hyper_connect(
     mixing (comb), with one `scale` for each part present. The head has only the first.
     """
     values = streams.merged()
+    if values.size > BULKY_ELEMENTS:  # each half makes several copies of the streams in float32
+        wait_for(values)
     count = values.shape[2]
     wide = values.astype(mx.float32)
     mixes = mx.fast.rms_norm(wide.flatten(2), None, rule.norm_eps) @ fn.T

@@ -11,7 +11,7 @@ from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.slices import in_slices
+from mlx_hyds.ops.runtime.slices import in_plain_slices
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
 SIMDGROUPS = 4
@@ -36,15 +36,16 @@ def index_scores(
     [B, N, D], N >= length. Keys from `visible` [B, L] on score -inf. The models' constant positive
     scale changes no ranking, so it is left out. The rotated q is rounded to its own dtype.
     """
-    keys = keys[:, :length].astype(mx.float32).swapaxes(1, 2)
+    batch, count, heads, width = q.shape
+    q = rotate(q.astype(mx.float32), rotation).astype(q.dtype).astype(mx.float32).flatten(1, 2)
 
-    def score(q: mx.array, queries: slice) -> mx.array:
-        q = rotate(q.astype(mx.float32), rotation[:, queries]).astype(q.dtype)
-        per_head = (q.flatten(1, 2) @ keys).reshape(*q.shape[:3], length)
-        scores = (weights[:, queries, None] @ mx.maximum(per_head, 0)).squeeze(2)
-        return mx.where(mx.arange(length) < visible[:, queries, None], scores, -mx.inf)
+    def score(keys: mx.array, _: slice, q: mx.array, weights: mx.array) -> mx.array:
+        per_head = (q @ keys.astype(mx.float32).swapaxes(1, 2)).reshape(batch, count, heads, -1)
+        return (weights[:, :, None] @ mx.maximum(per_head, 0)).squeeze(2)
 
-    return in_slices(score, q, scratch=q.shape[2] * length)
+    scratch = batch * (count * heads + width)
+    scores = in_plain_slices(score, keys[:, :length], q, weights, scratch=scratch, axis=2)
+    return mx.where(mx.arange(length) < visible[..., None], scores, -mx.inf)
 
 
 @index_scores.launcher

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
-from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.ops.runtime.linears import MAX_ROWS, layout_of
+from mlx_hyds.ops.runtime.products import multiply_in_float32
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
 
@@ -22,11 +24,19 @@ ROWS, OWNED, SIMDGROUPS = 32, 32, 4  # of a threadgroup
 def project_turn(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
     """`linear(x)` for each of `linears`. x is [B, L, D]."""
     return [
-        mx.concatenate([part(x.astype(mx.float32)) for part in linear.linears], axis=-1)
+        mx.concatenate([_in_float32(part, x) for part in linear.linears], axis=-1)
         if isinstance(linear, Float32)
         else linear(x).astype(x.dtype)
         for linear in linears
     ]
+
+
+def _in_float32(linear: nn.Module, x: mx.array) -> mx.array:
+    """MLX would first copy all of a dense layer to float32, and a head then takes gigabytes."""
+    layout, x = layout_of(linear), x.astype(mx.float32)
+    if layout and layout.format.mode == "dense" and linear.weight.size > slices.BULKY_ELEMENTS:
+        return multiply_in_float32(x, linear.weight)
+    return linear(x)
 
 
 def _factor_type(dtype: mx.Dtype, results: tuple[Result, ...]) -> mx.Dtype:

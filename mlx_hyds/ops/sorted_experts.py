@@ -61,7 +61,9 @@ class SortedExperts(Launcher):
         routed: nn.Module,
         shared: mx.array | None,
     ) -> tuple | None:
-        if len(x) <= MAX_ROWS or x.size >= 2**32 or (layout := mlp_layout_of(routed)) is None:
+        if x.size >= 2**32 or (layout := mlp_layout_of(routed)) is None:
+            return None
+        if len(x) <= MAX_ROWS and not layout.rotated:  # MLX's matvecs stand in better for ours
             return None
         long = experts.size >= LONG_ROWS_PER_EXPERT * layout.gate.shape[0]
         return x.dtype, experts.shape[1], layout, long

@@ -9,6 +9,7 @@ from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.slices import in_plain_slices
 
 THREADS = 256
 # One threadgroup gets through this many scores in about the time that a second launch would add.
@@ -24,12 +25,17 @@ def top_k(scores: mx.array, k: int) -> mx.array:
     Ties go to the lowest index. Indices come in rising order, so that attention sums in an order
     that does not depend on how they were found. A score of -inf is never chosen: -1 fills the end.
     """
-    scores = mx.stop_gradient(scores)
     count = scores.shape[-1]
-    best = mx.argsort(-scores, axis=-1)[..., :k].astype(mx.int32)  # MLX's sort is stable
-    best = mx.where(mx.take_along_axis(scores, best, axis=-1) > -mx.inf, best, count)
-    best = mx.sort(best, axis=-1)
-    return mx.where(best < count, best, -1)
+
+    def choose(scores: mx.array, _: slice) -> mx.array:
+        best = mx.argsort(-scores, axis=-1)[..., :k].astype(mx.int32)  # MLX's sort is stable
+        best = mx.where(mx.take_along_axis(scores, best, axis=-1) > -mx.inf, best, count)
+        best = mx.sort(best, axis=-1)
+        return mx.where(best < count, best, -1)
+
+    rows = mx.stop_gradient(scores).reshape(1, -1, count)
+    # A sort keeps two copies each of the scores and of their places, besides its input and output.
+    return in_plain_slices(choose, rows, scratch=6 * count).reshape(*scores.shape[:2], k)
 
 
 def _segments(scores: mx.array, k: int) -> int:

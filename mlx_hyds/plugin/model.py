@@ -18,10 +18,13 @@ from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.budget import cache_size, is_routed
+from mlx_hyds.models.crawling import warn_if_crawling
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
 from mlx_hyds.offload.pool import Pool
+from mlx_hyds.ops.runtime.dispatch import plain
+from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
 from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import ForeignCache, HydsCache
@@ -94,6 +97,7 @@ class Model(Network):
             self._identity.note_checkpoint(self, call.folder, call.shards)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
+            warn_if_crawling(self)
         if call and self.source and not call.lazy:
             placement.stream_if_too_large(self, self.source)
             self.source = None
@@ -162,7 +166,12 @@ class Model(Network):
             raise InputError(f"expected integer token ids [batch, length], got {inputs.shape}")
         state = None if cache is None else self._own(cache, decoding=given.shape[1] == 1)
         self._check_context(given.shape[1], state)
-        if inputs is None or self.training:  # a compiled training step has no values
+        if self.training or transforming():  # no kernel, trace or earlier draft has a gradient
+            if inputs is not None:
+                self._check_vocabulary(inputs)
+            with plain():
+                return super().__call__(inputs, state, input_embeddings)
+        if inputs is None:
             return super().__call__(inputs, state, input_embeddings)
         self._check_ids(inputs, state)
         if state is not None and input_embeddings is None and self._may_draft(inputs, state):
@@ -214,7 +223,10 @@ class Model(Network):
             cache.unchecked = ids
 
     def _check_vocabulary(self, ids: mx.array) -> None:
-        values: Any = ids.tolist()  # a read of the finished array: nothing joins the GPU's queue
+        try:
+            values: Any = ids.tolist()  # a read of the finished array: nothing is queued for it
+        except ValueError:  # inside `mx.compile` they have no values
+            return
         for token in (token for row in values for token in row):
             if not 0 <= token < self.config.vocab_size:
                 raise InputError(

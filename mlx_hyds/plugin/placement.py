@@ -14,6 +14,7 @@ from mlx_hyds.draft.ranked import ranked_lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
+from mlx_hyds.models.crawling import warn_if_crawling
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.self_check import agree_on_kernels
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
@@ -111,6 +112,8 @@ def _agree(model: Network, group: Group) -> None:
     if min(depths) != max(depths):
         raise InputError("MLX_HYDS_DRAFT must be the same on every rank")
     agree_on_kernels(None if model.unloaded else model, lambda mine: _from_all_ranks(mine, group))
+    if not model.unloaded:
+        warn_if_crawling(model)
 
 
 def _join(model: Network, group: Group, *, pipeline: bool) -> None:

@@ -5,9 +5,12 @@ every kernel that touches the stacked experts ends one, at about 20 µs each.
 """
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import mlx.core as mx
+
+from mlx_hyds.ops.runtime.slices import on_bulky
 
 # A step must still take more buffers than the 10 that MLX lets be in flight. A cache is updated in
 # place only once the buffer that last read it has completed: with fewer, each step would copy it.
@@ -17,12 +20,16 @@ LAUNCHES_PER_BUFFER = 60
 LIMITS = {"MLX_MAX_OPS_PER_BUFFER": LAUNCHES_PER_BUFFER - 1, "MLX_MAX_MB_PER_BUFFER": 2**30}
 
 
-def large_command_buffers() -> AbstractContextManager:
+@contextmanager
+def large_command_buffers() -> Iterator[None]:
     """Lifts the limit on size for what this thread evaluates inside the `with` block.
 
-    A limit that the user set in the environment stands. Keep prefill outside: a buffer holds all
-    its scratch arrays until it completes, so there MLX's own limit is what bounds memory.
+    A limit that the user set in the environment stands. A buffer holds all its scratch arrays
+    until it completes, and MLX's own limit is what bounds those. So keep prefill outside, and that
+    limit returns for the rest of the block once a bulky call is built.
     """
     # `mx.config.get` cannot tell what the user set, as it remembers the first default it is given.
     unset = {name: limit for name, limit in LIMITS.items() if name not in os.environ}
-    return mx.config.scoped_update(**unset)
+    with ExitStack() as lifted, on_bulky(lifted.close):
+        lifted.enter_context(mx.config.scoped_update(**unset))
+        yield

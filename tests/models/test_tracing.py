@@ -18,9 +18,11 @@ from mlx_lm.tuner.lora import LoRALinear
 from devtools.metalsim import simulate
 from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.models import network, tracing
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import TracingWarning
+from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import recording
 
 
@@ -269,3 +271,29 @@ def test_the_first_trace_is_checked_against_a_build(traces, monkeypatch, fault):
         assert twins.error(20, *[1] * 12) < 1e-4
     assert ["self-check" in str(each.message) for each in caught] == [True] * bool(fault)
     assert (traces.count(False) == 2 * 13) == bool(fault)
+
+
+def test_a_replay_is_as_bulky_as_its_builds(traces, monkeypatch):
+    model, heard = tiny_model("hy_v4"), []
+    cache = model.new_cache()
+    monkeypatch.setattr(slices, "BULKY_ELEMENTS", 0)
+    for _ in range(8):
+        heard.clear()
+        with slices.on_bulky(lambda: heard.append(True)):
+            Network.__call__(model, random_tokens(1), cache)
+    assert len(traces) < 8 and heard
+
+
+def test_a_build_that_waits_still_writes_the_cache_in_place(traces, monkeypatch):
+    model = tiny_model("hy_v4")
+    cache = model.new_cache()
+    mx.eval(Network.__call__(model, random_tokens(20), cache))
+    monkeypatch.setattr(slices, "MAX_SCRATCH_ELEMENTS", 1)
+
+    def addresses():
+        mx.synchronize()
+        return [raw_bytes(array).ctypes.data for array in cache.arrays()]
+
+    before = addresses()
+    mx.eval(Network.__call__(model, random_tokens(2), cache))
+    assert addresses() == before

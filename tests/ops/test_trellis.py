@@ -5,8 +5,11 @@ import itertools
 import mlx.core as mx
 import pytest
 
+from devtools.graphcount.scratch import rejecting
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.ops.experts import mix_experts
+from mlx_hyds.ops.experts import mix_experts, mix_trellis_experts
+from mlx_hyds.ops.runtime import slices
+from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -26,12 +29,39 @@ def experts_of(draw, dtype, dims, hidden, bits):
 @pytest.mark.parametrize("tokens", [1, 7])
 @pytest.mark.parametrize("bits", trellis.BITS)
 def test_the_product_is_that_of_the_dequantized_weights(bits, tokens, monkeypatch):
-    monkeypatch.setattr(trellis, "DECODED_AT_ONCE", 3 * 32 * 256)
+    monkeypatch.setattr(slices, "MAX_SCRATCH_ELEMENTS", 3 * 8 * 256)
     draw = Draw()
     linear = experts_of(draw, mx.float32, 256, 32, [bits] * 3).gate_proj
     x, chosen = draw.normal([tokens, 1, 1, 256]), draw.integers([tokens, 2], 0, 4)
     weights = trellis.dequantize(linear.weight, linear.scales, linear.channel_scales, bits)
     assert_close(linear(x, chosen), x @ weights[chosen].swapaxes(-1, -2))
+
+
+def test_the_gradient_is_that_of_the_dequantized_weights(monkeypatch):
+    monkeypatch.setattr(slices, "MAX_SCRATCH_ELEMENTS", 2**13)
+    draw = Draw()
+    linear = experts_of(draw, mx.float32, 256, 32, [3] * 3).gate_proj
+    x, chosen = draw.normal([20, 1, 256]), mx.sort(draw.integers([20], 0, 4))
+    weights = trellis.dequantize(linear.weight, linear.scales, linear.channel_scales, 3)
+    with plain():
+        actual = mx.grad(lambda x: linear(x, chosen).square().sum())(x)
+    assert_close(actual, mx.grad(lambda x: (x @ weights[chosen].swapaxes(1, 2)).square().sum())(x))
+
+
+@pytest.mark.parametrize(
+    ("lost", "rows", "kernel", "launches"),
+    [("sorted_experts", 19, "experts_up", 3), ("mix_experts", 1, "sorted_experts_up", 1)],
+)
+def test_each_kernel_stands_in_for_the_other(metal, lost, rows, kernel, launches):
+    draw, dtype, dims = Draw(), mx.float32, 192
+    routed = experts_of(draw, dtype, dims, 128, (4, 2, 3))
+    experts = draw.integers([2, rows, 2], -1, 4)
+    arguments = draw.normal([2, rows, dims], dtype), experts, draw.normal(experts.shape)
+    with rejecting([lost]):
+        actual = mix_trellis_experts(*arguments, routed, None)
+    with plain():
+        assert_close(actual, mix_experts(*arguments, routed, None))
+    assert metal.launches[kernel] == launches
 
 
 def test_decode_and_verify_give_a_row_the_same_bits(metal):

@@ -1,6 +1,7 @@
 """A folder with trellis experts, wherever experts run, against the same weights as plain floats."""
 
 import itertools
+import warnings
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,6 +10,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import dequantize_model, save_config, save_model
 
+from devtools.graphcount.scratch import rejecting
+from devtools.metalsim import simulate
 from devtools.releases import load, read_checkpoint, save_checkpoint, small_release
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.checkpoint import trellis
@@ -16,7 +19,9 @@ from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.runtime.dispatch import recording
+from mlx_hyds.ops.route import route
+from mlx_hyds.ops.runtime import slices
+from mlx_hyds.ops.runtime.dispatch import KernelWarning, recording
 from mlx_hyds.ops.runtime.linears import SampleLinear
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
@@ -112,9 +117,55 @@ def test_the_experts_themselves_take_no_adapter_and_no_training(folders):
     linear_to_lora_layers(model, 2, LORA)
     adapted = [name for name, _ in tree_flatten(model.parameters()) if name.endswith("lora_a")]
     assert adapted and not any("switch_mlp" in name for name in adapted)
-    model.unfreeze()
+    model.layers[0].ffn.switch_mlp.unfreeze()
+    for training in (True, False):
+        with pytest.raises(InputError, match="cannot be trained"):
+            nn.value_and_grad(model.train(training), lambda: model(TOKENS).sum())()
+
+
+def test_streamed_experts_refuse_a_gradient(folders):
+    model = load(folders[0], lazy=True)
+    model.pools = stream_experts(model, model.source, 2**20)
     with pytest.raises(InputError, match="cannot be trained"):
-        model.train()(TOKENS)
+        nn.value_and_grad(model, lambda: model(TOKENS).sum())()
+
+
+@pytest.mark.parametrize("slots", [None, 16])
+def test_without_kernels_only_the_chosen_experts_are_decoded(folders, slots, monkeypatch):
+    model = load(folders[0], lazy=True)
+    if slots:
+        (kind,) = kinds_of(model.source.weights)
+        model.pools = stream_experts(model, model.source, slots * kind.slot_bytes)
+    tokens = mx.full((1, 40), 7)
+    expected, decoded, as_affine = load(folders[1])(tokens), [], trellis.as_affine
+    monkeypatch.setattr(slices, "MAX_SCRATCH_ELEMENTS", 2**13)
+    monkeypatch.setattr(
+        trellis, "as_affine", lambda w, *rest: decoded.append(w.shape[:2]) or as_affine(w, *rest)
+    )
+    with recording() as calls:
+        assert relative_error(model(tokens), expected) < 1e-4
+    chosen = [set(call.result[0].flatten().tolist()) for call in calls if call.op is route]
+    assert sum(map(len, chosen)) < 8
+    assert sum(count * rows for count, rows in decoded) == sum(map(len, chosen)) * 3 * 64
+
+
+@pytest.mark.parametrize(
+    ("mode", "lost", "remedy"),
+    [
+        ("off", [], "Unset MLX_HYDS_KERNELS"),
+        ("on", ["mix_experts", "sorted_experts"], "mlx_hyds doctor"),
+        ("on", ["mix_experts"], None),
+        ("on", ["sorted_experts"], None),
+    ],
+)
+def test_loading_says_so_if_they_would_crawl(folders, mode, lost, remedy, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_KERNELS", mode)
+    with simulate(), rejecting(lost), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for folder in folders:  # the floats never crawl
+            load(folder)
+    messages = [str(each.message) for each in said if each.category is KernelWarning]
+    assert [remedy in message for message in messages] == [True] * bool(remedy)
 
 
 def test_what_the_kernels_would_misread_is_refused(folders, tmp_path):

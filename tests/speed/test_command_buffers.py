@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 
+from mlx_hyds.ops.runtime.slices import BULKY_ELEMENTS
+from mlx_hyds.ops.top_k import top_k
 from mlx_hyds.speed.command_buffers import LIMITS, large_command_buffers
 
 
@@ -24,3 +26,14 @@ def test_a_limit_that_the_user_set_stands(monkeypatch):
     monkeypatch.setenv("MLX_MAX_MB_PER_BUFFER", "50")
     with large_command_buffers():
         assert limits() == LIMITS | {"MLX_MAX_MB_PER_BUFFER": before["MLX_MAX_MB_PER_BUFFER"]}
+
+
+def test_a_bulky_call_brings_mlxs_own_limits_back():
+    before, scores = limits(), mx.zeros((1, 1, BULKY_ELEMENTS))
+    with large_command_buffers():
+        top_k(scores[..., :8192], 1)
+        assert limits() == LIMITS
+        top_k(scores, 1)
+        assert limits() == before
+    with large_command_buffers():
+        assert limits() == LIMITS

@@ -32,7 +32,7 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """`chosen` passes through: here no layer borrows another's choice of keys."""
-        with plain(when=self.training):  # gradient checkpointing calls a block on its own
+        with plain(when=self.training or step.plain):
             x, streams = self.attn_hc(streams, self.attn_norm)
             streams = streams.add(self.attn(x, step))
             x, streams = self.ffn_hc(streams, self.ffn_norm)

@@ -46,7 +46,7 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """`chosen` is the latest indexer's choice of tokens."""
-        with plain(when=self.training):  # gradient checkpointing calls a block on its own
+        with plain(when=self.training or step.plain):
             x, streams = self.hc_attn_layer.hc_pre(streams, self.input_layernorm)
             out, chosen = self.self_attn(x, chosen, step)
             x, streams = self.hc_mlp_layer.hc_pre(streams.add(out), self.post_attention_layernorm)

@@ -51,7 +51,7 @@ class Overrides:
 
 OPS: dict[str, "Op"] = {}  # those that have kernels
 
-_plain: ContextVar[bool] = ContextVar("plain", default=False)
+_plain: ContextVar["plain | None"] = ContextVar("plain", default=None)
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 _setting = functools.cache(settings.kernel_mode)
 _overrides = Overrides()
@@ -155,6 +155,12 @@ class Op(Generic[P, R]):
             trusted = (x for x in self.candidates(key, mode) if mode == "on" or self.trusts(x))
         return self._chosen.setdefault((key, mode), next(trusted, None))
 
+    def launches(self, *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Whether a kernel would serve this call."""
+        mode = kernel_mode()
+        key = None if mode == "off" else self.key(*args, **kwargs)
+        return key is not None and self.choose(key, mode) is not None
+
     def launcher_for(self, *args: P.args, **kwargs: P.kwargs) -> Launcher | None:
         """The launcher that serves this call when nothing is checked, as in the mode `on`."""
         key = self.key(*args, **kwargs)
@@ -211,7 +217,7 @@ class Op(Generic[P, R]):
             return gated(self.checker.require_checked, launcher, call)
         except UncheckedPipeline:
             pass
-        with plain(), recording():
+        with plain(lazy=False), recording():
             expected = self.definition(*call.args, **call.kwargs)
         try:
             mx.eval(arrays_in(expected))
@@ -226,16 +232,25 @@ class Op(Generic[P, R]):
 
 
 class plain:
-    """Runs every op by its definition, `when` asked. Kernels have no gradients: training must."""
+    """Runs every op by its definition, `when` asked. Kernels have no gradients: training must.
 
-    def __init__(self, *, when: bool = True) -> None:
-        self._when = when
+    The definitions stay `lazy`, so the caller may differentiate their graph or never evaluate it.
+    Elsewhere a large one computes as it goes, which takes less memory.
+    """
+
+    def __init__(self, *, when: bool = True, lazy: bool = True) -> None:
+        self._when, self.lazy = when, lazy
 
     def __enter__(self) -> None:
-        self._token = _plain.set(self._when or _plain.get())
+        self._token = _plain.set(self if self._when else _plain.get())
 
     def __exit__(self, *error: object) -> None:
         _plain.reset(self._token)
+
+
+def lazily_plain() -> bool:
+    """Whether this is inside a `plain` that is lazy."""
+    return (inside := _plain.get()) is not None and inside.lazy
 
 
 @contextmanager

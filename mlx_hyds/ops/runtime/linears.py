@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES, Shape
 from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
+from mlx_hyds.ops.runtime.products import multiply_trellis
 from mlx_hyds.ops.runtime.samples import Draw
 
 MAX_ROWS = 16  # of a decode step, a verify or a batch
@@ -167,7 +167,7 @@ class SampleLinear(nn.Module):
 
     def __call__(self, x: mx.array, experts: mx.array | None = None, **options: bool) -> mx.array:
         if self.mode == "trellis" and experts is not None:
-            return trellis.multiply(x, experts, self.weight, self.scales, self.channel_scales)
+            return multiply_trellis(x, experts, self.weight, self.scales, self.channel_scales)
         wide = x.astype(mx.float32)  # on the CPU, MLX would sum in the narrow type
         if "scales" not in self:
             weight = self.weight.astype(mx.float32).swapaxes(-1, -2)

@@ -12,6 +12,7 @@ from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Sample
+from mlx_hyds.ops.runtime.slices import on_bulky
 from mlx_hyds.tools.tuner.jobs import TimedCall
 
 Clock = Callable[[], float]
@@ -39,10 +40,12 @@ class Lap:
         """The time for one call of `run`. Building the graph is left out, as a trace spares it."""
         mx.eval(self._ballast.sum(axis=1))  # drives the last lap's weights out of the caches
         results: list[Any] = []
-        for call in self._calls:
-            first, *rest = call.args
-            results.append(run(_after(results[-1:], first), *rest, **call.kwargs))
-        began = self._clock()
+        early: list[float] = []  # a bulky definition computes while it is built
+        with on_bulky(lambda: early.append(self._clock())):
+            for call in self._calls:
+                first, *rest = call.args
+                results.append(run(_after(results[-1:], first), *rest, **call.kwargs))
+        began = early[0] if early else self._clock()
         mx.eval(results)
         return (self._clock() - began) / len(results)
 
