@@ -249,7 +249,7 @@ def _put_arrays(node: Any, tree: dict | list) -> None:
     for key, value in _items(tree):
         if isinstance(value, dict | list):
             _put_arrays(node[key], value)
-        elif mx.array in map(type, value if isinstance(value, tuple) else [value]):
+        elif any(isinstance(x, mx.array) for x in (value if isinstance(value, tuple) else [value])):
             node[key] = value
 
 

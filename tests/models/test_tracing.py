@@ -12,10 +12,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.lora import LoRALinear
 
 from devtools.metalsim import simulate
+from devtools.releases import load, small_release
 from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.checkpoint.formats import raw_bytes
@@ -92,6 +93,17 @@ def test_real_traces_over_kernels_give_the_same_bits(monkeypatch, builds, model_
         assert twins.error(40, *[1] * 12, *[4] * 6) == 0
     assert builds.count(True) == 2 * 2  # each kind is surveyed for its launches, and traced once
     assert builds.count(False) <= 2 * 19 - 6
+
+
+def test_a_trace_gives_a_loaded_model_its_own_parameters_back(traces, tmp_path):
+    """They are of a subclass of `mx.array`."""
+    layers = {"num_hidden_layers": 1, "indexer_types": ["full"]}
+    model = load(small_release(tmp_path, "bf16", **layers))
+    before, cache = tree_flatten(model.parameters()), model.new_cache()
+    for _ in range(7):
+        mx.eval(Network.__call__(model, random_tokens(1), cache))
+    assert any(traces)
+    assert all(x[1] is y[1] for x, y in zip(before, tree_flatten(model.parameters()), strict=True))
 
 
 def test_a_recording_sees_every_step(metal):
