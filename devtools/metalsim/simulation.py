@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NoReturn
 from unittest import SkipTest
 from unittest.mock import patch
@@ -91,6 +92,6 @@ def simulate(checked: bool = True, reverse: bool = False, traced: bool = False) 
         if not traced:  # a compiled function would hand kernels tracers, which have no values
             mx.disable_compile()
         elif not HAS_GPU:
-            stack.enter_context(patch.object(mx, "compile", lambda f: staged(f, run)))
+            stack.enter_context(patch.object(mx, "compile", partial(staged, run=run)))
         stack.enter_context(intercept(run))
         yield _records[-1]

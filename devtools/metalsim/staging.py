@@ -17,8 +17,10 @@ from .intercept import Call, Kernel, Listener, intercept
 _compile = mx.compile
 
 
-def staged(function: Callable, run: Listener) -> Callable:
+def staged(function: Callable, run: Listener, **options: Any) -> Callable:
     """Stands in for `mx.compile(function)`, with `run` executing the kernels."""
+    if options:  # MLX's and mlx-lm's own functions, which launch none of ours
+        return _compile(function, **options)
     plans: dict[str, tuple[list[tuple[Kernel, Call]], Callable]] = {}
 
     def with_holes(args: tuple, holes: list[list[mx.array]]) -> tuple[Any, list]:

@@ -12,6 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.metalsim", description=__doc__)
     parser.add_argument("--unchecked", action="store_true", help="skip memory checks, for speed")
     parser.add_argument("--reverse", action="store_true", help="run threads last to first")
+    parser.add_argument("--traced", action="store_true", help="leave mx.compile on, as on a Mac")
     parser.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     parser.add_argument("program", help="a script, or with -m a module")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the program")
@@ -20,7 +21,7 @@ def main() -> None:
         parser.error(f"no such script: {args.program}")
 
     sys.argv = [args.program, *args.arguments]
-    with simulate(checked=not args.unchecked, reverse=args.reverse) as record:
+    with simulate(not args.unchecked, args.reverse, args.traced) as record:
         try:
             if args.module:
                 runpy.run_module(args.program, run_name="__main__", alter_sys=True)

@@ -88,7 +88,8 @@ def tune_folder(folder: str | Path) -> None:
         tuning = tune(load_lazily(Path(folder)))
         if tuning:
             won = sum(race.winner != race.default and not race.void for race in tuning.races)
-            say(f"a rival beat the default in {won} of {len(tuning.races)} races")
+            rest = f", and {len(tuning.skipped)} lighter ones had no time" if tuning.skipped else ""
+            say(f"a rival beat the default in {won} of {len(tuning.races)} races{rest}")
     except (Exception, KeyboardInterrupt) as error:
         reason = str(error) or type(error).__name__
         say(f"the model is ready, but its kernels are not tuned ({reason}): run `mlx_hyds bench`")
