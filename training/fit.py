@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.optimizers as optimizers
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import NAME_TABLES
@@ -64,7 +64,7 @@ def fit(
     for step in range(1, steps + 1):
         (_, losses), gradients = mx.value_and_grad(objective)(parameters, step / steps)
         gradients, _ = optimizers.clip_grad_norm(gradients, 1.0)
-        parameters = optimizer.apply_gradients(gradients, parameters)
+        parameters = tree_map(_flushed, optimizer.apply_gradients(gradients, parameters))
         mx.eval(parameters, optimizer.state, losses)
         history.append(losses)
         if step % REPORT_EVERY == 0:
@@ -77,6 +77,11 @@ def fit(
             history.clear()
     network.update(parameters)
     network.eval()
+
+
+def _flushed(weights: mx.array) -> mx.array:
+    """Unused weights decay without end, and at 1e-36 MLX's FP8 scales wrap around to huge ones."""
+    return mx.where(mx.abs(weights) < 1e-20, 0, weights)
 
 
 def _optimizer(steps: int, pace: float) -> optimizers.Optimizer:
