@@ -31,6 +31,11 @@ HY4_TEMPLATE = """
   {%- endfor -%}
 {%- endmacro -%}
 
+{%- macro bare(tool) -%}
+  {%- set hidden = ['strict', 'defer_loading'] -%}
+  {{ dict((tool.function or tool).items() | rejectattr('0', 'in', hidden)) | tojson }}
+{%- endmacro -%}
+
 {#- The tools with these names, or all that are not deferred. -#}
 {%- macro tool_list(names=none) -%}
   {{ '<tools>\\n' }}
@@ -38,8 +43,7 @@ HY4_TEMPLATE = """
     {%- for tool in tools -%}
       {%- set f = tool.function or tool -%}
       {%- if (f.name == name if names else not f.defer_loading) -%}
-        {%- set hidden = ['strict', 'defer_loading'] -%}
-        {{ dict(f.items() | rejectattr('0', 'in', hidden)) | tojson }}{{ '\\n' }}
+        {{ bare(tool) ~ '\\n' }}
       {%- endif -%}
     {%- endfor -%}
   {%- endfor -%}

@@ -6,7 +6,9 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 from devtools.stand_ins import HY4_TEMPLATE
+from mlx_hyds.tools.demo import SAMPLES
 from tests.chat.folders import make_folder
+from training.tokenizer import HY4_SAMPLE_TEMPLATE
 
 HI, SAID = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}
 RUN = {"type": "function", "function": {"name": "run", "strict": True}}
@@ -42,6 +44,13 @@ def jinja(hy4):
 
 def results(ids):
     return [{"role": "tool", "tool_call_id": id_, "content": id_} for id_ in ids]
+
+
+def test_the_sample_differs_only_in_how_it_words_its_tools():
+    assert (SAMPLES / "hy_v4/chat_template.jinja").read_text("utf-8") == HY4_SAMPLE_TEMPLATE
+    text = render(load_tokenizer(SAMPLES / "hy_v4")._tokenizer, HI, SAID, tools=[RUN, LATE])
+    assert text.startswith('[system:Tool: {"type": "function", "function": {"name": "run"}} |')
+    assert text.endswith("Yes]")
 
 
 def test_we_open_a_turn_after_the_assistants(jinja, ours):
