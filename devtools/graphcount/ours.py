@@ -1,7 +1,6 @@
 """Our models at real size, as the converter would write them."""
 
 import contextlib
-import copy
 import os
 from pathlib import Path
 from unittest.mock import patch
@@ -36,8 +35,7 @@ def hollow_conversion(release: Path, recipe: str, folder: Path) -> Plan:
 
 class Ours:
     def __init__(self, folder: Path) -> None:
-        # A session overwrites the weights in place, which must not count as editing them.
-        with patch.dict(os.environ, ENVIRONMENT), patch("mlx_hyds.plugin.model.Loaded", copy.copy):
+        with patch.dict(os.environ, ENVIRONMENT):
             self.model = load(folder, lazy=True)
 
     def at(self, context: int, batch: int = 1) -> Session:
