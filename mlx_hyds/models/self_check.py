@@ -25,13 +25,13 @@ from mlx_hyds.ops.runtime.dispatch import (
     forget_verdicts,
     kernel_mode,
     override,
-    plain,
     read_kernel_mode,
     recording,
     usable_gpu,
 )
 from mlx_hyds.ops.runtime.gpu import Gpu
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher
+from mlx_hyds.ops.runtime.slices import sketching
 from mlx_hyds.settings import MAX_DRAFTS
 
 # (tokens, the context that they end): decode, short and long verifies, a turn and a chunk of a
@@ -46,7 +46,7 @@ def calls_of(network: Network) -> Iterator[Call]:
     for length, context in STEPS:
         offset = max(min(context, network.config.max_position_embeddings) - length, 0)
         tokens, store = mx.zeros((1, length), mx.uint32), Store(network.config.snapshot_interval)
-        with plain(), recording() as calls:
+        with sketching(), recording() as calls:
             network.forward(Step([offset], length, tokens, store))
             if length == 1 and network.draft_depth != 0:
                 _build_drafts(network, offset, store)

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
-from mlx_hyds.ops.runtime.dispatch import lazily_plain
+from mlx_hyds.ops.runtime.dispatch import lazily_plain, plain
 from mlx_hyds.ops.runtime.kernel import ceil_div
 
 MAX_SCRATCH_ELEMENTS = 2**26
@@ -24,6 +24,7 @@ BULKY_ELEMENTS = 2**23
 EVERYTHING = slice(None)
 
 _listeners: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("listeners", default=())
+_sketching: ContextVar[bool] = ContextVar("sketching", default=False)
 
 
 @contextmanager
@@ -39,6 +40,17 @@ def on_bulky(listener: Callable[[], None]) -> Iterator[None]:
 def report_bulky() -> None:
     for listener in _listeners.get():
         listener()
+
+
+@contextmanager
+def sketching() -> Iterator[None]:
+    """`plain`, for a graph that will never be evaluated. Unsliced, it is built sooner."""
+    token = _sketching.set(True)
+    try:
+        with plain():
+            yield
+    finally:
+        _sketching.reset(token)
 
 
 def wait_for(arrays: Any) -> None:
@@ -94,6 +106,8 @@ def in_plain_slices(
     The host waits between slices, unless the result is `lazy` because nobody may want it. Inside
     `plain`, a gradient computes each slice again instead of keeping its temporaries.
     """
+    if _sketching.get():
+        return work(x, EVERYTHING, *shared)
     count = x.shape[1]
     if count * scratch > BULKY_ELEMENTS:
         report_bulky()

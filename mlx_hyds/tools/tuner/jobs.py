@@ -14,9 +14,10 @@ from mlx.utils import tree_flatten
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
-from mlx_hyds.ops.runtime.dispatch import Call, Key, Op, plain, recording
+from mlx_hyds.ops.runtime.dispatch import Call, Key, Op, recording
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.slices import sketching
 
 MAX_LAYERS = 5
 # Steps of other tokens choose other experts. Between them, these read more than a cache holds.
@@ -84,7 +85,7 @@ def _kinds_by_layer(network: Network, each: Pass) -> list[list[tuple]]:
     """The kinds of call in each layer, then in a decode step's head. The pass is only built."""
     tokens, store = mx.zeros((1, each.rows), mx.uint32), Store(network.config.snapshot_interval)
     ends = [0]
-    with _only(network, network.model.layers), plain(), recording() as calls:
+    with _only(network, network.model.layers), sketching(), recording() as calls:
         network.forward(_step(each, tokens, store), watch=lambda *_: ends.append(len(calls)))
     if each.decoding:  # nothing reads a chunk's logits
         ends.append(len(calls))
@@ -127,7 +128,7 @@ def _run(network: Network, each: Pass, draw: Draw) -> Iterator[list[Call]]:
         return draw.integers([1, each.rows], 0, network.config.vocab_size).astype(mx.uint32)
 
     store = Store(network.config.snapshot_interval)
-    with plain():
+    with sketching():
         network.forward(_step(each, tokens(), store))  # only built, to make the buffers
     for buffer in store.buffers.values():
         buffer.parts = [draw.normal(part.shape, part.dtype) for part in buffer.parts]
