@@ -79,7 +79,8 @@ class Markup:
         if not self.controls:
             return text
         control = "" if token is None else self.controls.get(token, "")
-        return masked(text.removesuffix(control)) + control  # after what was held back of others
+        before = text.removesuffix(control)  # what the detokenizer had held back of other tokens
+        return masked(before) + text[len(before) :]
 
 
 class Lexer:
