@@ -1,12 +1,15 @@
-"""The trained samples keep their tasks with every expert at 3 trellis bits, on the kernels."""
+"""The trained samples keep their tasks with every expert at 3 trellis bits, on any kernels."""
+
+from contextlib import nullcontext
 
 import pytest
 
 import mlx_hyds
+from devtools.graphcount.scratch import rejecting
 from devtools.metalsim import simulate
 from devtools.releases import TRELLIS_RECIPE
 from mlx_hyds.models.budget import is_routed
-from mlx_hyds.ops.runtime.dispatch import OPS
+from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning
 from mlx_hyds.tools.conversation import Engine
 from mlx_hyds.tools.demo import SAMPLES, TITLES
 from tests import test_samples as tasks
@@ -34,3 +37,10 @@ def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):
         assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
     halves = [metal.launches[name] for name in ("experts_up", "sorted_experts_up")]
     assert all(halves) and metal.launches["rotate_choices"] == 2 * sum(halves)
+
+    for lost in (["mix_experts"], ["sorted_experts"], OPS):
+        crawling = pytest.warns(KernelWarning, match="crawl") if lost is OPS else nullcontext()
+        with simulate(checked=False) as metal, rejecting(lost), crawling:
+            tasks.test_it_calls_a_tool_and_uses_the_result(Engine(tmp_path / "model"))
+        ran = [name in metal.launches for name in ("experts_up", "sorted_experts_up")]
+        assert ran == [name not in lost for name in ("mix_experts", "sorted_experts")]

@@ -43,8 +43,9 @@ def mix_trellis_experts(
     """`mix_experts`, kept on our kernels as long as any works, since MLX has none for trellis."""
     if shared and not mlp_layout_of(shared):  # an adapter, which the decode kernel cannot take
         return mix_trellis_experts(x, experts, weights, routed, None) + feed_forward(shared, x)
-    size = rows_on_kernels(x, experts, weights, routed, shared)
-    if size is None or size == (rows := x.shape[0] * x.shape[1]):
+    rows = x.shape[0] * x.shape[1]
+    size = rows > 1 and rows_on_kernels(x, experts, weights, routed, shared)
+    if not size or size == rows:
         return mix_experts(x, experts, weights, routed, shared)
     x_rows, experts, weights = (each.flatten(0, 1)[None] for each in (x, experts, weights))
     parts = [
