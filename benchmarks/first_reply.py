@@ -34,8 +34,8 @@ from mlx_hyds.chat.sentences import ENCODER_FILE
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.header import Tensor, read_header
-from mlx_hyds.converter.ladder import ladder
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan.ladder import ladder
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.models import budget, build, read_config
 from mlx_hyds.settings import GIB

@@ -22,13 +22,13 @@ from devtools.releases import TRELLIS_RECIPE, load, sparse_release
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.converter.ladder import LADDER
+from mlx_hyds.converter.plan.ladder import LADDER
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.self_check import calls_of
 from mlx_hyds.ops.runtime.dispatch import Call, Overrides, override, plain, recording
 from mlx_hyds.ops.runtime.gpu import Gpu
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE
 from mlx_hyds.ops.trellis_search import trellis_search
+from mlx_hyds.tuning.self_check import calls_of
 
 PREAMBLE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # what MLX puts first
 LAYERS = 5  # enough for one of each kind

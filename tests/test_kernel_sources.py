@@ -8,9 +8,9 @@ from devtools.kernel_sources import PREAMBLE, searches, write_sources
 from devtools.metalsim.compiler import kernel_library
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.translate import translate
-from mlx_hyds.models.self_check import calls_of
 from mlx_hyds.ops.runtime.kernel import SOURCES
 from mlx_hyds.tools.synthetic import synthetic_model
+from mlx_hyds.tuning.self_check import calls_of
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the simulator's compiler stands in for Apple's")

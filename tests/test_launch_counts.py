@@ -14,12 +14,12 @@ from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
 from devtools.releases import TRELLIS_RECIPE, sparse_release
 from mlx_hyds.draft.policy import DraftSource
+from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
-from mlx_hyds.speed.chip import M3_ULTRA
-from mlx_hyds.speed.command_buffers import LIMITS
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA
 
 MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
 MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 27}

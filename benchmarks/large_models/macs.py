@@ -1,10 +1,10 @@
 """What runs on which Mac, by the converter's own plans and the loader's own budget."""
 
 from devtools.releases import sparse_release
-from mlx_hyds.converter.fit import plan_to_fit
-from mlx_hyds.converter.ladder import LADDER
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.fit import plan_to_fit
+from mlx_hyds.converter.plan.ladder import LADDER
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
 from mlx_hyds.checkpoint.files import LocalFiles
-from mlx_hyds.converter.text import Encoder
+from mlx_hyds.converter.calibrate.text import Encoder
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PASSAGE = 512

@@ -10,12 +10,12 @@ import torch
 
 from benchmarks.low_bits.granite import Rounded
 from mlx_hyds.checkpoint.formats import Format
-from mlx_hyds.converter.calibration.drift import Drift
-from mlx_hyds.converter.calibration.experts import Rounding, round_experts
-from mlx_hyds.converter.ladder import TRELLIS_ATTENTION, outermost
-from mlx_hyds.converter.layerwise import Expert, Routed
-from mlx_hyds.converter.moments import Moments
-from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.calibrate.drift import Drift
+from mlx_hyds.converter.calibrate.experts import Rounding, round_experts
+from mlx_hyds.converter.calibrate.layerwise import Expert, Routed
+from mlx_hyds.converter.plan.ladder import TRELLIS_ATTENTION, outermost
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.ops.hyper_connection import Streams
 
 

@@ -8,8 +8,8 @@ import mlx_hyds
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.ours import Ours, hollow_conversion
 from devtools.releases import small_release, sparse_community_hy4, sparse_release
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.speed.workload import Workload
 

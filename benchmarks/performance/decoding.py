@@ -7,10 +7,10 @@ from devtools.graphcount.profile import CONTEXT, count_drafter_bytes
 from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.work import key_bytes_loaded
-from mlx_hyds.speed.chip import M3_ULTRA
-from mlx_hyds.speed.command_buffers import LIMITS
+from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import DSPARK_CODE, Projection, Speed
+from mlx_hyds.tuning.chip import M3_ULTRA
 
 from .checkpoints import RealSize
 from .tables import Rows, aim, bar, largest_terms, publish

@@ -10,10 +10,10 @@ from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array
 from devtools.graphcount.work import weight_bytes_loaded, weight_bytes_named, weight_flops
 from mlx_hyds.models.budget import scratch_bytes
-from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import our_profile
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX
 
 from .checkpoints import RealSize
 from .published import HELD_OUT, SEEN, K

@@ -18,10 +18,10 @@ from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import build, keeps_float32, read_config
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.weights import is_router
-from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX, Chip
 from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.projection import DSPARK_CODE, Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX, Chip
 
 from .checkpoints import COMMUNITY, RealSize
 from .results import Results

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from devtools.releases import load
 from mlx_hyds.converter.output import Output
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.small_files import small_files
 from mlx_hyds.converter.source import open_source
 

@@ -1,7 +1,7 @@
 """The counts of our kernels that the projection keeps in mlx_hyds/speed/counted.json."""
 
 from devtools.arithmetic import matvecs
-from mlx_hyds.speed.command_buffers import LIMITS
+from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.speed.workload import Workload
 
 from .buffers import count_command_buffers

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import mlx.core as mx
 
 from mlx_hyds.cache.step import MAX_TRACED_TOKENS
+from mlx_hyds.engine.command_buffers import LIMITS, large_command_buffers
 from mlx_hyds.ops.runtime.dispatch import OPS, Overrides, override
-from mlx_hyds.speed.command_buffers import LIMITS, large_command_buffers
 
 from .buffers import DEFAULT_LIMITS, Queue
 from .session import Session

@@ -10,7 +10,7 @@ from mlx_lm.utils import load
 
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.network import Network
-from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.runtime.folder import find_model
 from mlx_hyds.tables import render_table
 from mlx_hyds.tools.bench import (
     GPU_CONTEXTS,

@@ -5,7 +5,7 @@ import shlex
 
 from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
 from mlx_hyds.converter.convert import convert
-from mlx_hyds.converter.recipe import BUILT_IN
+from mlx_hyds.converter.plan.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.tuner import tune_folder

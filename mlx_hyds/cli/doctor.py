@@ -1,7 +1,7 @@
 import argparse
 import textwrap
 
-from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.runtime.folder import find_model
 from mlx_hyds.tools.doctor import examine
 
 

@@ -6,7 +6,7 @@ from mlx_lm import load
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.runtime.folder import find_model
 from mlx_hyds.tools import masks
 
 

@@ -15,11 +15,11 @@ from rich import progress
 from rich.console import Console
 
 from mlx_hyds.checkpoint.hub import HubFiles, explained
-from mlx_hyds.converter import fit, report, slices
-from mlx_hyds.converter.calibration.calibrate import Calibration, calibration_for
-from mlx_hyds.converter.calibration.one_pass import convert_in_one_pass
-from mlx_hyds.converter.calibration.statistics import CalibrationStatistics
-from mlx_hyds.converter.layerwise import layer_bar
+from mlx_hyds.converter import report, slices
+from mlx_hyds.converter.calibrate.calibrate import Calibration, calibration_for
+from mlx_hyds.converter.calibrate.layerwise import layer_bar
+from mlx_hyds.converter.calibrate.one_pass import convert_in_one_pass
+from mlx_hyds.converter.calibrate.statistics import CalibrationStatistics
 from mlx_hyds.converter.output import (
     NOT_THE_MODEL,
     STATISTICS,
@@ -28,7 +28,8 @@ from mlx_hyds.converter.output import (
     read_journal,
     require_disk,
 )
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan import fit
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.small_files import card_section, small_files
 from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.errors import InputError

@@ -11,8 +11,8 @@ from mlx_hyds.converter.conversion import (
     conversion_to_fit,
     source_to_continue,
 )
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import BUILT_IN, Recipe, Rule, load_recipe
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models.budget import SHORT_CONTEXT

@@ -18,7 +18,7 @@ from mlx_hyds.checkpoint.files import encode_json, parse_json
 from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
 from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import available_disk
 

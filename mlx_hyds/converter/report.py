@@ -9,16 +9,16 @@ from mlx_hyds import settings
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter import timing
-from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.classes import class_of
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.plan.classes import class_of
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
-from mlx_hyds.speed.chip import M3_ULTRA, Chip, this_chip
 from mlx_hyds.speed.projection import Projection, Speed
 from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tables import render_table
+from mlx_hyds.tuning.chip import M3_ULTRA, Chip, this_chip
 
 JSON_VERSION = 1
 

@@ -11,10 +11,10 @@ import mlx.core as mx
 from mlx_hyds.checkpoint.formats import Format, Packed
 from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.converter.moments import Moments
 from mlx_hyds.converter.output import Output
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.converter.source import require_sound
 from mlx_hyds.errors import InputError
 

@@ -12,7 +12,7 @@ from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.report import caveats, format_table
 
 COPIED = re.compile(

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.hub import HubFiles
-from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.calibration.experts import BATCH_WEIGHTS, batch_size
-from mlx_hyds.converter.moments import MAX_BLOCK
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.calibrate.experts import BATCH_WEIGHTS, batch_size
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.quantize.moments import MAX_BLOCK
 from mlx_hyds.models.budget import is_routed
-from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.trellis import search_seconds
+from mlx_hyds.tuning.chip import Chip
 
 # Assumed, per second.
 DISK_BYTES = 1e9

@@ -3,9 +3,9 @@
 from mlx_hyds.models import budget
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.speed.chip import M3_ULTRA, this_chip
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, this_chip
 
 MIN_CHUNK, MAX_CHUNK = 256, 8192
 PIPELINE_CHUNK = 1024  # a pipeline runs several in a row without a pause

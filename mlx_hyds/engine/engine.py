@@ -26,8 +26,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.dispatch import kernels_in_use
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import packing_for
-from mlx_hyds.plugin.folder import find_model, require_adapter
 from mlx_hyds.plugin.register import register
+from mlx_hyds.runtime.folder import find_model, require_adapter
 
 T = TypeVar("T")
 

@@ -6,14 +6,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.rotation import RotateChoices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, MlpLayout, mlp_layout_of, tile_for
-from mlx_hyds.ops.runtime.rotation import RotateChoices
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.sorting import SortChoices
 from mlx_hyds.ops.sorted_experts import sorted_experts
+from mlx_hyds.ops.sorting import SortChoices
 from mlx_hyds.ops.swiglu import feed_forward
 
 # The outputs that `experts_down` can hold in threadgroup memory, the shared expert's included.

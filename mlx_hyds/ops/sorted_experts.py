@@ -6,14 +6,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.rotation import RotateChoices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
-from mlx_hyds.ops.runtime.rotation import RotateChoices
 from mlx_hyds.ops.runtime.samples import Draw, Sample
-from mlx_hyds.ops.runtime.sorting import SortChoices
 from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
+from mlx_hyds.ops.sorting import SortChoices
 from mlx_hyds.ops.sum_experts import sum_experts
 from mlx_hyds.ops.swiglu import feed_forward
 

@@ -9,8 +9,8 @@ from mlx_hyds.cache import Cache, saving
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin.identity import Signer
 from mlx_hyds.plugin.late_check import LateCheck
+from mlx_hyds.runtime.identity import Signer
 
 
 class ForeignCache(InputError):

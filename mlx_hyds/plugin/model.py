@@ -18,17 +18,13 @@ from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.budget import cache_size, is_routed
-from mlx_hyds.models.crawling import warn_if_crawling
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.self_check import check_kernels
 from mlx_hyds.models.weights import drafter_kind, find_weights
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
-from mlx_hyds.plugin import placement
 from mlx_hyds.plugin.cache import ForeignCache, HydsCache
-from mlx_hyds.plugin.identity import Identity, Loaded, Signer, version_1_identity
 from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
     as_indexed,
@@ -37,6 +33,10 @@ from mlx_hyds.plugin.weights import (
     prepare_config,
     quantize_like,
 )
+from mlx_hyds.runtime import placement
+from mlx_hyds.runtime.identity import Identity, Loaded, Signer, version_1_identity
+from mlx_hyds.tuning.crawling import warn_if_crawling
+from mlx_hyds.tuning.self_check import check_kernels
 
 
 class ModelArgs:

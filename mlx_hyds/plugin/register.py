@@ -180,7 +180,7 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
 def _load_adapters(stock: Function, call: BoundArguments) -> Any:
     if not _is_ours(call.arguments["model"]):
         return stock(*call.args, **call.kwargs)
-    from mlx_hyds.plugin.folder import require_adapter
+    from mlx_hyds.runtime.folder import require_adapter
 
     require_adapter(call.arguments["adapter_path"])
     try:

@@ -13,9 +13,9 @@ from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
-from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.profile import Profile
 from mlx_hyds.speed.workload import Matrices, Workload
+from mlx_hyds.tuning.chip import Chip
 
 MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
 ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlx_hyds.speed.chip import Chip
 from mlx_hyds.speed.costs import Costs, Passes
 from mlx_hyds.speed.profile import Profile, our_profile
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import Chip
 
 CONTEXT = 8192
 

@@ -19,11 +19,11 @@ from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
-from mlx_hyds.speed.chip import M3_ULTRA, Chip, this_chip
 from mlx_hyds.speed.costs import ISSUE_SHARE
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, Chip, this_chip
 
 MAX_SLOWDOWN = 1.3  # of a whole token, against affine experts of as many bits
 TIMED_BYTES = 2**28  # of experts: more than any Mac's caches hold

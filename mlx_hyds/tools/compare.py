@@ -10,10 +10,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.converter.divergence import token_scores
-from mlx_hyds.converter.layerwise import Runner, head_prefix, layer_bar
+from mlx_hyds.converter.calibrate.divergence import token_scores
+from mlx_hyds.converter.calibrate.layerwise import Runner, head_prefix, layer_bar
+from mlx_hyds.converter.calibrate.text import Encoder, read_text
 from mlx_hyds.converter.source import Source, open_source
-from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.budget import in_drafter

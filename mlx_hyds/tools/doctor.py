@@ -14,7 +14,6 @@ from mlx_lm import utils
 
 from mlx_hyds import settings
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.self_check import launchers_of
 from mlx_hyds.models.tracing import BUILDS_BEFORE_TRACING, TracingWarning
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.checker import Undecided
@@ -22,6 +21,7 @@ from mlx_hyds.ops.runtime.dispatch import Op, forget_verdicts, kernel_mode, plai
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model, synthetic_model
+from mlx_hyds.tuning.self_check import launchers_of
 
 MIN_MACOS = 15  # MLX installs on 14, but wires no memory there
 _REPORT = "Update macOS, mlx and mlx_hyds; if it still fails, report this output."

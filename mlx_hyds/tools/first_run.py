@@ -10,18 +10,19 @@ from pathlib import Path
 
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.shards import shard_files
-from mlx_hyds.converter import fit, report
+from mlx_hyds.converter import report
 from mlx_hyds.converter.conversion import conversion_to_fit, source_to_continue
 from mlx_hyds.converter.output import read_journal
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan import fit
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
 from mlx_hyds.models import Config, budget
 from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import home, user_path
-from mlx_hyds.plugin.folder import find_model, require_enabled
+from mlx_hyds.runtime.folder import find_model, require_enabled
 from mlx_hyds.tools.tuner import tune_folder
 
 ALIASES = {

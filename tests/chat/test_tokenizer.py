@@ -99,7 +99,7 @@ def test_a_response_format_reaches_the_prompt(tokenizer):
 
 def test_long_text_has_the_same_tokens_in_pieces(real_tokenizer, monkeypatch):
     root = Path(encoding.__file__).parents[1]
-    prose = sorted(root.glob("converter/calibration/text/[ce][on]*.txt"))
+    prose = sorted(root.glob("converter/calibrate/passages/[ce][on]*.txt"))
     text = "<｜User｜>".join(path.read_text() for path in [*prose, *sorted(root.glob("chat/*.py"))])
     monkeypatch.setattr(encoding, "_PIECE", 500)
     assert len(text) > 50_000

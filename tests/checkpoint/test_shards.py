@@ -19,7 +19,7 @@ from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.converter.output import Output
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.streaming import stream_experts
-from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.runtime.folder import find_model
 
 SMALL = {"num_hidden_layers": 2, "compress_ratios": [0, 0], "n_routed_experts": 4}
 TOKENS = random_tokens(5)

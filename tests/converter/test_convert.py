@@ -26,7 +26,7 @@ from devtools.stand_ins import write_chat_files
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.cli import main
 from mlx_hyds.converter import output, slices
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.errors import InputError
 from tests import oracle
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from mlx_hyds.checkpoint.formats import Format
-from mlx_hyds.converter import moments as moments_module
-from mlx_hyds.converter.feedback import Feedback
-from mlx_hyds.converter.moments import Moments
-from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.quantize import moments as moments_module
+from mlx_hyds.converter.quantize.feedback import Feedback
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.quantize import quantize
 
 WIDTH = 192
 TRELLIS, AFFINE = Format.trellis(mx.bfloat16, 2, WIDTH), Format("affine", mx.bfloat16, 4, 32)

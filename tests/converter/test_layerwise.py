@@ -3,10 +3,10 @@ import pytest
 
 from devtools.releases import small_release
 from devtools.tiny import random_tokens, relative_error
-from mlx_hyds.converter import layerwise
-from mlx_hyds.converter.layerwise import Runner
+from mlx_hyds.converter.calibrate import layerwise
+from mlx_hyds.converter.calibrate.layerwise import Runner
 from mlx_hyds.converter.source import open_source
-from tests.converter.calibration.texts import whole_model
+from tests.converter.calibrate.texts import whole_model
 
 
 @pytest.mark.parametrize("layout", ["fp4", "base", "bf16", "mxfp8"])

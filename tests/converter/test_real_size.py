@@ -17,19 +17,19 @@ from devtools.releases import RELEASES, load, published, sparse_community_hy4, s
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices, timing
-from mlx_hyds.converter.calibration.calibrate import calibration_for
-from mlx_hyds.converter.classes import class_of
+from mlx_hyds.converter.calibrate.calibrate import calibration_for
 from mlx_hyds.converter.conversion import conversion_to_fit
-from mlx_hyds.converter.fit import plan_to_fit
 from mlx_hyds.converter.output import JOURNAL
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.classes import class_of
+from mlx_hyds.converter.plan.fit import plan_to_fit
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
-from mlx_hyds.speed.chip import M5_MAX
+from mlx_hyds.tuning.chip import M5_MAX
 from tests.converter.test_stored import STORED
 
 # The numbers of tensors and their bytes that the makers' own indexes give.

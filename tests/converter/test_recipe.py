@@ -1,7 +1,7 @@
 import pytest
 
 import mlx_hyds
-from mlx_hyds.converter.recipe import BUILT_IN, load_recipe
+from mlx_hyds.converter.plan.recipe import BUILT_IN, load_recipe
 from mlx_hyds.errors import InputError
 
 RECIPE = """version = 1

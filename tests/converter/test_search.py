@@ -4,9 +4,9 @@ import mlx.core as mx
 import pytest
 
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOATS, Format
-from mlx_hyds.converter.moments import Moments
-from mlx_hyds.converter.quantize import quantize
-from mlx_hyds.converter.search import searcher
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.quantize import quantize
+from mlx_hyds.converter.quantize.search import searcher
 
 
 def matrix_and_importance(seed, rows=48, width=384):

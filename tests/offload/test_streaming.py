@@ -21,7 +21,7 @@ from mlx_hyds.models import budget
 from mlx_hyds.offload.residency import HALF_LIFE, Residency
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.ops.runtime.dispatch import recording
-from mlx_hyds.plugin import placement
+from mlx_hyds.runtime import placement
 from mlx_hyds.settings import GIB
 
 MANY = {"n_routed_experts": 24, "moe_intermediate_size": 128, "hc_sinkhorn_iters": 2}

@@ -8,7 +8,7 @@ from devtools.metalsim import simulate
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.samples import Draw
-from mlx_hyds.ops.runtime.sorting import SortChoices
+from mlx_hyds.ops.sorting import SortChoices
 from tests.ops.compare import (
     assert_close,
     assert_matches_definition,

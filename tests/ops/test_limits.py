@@ -7,10 +7,10 @@ import pytest
 
 from devtools.metalsim.intercept import intercept
 from mlx_hyds.cache.step import Step, Store
-from mlx_hyds.models.self_check import STEPS
 from mlx_hyds.ops.runtime.dispatch import OPS, plain, recording
 from mlx_hyds.ops.runtime.kernel import MAX_THREADS, SOURCES
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
+from mlx_hyds.tuning.self_check import STEPS
 
 
 @pytest.mark.parametrize("release", CONFIGS)

@@ -5,7 +5,6 @@ import warnings
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.models import self_check
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import (
     KernelWarning,
@@ -17,6 +16,7 @@ from mlx_hyds.ops.runtime.dispatch import (
     usable_gpu,
 )
 from mlx_hyds.ops.runtime.gpu import Gpu
+from mlx_hyds.tuning import self_check
 from tests.ops.planting import plant
 from tests.ops.toy import toy_op
 

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from mlx_hyds.models import self_check
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts
+from mlx_hyds.tuning import self_check
 from tests.ops.toy import VARIANTS, toy_op
 
 NO_LIBRARY = "[metal::Device] Unable to build metal library from source\n"

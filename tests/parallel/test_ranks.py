@@ -22,7 +22,7 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.parallel.pipeline import Send, divide_layers
 from mlx_hyds.parallel.tensor import Split
-from mlx_hyds.plugin import placement
+from mlx_hyds.runtime import placement
 from mlx_hyds.settings import GIB
 from tests.parallel.rank import generate, logits, nbytes
 

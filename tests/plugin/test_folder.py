@@ -15,7 +15,7 @@ from devtools.stand_ins import write_babbler
 from mlx_hyds import cli
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin.folder import find_model
+from mlx_hyds.runtime.folder import find_model
 
 SAMPLE = Path(mlx_hyds.__file__).with_name("samples") / "deepseek_v4"
 

@@ -9,10 +9,10 @@ from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.graphcount.profile import count_operations
 from devtools.tiny import tiny_model
 from mlx_hyds.engine.chunks import MAX_CHUNK
-from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX
 
 
 def speed(checkpoint, chip=M3_ULTRA):

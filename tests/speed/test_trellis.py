@@ -15,11 +15,11 @@ from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.speed import trellis as module
-from mlx_hyds.speed.chip import M3_ULTRA, M5_MAX
 from mlx_hyds.speed.profile import counted
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.trellis import TrellisCheck, check_trellis, search_seconds
 from mlx_hyds.speed.workload import Workload
+from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX
 from tests.ops.planting import plant
 
 simulated = pytest.mark.skipif(HAS_GPU, reason="the counter runs in the simulator")

@@ -17,7 +17,7 @@ from mlx_lm.models.cache import load_prompt_cache
 import mlx_hyds
 from devtools.releases import load
 from devtools.tiny import CONFIGS, relative_error
-from mlx_hyds.converter.calibration.statistics import CalibrationStatistics
+from mlx_hyds.converter.calibrate.statistics import CalibrationStatistics
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.conversation import Engine
 

@@ -13,13 +13,13 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import attend, gather_keys
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.dispatch import recording
-from mlx_hyds.speed.chip import M3_ULTRA
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.tools import bench as benching
 from mlx_hyds.tools import synthetic, tuner
 from mlx_hyds.tools.bench import bench, survey
 from mlx_hyds.tools.bench.kernels import beside_projection
-from mlx_hyds.tools.tuner.race import OpTime, Outcome, Tuning
+from mlx_hyds.tuning.chip import M3_ULTRA
+from mlx_hyds.tuning.race import OpTime, Outcome, Tuning
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,11 @@ import mlx_hyds
 from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.cli.compare import _table
+from mlx_hyds.converter.calibrate.text import Encoder
 from mlx_hyds.converter.source import open_source
-from mlx_hyds.converter.text import Encoder
 from mlx_hyds.tools import compare as module
 from mlx_hyds.tools.compare import Estimate, compare
-from tests.converter.calibration.texts import TEXT, literate_release, whole_model
+from tests.converter.calibrate.texts import TEXT, literate_release, whole_model
 
 
 @pytest.fixture(scope="module")

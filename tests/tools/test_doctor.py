@@ -8,12 +8,12 @@ from devtools.releases import load, small_release, sparse_release
 from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
 from mlx_hyds.draft.policy import DraftPlan, DraftSource
-from mlx_hyds.models.self_check import keys_of, launchers_of
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, plain, recording
 from mlx_hyds.settings import MAX_DRAFTS
 from mlx_hyds.tools import doctor
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
+from mlx_hyds.tuning.self_check import keys_of, launchers_of
 from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}

@@ -16,11 +16,11 @@ import mlx_hyds
 from devtools import hub_server
 from devtools.releases import load, sparse_release
 from mlx_hyds import cli, mac, settings
-from mlx_hyds.converter.calibration import calibrate, one_pass
-from mlx_hyds.converter.calibration.progress import SavedPass
-from mlx_hyds.converter.ladder import ladder
+from mlx_hyds.converter.calibrate import calibrate, one_pass
+from mlx_hyds.converter.calibrate.progress import SavedPass
 from mlx_hyds.converter.output import Output
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan.ladder import ladder
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget

@@ -15,8 +15,8 @@ from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts, record
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.synthetic import synthetic_model
-from mlx_hyds.tools.tuner import jobs, laps, race
-from mlx_hyds.tools.tuner.jobs import Pass, TimedCall, find_jobs
+from mlx_hyds.tuning import jobs, laps, race
+from mlx_hyds.tuning.jobs import Pass, TimedCall, find_jobs
 from tests.ops.layers import MXFP4, feed_forward
 from tests.ops.toy import toy_op
 

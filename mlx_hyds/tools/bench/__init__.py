@@ -16,15 +16,15 @@ from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.speed.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
 from mlx_hyds.speed.projection import Projection
 from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts
 from mlx_hyds.tools.bench.kernels import KernelTime, beside_projection
 from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
-from mlx_hyds.tools.tuner.laps import Clock
-from mlx_hyds.tools.tuner.race import Outcome, Tuning
+from mlx_hyds.tuning.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
+from mlx_hyds.tuning.laps import Clock
+from mlx_hyds.tuning.race import Outcome, Tuning
 
 GPU_CONTEXTS, GPU_TOKENS = (1024, 8192, 32768), 64
 CPU_CONTEXTS, CPU_TOKENS = (16,), 4

@@ -6,7 +6,7 @@ from typing import Any
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.tools.bench.timing import stopwatch
-from mlx_hyds.tools.tuner.laps import Clock
+from mlx_hyds.tuning.laps import Clock
 
 # Drafts from random tokens would say nothing, so this part alone runs on text.
 QUESTION = "Explain how a hash table works, and then write one in Python."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.speed.projection import Projection
-from mlx_hyds.tools.tuner.race import OpTime
+from mlx_hyds.tuning.race import OpTime
 
 # The projection's terms for an op, where they are not just the op's name.
 _TERMS = {

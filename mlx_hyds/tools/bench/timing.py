@@ -12,7 +12,7 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.worker import Close, Submit, Worker
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.tools.tuner.laps import Clock
+from mlx_hyds.tuning.laps import Clock
 
 
 class TimedReply(NamedTuple):

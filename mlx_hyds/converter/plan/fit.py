@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_hyds.converter.ladder import LADDER, Rung, ladder, outermost
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.recipe import load_recipe
+from mlx_hyds.converter.plan.ladder import LADDER, Rung, ladder, outermost
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Format
-from mlx_hyds.converter.classes import CLASSES, ROUTED
+from mlx_hyds.converter.plan.classes import CLASSES, ROUTED
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 

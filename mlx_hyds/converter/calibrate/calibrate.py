@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 from mlx_hyds import settings
-from mlx_hyds.converter.calibration.default_text import default_passages, held_out_text
-from mlx_hyds.converter.calibration.statistics import VERSION, CalibrationStatistics, input_of
-from mlx_hyds.converter.classes import class_of
+from mlx_hyds.converter.calibrate.default_text import default_passages, held_out_text
+from mlx_hyds.converter.calibrate.statistics import VERSION, CalibrationStatistics, input_of
+from mlx_hyds.converter.calibrate.text import Encoder, read_text
 from mlx_hyds.converter.output import STATISTICS
-from mlx_hyds.converter.plan import Plan
+from mlx_hyds.converter.plan.classes import class_of
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import Source
-from mlx_hyds.converter.text import Encoder, read_text
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import architecture_of
 from mlx_hyds.paths import user_path

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 from mlx_hyds.chat import deepseek_v4, hy_v4
 from mlx_hyds.chat.messages import Message, to_json
-from mlx_hyds.converter.text import Encoder
+from mlx_hyds.converter.calibrate.text import Encoder
 
 # Modules of different kinds that every supported Python has.
 MODULES = (
@@ -79,7 +79,7 @@ def _chinese(chance: random.Random) -> Iterator[str]:
 
 
 def _written(name: str) -> list[str]:
-    file = resources.files(__package__) / "text" / f"{name}.txt"
+    file = resources.files(__package__) / "passages" / f"{name}.txt"
     return file.read_text(encoding="utf-8").strip().split("\n---\n")
 
 

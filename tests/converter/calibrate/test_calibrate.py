@@ -10,11 +10,11 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint, save_checkpoint
 from mlx_hyds.cli import main
-from mlx_hyds.converter.calibration import calibrate, one_pass, statistics
+from mlx_hyds.converter.calibrate import calibrate, one_pass, statistics
 from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS
 from mlx_hyds.errors import InputError
 from mlx_hyds.tools.compare import compare
-from tests.converter.calibration.texts import TEXT, literate_release
+from tests.converter.calibrate.texts import TEXT, literate_release
 
 SMALLER = {
     "fp4": {"num_hidden_layers": 3, "n_routed_experts": 2, "dspark_target_layer_ids": [1, 2]},

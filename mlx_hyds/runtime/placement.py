@@ -14,13 +14,13 @@ from mlx_hyds.draft.ranked import ranked_lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
-from mlx_hyds.models.crawling import warn_if_crawling
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.self_check import agree_on_kernels
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.settings import GIB
+from mlx_hyds.tuning.crawling import warn_if_crawling
+from mlx_hyds.tuning.self_check import agree_on_kernels
 
 
 def stream_if_too_large(model: Network, source: StoredParameters) -> None:

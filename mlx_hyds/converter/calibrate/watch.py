@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.quantize.moments import Moments
 
 
 class Inputs:

@@ -13,7 +13,7 @@ from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Sample
 from mlx_hyds.ops.runtime.slices import on_bulky
-from mlx_hyds.tools.tuner.jobs import TimedCall
+from mlx_hyds.tuning.jobs import TimedCall
 
 Clock = Callable[[], float]
 

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import AFFINE_GROUPS, FLOAT_MODES, Format
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.converter.classes import class_of, layer_of
-from mlx_hyds.converter.recipe import Recipe
+from mlx_hyds.converter.plan.classes import class_of, layer_of
+from mlx_hyds.converter.plan.recipe import Recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac

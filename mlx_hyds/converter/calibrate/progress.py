@@ -6,9 +6,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.calibration.statistics import Arrays, CalibrationStatistics, fingerprint
-from mlx_hyds.converter.layerwise import Passage
+from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.calibrate.layerwise import Passage
+from mlx_hyds.converter.calibrate.statistics import Arrays, CalibrationStatistics, fingerprint
 
 
 @dataclass

@@ -4,9 +4,9 @@ import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Format, Packed
-from mlx_hyds.converter.feedback import Feedback
-from mlx_hyds.converter.moments import Moments
-from mlx_hyds.converter.search import pack, searcher
+from mlx_hyds.converter.quantize.feedback import Feedback
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.search import pack, searcher
 from mlx_hyds.ops.trellis_search import trellis_search
 
 MAX_GAIN = 1.5

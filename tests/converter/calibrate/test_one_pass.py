@@ -15,12 +15,12 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint
 from devtools.tiny import random_tokens, relative_error
-from mlx_hyds.converter import conversion, divergence, slices
-from mlx_hyds.converter.calibration import calibrate, experts, one_pass
+from mlx_hyds.converter import conversion, slices
+from mlx_hyds.converter.calibrate import calibrate, divergence, experts, one_pass
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.speed.trellis import TrellisCheck
-from tests.converter.calibration.texts import TEXT, literate_release, whole_model
+from tests.converter.calibrate.texts import TEXT, literate_release, whole_model
 
 RECIPE = """version = 1
 rule = [
@@ -138,7 +138,8 @@ def test_memory_is_flat_in_experts_and_layers(tmp_path, monkeypatch):
 FORKING = """
 import json, os, sys
 import mlx_hyds.converter.convert as converter
-from mlx_hyds.converter.calibration import calibrate, one_pass
+from mlx_hyds.converter.calibrate import calibrate
+from mlx_hyds.converter.calibrate import one_pass
 
 one_pass.SAVE_SECONDS, calibrate.HELD_OUT_TOKENS = 0, {held_out}
 for line in sys.stdin:

@@ -8,15 +8,15 @@ import pytest
 import mlx_hyds
 from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
 from mlx_hyds.chat.parser import parse
-from mlx_hyds.converter.calibration import calibrate, one_pass
-from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.calibration.default_text import TOOLS, default_passages
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS, CalibrationStatistics, input_of
+from mlx_hyds.converter.calibrate import calibrate, one_pass
+from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.calibrate.default_text import TOOLS, default_passages
+from mlx_hyds.converter.calibrate.statistics import MIN_TOKENS, CalibrationStatistics, input_of
+from mlx_hyds.converter.calibrate.text import Encoder
 from mlx_hyds.converter.output import STATISTICS
 from mlx_hyds.converter.source import open_source
-from mlx_hyds.converter.text import Encoder
 from mlx_hyds.ops.runtime.dispatch import plain
-from tests.converter.calibration.texts import literate_release, whole_model
+from tests.converter.calibrate.texts import literate_release, whole_model
 
 HEAD_ONLY = 'version = 1\nrule = [{tensors = ["head"], bits = 6}]'
 
@@ -66,7 +66,7 @@ def test_they_are_what_each_matrix_of_the_whole_model_sees(
 ):
     monkeypatch.setattr(calibrate, "PASSAGE_TOKENS", 132)
     monkeypatch.setattr(one_pass, "DRAFTER_TOKENS", 40)
-    monkeypatch.setattr("mlx_hyds.converter.calibration.experts.MIN_TOKENS", 1)
+    monkeypatch.setattr("mlx_hyds.converter.calibrate.experts.MIN_TOKENS", 1)
     folder = literate_release(tmp_path / "source", layout, drafter=drafter)
     calibration = Calibration(open_source(folder), text)
     statistics = gathered(folder, text, tmp_path / "out")

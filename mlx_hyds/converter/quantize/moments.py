@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Format
-from mlx_hyds.converter.feedback import Feedback
+from mlx_hyds.converter.quantize.feedback import Feedback
 
 MAX_BLOCK = 4096  # inputs whose products are kept: 64 MB, and 23 GFLOP to factorize
 FLOOR = 0.1  # of the average mean square, added to each: no input is taken to be always 0

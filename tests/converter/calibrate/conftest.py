@@ -1,7 +1,7 @@
 import pytest
 
-from mlx_hyds.converter.calibration import calibrate
-from tests.converter.calibration.texts import TEXT
+from mlx_hyds.converter.calibrate import calibrate
+from tests.converter.calibrate.texts import TEXT
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.tools.tuner.jobs import Pass, TimedCall
-from mlx_hyds.tools.tuner.laps import Clock, Lap, map_arrays
+from mlx_hyds.tuning.jobs import Pass, TimedCall
+from mlx_hyds.tuning.laps import Clock, Lap, map_arrays
 
 MARGIN = 0.05  # by which a rival must beat the default
 ROUNDS = 5  # the best counts, so the first may spend its time compiling

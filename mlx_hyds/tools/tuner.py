@@ -15,9 +15,9 @@ from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.plugin.register import register
-from mlx_hyds.tools.tuner.jobs import MAX_LAYERS, Pass, find_jobs
-from mlx_hyds.tools.tuner.laps import Clock
-from mlx_hyds.tools.tuner.race import Tuning, race_all
+from mlx_hyds.tuning.jobs import MAX_LAYERS, Pass, find_jobs
+from mlx_hyds.tuning.laps import Clock
+from mlx_hyds.tuning.race import Tuning, race_all
 
 SECONDS = 60  # after which no race begins
 SHORT, LONG = 4096, 65536

@@ -7,9 +7,9 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 import mlx_hyds
-from mlx_hyds.converter.calibration import drift
-from mlx_hyds.converter.calibration.calibrate import Calibration
-from mlx_hyds.converter.calibration.drift import Drift
+from mlx_hyds.converter.calibrate import drift
+from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.calibrate.drift import Drift
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.tools.compare import compare

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.converter.calibration.drift import Drift
-from mlx_hyds.converter.calibration.statistics import MIN_TOKENS
-from mlx_hyds.converter.calibration.watch import Inputs
-from mlx_hyds.converter.layerwise import EXPERT_ROWS, Expert, Routed
-from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.calibrate.drift import Drift
+from mlx_hyds.converter.calibrate.layerwise import EXPERT_ROWS, Expert, Routed
+from mlx_hyds.converter.calibrate.statistics import MIN_TOKENS
+from mlx_hyds.converter.calibrate.watch import Inputs
+from mlx_hyds.converter.quantize.moments import Moments
 
 BATCH_WEIGHTS = 2**25  # of the matrices that are quantized together
 SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose

@@ -8,7 +8,7 @@ Flash favour the last, so `outermost` takes from both ends.
 
 from dataclasses import dataclass, replace
 
-from mlx_hyds.converter.recipe import Recipe, Rule, load_recipe
+from mlx_hyds.converter.plan.recipe import Recipe, Rule, load_recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.models.budget import is_routed
 

@@ -19,14 +19,12 @@ import numpy as np
 from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.checkpoint.read_ahead import Slice, read_ahead
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.converter import divergence, slices
-from mlx_hyds.converter.calibration.calibrate import DRAFTER_TOKENS, Calibration
-from mlx_hyds.converter.calibration.drift import Drift
-from mlx_hyds.converter.calibration.experts import BATCH_WEIGHTS, Rounding, round_experts
-from mlx_hyds.converter.calibration.progress import SavedPass
-from mlx_hyds.converter.calibration.statistics import input_of
-from mlx_hyds.converter.calibration.watch import Inputs, watching
-from mlx_hyds.converter.layerwise import (
+from mlx_hyds.converter import slices
+from mlx_hyds.converter.calibrate import divergence
+from mlx_hyds.converter.calibrate.calibrate import DRAFTER_TOKENS, Calibration
+from mlx_hyds.converter.calibrate.drift import Drift
+from mlx_hyds.converter.calibrate.experts import BATCH_WEIGHTS, Rounding, round_experts
+from mlx_hyds.converter.calibrate.layerwise import (
     COLLAPSE_PREFIXES,
     EMBEDDING_PREFIX,
     DeferredMoE,
@@ -40,10 +38,13 @@ from mlx_hyds.converter.layerwise import (
     head_prefix,
     layer_prefix,
 )
-from mlx_hyds.converter.moments import Moments
+from mlx_hyds.converter.calibrate.progress import SavedPass
+from mlx_hyds.converter.calibrate.statistics import input_of
+from mlx_hyds.converter.calibrate.watch import Inputs, watching
 from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS, Output, read_journal
-from mlx_hyds.converter.plan import Plan
-from mlx_hyds.converter.quantize import quantize
+from mlx_hyds.converter.plan.plan import Plan
+from mlx_hyds.converter.quantize.moments import Moments
+from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.converter.source import require_sound
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import architecture_of

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_hyds.converter.layerwise import Routed
+from mlx_hyds.converter.calibrate.layerwise import Routed
 from mlx_hyds.ops.hyper_connection import Streams
 
 RIDGE = 10.0  # a pattern is half learned once this many tokens show it

@@ -1,0 +1,1 @@
+"""A loaded model: its folder, where its weights live, and what identifies them."""

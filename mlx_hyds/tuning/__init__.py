@@ -1,0 +1,1 @@
+"""This Mac's kernels: the self-check rejects wrong ones, and timing picks the fastest."""
