@@ -1,22 +1,46 @@
 """`mlx_hyds.convert`: check the options, make a plan, show it, and carry it out."""
 
 import contextlib
+import errno
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 
+import huggingface_hub as hub
+import mlx.core as mx
+from rich import progress
+from rich.console import Console
+
 from mlx_hyds.checkpoint.formats import FLOATS
-from mlx_hyds.converter.conversion import (
-    Conversion,
-    checked_on_this_mac,
-    conversion_to_fit,
-    source_to_continue,
+from mlx_hyds.checkpoint.hub import HubFiles, explained
+from mlx_hyds.converter import report, slices
+from mlx_hyds.converter.calibrate.calibrate import Calibration, calibration_for
+from mlx_hyds.converter.calibrate.layerwise import layer_bar
+from mlx_hyds.converter.calibrate.one_pass import convert_in_one_pass
+from mlx_hyds.converter.calibrate.statistics import CalibrationStatistics
+from mlx_hyds.converter.output import (
+    NOT_THE_MODEL,
+    STATISTICS,
+    UNFINISHED_STATISTICS,
+    Output,
+    read_journal,
+    require_disk,
 )
+from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe
+from mlx_hyds.converter.small_files import card_section, small_files
+from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.errors import InputError
-from mlx_hyds.mac import Mac
+from mlx_hyds.mac import Mac, kept_awake
 from mlx_hyds.models.budget import SHORT_CONTEXT
 from mlx_hyds.paths import user_path
+from mlx_hyds.speed.trellis import check_trellis
+
+FORMATS = "recipe or dtype"  # the journal's key
 
 
 def convert(
@@ -110,3 +134,221 @@ def _uniform(name: str, rule: Rule) -> Recipe:
     return Recipe(
         name, f"every matrix as {wanted}, unless it is that small already", (spelled_out,)
     )
+
+
+class Conversion:
+    """A plan bound to a folder. `fitted_to` is what `--fit` was asked, if it made the plan."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        *,
+        calibration: str | Path | None = None,
+        keep_source: bool = False,
+        fitted_to: str | None = None,
+    ) -> None:
+        self.plan = plan
+        self.calibration = calibration_for(plan, calibration)
+        files, notes = plan.source.checkpoint.files, {"fit": fitted_to}
+        if isinstance(files, HubFiles):
+            notes |= {"repository": files.name, "commit": files.commit}
+        self.output = Output(folder, plan, small_files(plan), notes)
+        self.downloads = _downloads(plan) if keep_source else {}
+
+    @property
+    def disk_bytes(self) -> int:
+        """The disk that it has yet to take."""
+        return self._folder_bytes() + sum(self.downloads.values())
+
+    def _folder_bytes(self) -> int:
+        spare = self.calibration.spare_disk_bytes if self.calibration else 0
+        saved = self.output.folder / UNFINISHED_STATISTICS
+        taken = saved.stat().st_size if saved.exists() else 0
+        return self.output.bytes_to_write() + max(spare - taken, 0)
+
+    def describe(self) -> str:
+        text = report.describe(self.plan, self.disk_bytes, self.calibration)
+        if read_journal(self.output.folder):
+            written = max(0, 1 - self.output.bytes_to_write() / self.plan.total_bytes)
+            text += f"\n\n{written:.0%} is written already. Download and time are for the whole."
+        return text
+
+    def summary(self) -> dict:
+        return report.summary(self.plan, self.disk_bytes, self.calibration)
+
+    def check(self) -> None:
+        """Refuses a calibration that cannot be used, a folder that is taken, or a full disk."""
+        output, cache = self.output, Path(hub.constants.HF_HUB_CACHE)
+        output.settings = _settings(self.plan, self.calibration)
+        output.check()
+        downloads = sum(self.downloads.values())
+        require_disk([(output.folder, self._folder_bytes()), (cache, downloads)])
+
+    def carry_out(self, upload_repo: str | None = None, quiet: bool = False) -> None:
+        """Writes the folder, or what an earlier run left of it to do."""
+        self.check()
+        if upload_repo:  # a bad name or token should not show up only after hours of work
+            with explained(upload_repo, verb="create"):
+                upload_repo = hub.create_repo(upload_repo, exist_ok=True).repo_id
+        try:
+            # An M5 would round the inputs of float32 products to 10 bits, which spoils an inverse.
+            with kept_awake(), mx.config.scoped_update(MLX_ENABLE_TF32=0), self.output.opened():
+                self._write(quiet)
+                if upload_repo:
+                    _upload(self.output.folder, upload_repo)
+                self.output.forget()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise InputError(
+                f"cannot write to {self.output.folder}: {error.strerror}; "
+                "make room, and the same command will continue"
+            ) from None
+
+    def _write(self, quiet: bool) -> None:
+        output, files = self.output, self.plan.source.checkpoint.files
+        for file in self.downloads:
+            assert isinstance(files, HubFiles)
+            files.download(file)
+        if self.calibration is None:
+            self._write_slices(None, quiet)
+        else:
+            found = self._write_calibrated(self.calibration, quiet)
+            output.small_files["README.md"] += card_section(
+                "Calibration", f"Codes were chosen with {self.calibration}. {found}"
+            )
+            if not quiet:
+                print(found, flush=True)
+        output.finish()
+        output.hash_shards(quiet)
+
+    def _write_slices(self, importance: slices.Importance | None, quiet: bool) -> None:
+        with _progress_bar(self.plan.total_bytes, quiet) as show:
+            slices.write_weights(self.plan, self.output, importance, show)
+
+    def _write_calibrated(self, calibration: Calibration, quiet: bool) -> str:
+        """Writes the weights and the statistics, and returns what calibration found, in words."""
+        output, statistics = self.output, calibration.reused
+        own = output.folder / STATISTICS
+        if statistics is None and output.done and own.exists():
+            statistics = CalibrationStatistics.load(own)[0]  # version 0.1 then wrote in slices
+        if statistics is None:
+            with layer_bar("Converting", calibration.source, quiet) as show:
+                return convert_in_one_pass(self.plan, calibration, output, show)
+        output.record(output.done)  # without a journal, the next run would refuse the statistics
+        statistics.save(own)
+        self._write_slices(statistics.importance, quiet)
+        return statistics.coverage()
+
+
+def conversion_to_fit(
+    source: Source,
+    folder: Path,
+    mac: Mac,
+    dtype: mx.Dtype,
+    context: int | None = None,
+    *,
+    portable: bool = False,
+    calibration: str | Path | None = None,
+    keep_source: bool = False,
+) -> Conversion:
+    """The conversion that fits `mac`. One that an earlier version began keeps its own formats."""
+    fitted = functools.partial(fit.plan_to_fit, source, mac, dtype, context)
+    plan = checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
+    journal, request = read_journal(folder), f"{mac.max_limit} {context}"
+    begun = journal.get(FORMATS)
+    if begun not in (None, _formats_digest(plan)) and journal.get("fit", request) == request:
+        earlier = fit.earlier_plans(plan, mac)
+        if found := next((each for each in earlier if _formats_digest(each) == begun), None):
+            plan = fit.with_spare_memory_as_context(found, mac)
+    return Conversion(
+        plan, folder, calibration=calibration, keep_source=keep_source, fitted_to=request
+    )
+
+
+def checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) -> Plan:
+    """`plan`, or the `portable` one if its trellis experts would fail or crawl here.
+
+    A conversion that has begun in `folder` stays what it is: timings differ from run to run.
+    """
+    begun = read_journal(folder).get(FORMATS)
+    if not plan.trellis_weights or begun == _formats_digest(plan):
+        return plan
+    if begun is not None and begun == _formats_digest(affine := portable()):
+        return affine
+    objection, slowdown = check_trellis(report.workload(plan))
+    if objection:
+        return replace(portable(), notes=(f"The experts are affine, because {objection}.",))
+    if slowdown is None:
+        return plan
+    timed = f"Trellis kernels pass here, and a token takes {slowdown:.2f} times as long as affine."
+    return replace(plan, notes=(timed,))
+
+
+def source_to_continue(path_or_repo: str | Path, revision: str | None, folder: Path) -> Source:
+    """Opens the source. If `folder` was begun from it, at that commit: the head may have moved."""
+    journal = read_journal(folder)
+    if revision is None and journal.get("repository") == str(path_or_repo):
+        revision = str(journal.get("commit"))
+    return open_source(path_or_repo, revision)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(dumps(value).encode()).hexdigest()
+
+
+def _formats_digest(plan: Plan) -> str:
+    formats = {name: repr(target) for name, target in plan.formats.items()}
+    return _digest([formats, slices.SLICE_WEIGHTS])
+
+
+def _settings(plan: Plan, calibration: Calibration | None) -> dict[str, str]:
+    """Digests of all that decides the output's bytes, named as a refusal will name them."""
+    checkpoint = plan.source.checkpoint
+    versions = {shard: checkpoint.files.version(shard) for shard in checkpoint.shards}
+    disputed = sorted(checkpoint.superseded & checkpoint.tensors.keys())
+    chosen = [(name, checkpoint.tensors[name].file) for name in disputed]
+    return {
+        "source": _digest([plan.source.raw_config, versions, *chosen]),
+        FORMATS: _formats_digest(plan),
+        "calibration": _digest(calibration and calibration.digest()),
+    }
+
+
+def _upload(folder: Path, repo: str) -> None:
+    with explained(repo, verb="upload to"):
+        hub.upload_folder(
+            repo_id=repo,
+            folder_path=folder,
+            ignore_patterns=[*NOT_THE_MODEL, STATISTICS],
+            # mlx-lm loads every shard that it finds, an earlier upload's too.
+            delete_patterns="model*.safetensors",
+        )
+
+
+def _downloads(plan: Plan) -> dict[str, int]:
+    """What --keep-source has yet to put into the hub's cache, with the sizes."""
+    checkpoint, files = plan.source.checkpoint, plan.source.checkpoint.files
+    if not isinstance(files, HubFiles):
+        raise InputError(f"--keep-source is for hub repositories, and {files.name} is a folder")
+    wanted = dict.fromkeys([*files.small_files_read, *checkpoint.shards])
+    return {file: files.size(file) for file in wanted if not files.cached(file)}
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, quiet: bool) -> Iterator[Callable[[int], None]]:
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
+
+        def show(written: int) -> None:
+            if not bar.task_ids:  # what an earlier run wrote must not count toward the speed
+                bar.add_task("", total=total, completed=written)
+            bar.update(bar.task_ids[0], completed=written)
+
+        yield show

@@ -11,7 +11,7 @@ from pathlib import Path
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.shards import shard_files
 from mlx_hyds.converter import report
-from mlx_hyds.converter.conversion import conversion_to_fit, source_to_continue
+from mlx_hyds.converter.convert import conversion_to_fit, source_to_continue
 from mlx_hyds.converter.output import read_journal
 from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan

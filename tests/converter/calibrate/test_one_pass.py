@@ -15,7 +15,7 @@ import mlx_hyds
 from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load, read_checkpoint
 from devtools.tiny import random_tokens, relative_error
-from mlx_hyds.converter import conversion, slices
+from mlx_hyds.converter import convert, slices
 from mlx_hyds.converter.calibrate import calibrate, divergence, experts, one_pass
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
@@ -224,7 +224,7 @@ def test_a_mac_that_objects_gets_affine_experts_and_a_begun_folder_stays_as_it_i
     source, options, _ = job
 
     def planned(objection, folder, **more):
-        monkeypatch.setattr(conversion, "check_trellis", lambda _: TrellisCheck(objection))
+        monkeypatch.setattr(convert, "check_trellis", lambda _: TrellisCheck(objection))
         return mlx_hyds.convert(source, tmp_path / folder, **options | more)
 
     assert planned("they crawl", "a", dry_run=True, quiet=False).portable

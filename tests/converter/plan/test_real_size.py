@@ -18,7 +18,7 @@ from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices, timing
 from mlx_hyds.converter.calibrate.calibrate import calibration_for
-from mlx_hyds.converter.conversion import conversion_to_fit
+from mlx_hyds.converter.convert import conversion_to_fit
 from mlx_hyds.converter.output import JOURNAL
 from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.fit import plan_to_fit
