@@ -90,9 +90,9 @@ def finite(weight: Weight, start: int, rows: Packed) -> Packed:
     """Evaluates new rows of a weight, and refuses them if they overflow."""
     mx.eval(rows.arrays)
     if not rows.is_finite():
-        raise InputError(
-            f"tensor {weight.stored_name(start)!r} overflows {rows.format}: leave --dtype out"
-        )
+        narrow = rows.format.dtype == mx.float16
+        remedy = "leave --dtype out" if narrow else "it is damaged, or needs another format"
+        raise InputError(f"tensor {weight.stored_name(start)!r} overflows {rows.format}: {remedy}")
     return rows
 
 

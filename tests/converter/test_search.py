@@ -3,7 +3,7 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOATS, Format
+from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, FLOATS, Format
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.converter.quantize.search import searcher
@@ -95,3 +95,22 @@ def test_degenerate_groups_stay_finite_and_close(dtype, importance):
     result = quantize_weighted(values, importance, Format("affine", dtype, 3, 64)).values()
     assert mx.array_equal(result[:2], values[:2])
     assert (mx.abs(result - values).max(axis=1) <= 0.3 * mx.abs(values).max(axis=1) + 1e-7).all()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *map(Format.float_mode, FLOAT_MODES),
+        *(Format("affine", dtype, 4, 32) for dtype in FLOATS.values()),
+        Format.trellis(mx.float16, 3, 32),
+    ],
+    ids=repr,
+)
+def test_any_size_of_weight_is_rounded_or_seen_to_overflow(target):
+    shape = mx.random.uniform(-1, 1, (1, 32), key=mx.random.key(0))
+    small = mx.array([0, *(2.0**power for power in range(-149, 11, 3))])[:, None]
+    for moments in (None, Moments.diagonal(mx.ones(32))):
+        for size in (small, 6e4, 1e19, 8e37, 3.4e38):
+            packed = quantize(shape * size, target, moments)
+            if size is small or packed.is_finite():
+                assert mx.all(mx.abs(packed.values() - shape * size) < 0.5 * size + 0.01)

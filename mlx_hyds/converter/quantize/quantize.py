@@ -11,26 +11,37 @@ from mlx_hyds.ops.trellis_search import trellis_search
 
 MAX_GAIN = 1.5
 _TINY = 1e-30
+# Above these, nvfp4 would clip a value, and the others might round it up to infinity.
+_LARGEST = {"mxfp4": 2.0**126, "mxfp8": 2.0**126, "nvfp4": 6.0 * 448}
+_NAN_SCALE = 0xFF
 
 
 def quantize(values: mx.array, target: Format, moments: Moments | None = None) -> Packed:
     """`values` [M, rows, width] or [rows, width] in `target`, as M x rows rows.
 
     `moments` are those of each matrix's inputs, or one for all. No row affects another, so a large
-    matrix may come in slices.
+    matrix may come in slices. If a value is too large for `target`, the result is not finite.
     """
     width = values.shape[-1]
     if target.mode == "trellis":
         arrays = _trellis(values, target, moments or Moments.diagonal(mx.ones(width)))
     elif target.mode == "affine" and moments:
         arrays = _affine(values, target, moments)
+    elif target.mode == "affine":  # its scales take the dtype of the values
+        arrays = list(mx.quantize(values.astype(target.dtype), **target.options))
     else:
-        if target.mode == "affine":
-            values = values.astype(target.dtype)  # the scales take the dtype of the values
-        arrays = list(mx.quantize(values, **target.options))
+        arrays = _float_mode(values, target)
     rows = tuple(mx.contiguous(array.reshape(-1, array.shape[-1])) for array in arrays)
     mx.eval(rows)
     return Packed(target, rows)
+
+
+def _float_mode(values: mx.array, target: Format) -> list[mx.array]:
+    """Tiny values become 0: in MLX the exponent of their scale would wrap around to a huge one."""
+    sizes = mx.abs(values)
+    codes, scales, *_ = mx.quantize(mx.where(sizes < _TINY, 0, values), **target.options)
+    overflows = sizes.max(-1, keepdims=True).astype(mx.float32) > _LARGEST[target.mode]
+    return [codes, mx.where(overflows, _NAN_SCALE, scales)]
 
 
 def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
