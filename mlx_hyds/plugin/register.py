@@ -85,12 +85,13 @@ def register() -> None:
     if hasattr(cache, "HydsCache"):
         return
     _require_supported_version()
+    tuner = importlib.import_module("mlx_lm.tuner.utils")
     # As attributes of the package, these two names are functions.
     generate, convert = sys.modules["mlx_lm.generate"], sys.modules["mlx_lm.convert"]
     wrappers = [
         _wrap(utils._download, _download, "path_or_hf_repo", "allow_patterns"),
         _wrap(utils.load_model, _load_model, "model_path", "model_config", "lazy", "strict"),
-        _wrap(utils.load_adapters, _load_adapters, "model", "adapter_path"),
+        _wrap(tuner.load_adapters, _load_adapters, "model", "adapter_path"),
         _wrap(
             utils._load_tokenizer,
             _load_tokenizer,
@@ -109,7 +110,7 @@ def register() -> None:
 
     utils.MODEL_REMAPPING.update({name: ALIAS.format(ours) for name, ours in types.items()})
     replacements = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
-    for names in map(vars, (utils, cache, generate, convert)):
+    for names in map(vars, (utils, cache, tuner, generate, convert)):
         names.update({k: replacements[id(v)] for k, v in names.items() if id(v) in replacements})
     cache.HydsCache = _SavedCache
     sys.meta_path.append(_Aliases())

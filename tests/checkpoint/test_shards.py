@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import load_adapters
 
 import mlx_hyds
 from devtools.hub_server import REPO, serve
@@ -238,6 +239,8 @@ def test_an_adapter_that_cannot_be_applied(base, tmp_path, capsys, file, tensors
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=cause):
         mlx_lm.load(str(base), adapter_path=str(tmp_path))
+    with pytest.raises(InputError, match=cause):
+        load_adapters(load(base, lazy=True), str(tmp_path))  # as `mlx_lm.lora --test` does
     command = ["chat", "--no-history", "--model", str(base), "--adapter-path", str(tmp_path)]
     assert cli.main(command) == 1
     assert cause in capsys.readouterr().err

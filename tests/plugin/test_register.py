@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache
+from mlx_lm.tuner import utils as tuner
 
 from devtools.releases import assert_same_arrays, read_checkpoint
 from devtools.stand_ins import write_babbler
@@ -26,7 +27,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 WRAPPED = [
     *(utils.load_model, utils._load_tokenizer, utils.sharded_load, utils.save, utils.save_model),
-    *(utils._download, utils.load_adapters, cache.make_prompt_cache, cache.save_prompt_cache),
+    *(utils._download, tuner.load_adapters, cache.make_prompt_cache, cache.save_prompt_cache),
 ]
 
 
@@ -42,9 +43,9 @@ def sketch(function, extra=""):
 
 def write_mlx_lm(folder, version=mlx_lm.__version__, extra=""):
     """A sketch of mlx-lm with its real signatures: importing the real one takes seconds."""
-    (folder / "mlx_lm/models").mkdir(parents=True, exist_ok=True)
-    names = ["load_model", "_load_tokenizer", "sharded_load", "save", "save_model"]
-    names += ["_download", "load_adapters"]
+    for package in ("models", "tuner"):
+        (folder / "mlx_lm" / package).mkdir(parents=True, exist_ok=True)
+    names = ["load_model", "_load_tokenizer", "sharded_load", "save", "save_model", "_download"]
 
     def sketches(module, names):
         each = (sketch(getattr(module, n), extra) + f"{n} = stock\ndel stock\n" for n in names)
@@ -54,6 +55,7 @@ def write_mlx_lm(folder, version=mlx_lm.__version__, extra=""):
         "__init__": f"__version__ = {version!r}\nfrom . import convert, generate, utils",
         "utils": "MODEL_REMAPPING = {}\nload_config = lambda _: {}\n" + sketches(utils, names),
         "models/cache": sketches(cache, ["make_prompt_cache", "save_prompt_cache"]),
+        "tuner/utils": sketches(tuner, ["load_adapters"]),
         "generate": "from .models.cache import make_prompt_cache",
         "convert": "from .utils import save",
     }
