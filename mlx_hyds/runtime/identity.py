@@ -25,6 +25,7 @@ from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.shards import Shards
+from mlx_hyds.runtime.stable_repr import stable_repr
 
 SAMPLE_BYTES = 2048  # of each tensor
 # Each routed expert may be tuned alone, so its down projection is sampled. A release keeps each
@@ -38,6 +39,13 @@ class Loaded(mx.array):
     """A parameter from the checkpoint. It counts its edits in place, of which MLX shows no sign."""
 
     edits = 0
+
+    def __init__(self, array: mx.array) -> None:
+        super().__init__(array)  # this alone is a copy, which would double the memory of a load
+        super().__setitem__(..., array)  # whereas assigning to all of it shares `array`
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return mx.array, (copy.copy(self),)  # its pickle does not name this class
 
 
 def _counted(operator: Callable) -> Callable:
@@ -156,7 +164,8 @@ class Identity:
         adapters = {name.rpartition(".")[0] for name in parameters if name.endswith(".lora_a")}
         modules = dict(model.named_modules()) if adapters else {}
         scales = sorted((name, getattr(modules[name], "scale", None)) for name in adapters)
-        digest = _digest(model.config, self._samples, samples, scales).hex()[:24]
+        facts = f"({stable_repr(model.config)}, {self._samples!r}, {samples}, {scales})"
+        digest = hashlib.sha256(facts.encode()).hexdigest()[:24]
         signer = Signer(
             f"{model.config.model_type} {digest}, layers {layers[0]} to {layers[-1]}",
             self._files,

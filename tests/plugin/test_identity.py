@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import pickle
 import random
 import shutil
+from dataclasses import field, make_dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,6 +23,7 @@ from mlx_hyds.checkpoint import digests
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.shards import read_shards
 from mlx_hyds.errors import InputError
+from mlx_hyds.runtime.stable_repr import stable_repr
 from mlx_hyds.tools.conversation import Engine
 
 
@@ -96,6 +99,22 @@ def test_a_copy_of_the_checkpoint_takes_it_without_reading_its_weights(folder, t
     before = mx.get_active_memory()
     resume(model, folder)
     assert mx.get_active_memory() - before < (folder / "model.safetensors").stat().st_size / 4
+
+
+def test_a_load_holds_each_weight_once_and_pickles_it_as_any_array(folder):
+    mx.reset_peak_memory()
+    before, weight = mx.get_active_memory(), load(folder).lm_head.weight
+    assert mx.get_peak_memory() - before < 1.1 * (folder / "model.safetensors").stat().st_size
+    again = pickle.loads(pickle.dumps(weight))
+    assert type(again) is mx.array and mx.array_equal(again, weight)
+
+
+def test_a_new_field_of_the_config_counts_only_when_it_is_set(folder):
+    config = load(folder, lazy=True).config
+    new = [("gated", bool, False), ("note", str, field(default="", compare=False))]
+    later = make_dataclass(type(config).__name__, new, bases=(type(config),), frozen=True)
+    assert stable_repr(later(**vars(config), note="any")) == stable_repr(config)
+    assert stable_repr(later(**vars(config), gated=True)) != stable_repr(config)
 
 
 def one_value_set(model):
