@@ -131,21 +131,29 @@ class Network(nn.Module):
         embeddings: mx.array | None = None,
         watch: Callable[[int, Streams], None] | None = None,
     ) -> mx.array:
-        """One pass for prefill, decode, verify and batches alike."""
+        with plain(when=self.training):
+            return step.after_writes(self.logits(self.hidden(step, embeddings, watch)))
+
+    def hidden(
+        self,
+        step: Step,
+        embeddings: mx.array | None = None,
+        watch: Callable[[int, Streams], None] | None = None,
+    ) -> mx.array:
+        """The final hidden state [B, L, D]: one pass for prefill, decode, verify and batches."""
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None
-        with plain(when=self.training):
-            outputs = {}  # only those that the drafter reads: each takes memory once evaluated
-            for block, streams in enumerate(self.model.walk(embeddings, step)):
-                if watch is not None:
-                    watch(block, streams)
-                if drafter is not None and block in drafter.blocks:
-                    outputs[block] = streams
-            hidden = self.model.collapse(streams)
-            if drafter is not None:
-                drafter.observe(drafter.features(outputs, hidden), embeddings, step)
-            return step.after_writes(self.logits(hidden))
+        outputs = {}  # only those that the drafter reads: each takes memory once evaluated
+        for block, streams in enumerate(self.model.walk(embeddings, step)):
+            if watch is not None:
+                watch(block, streams)
+            if drafter is not None and block in drafter.blocks:
+                outputs[block] = streams
+        hidden = self.model.collapse(streams)
+        if drafter is not None:
+            drafter.observe(drafter.features(outputs, hidden), embeddings, step)
+        return hidden
 
     def __call__(
         self,

@@ -17,7 +17,7 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
-from mlx_hyds.models.budget import cache_size, is_routed
+from mlx_hyds.models.budget import BASE_CHUNK, cache_size, is_routed, usable_bytes
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import drafter_kind, find_weights
 from mlx_hyds.offload.pool import Pool
@@ -25,6 +25,7 @@ from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
 from mlx_hyds.plugin.cache import ForeignCache, HydsCache
+from mlx_hyds.plugin.pieces import hidden_in_pieces, piece_length
 from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
     as_indexed,
@@ -54,7 +55,7 @@ class Model(Network):
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
         self.drafting = Lookahead()
-        self._identity = Identity()
+        self._identity, self._usable = Identity(), usable_bytes()
         self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: list[Pool] = []  # if the experts stream from the disk
@@ -115,7 +116,9 @@ class Model(Network):
         placement.split_by_tensor(self, group or mx.distributed.init(), whole_experts)
 
     def forward(self, step: Step, *args: Any, **options: Any) -> mx.array:
-        logits = super().forward(step, *args, **options)
+        return self._on_every_rank(super().forward(step, *args, **options))
+
+    def _on_every_rank(self, logits: mx.array) -> mx.array:
         return logits if self.stage is None else from_first_rank(logits, self.stage.group)
 
     def make_cache(self) -> list[HydsCache]:
@@ -172,15 +175,25 @@ class Model(Network):
             with plain():
                 return super().__call__(inputs, state, input_embeddings)
         if inputs is None:
-            return super().__call__(inputs, state, input_embeddings)
+            return self._within_memory(None, state, input_embeddings)
         self._check_ids(inputs, state)
         if state is not None and input_embeddings is None and self._may_draft(inputs, state):
             logits = self.drafting(self, state, inputs)
         else:
-            logits = super().__call__(self.in_vocabulary(inputs), state, input_embeddings)
+            logits = self._within_memory(self.in_vocabulary(inputs), state, input_embeddings)
         if state is not None and state.check_logits is not None:
             state.check_logits(logits)
         return logits
+
+    def _within_memory(
+        self, ids: mx.array | None, cache: HydsCache | None, embeddings: mx.array | None
+    ) -> mx.array:
+        batch, length = cast(mx.array, ids if embeddings is None else embeddings).shape[:2]
+        small = batch * length <= BASE_CHUNK
+        if small or length <= (size := piece_length(self.config, batch, self._usable)):
+            return super().__call__(ids, cache, embeddings)
+        hidden = hidden_in_pieces(self, ids, cache or self.new_cache(), embeddings, size)
+        return self._on_every_rank(self.logits(hidden))
 
     def _may_draft(self, ids: mx.array, cache: HydsCache) -> bool:
         alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None

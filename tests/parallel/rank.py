@@ -22,6 +22,7 @@ from mlx_lm.utils import load, sharded_load
 from devtools.tiny import random_tokens, unevaluated_nodes
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.plugin import model as plugin_model
 
 
 def split(mode, folder, group, scratch=None):
@@ -43,7 +44,7 @@ def split(mode, folder, group, scratch=None):
 
 
 def logits(model):
-    """Of prefill past top-k, a long trim, decoding, and a batch with padding."""
+    """Of prefill past top-k, a long trim, decoding, a padded batch, and a call in pieces."""
     tokens, cache = random_tokens(60), model.make_cache()
     model(tokens, cache)
     mx.eval(cache[0].state)  # as in mlx-lm, without the logits
@@ -53,7 +54,10 @@ def logits(model):
     batch = cache[0].merge([cache[0], model.make_cache()[0]])
     batch.prepare(lengths=[3, MAX_ROWS + 1])
     padded = model(random_tokens(MAX_ROWS + 1, batch=2, seed=1), [batch])
-    return mx.concatenate([*results, padded[:1, :3], padded[1:]], axis=1).tolist()
+    mx.eval(padded)
+    with mock.patch.multiple(plugin_model, BASE_CHUNK=0, piece_length=lambda *_: MAX_ROWS + 1):
+        pieces = model(tokens[:, : 2 * MAX_ROWS + 2])
+    return mx.concatenate([*results, padded[:1, :3], padded[1:], pieces], axis=1).tolist()
 
 
 def generate(model, cache=None):
