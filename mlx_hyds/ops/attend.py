@@ -10,7 +10,7 @@ from mlx_hyds.ops.attend_keys import Entries, Keys, Window, gather_keys, key_cou
 from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices, in_slices, slice_seq
@@ -124,20 +124,20 @@ class Attend(Launcher):
         return layout, decoding, size > 0 and not (decoding or choosing)
 
     @staticmethod
-    def race(layout: AttentionLayout, decoding: bool, shareable: bool) -> Race:
+    def trial(layout: AttentionLayout, decoding: bool, shareable: bool) -> Trial:
         name = f"{layout.head_count}x{layout.width} window {layout.window}"
         if layout.stored is not None:
             name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
         if shareable:
-            # Two queries halve the loads but cost registers and padding, so only a race picks them.
+            # Two queries halve the loads but cost registers and padding: only tuning picks them.
             ours = [*tile_variants(layout.dtype), *tile_variants(layout.dtype, queries=2)]
-            return Race(f"prefill {name}, no choice", [*ours, PLAIN])
+            return Trial(f"prefill {name}, no choice", [*ours, PLAIN])
         if not decoding:
-            return Race(f"prefill {name}", [*tile_variants(layout.dtype), PLAIN])
+            return Trial(f"prefill {name}", [*tile_variants(layout.dtype), PLAIN])
         # Either default makes 40 to 150 threadgroups of a released model's sparse layer.
         span = 64 if layout.window else 128
         longer = tile_variants(layout.dtype, span=2 * span)[0]
-        return Race(f"decode {name}", [*tile_variants(layout.dtype, span=span), longer, PLAIN])
+        return Trial(f"decode {name}", [*tile_variants(layout.dtype, span=span), longer, PLAIN])
 
     def __init__(
         self,

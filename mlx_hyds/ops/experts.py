@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_hyds.ops.rotation import RotateChoices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, MlpLayout, mlp_layout_of, tile_for
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -103,9 +103,9 @@ class MixExperts(Launcher):
         return shape, x.dtype, many, one
 
     @staticmethod
-    def race(shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None) -> Race:
-        rivals = [] if routed.rotated else [PLAIN]  # MLX has no trellis kernels
-        return Race(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), *rivals])
+    def trial(shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None) -> Trial:
+        plain = [] if routed.rotated else [PLAIN]  # MLX has no trellis kernels
+        return Trial(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), *plain])
 
     def __init__(
         self, shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None, outs: int

@@ -9,7 +9,7 @@ from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.norm_rope import draw_rotation, rotate
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
@@ -65,9 +65,9 @@ class IndexScores(Launcher):
         return q.dtype, heads, width, rotation.shape[2], count <= MAX_DECODE_QUERIES
 
     @staticmethod
-    def race(dtype: mx.Dtype, heads: int, width: int, pairs: int, decoding: bool) -> Race:
+    def trial(dtype: mx.Dtype, heads: int, width: int, pairs: int, decoding: bool) -> Trial:
         name = f"{'decode' if decoding else 'prefill'} {heads}x{width}"
-        return Race(name, [*tile_variants(dtype), PLAIN])
+        return Trial(name, [*tile_variants(dtype), PLAIN])
 
     def __init__(
         self,

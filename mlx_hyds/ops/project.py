@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx_hyds.ops.project_turn import project_turn
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import Launcher, Race
+from mlx_hyds.ops.runtime.launcher import Launcher, Trial
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
 from mlx_hyds.ops.runtime.linears import (
     MATVEC_VARIANTS,
@@ -51,9 +51,9 @@ class Project(Launcher):
         return shape, x.dtype, norm and (norm.eps, norm["weight"].dtype), *results
 
     @staticmethod
-    def race(shape: Shape, dtype: mx.Dtype, norm: Norm | None, *results: Result) -> Race:
+    def trial(shape: Shape, dtype: mx.Dtype, norm: Norm | None, *results: Result) -> Trial:
         name = f"decode {', '.join(map(str, layouts_in(*results)))}{' normed' if norm else ''}"
-        return Race(name, MATVEC_VARIANTS)
+        return Trial(name, MATVEC_VARIANTS)
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
-from mlx_hyds.ops.runtime.launcher import Launcher, Race
+from mlx_hyds.ops.runtime.launcher import Launcher, Trial
 from mlx_hyds.ops.runtime.linears import (
     MATVEC_VARIANTS,
     MAX_OUTS,
@@ -55,8 +55,8 @@ class ProjectGroups(Launcher):
         return shape, x.dtype, layout, bypass, gate is not None
 
     @staticmethod
-    def race(shape: Shape, dtype: mx.Dtype, layout: Layout, bypass: int, gated: bool) -> Race:
-        return Race(f"decode {layout}", MATVEC_VARIANTS)
+    def trial(shape: Shape, dtype: mx.Dtype, layout: Layout, bypass: int, gated: bool) -> Trial:
+        return Trial(f"decode {layout}", MATVEC_VARIANTS)
 
     def __init__(
         self,

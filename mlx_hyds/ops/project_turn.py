@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, layout_of
 from mlx_hyds.ops.runtime.products import multiply_in_float32
@@ -65,9 +65,9 @@ class ProjectTurn(Launcher):
         return x.dtype, *results
 
     @staticmethod
-    def race(dtype: mx.Dtype, *results: Result) -> Race:
+    def trial(dtype: mx.Dtype, *results: Result) -> Trial:
         name = f"short prefill {', '.join(map(str, layouts_in(*results)))}"
-        return Race(name, [*tile_variants(_factor_type(dtype, results)), PLAIN])
+        return Trial(name, [*tile_variants(_factor_type(dtype, results)), PLAIN])
 
     def __init__(self, dtype: mx.Dtype, *results: Result, **tiles: bool) -> None:
         self.dtype, self.table = dtype, LayerTable(dtype, results)

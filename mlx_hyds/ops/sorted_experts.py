@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_hyds.ops.rotation import RotateChoices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
@@ -69,7 +69,7 @@ class SortedExperts(Launcher):
         return x.dtype, experts.shape[1], layout, long
 
     @staticmethod
-    def race(dtype: mx.Dtype, top_k: int, layout: MlpLayout, long: bool) -> Race:
+    def trial(dtype: mx.Dtype, top_k: int, layout: MlpLayout, long: bool) -> Trial:
         """On simdgroup matrices MLX decodes a weight for every 16 rows, so ours come first.
 
         On tensor units its tiles are as tall as ours, so it comes first for long chunks.
@@ -77,7 +77,7 @@ class SortedExperts(Launcher):
         ours = [*tile_variants(dtype, rows=32), tile_variants(dtype, rows=64)[0]]
         variants = [PLAIN, *ours] if long and ours[0].options["tensor_units"] else [*ours, PLAIN]
         name = f"{'long' if long else 'short'} prefill {layout.gate.shape[0]} x {layout}"
-        return Race(name, ours if layout.rotated else variants)  # MLX has no trellis kernels
+        return Trial(name, ours if layout.rotated else variants)  # MLX has no trellis kernels
 
     def __init__(
         self,

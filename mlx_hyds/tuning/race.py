@@ -68,7 +68,7 @@ def race_all(
 
     races = defaultdict(list)
     for job in jobs:
-        name, variants = job.op.race(job.key)
+        name, variants = job.op.trial(job.key)
         if len(variants) > 1:
             races[name].append(job)
     tuning, deadline = Tuning([], [], []), clock() + seconds
@@ -91,7 +91,7 @@ def _race(
     first = next(iter(worth))
     with _running({}):
         default = _variant(first)
-    rivals = [each.name for each in first.op.race(first.key).variants if each.name != default]
+    rivals = [each.name for each in first.op.trial(first.key).variants if each.name != default]
     barred = {rival: why for rival in rivals if (why := _objection(name, rival, list(worth)))}
     runners = [default, *(rival for rival in rivals if rival not in barred)]
 
@@ -146,7 +146,7 @@ def _row(value: Any, row: int, rows: int) -> Any:
 
 def _best_times(job: TimedCall, variants: list[str], clock: Clock) -> dict[str, float]:
     """Seconds for one call, by variant. They take turns, so that a Mac that warms up is fair."""
-    lap, race = Lap(job, clock), job.op.race(job.key).name
+    lap, race = Lap(job, clock), job.op.trial(job.key).name
     overhead = min(lap.overhead() for _ in range(ROUNDS))
     best = dict.fromkeys(variants, float("inf"))
     for done in range(ROUNDS):

@@ -74,7 +74,7 @@ def launchers_of(network: Network) -> list[tuple[Op, Launcher]]:
     launchers = (
         (op, op.plan(key, variant))
         for op, key in keys_of(network)
-        for variant in op.race(key).variants
+        for variant in op.trial(key).variants
         if variant is not PLAIN
     )
     return list({launcher.digest: (op, launcher) for op, launcher in launchers}.values())

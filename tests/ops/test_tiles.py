@@ -105,13 +105,13 @@ def test_each_mac_is_offered_what_can_help(architecture, macos, dtype, offered, 
 def test_tensor_units_alone_can_be_turned_off(unchecked_mac, pretend, monkeypatch):
     pretend("applegpu_g17s", "26.2")
     key = index_scores.key(*index_arguments(3, 32, 5, mx.bfloat16, [[9]], 9))
-    with_units = index_scores.race(key)
+    with_units = index_scores.trial(key)
     monkeypatch.setenv("MLX_HYDS_KERNELS", "no-tensor-units")
     read_kernel_mode()
     assert kernel_mode() == "auto"
     assert index_scores.choose(key, "auto").variant.name == MATRICES
     assert (
-        index_scores.race(key).name != with_units.name
+        index_scores.trial(key).name != with_units.name
     )  # so that neither takes the other's winner
 
 

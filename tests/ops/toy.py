@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import OPS, Op, forget_verdicts
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 VARIANTS = [Variant(tile="units", optional=True), Variant(tile="wide"), Variant(tile="narrow")]
@@ -26,7 +26,7 @@ class Toy:
         @doubled.launcher
         class Doubled(Launcher):
             key = staticmethod(lambda x: ("decode" if x.shape[1] <= 8 else "prefill",))
-            race = staticmethod(lambda phase: Race(phase, [*VARIANTS, PLAIN]))
+            trial = staticmethod(lambda phase: Trial(phase, [*VARIANTS, PLAIN]))
 
             def __init__(self, phase, tile):
                 self.phase, self.tile, self.digest = phase, tile, phase + tile

@@ -20,7 +20,7 @@ from mlx_hyds.ops.runtime.kernel import Kernel, Signature, gate
 from mlx_hyds.ops.runtime.launcher import Launcher
 from mlx_hyds.ops.runtime.samples import Sample
 
-Trial = tuple[Launcher, Sample, Any]  # a launcher of the kernels on trial, a call, and its result
+Comparison = tuple[Launcher, Sample, Any]  # a launcher, a call, and the result that it must give
 
 ATTEMPTS = 2  # at a check that something else spoils
 # Errors that will recur: the compiler names a line, or the pipeline is more than this GPU takes.
@@ -75,9 +75,9 @@ class Checker:
                 raise UncheckedPipeline
             self._pipelines.add(pipeline)
 
-    def check_samples(self, launcher: Launcher, trials: Callable[[], Iterable[Trial]]) -> str:
+    def check_samples(self, launcher: Launcher, cases: Callable[[], Iterable[Comparison]]) -> str:
         """Judges `launcher` by its samples."""
-        verdict = self._judge(launcher, trials)
+        verdict = self._judge(launcher, cases)
         if not isinstance(verdict, Undecided):
             verdicts.write(self._name(launcher), verdict)
         return verdict
@@ -89,10 +89,10 @@ class Checker:
             verdicts.write(self._name(launcher), verdict)
         return verdict
 
-    def _judge(self, launcher: Launcher, trials: Callable[[], Iterable[Trial]]) -> str:
+    def _judge(self, launcher: Launcher, cases: Callable[[], Iterable[Comparison]]) -> str:
         for _ in range(ATTEMPTS):
             try:
-                verdict = self._first_failure(trials())
+                verdict = self._first_failure(cases())
                 break
             except Exception as error:  # of the samples, the definition or the Mac
                 verdict = Undecided(str(error) or type(error).__name__)
@@ -102,15 +102,15 @@ class Checker:
         self._verdicts[launcher.digest] = verdict
         return verdict
 
-    def _first_failure(self, trials: Iterable[Trial]) -> str:
+    def _first_failure(self, cases: Iterable[Comparison]) -> str:
         verdict = "none of its samples reaches it"
-        for trial in trials:
-            if (verdict := self._compare(*trial)) != verdicts.PASSED:
+        for case in cases:
+            if (verdict := self._compare(*case)) != verdicts.PASSED:
                 break
         return verdict
 
     def _compare(self, launcher: Launcher, call: Sample, expected: Any) -> str:
-        """The verdict of one trial. Raises any error that is not the kernel's."""
+        """The verdict of one comparison. Raises any error that is not the kernel's."""
         mx.eval(arrays_in(expected))  # so that only our kernels run under the mark
         launched = set()
         try:

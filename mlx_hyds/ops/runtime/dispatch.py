@@ -15,10 +15,10 @@ import mlx.core as mx
 from mlx_hyds import settings
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in
-from mlx_hyds.ops.runtime.checker import Checker, Trial, UncheckedPipeline, Undecided, gated
+from mlx_hyds.ops.runtime.checker import Checker, Comparison, UncheckedPipeline, Undecided, gated
 from mlx_hyds.ops.runtime.gpu import Gpu, this_gpu
 from mlx_hyds.ops.runtime.kernel import sources_digest
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Race, Variant
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 P = ParamSpec("P")
@@ -117,13 +117,13 @@ class Op(Generic[P, R]):
             calls.append(Call(self, args, kwargs, result))
         return result
 
-    def race(self, key: Key) -> Race:
-        """The variants for calls with this key, under a name that no other op's race has."""
-        name, variants = self._kind.race(*key)
+    def trial(self, key: Key) -> Trial:
+        """The variants for calls with this key, under a name that no other op's trial has."""
+        name, variants = self._kind.trial(*key)
         tiled = any("tensor_units" in variant.options for variant in variants)
         if tiled and not usable_gpu().tensor_units:  # its winner may be none where they run
             name += ", no tensor units"
-        return Race(f"{self.name} {name}".strip(), variants)
+        return Trial(f"{self.name} {name}".strip(), variants)
 
     def plan(self, key: Key, variant: Variant) -> Launcher:
         """The launcher of one variant for calls with this key, checked or not."""
@@ -137,7 +137,7 @@ class Op(Generic[P, R]):
 
         The mode `on` checks nothing, so it passes over optional variants and stored winners.
         """
-        name, variants = self.race(key)
+        name, variants = self.trial(key)
         winners, wanted = _winners(mode), _overrides.forced
         forced = [each for each in variants if wanted and wanted.items() <= each.options.items()]
         for variant in forced or sorted(variants, key=lambda each: each.name != winners.get(name)):
@@ -170,12 +170,12 @@ class Op(Generic[P, R]):
         """A launcher for each variant that can serve this call."""
         if (key := self.key(*args, **kwargs)) is None:
             return []
-        return [self.plan(key, each) for each in self.race(key).variants if each is not PLAIN]
+        return [self.plan(key, each) for each in self.trial(key).variants if each is not PLAIN]
 
     def check(self, launcher: Launcher) -> str:
         """Compares a launcher with the definition on its samples, and returns the verdict."""
         with plain(), recording():  # the samples are no part of anyone's recording
-            return self.checker.check_samples(launcher, lambda: self._trials(launcher))
+            return self.checker.check_samples(launcher, lambda: self._comparisons(launcher))
 
     def trusts(self, launcher: Launcher) -> bool:
         """Whether `auto` may run this launcher. Checks it first, if this Mac never has."""
@@ -200,12 +200,12 @@ class Op(Generic[P, R]):
 
     def doubt(self, key: Key) -> str:
         """Why a variant for calls with this key could not be checked, if that is so of any."""
-        launchers = (self.plan(key, each) for each in self.race(key).variants if each is not PLAIN)
+        launchers = (self.plan(key, each) for each in self.trial(key).variants if each is not PLAIN)
         return next(
             (x for x in map(self.checker.verdict, launchers) if isinstance(x, Undecided)), ""
         )
 
-    def _trials(self, launcher: Launcher) -> Iterator[Trial]:
+    def _comparisons(self, launcher: Launcher) -> Iterator[Comparison]:
         for sample in launcher.samples(Draw()):
             for twin in self.launchers_for(*sample.args, **sample.kwargs):
                 if (twin.digest, twin.variant.name) == (launcher.digest, launcher.variant.name):
@@ -274,7 +274,7 @@ def override(overrides: Overrides) -> Overrides:
 
 @contextmanager
 def forcing(**options: Hashable) -> Iterator[None]:
-    """Runs the variants that have these options, in every race that has any."""
+    """Runs the variants that have these options, in every trial that has any."""
     before = override(replace(_overrides, forced=options))
     try:
         yield

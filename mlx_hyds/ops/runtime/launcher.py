@@ -24,15 +24,15 @@ class Variant:
         return self.name
 
 
-PLAIN = Variant()  # the op's definition, as a rival of its kernels
+PLAIN = Variant()  # the op's definition, as a candidate beside its kernels
 PLAIN.name = "plain MLX"
 
 
-class Race(NamedTuple):
+class Trial(NamedTuple):
     """The variants that can serve a call, best guess first.
 
     The first that passes the self-check runs, unless the tuner has found a faster one on this
-    Mac. Calls of an op whose races have one `name` share that winner, so the name holds what speed
+    Mac. Calls of an op whose trials have one `name` share that winner, so the name holds what speed
     depends on: decode or prefill, formats and widths. One row and a verify must get the same bits,
     so they share a name unless all the variants round alike.
     """
@@ -41,22 +41,22 @@ class Race(NamedTuple):
     variants: Sequence[Variant]
 
 
-UNRACED = Race("", [Variant()])
+UNTUNED = Trial("", [Variant()])
 
 
 class Launcher:
     """Runs an op for one family of calls. It is made once, and plans all that it can then.
 
-    `key` takes the op's arguments and returns those of `race` and `__init__`, or None to leave the
+    `key` takes the op's arguments and returns those of `trial` and `__init__`, or None to leave the
     call to the definition. It runs at every call, so it does little. `__init__` also gets the
     options of one variant, and keeps each `Kernel` as an attribute. `__call__` takes the op's
     arguments and launches them.
     """
 
     key: ClassVar[Callable[..., tuple[Hashable, ...] | None]]
-    race: ClassVar[Callable[..., Race]] = staticmethod(lambda *key: UNRACED)
+    trial: ClassVar[Callable[..., Trial]] = staticmethod(lambda *key: UNTUNED)
     __call__: Callable[..., Any]
-    variant: Variant = UNRACED.variants[0]  # the one that it was made for
+    variant: Variant = UNTUNED.variants[0]  # the one that it was made for
 
     def samples(self, draw: Draw) -> Iterator[Sample]:
         """Hard calls for the self-check. Sizes may be smaller if the kernels stay the same."""

@@ -48,7 +48,7 @@ def write(name: str, verdict: str) -> None:
 
 
 def winners() -> dict[str, str]:
-    """For each race in which the default lost here, the name of the variant that won."""
+    """For each trial in which the default lost here, the name of the variant that won."""
     with suppress(ValueError):
         if isinstance(stored := json.loads(read(_WINNERS)), dict):
             return stored
