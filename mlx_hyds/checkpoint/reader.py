@@ -1,5 +1,6 @@
 """Open a checkpoint by its headers, and read rows of its weights in the background."""
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -44,10 +45,8 @@ class Checkpoint:
         reads, sizes = [], []
 
         def fetch(name: str, first: int, last: int) -> mx.array:
-            tensor = self.tensors[name]
-            rows = mx.zeros((last - first, tensor.shape[-1]), tensor.dtype, stream=mx.cpu)
-            offset, buffer = tensor.offset + first * tensor.row_bytes, raw_bytes(rows).data
-            reads.append(self._pool.submit(self.files.read_into, tensor.file, offset, buffer))
+            rows, read = self._start_rows(name, first, last)
+            reads.append(read)
             sizes.append(rows.nbytes)
             return rows
 
@@ -57,6 +56,19 @@ class Checkpoint:
 
     def read(self, weight: Weight, start: int = 0, stop: int | None = None) -> Packed:
         return self.start(weight, start, stop).result()
+
+    def read_tensors(self, names: list[str]) -> list[mx.array]:
+        """Small tensors, whole, each as a matrix of its rows."""
+        begun = [self._start_rows(n, 0, math.prod(self.tensors[n].shape[:-1])) for n in names]
+        for _, read in begun:
+            read.result()
+        return [rows for rows, _ in begun]
+
+    def _start_rows(self, name: str, first: int, last: int) -> tuple[mx.array, Future]:
+        tensor = self.tensors[name]
+        rows = mx.zeros((last - first, tensor.shape[-1]), tensor.dtype, stream=mx.cpu)
+        offset, buffer = tensor.offset + first * tensor.row_bytes, raw_bytes(rows).data
+        return rows, self._pool.submit(self.files.read_into, tensor.file, offset, buffer)
 
     def close(self) -> None:
         """Abandon all reads."""

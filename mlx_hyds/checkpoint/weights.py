@@ -6,7 +6,7 @@ regrouping heads then all become one thing, a list of row ranges, and any slice 
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import mlx.core as mx
@@ -24,7 +24,7 @@ from mlx_hyds.checkpoint.formats import (
 )
 from mlx_hyds.errors import InputError
 
-BLOCK = 128  # DeepSeek's FP8 has one scale per BLOCK x BLOCK weights
+BLOCK = 128  # block-scaled FP8 has one scale per BLOCK x BLOCK weights
 
 
 class Described(Protocol):
@@ -43,7 +43,10 @@ Fetch = Callable[[str, int, int], mx.array]
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A tensor and its scales, by name, and the MLX format that holds their numbers exactly."""
+    """A tensor and its scales, by name, and the MLX format that holds their numbers exactly.
+
+    For block-scaled FP8 that is MXFP8 if the scales are powers of two, and otherwise float32.
+    """
 
     names: tuple[str, ...]
     format: Format
@@ -57,17 +60,34 @@ class Stored:
             spans[-1] = self.names[-1], start // each, math.ceil(stop / each)
         return spans
 
+    @property
+    def multiplied_out(self) -> bool:
+        """Whether it is FP8 that no MLX format holds, and is read as code times scale."""
+        return self.block_scaled and not self.format.quantized
+
+    def with_any_scales(self) -> "Stored":
+        """Block-scaled FP8, read so that its scales need not be powers of two."""
+        return replace(self, format=Format.plain(mx.float32))
+
     def read(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
-        if self.format.mode not in FLOAT_MODES:
-            return tuple(fetch(*span) for span in self.spans(start, stop))
+        if self.block_scaled:
+            return self._read_blocks(fetch, start, stop)
+        codes, *scales = (fetch(*span) for span in self.spans(start, stop))
         # Released FP4 and FP8 codes are already in MLX's order: the low bits come first.
-        codes = fetch(self.names[0], start, stop).view(mx.uint32)
-        if not self.block_scaled:
-            return codes, fetch(self.names[1], start, stop)
-        blocks = scale_bytes(fetch(self.names[1], start // BLOCK, math.ceil(stop / BLOCK)))
+        return (codes.view(mx.uint32) if self.format.mode in FLOAT_MODES else codes), *scales
+
+    def _read_blocks(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
+        codes = fetch(self.names[0], start, stop).view(mx.uint8)
+        blocks = fetch(self.names[1], start // BLOCK, math.ceil(stop / BLOCK))
         rows = mx.arange(start % BLOCK, start % BLOCK + stop - start) // BLOCK
-        groups = mx.arange(codes.shape[-1] // 8) // (BLOCK // 32)
-        return codes, blocks[:, groups][rows]
+        groups = mx.arange(0, codes.shape[-1], 32) // BLOCK  # MXFP8 has a scale per 32 weights
+        if not self.multiplied_out:
+            return codes.view(mx.uint32), scale_bytes(blocks)[:, groups][rows]
+        values = mx.unflatten(mx.from_fp8(codes, mx.float32), -1, (-1, 32))
+        return ((values * blocks[:, groups, None][rows]).flatten(1),)
+
+    def __str__(self) -> str:
+        return f"fp8/{BLOCK}x{BLOCK}" if self.multiplied_out else str(self.format)
 
 
 def scale_bytes(scales: mx.array) -> mx.array:
@@ -76,6 +96,11 @@ def scale_bytes(scales: mx.array) -> mx.array:
         return scales
     bits = scales.astype(mx.float32).view(mx.uint32)
     return mx.where((bits & 0x807FFFFF) == 0, bits >> 23, 255).astype(mx.uint8)
+
+
+def are_powers_of_two(scales: mx.array) -> bool:
+    with mx.stream(mx.cpu):  # they may still be on a slow disk, for which the GPU cannot wait
+        return bool(scale_bytes(scales).max() < 255)
 
 
 def recognize(names: tuple[str, ...], tensors: Mapping[str, Described], *shapes: Shape) -> Stored:
@@ -145,8 +170,13 @@ class Weight:
         return math.prod(self.shape[:-1])
 
     @property
+    def stored(self) -> Stored:
+        """The first piece's tensor. All have one format."""
+        return self.pieces[0][0]
+
+    @property
     def stored_format(self) -> Format:
-        return self.pieces[0][0].format
+        return self.stored.format
 
     def stored_name(self, row: int) -> str:
         """The checkpoint's name for the tensor that holds this row."""

@@ -1,4 +1,4 @@
-"""A checkpoint matched against the model of its config, from headers alone."""
+"""A checkpoint matched against the model of its config, before its weights are read."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +47,7 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
     drafter = drafter_kind(checkpoint.tensors)
     model = build(config, drafter)
     with blaming_a_foreign_format(files):
-        weights = find_weights(model, config, checkpoint.tensors)
+        weights = find_weights(model, config, checkpoint.tensors, checkpoint.read_tensors)
     return Source(checkpoint, raw_config, config, drafter, weights)
 
 
@@ -56,6 +56,7 @@ def require_sound(config: Config, each: Slice, stored: Packed) -> None:
     weight, name = each.weight, each.weight.stored_name(each.start)
     mx.eval(stored.arrays)
     if not stored.is_finite():
-        inexact = ", or a scale that is not a power of two" * weight.pieces[0][0].block_scaled
+        as_mxfp8 = weight.stored.block_scaled and not weight.stored.multiplied_out
+        inexact = ", or a scale that is not a power of two, unlike the first expert's" * as_mxfp8
         raise InputError(f"tensor {name!r} holds NaN or infinity{inexact}")
     require_known_experts(config, weight, stored)

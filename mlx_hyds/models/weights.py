@@ -3,7 +3,8 @@
 The converter and the loader both start here, so they accept and refuse the same checkpoints.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
 from mlx_hyds.checkpoint.names import NameTable
-from mlx_hyds.checkpoint.weights import Described, Stored, Weight, recognize
+from mlx_hyds.checkpoint.weights import Described, Stored, Weight, are_powers_of_two, recognize
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS
 from mlx_hyds.models import Config, architecture_of, keeps_float32
@@ -24,6 +25,7 @@ SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
 THIRD_SUFFIXES = (".biases", ".channel_scales")  # of affine and of trellis formats
 
 Pieces = tuple[tuple[Stored, int], ...]
+ReadTensors = Callable[[list[str]], list[mx.array]]
 
 
 def drafter_kind(names: Iterable[str]) -> str | None:
@@ -50,11 +52,13 @@ def find_weights(
     model: nn.Module,
     config: Config,
     tensors: Mapping[str, Described],
+    read: ReadTensors | None = None,
     *,
     partial: bool = False,
 ) -> dict[str, Weight]:
-    """Where each parameter of the unquantized `model` is stored. Nothing is read.
+    """Where each parameter of the unquantized `model` is stored.
 
+    Only some block scales are read: with `read`, unless `tensors` are arrays already.
     A tensor that is unknown, misshapen or missing is an error. `partial` leaves it out instead.
     """
     finder = _Finder(config, tensors)
@@ -68,6 +72,11 @@ def find_weights(
                 raise
     if not partial:
         finder.refuse_leftovers(parameters)
+    for name in _without_mxfp8_form(found, tensors, read):
+        pieces, transposed = found[name]
+        if odd := [each.names[1] for each, _ in pieces if tensors[each.names[1]].dtype == mx.uint8]:
+            raise InputError(f"tensor {odd[0]!r} should hold floats, like the first expert's")
+        found[name] = tuple((each.with_any_scales(), row) for each, row in pieces), transposed
 
     matrices = {f"{path}.weight" for path, m in model.named_modules() if hasattr(m, "to_quantized")}
     dtype = _model_dtype(found)
@@ -90,6 +99,23 @@ def find_weights(
         weights[name] = Weight(name, parameter.shape, pieces, transposed, quantizable, lossless)
     _require_whole_trellis_layers(weights)
     return weights
+
+
+def _without_mxfp8_form(
+    found: Mapping[str, tuple[Pieces, bool]],
+    tensors: Mapping[str, Described],
+    read: ReadTensors | None,
+) -> list[str]:
+    """The parameters whose block scales are not powers of two, which no header shows.
+
+    The first expert speaks for its layer: a release has 60,000, and the hub takes a request each.
+    """
+    first = {name: pieces[0][0] for name, (pieces, _) in found.items()}
+    blocks = {name: stored.names[1] for name, stored in first.items() if stored.block_scaled}
+    floats = {name: scales for name, scales in blocks.items() if tensors[scales].dtype != mx.uint8}
+    names = list(floats.values())
+    arrays = read(names) if read else [cast(mx.array, tensors[name]) for name in names]
+    return [name for name, x in zip(floats, arrays, strict=True) if not are_powers_of_two(x)]
 
 
 def _require_whole_trellis_layers(weights: Mapping[str, Weight]) -> None:

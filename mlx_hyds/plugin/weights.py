@@ -91,11 +91,16 @@ def quantize_like(model: nn.Module, weights: dict[str, mx.array]) -> None:
 
 
 def _check_block_scales(weight: Weight, arrays: dict[str, mx.array]) -> None:
-    """Refuse a float block scale, as Base has, that is no power of two. This reads them."""
+    """Refuse experts held as MXFP8 if a float block scale is no power of two. This reads them."""
+    if weight.stored.multiplied_out:
+        return
     blocks = dict.fromkeys(stored.names[1] for stored, _ in weight.pieces if stored.block_scaled)
     if names := [name for name in blocks if arrays[name].dtype != mx.uint8]:
         exponents = scale_bytes(mx.stack([arrays[name] for name in names]))
         inexact = (exponents == 255).reshape(len(names), -1).any(axis=1)
         if inexact.any():
             name = names[int(inexact.argmax())]
-            raise InputError(f"tensor {name!r} holds a scale that is not a power of two")
+            raise InputError(
+                f"tensor {name!r} holds a scale that is not a power of two, "
+                "unlike the first expert's"
+            )

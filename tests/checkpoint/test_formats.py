@@ -22,9 +22,10 @@ def powers(exponents):
     return np.exp2(exponents.astype(np.float32) - 127)
 
 
-def read(codes, scales, shape, start=0, stop=None):
+def read(codes, scales, shape, start=0, stop=None, any_scales=False):
     arrays = {"w": mx.array(codes), "s": mx.array(scales)}
     stored = recognize(("w", "s"), arrays, shape)
+    stored = stored.with_any_scales() if any_scales else stored
     weight = Weight("w", shape, ((stored, 0),), False, True, stored.format)
     return weight.read(lambda name, first, last: arrays[name][first:last], start, stop)
 
@@ -43,6 +44,20 @@ def test_any_rows_of_block_scaled_fp8_keep_their_codes_and_values(seed):
     assert packed.format.mode == "mxfp8"
     assert np.array(packed.arrays[0]).tobytes() == codes[start:stop].tobytes()
     assert np.array_equal(packed.values(), (decode_fp8(codes) * scales)[start:stop])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_rows_of_fp8_with_any_block_scales_are_code_times_scale(seed):
+    rng = np.random.default_rng(seed)
+    rows, width = int(rng.integers(2, 400)), 32 * int(rng.integers(2, 12))
+    codes = rng.integers(0, 256, (rows, width), np.uint8)  # two of which mean NaN
+    blocks = rng.uniform(1e-5, 1e-2, (-(-rows // 128), -(-width // 128))).astype(np.float32)
+    start, stop = sorted(int(row) for row in rng.choice(rows + 1, 2, replace=False))
+
+    packed = read(codes, blocks, (rows, width), start, stop, any_scales=True)
+
+    scales = np.kron(blocks, np.ones((128, 128), np.float32))[:rows, :width]
+    assert np.array_equal(packed.values(), (decode_fp8(codes) * scales)[start:stop], equal_nan=True)
 
 
 def test_fp4_keeps_its_codes_and_values():

@@ -167,7 +167,7 @@ def test_copies_and_image_tensors_are_dropped(base, tmp_path):
         ("layers.1.ffn.experts.3.w2.weight", None, "lacks tensor"),
         ("layers.1.attn.wkv.scale", None, "no known way"),
         ("layers.1.attn.wkv.scale", mx.ones((2, 2)), "no known way"),
-        ("layers.1.attn.wkv.scale", mx.array([[0.3]]), "not a power of two"),
+        ("layers.1.ffn.experts.3.w2.scale", mx.array([[0.3]]), "not a power of two"),
         ("layers.1.attn.attn_sink", mx.ones(5), "no known way"),
         ("layers.1.attn.attn_sink", mx.array(1.0), "no known way"),
         ("layers.0.ffn.gate.bias", mx.ones(8), "no part of the model"),
