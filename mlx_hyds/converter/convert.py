@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from json import dumps
@@ -16,11 +15,10 @@ from rich.console import Console
 
 from mlx_hyds.checkpoint.formats import FLOATS
 from mlx_hyds.checkpoint.hub import HubFiles, explained
-from mlx_hyds.converter import report, slices
+from mlx_hyds.converter import report, resume, slices
 from mlx_hyds.converter.calibrate.calibrate import Calibration, calibration_for
 from mlx_hyds.converter.calibrate.layerwise import layer_bar
 from mlx_hyds.converter.calibrate.one_pass import convert_in_one_pass
-from mlx_hyds.converter.calibrate.statistics import CalibrationStatistics
 from mlx_hyds.converter.output import (
     NOT_THE_MODEL,
     STATISTICS,
@@ -33,14 +31,12 @@ from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe
 from mlx_hyds.converter.small_files import card_section, small_files
-from mlx_hyds.converter.source import Source, open_source
+from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, kept_awake
 from mlx_hyds.models.budget import SHORT_CONTEXT
 from mlx_hyds.paths import user_path
 from mlx_hyds.speed.trellis import check_trellis
-
-FORMATS = "recipe or dtype"  # the journal's key
 
 
 def convert(
@@ -92,33 +88,23 @@ def convert(
     if context is not None and context < 1:
         raise InputError(f"--context must be a positive number of tokens, not {context}")
     if quantize:
-        rule = Rule(("all",), q_mode or "affine", q_bits, q_group_size)
-        chosen = _uniform("-q", rule)
+        chosen = _uniform(Rule(("all",), q_mode or "affine", q_bits, q_group_size))
     elif dequantize:
         chosen = Recipe("--dequantize", "every matrix unquantized", (Rule(("all",), "plain"),))
     else:
         chosen = load_recipe("lossless" if recipe is None else recipe)
 
     folder = user_path(mlx_path)
-    source = source_to_continue(hf_path, revision, folder)
+    source = resume.source_to_continue(hf_path, revision, folder)
     with contextlib.closing(source.checkpoint):
         floats = FLOATS[dtype] if dtype else source.dtype
         if mac is None:
             plan = Plan(source, chosen, floats, context or SHORT_CONTEXT)
             plan = plan.made_portable() if portable else plan
-            plan = checked_on_this_mac(plan, plan.made_portable, folder)
-            job = Conversion(plan, folder, calibration=calibration, keep_source=keep_source)
+            plan = _checked_on_this_mac(plan, plan.made_portable, folder)
         else:
-            job = conversion_to_fit(
-                source,
-                folder,
-                mac,
-                floats,
-                context,
-                portable=portable,
-                calibration=calibration,
-                keep_source=keep_source,
-            )
+            plan = plan_for_mac(source, folder, mac, floats, context, portable)
+        job = Conversion(plan, folder, calibration=calibration, keep_source=keep_source)
         if not quiet:
             print(dumps(job.summary(), indent=2) if json else job.describe(), flush=True)
         if not dry_run:
@@ -126,18 +112,19 @@ def convert(
     return job.plan
 
 
-def _uniform(name: str, rule: Rule) -> Recipe:
+def _uniform(rule: Rule) -> Recipe:
+    """The recipe of `-q`, with the sizes that `rule` leaves to their defaults spelled out."""
     wanted = rule.format(FLOATS["bfloat16"])
     if wanted is None or not wanted.quantized:
         raise InputError(f"--q-mode {rule.mode} does not quantize")
     spelled_out = Rule(rule.tensors, **wanted.options)
     return Recipe(
-        name, f"every matrix as {wanted}, unless it is that small already", (spelled_out,)
+        "-q", f"every matrix as {wanted}, unless it is that small already", (spelled_out,)
     )
 
 
 class Conversion:
-    """A plan bound to a folder. `fitted_to` is what `--fit` was asked, if it made the plan."""
+    """A plan and the folder that it goes to, to be shown, checked and carried out."""
 
     def __init__(
         self,
@@ -146,19 +133,19 @@ class Conversion:
         *,
         calibration: str | Path | None = None,
         keep_source: bool = False,
-        fitted_to: str | None = None,
     ) -> None:
         self.plan = plan
         self.calibration = calibration_for(plan, calibration)
-        files, notes = plan.source.checkpoint.files, {"fit": fitted_to}
+        files = plan.source.checkpoint.files
+        notes = {}
         if isinstance(files, HubFiles):
-            notes |= {"repository": files.name, "commit": files.commit}
+            notes = {"repository": files.name, "commit": files.commit}
         self.output = Output(folder, plan, small_files(plan), notes)
         self.downloads = _downloads(plan) if keep_source else {}
 
     @property
     def disk_bytes(self) -> int:
-        """The disk that it has yet to take."""
+        """The disk space still needed, in the folder and in the hub's cache."""
         return self._folder_bytes() + sum(self.downloads.values())
 
     def _folder_bytes(self) -> int:
@@ -168,22 +155,30 @@ class Conversion:
         return self.output.bytes_to_write() + max(spare - taken, 0)
 
     def describe(self) -> str:
-        text = report.describe(self.plan, self.disk_bytes, self.calibration)
-        if read_journal(self.output.folder):
-            written = max(0, 1 - self.output.bytes_to_write() / self.plan.total_bytes)
-            text += f"\n\n{written:.0%} is written already. Download and time are for the whole."
-        return text
+        return report.describe(self.plan, self.disk_bytes, self.calibration, self._remainder())
 
     def summary(self) -> dict:
-        return report.summary(self.plan, self.disk_bytes, self.calibration)
+        return report.summary(self.plan, self.disk_bytes, self.calibration, self._remainder())
+
+    def _remainder(self) -> Plan | None:
+        """What is left of the plan, if the folder holds a conversion that this one continues."""
+        if not read_journal(self.output.folder):
+            return None
+        try:
+            self._check_folder()
+        except InputError:  # the plan is still shown, and `check` raises this again
+            return None
+        return resume.remainder(self.output, self.calibration)
 
     def check(self) -> None:
         """Refuses a calibration that cannot be used, a folder that is taken, or a full disk."""
-        output, cache = self.output, Path(hub.constants.HF_HUB_CACHE)
-        output.settings = _settings(self.plan, self.calibration)
-        output.check()
-        downloads = sum(self.downloads.values())
-        require_disk([(output.folder, self._folder_bytes()), (cache, downloads)])
+        self._check_folder()
+        cache, downloads = Path(hub.constants.HF_HUB_CACHE), sum(self.downloads.values())
+        require_disk([(self.output.folder, self._folder_bytes()), (cache, downloads)])
+
+    def _check_folder(self) -> None:
+        self.output.settings = resume.settings(self.plan, self.calibration)
+        self.output.check()
 
     def carry_out(self, upload_repo: str | None = None, quiet: bool = False) -> None:
         """Writes the folder, or what an earlier run left of it to do."""
@@ -230,52 +225,36 @@ class Conversion:
     def _write_calibrated(self, calibration: Calibration, quiet: bool) -> str:
         """Writes the weights and the statistics, and returns what calibration found, in words."""
         output, statistics = self.output, calibration.reused
-        own = output.folder / STATISTICS
-        if statistics is None and output.done and own.exists():
-            statistics = CalibrationStatistics.load(own)[0]  # version 0.1 then wrote in slices
         if statistics is None:
             with layer_bar("Converting", calibration.source, quiet) as show:
                 return convert_in_one_pass(self.plan, calibration, output, show)
         output.record(output.done)  # without a journal, the next run would refuse the statistics
-        statistics.save(own)
+        statistics.save(output.folder / STATISTICS)
         self._write_slices(statistics.importance, quiet)
         return statistics.coverage()
 
 
-def conversion_to_fit(
+def plan_for_mac(
     source: Source,
     folder: Path,
     mac: Mac,
     dtype: mx.Dtype,
     context: int | None = None,
-    *,
     portable: bool = False,
-    calibration: str | Path | None = None,
-    keep_source: bool = False,
-) -> Conversion:
-    """The conversion that fits `mac`. One that an earlier version began keeps its own formats."""
+) -> Plan:
+    """The plan of `--fit`, once its kernels have been checked on this machine."""
     fitted = functools.partial(fit.plan_to_fit, source, mac, dtype, context)
-    plan = checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
-    journal, request = read_journal(folder), f"{mac.max_limit} {context}"
-    begun = journal.get(FORMATS)
-    if begun not in (None, _formats_digest(plan)) and journal.get("fit", request) == request:
-        earlier = fit.earlier_plans(plan, mac)
-        if found := next((each for each in earlier if _formats_digest(each) == begun), None):
-            plan = fit.with_spare_memory_as_context(found, mac)
-    return Conversion(
-        plan, folder, calibration=calibration, keep_source=keep_source, fitted_to=request
-    )
+    return _checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
 
 
-def checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) -> Plan:
-    """`plan`, or the `portable` one if its trellis experts would fail or crawl here.
+def _checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) -> Plan:
+    """`plan`, or the `portable` one if its trellis experts would fail or be slow here.
 
-    A conversion that has begun in `folder` stays what it is: timings differ from run to run.
+    A conversion that has begun in `folder` keeps its choice, since timings differ from run to run.
     """
-    begun = read_journal(folder).get(FORMATS)
-    if not plan.trellis_weights or begun == _formats_digest(plan):
+    if not plan.trellis_weights or resume.was_begun_with(plan, folder):
         return plan
-    if begun is not None and begun == _formats_digest(affine := portable()):
+    if read_journal(folder) and resume.was_begun_with(affine := portable(), folder):
         return affine
     objection, slowdown = check_trellis(report.workload(plan))
     if objection:
@@ -284,36 +263,6 @@ def checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) 
         return plan
     timed = f"Trellis kernels pass here, and a token takes {slowdown:.2f} times as long as affine."
     return replace(plan, notes=(timed,))
-
-
-def source_to_continue(path_or_repo: str | Path, revision: str | None, folder: Path) -> Source:
-    """Opens the source. If `folder` was begun from it, at that commit: the head may have moved."""
-    journal = read_journal(folder)
-    if revision is None and journal.get("repository") == str(path_or_repo):
-        revision = str(journal.get("commit"))
-    return open_source(path_or_repo, revision)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(dumps(value).encode()).hexdigest()
-
-
-def _formats_digest(plan: Plan) -> str:
-    formats = {name: repr(target) for name, target in plan.formats.items()}
-    return _digest([formats, slices.SLICE_WEIGHTS])
-
-
-def _settings(plan: Plan, calibration: Calibration | None) -> dict[str, str]:
-    """Digests of all that decides the output's bytes, named as a refusal will name them."""
-    checkpoint = plan.source.checkpoint
-    versions = {shard: checkpoint.files.version(shard) for shard in checkpoint.shards}
-    disputed = sorted(checkpoint.superseded & checkpoint.tensors.keys())
-    chosen = [(name, checkpoint.tensors[name].file) for name in disputed]
-    return {
-        "source": _digest([plan.source.raw_config, versions, *chosen]),
-        FORMATS: _formats_digest(plan),
-        "calibration": _digest(calibration and calibration.digest()),
-    }
 
 
 def _upload(folder: Path, repo: str) -> None:

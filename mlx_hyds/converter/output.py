@@ -23,7 +23,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import available_disk
 
 JOURNAL = "unfinished-conversion.json"
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 STATISTICS = "calibration.npz"
 UNFINISHED_STATISTICS = "unfinished-calibration.npz"
 SHARD_BYTES = 5 * 2**30  # as in mlx-lm; a larger weight gets a shard to itself
@@ -44,24 +44,28 @@ class Output:
         self, folder: Path, plan: Plan, small_files: Mapping[str, bytes], notes: dict
     ) -> None:
         self.folder, self.plan = folder, plan
-        self.settings: dict[str, str] = {}  # decide the bytes: only the same ones may continue
-        self.notes = notes  # also go into the journal, but may differ
+        self.settings: dict[str, str] = {}  # digests that must match for a run to continue
+        self.notes = notes  # the journal's other entries, which are not compared
         self.headers, self.tensors = _lay_out(plan)
         self.sizes = {file: len(header) for file, header in self.headers.items()}
         for tensor in self.tensors.values():
             self.sizes[tensor.file] += tensor.nbytes
         self.small_files = {INDEX: encode_json(make_index(self.tensors)), **small_files}
-        self.done = 0  # slices that are safely on the disk
+        self.done = 0  # slices, or stages of a calibrated conversion, that are on the disk
         self._descriptors: dict[str, int] = {}
         self._unwritten = {file: self.sizes[file] - len(x) for file, x in self.headers.items()}
 
     def check(self) -> None:
-        """Refuse a folder that is not empty or ours to continue. This changes nothing."""
+        """Refuses a folder that is neither empty nor ours to continue, and reads `done`."""
         held = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
         if JOURNAL in held:
             journal = read_journal(self.folder)
-            expected = {"version": JOURNAL_VERSION, **self.settings}
-            if other := [key for key, value in expected.items() if journal.get(key) != value]:
+            if journal.get("version") != JOURNAL_VERSION:
+                raise InputError(
+                    f"{self.folder} holds an unfinished conversion by another version of mlx_hyds: "
+                    "finish it with that version, or remove that folder and start again"
+                )
+            if other := [key for key, value in self.settings.items() if journal.get(key) != value]:
                 raise InputError(
                     f"{self.folder} holds an unfinished conversion with another {other[0]}: "
                     "repeat the command that began it, or remove that folder"
@@ -89,7 +93,7 @@ class Output:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Own the folder. The lock dies with the process, however that ends."""
+        """Creates and locks the folder. The lock ends with the process, even a killed one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             self._directory = os.open(self.folder, os.O_RDONLY)
@@ -110,7 +114,7 @@ class Output:
                     os.close(self._descriptors.popitem()[1])
 
     def begin(self, done: int) -> None:
-        """Open the shards, to continue after `done` slices."""
+        """Opens the shards for writing, and records `done` as the point to continue from."""
         self.record(done)
         (self.folder / "config.json").unlink(missing_ok=True)
         for file, header in self.headers.items():
@@ -120,7 +124,7 @@ class Output:
             os.ftruncate(descriptor, self.sizes[file])
 
     def write(self, weight: Weight, start: int, rows: Packed) -> None:
-        """Put evaluated rows in their place."""
+        """Writes evaluated `rows` into their shard, from row `start` of `weight`."""
         names = rows.format.arrays(weight.name, weight.shape)
         for name, array in zip(names, rows.arrays, strict=True):
             tensor = self.tensors[name]
@@ -134,7 +138,7 @@ class Output:
                 self._hashing.submit(digests.digest, path, digests.Stamp.of(path))
 
     def record(self, done: int) -> None:
-        """Note that `done` slices are written, once a power cut can no longer undo them."""
+        """Flushes the shards to the drive, and only then writes `done` into the journal."""
         for descriptor in self._descriptors.values():
             os.fsync(descriptor)
         # On macOS that stops at the drive's own cache, which may store the journal first.
@@ -146,16 +150,21 @@ class Output:
         self.done = done
 
     def finish(self) -> None:
+        """Writes the small files, config.json last."""
         for file in sorted(self.small_files, key=lambda file: file == "config.json"):
             self._put(file, self.small_files[file])
 
     def hash_shards(self, quiet: bool) -> None:
-        """So that saving a cache never has to. Only those that an earlier run began are left."""
+        """Hashes the shards now, so that saving a prompt cache never has to.
+
+        `write` has started on all but those that an earlier run began.
+        """
         self._hashing.shutdown()
         paths = [self.folder / file for file in self.sizes]
         digests.digests({path: digests.Stamp.of(path) for path in paths}, quiet=quiet)
 
     def forget(self) -> None:
+        """Deletes the journal, which marks the conversion as finished."""
         (self.folder / JOURNAL).unlink()
 
     def _put(self, file: str, data: bytes) -> None:
@@ -165,7 +174,7 @@ class Output:
 
 
 def require_disk(needs: list[tuple[Path, int]]) -> None:
-    """Refuse if a folder, which need not exist yet, lacks room. Some may share a disk."""
+    """Refuses if the disks lack room for these (folder, bytes). A folder need not exist yet."""
     totals: dict[int, int] = {}
     for folder, size in needs:
         existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())

@@ -59,9 +59,11 @@ def caveats(plan: Plan) -> list[str]:
     return notes
 
 
-def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dict:
-    """What `--dry-run --json` prints."""
-    mac, times = plan.mac or Mac.this(), timing.times(plan, calibration, _chip(plan))
+def summary(
+    plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
+) -> dict:
+    """What `--dry-run --json` prints. The arguments are those of `describe`."""
+    mac, times = plan.mac or Mac.this(), timing.times(left or plan, calibration, _chip(plan))
     return {
         "version": JSON_VERSION,
         "source": plan.source.checkpoint.files.name,
@@ -74,7 +76,7 @@ def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dic
         "wired_limit_mb": math.ceil(wired_limit(plan) / MIB),
         "streams": plan.streams(mac.max_limit),
         "portable": plan.portable,
-        "download_bytes": timing.download_bytes(plan),
+        "download_bytes": timing.download_bytes(left or plan),
         "disk_bytes": disk_bytes,
         "seconds": math.ceil(times.total),
         "search_seconds": math.ceil(times.search),
@@ -82,11 +84,14 @@ def summary(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> dic
     }
 
 
-def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> str:
+def describe(
+    plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
+) -> str:
+    """The plan as text. If it resumes, download and time are those of the part that is `left`."""
     source = plan.source
     drafter = plan.drafter or ("left out" if source.drafter else "absent")
     tensors = source.checkpoint.tensors.values()
-    download = timing.download_bytes(plan)
+    download = timing.download_bytes(left or plan)
     above = {
         "Source": f"{source.checkpoint.files.name}: {source.config.model_type}, "
         f"{source.config.num_hidden_layers} layers, drafter {drafter}, "
@@ -95,9 +100,10 @@ def describe(plan: Plan, disk_bytes: int, calibration: Calibration | None) -> st
         "Codes": calibration and f"calibrated with {calibration}",
     }
     below = {
+        "Resuming": left and f"{1 - left.total_bytes / plan.total_bytes:.0%} is done already",
         "Download": download and decimal(download),
         "Disk": decimal(disk_bytes),
-        "Time": _time(plan, calibration),
+        "Time": _time(left or plan, calibration),
         "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
         "Speed": _speed(plan),
         "Mac": _mac(plan),

@@ -11,11 +11,12 @@ from pathlib import Path
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.shards import shard_files
 from mlx_hyds.converter import report
-from mlx_hyds.converter.convert import conversion_to_fit, source_to_continue
+from mlx_hyds.converter.convert import Conversion, plan_for_mac
 from mlx_hyds.converter.output import read_journal
 from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import load_recipe
+from mlx_hyds.converter.resume import source_to_continue
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
@@ -66,7 +67,7 @@ def _convert(repo: str, folder: Path, yes: bool) -> None:
     print(f"Reading the headers of {repo}...")
     source = source_to_continue(repo, None, folder)
     with contextlib.closing(source.checkpoint):
-        conversion = conversion_to_fit(source, folder, Mac.this(), source.dtype)
+        conversion = Conversion(plan_for_mac(source, folder, Mac.this(), source.dtype), folder)
         print(f"{conversion.describe()}\n\nThe model goes into {folder}")
         conversion.check()
         if not yes and not read_journal(folder):

@@ -3,6 +3,7 @@ import fcntl
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import pytest
 
 import mlx_hyds
+from devtools.hub_server import REPO, serve
 from devtools.releases import contents, load
 from mlx_hyds.converter import output, slices
 from mlx_hyds.converter.output import JOURNAL, Output
@@ -67,6 +69,36 @@ def test_after_full_disks_it_continues_where_it_stopped(source, interrupted, tmp
     resumed, by_the_last_run = convert(source, tmp_path / "out"), len(written)
     assert resumed == convert(source, tmp_path / "whole")
     assert done[-1] + by_the_last_run == len(written) - by_the_last_run
+
+
+def test_a_resumed_plan_shows_only_what_is_left(source, tmp_path, monkeypatch, capsys):
+    def shown(**options):
+        mlx_hyds.convert(REPO, tmp_path / "out", **{"quantize": True, "dry_run": True, **options})
+        return capsys.readouterr().out
+
+    def download(**options):
+        return json.loads(shown(json=True, **options))["download_bytes"]
+
+    def write_until_layer_2(self, weight, *args):
+        if ".layers.2." in weight.name:
+            raise KeyboardInterrupt
+        write(self, weight, *args)
+
+    write = Output.write
+    with serve(source, tmp_path / "cache", monkeypatch) as hub:
+        whole = download()
+        assert "Resuming" not in shown()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Output, "write", write_until_layer_2)
+            convert(REPO, tmp_path / "out")
+        assert re.search(r"Resuming +[1-9]\d% is done", shown())
+        assert download(q_bits=5) == whole  # which would not continue this folder
+        before = hub.shard_bytes
+        left = download()
+        headers = hub.shard_bytes - before
+        convert(REPO, tmp_path / "out")
+        assert hub.shard_bytes - before - 2 * headers == pytest.approx(left, rel=0.05)
+        assert left < 0.8 * whole
 
 
 KILLED = """

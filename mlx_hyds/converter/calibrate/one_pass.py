@@ -11,7 +11,6 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -45,7 +44,7 @@ from mlx_hyds.converter.output import STATISTICS, UNFINISHED_STATISTICS, Output,
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
-from mlx_hyds.converter.source import require_sound
+from mlx_hyds.converter.source import Source, require_sound
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import architecture_of
 from mlx_hyds.models.budget import is_routed
@@ -63,36 +62,48 @@ def convert_in_one_pass(
 ) -> str:
     """Writes the weights and statistics that are missing, and returns the findings in words."""
     unfinished = output.folder / UNFINISHED_STATISTICS
-    if output.lost_shards():  # also if version 0.1 began it, which calibrated before it wrote
+    if output.lost_shards():
         unfinished.unlink(missing_ok=True)
     elif isinstance(found := read_journal(output.folder).get(FOUND), str):
         unfinished.unlink(missing_ok=True)
         return found
-    output.begin(0)
     progress = SavedPass.load(unfinished, calibration)
+    output.begin(progress.stage)
     saved_at = time.monotonic()
     with slices.small_buffer_pool():
         for _ in OnePass(plan, calibration, output, progress).run():
             show(progress.stage - 1)
             if time.monotonic() - saved_at >= SAVE_SECONDS:
-                output.record(0)  # the weights must be on the disk before the progress says so
+                output.record(progress.stage)  # the weights must reach the disk first
                 progress.save(unfinished)
                 saved_at = time.monotonic()
     assert progress.scores is not None
     verdict = divergence.verdict(progress.scores, plan.source.config.vocab_size)
     progress.statistics.save(output.folder / STATISTICS)
     output.notes[FOUND] = found = f"{progress.statistics.coverage()}\n\n{verdict}"
-    output.record(0)
+    output.record(progress.stage)
     unfinished.unlink(missing_ok=True)
     return found
 
 
-@dataclass(frozen=True)
-class PassStep:
-    """`run` takes a network with the dense weights under `prefixes`, and reads their experts."""
+def weights_left(source: Source, output: Output) -> set[str]:
+    """The names of the weights that `convert_in_one_pass` has yet to read."""
+    done = 0 if output.lost_shards() else output.done
+    prefixes = tuple(itertools.chain.from_iterable(_stage_prefixes(source)[done:]))
+    return {name for name in source.weights if name.startswith(prefixes)}
 
-    prefixes: tuple[str, ...]
-    run: Callable[[Network], None]
+
+def _stage_prefixes(source: Source) -> list[tuple[str, ...]]:
+    """For each stage in order, the prefixes of the weights that it reads."""
+    stages: list[tuple[str, ...]] = [
+        (EMBEDDING_PREFIX,),
+        *((layer_prefix(n),) for n in range(source.config.num_hidden_layers)),
+        (*COLLAPSE_PREFIXES, head_prefix(source)),
+    ]
+    if source.drafter:
+        own = architecture_of(source.config).names.drafter_prefix
+        stages.append((own, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES))
+    return stages
 
 
 class OnePass(Runner):
@@ -107,32 +118,27 @@ class OnePass(Runner):
         self.architecture = architecture_of(self.source.config)
 
     def run(self) -> Iterator[None]:
-        """Does the stages that `progress` has not, and yields after each."""
-        stages = self._stages()[self.progress.stage :]
-        schedule = itertools.chain.from_iterable(map(self._slices, stages))
+        """Runs the stages that `progress` has not done, and yields after each."""
+        layers = range(self.source.config.num_hidden_layers)
+        runs: list[Callable[[Network], None]] = [
+            self._embedding,
+            *(functools.partial(self._layer, n) for n in layers),
+            self._head,
+            *([self._drafter] if self.source.drafter else []),
+        ]
+        stages = list(zip(_stage_prefixes(self.source), runs, strict=True))[self.progress.stage :]
+        schedule = (each for prefixes, _ in stages for each in self._slices(prefixes))
         self._reads = read_ahead(self.source.checkpoint, schedule, READ_AHEAD_BYTES)
-        for stage in stages:
-            stage.run(self.load(*stage.prefixes))
+        for prefixes, run in stages:
+            run(self.load(*prefixes))
             self.progress.stage += 1
             yield
 
-    def _stages(self) -> list[PassStep]:
-        layers = range(self.source.config.num_hidden_layers)
-        stages = [
-            PassStep((EMBEDDING_PREFIX,), self._embedding),
-            *(PassStep((layer_prefix(n),), functools.partial(self._layer, n)) for n in layers),
-            PassStep((*COLLAPSE_PREFIXES, head_prefix(self.source)), self._head),
-        ]
-        if self.source.drafter:
-            own = self.architecture.names.drafter_prefix
-            stages.append(PassStep((own, EMBEDDING_PREFIX, *COLLAPSE_PREFIXES), self._drafter))
-        return stages
-
-    def _slices(self, stage: PassStep) -> Iterator[Slice]:
+    def _slices(self, prefixes: tuple[str, ...]) -> Iterator[Slice]:
         """What a stage reads, in order."""
-        for weight in self.dense(*stage.prefixes):
+        for weight in self.dense(*prefixes):
             yield from slices.cut(weight)
-        routed = (n for n in self.source.weights if n.startswith(stage.prefixes) and is_routed(n))
+        routed = (n for n in self.source.weights if n.startswith(prefixes) and is_routed(n))
         for path in sorted({name.rsplit(".", 2)[0] for name in routed}):
             yield from self.expert_slices(path)
 

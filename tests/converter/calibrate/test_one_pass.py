@@ -197,6 +197,26 @@ def test_a_lost_shard_is_made_again_and_a_finished_pass_is_not(job, tmp_path, mo
     assert contents(tmp_path) == contents(expected)
 
 
+def test_a_resumed_plan_counts_the_stages_that_are_left(job, tmp_path, monkeypatch, capsys):
+    source, options, _ = job
+    monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(one_pass.OnePass, "_layer", lambda *_: 1 / 0)
+    with serve(source, tmp_path / "cache", monkeypatch):
+
+        def download():
+            shown = {"quiet": False, "dry_run": True, "json": True}
+            mlx_hyds.convert(REPO, tmp_path / "out", **options | shown)
+            return json.loads(capsys.readouterr().out)["download_bytes"]
+
+        (tmp_path / "recipe").write_text(RECIPE.replace("\n", "\ndrafter = false\n", 1))
+        options = options | {"recipe": tmp_path / "recipe"}
+        whole = download()
+        with pytest.raises(ZeroDivisionError):
+            mlx_hyds.convert(REPO, tmp_path / "out", **options)
+        embedding = read_checkpoint(source)[1]["model.embed_tokens.weight"]
+        assert download() == whole - embedding.nbytes
+
+
 def test_portable_makes_a_trellis_folder_affine_with_one_more_bit(job, tmp_path, monkeypatch):
     *_, out = job
     plan = mlx_hyds.convert(out, tmp_path / "out", portable=True, calibration=out, quiet=True)

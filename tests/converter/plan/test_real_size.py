@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import re
-import shutil
 from collections import Counter
 
 import mlx.core as mx
@@ -18,8 +17,6 @@ from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices, timing
 from mlx_hyds.converter.calibrate.calibrate import calibration_for
-from mlx_hyds.converter.convert import conversion_to_fit
-from mlx_hyds.converter.output import JOURNAL
 from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.fit import plan_to_fit
 from mlx_hyds.converter.plan.plan import Plan
@@ -241,18 +238,11 @@ def test_a_longer_context_leaves_less_for_weights(opened):
         fitted(opened("hy4-fp8"), 16)
 
 
-def test_an_earlier_version_s_fit_keeps_its_formats_and_its_recipe_gives_them(opened, tmp_path):
+def test_the_recipe_on_an_earlier_version_s_card_gives_the_same_size(opened):
     source = opened("flash-0731")
     from_card = plan(source, STORED / "fit-128.toml")
     assert from_card.total_bytes == 121_630_149_640
     assert fitted_once(opened, "flash-0731", 128, False).total_bytes < from_card.total_bytes
-
-    def continued(gib):
-        return conversion_to_fit(source, tmp_path, Mac.with_memory(gib), mx.bfloat16).plan
-
-    shutil.copy(STORED / "fit-128.json", tmp_path / JOURNAL)
-    assert continued(128).formats == from_card.formats
-    assert continued(192).recipe.name == "lossless"  # which `check` then refuses
 
 
 def test_fast_leaves_the_experts_alone_and_reads_less(opened):
