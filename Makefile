@@ -5,14 +5,19 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 BIN := .venv/bin
 # An editable install copies the start-up hook, so a change to it needs a reinstall.
 INSTALLED := pyproject.toml $(wildcard hook/*.*)
+# A worker runs neighbouring tests, which share fixtures, and then takes over some of another's.
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: .venv/.product
 	$(BIN)/mlx_hyds demo
 
+quick: .venv/.tests
+	$(PYTEST) -m "not slow" --durations 5 --durations-min 3
+
 test: .venv/.tests
-	$(BIN)/pytest -n auto
+	$(PYTEST)
 
 lint: .venv/.tests
 	$(BIN)/ruff check .

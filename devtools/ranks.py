@@ -22,9 +22,7 @@ def start_ranks(count, arguments, scratch, environments=None):
     hosts = [[f"127.0.0.1:{port}"] for port in free_ports(count)]
     (scratch / "hosts.json").write_text(json.dumps(hosts))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    # Users have no torch, and transformers would spend half of a rank's start on importing it.
-    (scratch / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    shared = os.environ | {"PYTHONPATH": str(scratch), "HOME": str(scratch)}
+    shared = os.environ | {"HOME": str(scratch)}
     if count > 1:  # a ring of one would wait for itself
         shared["MLX_HOSTFILE"] = str(scratch / "hosts.json")
     return [

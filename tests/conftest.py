@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -12,6 +14,20 @@ from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 if HAS_GPU and not runs_kernels():  # MLX's own kernels need as much
     mx.set_default_device(mx.cpu)
+# Otherwise MLX's CPU thread preempts Python for each tiny op, at 40% of a tiny model's step.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and the API clients have imported
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_torch_in_other_pythons():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_torch")), os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
