@@ -11,7 +11,7 @@ from mlx_hyds.checkpoint.files import encode_json
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
 from mlx_hyds.checkpoint.weights import BLOCK
-from mlx_hyds.models.weights import NAME_TABLES
+from mlx_hyds.models import architecture_named
 
 LAYOUTS = {"deepseek_v4": ("fp4", "base"), "hy_v4": ("mxfp8", "bf16")}
 MAX_FP8 = 448
@@ -86,7 +86,7 @@ def _shard_key(name: str, layout: str) -> str:
 def _released(
     model_type: str, weights: Mapping[str, mx.array], layout: str
 ) -> Iterator[tuple[str, Labelled]]:
-    table = NAME_TABLES[model_type]
+    table = architecture_named(model_type).names
     for name, array in (_fuse_hy4(weights) if model_type == "hy_v4" else weights).items():
         if ".wo_a." in name:
             array = array.flatten(0, 1)

@@ -29,7 +29,9 @@ class Engine:
 
 class MlxHyds(Engine):
     def __init__(self) -> None:
-        import mlx_hyds.plugin.deepseek_v4  # noqa: F401
+        import mlx_hyds.models.deepseek_v4.architecture
+        import mlx_hyds.plugin.model
+        import mlx_hyds.plugin.tokenizer  # noqa: F401
 
     def load(self, folder: Path) -> None:
         from mlx_lm.utils import load_model

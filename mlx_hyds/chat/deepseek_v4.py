@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from mlx_hyds.chat import dsml
+from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family
 from mlx_hyds.chat.jinja import Jinja, left_out
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import (
@@ -19,7 +20,7 @@ from mlx_hyds.chat.messages import (
     to_json,
     with_system,
 )
-from mlx_hyds.chat.sentences import ENCODER_FILE, PromptStrings
+from mlx_hyds.chat.sentences import CONFIG_KEY, ENCODER_FILE, PromptStrings, as_config
 from mlx_hyds.errors import InputError
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -206,3 +207,20 @@ def _forget_before_last_question(turns: list[Message]) -> tuple[list[Message], i
     last = next((i for i in reversed(range(len(turns))) if turns[i]["role"] in ASKING_ROLES), 0)
     earlier = [turn for turn in turns[:last] if turn["role"] != "developer"]
     return earlier + turns[last:], len(earlier)
+
+
+def _chat_format(files: ChatFiles) -> ChatFormat | None:
+    stored = files.tokenizer_config.get(CONFIG_KEY)
+    ours = Template(PromptStrings.from_config(stored) if stored else None)
+    if files.jinja:
+        return ChatFormat(AddedTemplate(files.jinja, ours), dsml.MARKUP)
+    is_base_model = not stored and files.config.get("expert_dtype") == "fp8"
+    return None if is_base_model else ChatFormat(ours, dsml.MARKUP)
+
+
+def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
+    """It leaves out the opening token, which every calibration passage is given."""
+    return Template(None)(messages, drop_thinking=False).removeprefix(BOS)
+
+
+FAMILY = Family(_chat_format, _transcript, as_config)

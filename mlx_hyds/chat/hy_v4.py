@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family
 from mlx_hyds.chat.jinja import Jinja, left_out
 from mlx_hyds.chat.markup import ANGLE, Kind, Markup, Tools
 from mlx_hyds.chat.messages import (
@@ -118,3 +119,36 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
         parameter_tags=(f"<arg_key{s}>{{name}}</arg_key{s}><arg_value{s}>", f"</arg_value{s}>"),
         call_start=f"<tool_call{s}>",
     )
+
+
+def _chat_format(files: ChatFiles) -> ChatFormat | None:
+    tags = markup(files.vocabulary)
+    return ChatFormat(Template(files.jinja), tags) if files.jinja and tags else None
+
+
+def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
+    """A conversation in Hy4's markup, without its Jinja template."""
+    tags = markup(added_tokens)
+    suffix = tags.think_start.removeprefix("<think").removesuffix(">") if tags else ""
+
+    def tag(name: str, text: object) -> str:
+        return (
+            f"<{name}{suffix}>{text if isinstance(text, str) else to_json(text)}</{name}{suffix}>"
+        )
+
+    turns = []
+    for message in messages:
+        role, text = message["role"], message.get("content", "")
+        for call in (call["function"] for call in message.get("tool_calls", ())):
+            pairs = (tag("arg_key", k) + tag("arg_value", v) for k, v in call["arguments"].items())
+            text += tag("tool_calls", tag("tool_call", call["name"] + "".join(pairs)))
+        if role == "assistant":
+            text = tag("think", message.get("reasoning_content", "")) + text
+        elif role == "tool":
+            text = tag("tool_response", text)
+        start, middle, end = (f"<｜hy_{name}{suffix}｜>" for name in ("start", "middle", "end"))
+        turns.append(start + role + middle + text + end)
+    return "".join(turns)
+
+
+FAMILY = Family(_chat_format, _transcript)

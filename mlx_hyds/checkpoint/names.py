@@ -17,10 +17,13 @@ class NameTable:
     released: Renames  # from the release's spelling to ours; backwards it writes a release
     aliases: Renames  # from any other spelling to one of those two
     drafters: Mapping[str, str]  # the kind of drafter that each prefix of our names gives away
-    drafter_prefix: str
+    drafter_prefix: str  # of our names for the drafter's tensors
+    attention: str  # our name for a block's attention module
+    float32: tuple[str, ...]  # the last parts of our names for what must never be narrowed
     spare: str  # pattern: our names for tensors that a checkpoint may hold and text does not need
     released_quantized: str  # pattern: our names for what the FP8 releases quantize
     released_float32: str  # pattern: our names for what the releases hold in float32
+    grouped: tuple[str, ...] = ()  # modules [G, N, K] that may be stored flat, or group by group
 
     def ours(self, name: str) -> str:
         return _rename(name, self.aliases + self.released)
@@ -30,7 +33,8 @@ class NameTable:
 
     def drafter_kind(self, names: Iterable[str]) -> str | None:
         """The drafter that these tensors hold. A config may announce another, or an absent one."""
-        drafter = [self.ours(name) for name in names if "mtp" in name]
+        module = self.drafter_prefix.strip(".").rpartition(".")[2]  # which every spelling has
+        drafter = [self.ours(name) for name in names if module in name]
         for prefix, kind in self.drafters.items():
             if any(name.startswith(prefix) for name in drafter):
                 return kind

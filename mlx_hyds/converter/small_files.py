@@ -7,13 +7,13 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from mlx_hyds.chat import tokenizer_additions
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.report import caveats, format_table
+from mlx_hyds.models import architecture_of
 
 COPIED = re.compile(
     r"tokenizer\.(json|model)|(vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
@@ -30,9 +30,8 @@ def small_files(plan: Plan) -> dict[str, bytes]:
     if (generation := files.read_json("generation_config.json")) is not None:
         contents["generation_config.json"] = encode_json(generation)
     tokenizer = _without(files.read_json("tokenizer_config.json") or {}, *_CODE_KEYS)
-    if tokenizer := tokenizer | tokenizer_additions(
-        plan.source.config.model_type, files.read_small
-    ):
+    chat = architecture_of(plan.source.config).chat
+    if tokenizer := tokenizer | chat.tokenizer_additions(files.read_small):
         contents["tokenizer_config.json"] = encode_json(tokenizer)
     return contents | {"config.json": encode_json(_config(plan)), "README.md": _card(plan).encode()}
 

@@ -1,14 +1,17 @@
-"""The two architectures: reading their configs and building their networks."""
+"""The architectures: reading their configs and building their networks."""
 
+from mlx_hyds.models.architecture import Config
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.registry import Config, architecture_of, read_config
+from mlx_hyds.models.registry import architecture_named, architecture_of, keeps_float32, read_config
 
-__all__ = ["Config", "architecture_of", "build", "keeps_float32", "read_config"]
-
-# Last parts of the names of sinks, biases of routers and positions, and hyper-connections.
-FLOAT32_PARAMETERS = {"attn_sink", "learnable_sink_param", "e_score_correction_bias", "ape"} | {
-    prefix + name for prefix in ("", "hc_", "hc_head_") for name in ("fn", "base", "scale")
-}
+__all__ = [
+    "Config",
+    "architecture_named",
+    "architecture_of",
+    "build",
+    "keeps_float32",
+    "read_config",
+]
 
 
 def build(config: Config, drafter: str | None = None) -> Network:
@@ -17,8 +20,3 @@ def build(config: Config, drafter: str | None = None) -> Network:
     if drafter is not None:
         network.add_drafter(drafter)
     return network.eval()
-
-
-def keeps_float32(name: str) -> bool:
-    """Whether a parameter must never be narrowed: in bfloat16, a real router bias has 5 values."""
-    return name.rpartition(".")[2] in FLOAT32_PARAMETERS

@@ -1,13 +1,82 @@
-"""The record in which a model's package states all that the rest of mlx_hyds must know of it."""
+"""What a model tells the rest of mlx_hyds: one `Architecture`, and a `Config` per checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import mlx.nn as nn
 
+from mlx_hyds.chat.formats import Family
 from mlx_hyds.checkpoint.names import NameTable
+from mlx_hyds.models.cache_layout import BufferShape, KeysSeen
+from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.models.drafter import Drafter
+from mlx_hyds.ops.hyper_connection import Mixing
+
+
+class Config(Hashable, Protocol):
+    """What code outside a model's folder may read of its config, which is a frozen dataclass.
+
+    Members without a docstring are the keys of config.json.
+    """
+
+    model_type: ClassVar[str]
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def num_hidden_layers(self) -> int: ...
+    @property
+    def max_position_embeddings(self) -> int: ...
+    @property
+    def rms_norm_eps(self) -> float: ...
+    @property
+    def tie_word_embeddings(self) -> bool: ...
+    @property
+    def num_attention_heads(self) -> int: ...
+    @property
+    def index_n_heads(self) -> int: ...
+    @property
+    def index_topk(self) -> int: ...
+    @property
+    def n_routed_experts(self) -> int: ...
+    @property
+    def num_experts_per_tok(self) -> int: ...
+    @property
+    def moe_intermediate_size(self) -> int: ...
+    @property
+    def hc_mult(self) -> int: ...
+
+    @property
+    def mixing(self) -> Mixing:
+        """The settings of the hyper-connections."""
+
+    @property
+    def snapshot_interval(self) -> int:
+        """The positions between the cache's snapshots of its ring buffers."""
+
+    @property
+    def indexer_reach(self) -> int:
+        """The first position with more keys before it than the indexer may choose."""
+
+    @property
+    def draft_block(self) -> int:
+        """The positions that the drafter runs in one pass."""
+
+    @classmethod
+    def read(cls, raw: Raw) -> Self:
+        """The config of a parsed config.json. What is not supported raises an `InputError`."""
+
+    def cache_layout(self, drafter: str | None) -> list[BufferShape]:
+        """The buffers that the layers, and a drafter of this kind, keep in the cache."""
+
+    def keys_seen(self, context: int) -> KeysSeen:
+        """What a query reads of the cache when it has `context` tokens to look back on."""
+
+
+C = TypeVar("C", bound=Config)
 
 
 class HeadSlice(NamedTuple):
@@ -21,23 +90,26 @@ class HeadSlice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """One kind of model. Each function takes an instance of `config` first."""
+class Architecture(Generic[C]):
+    """All that the converter, the hook, the engine and the server know of one `model_type`."""
 
     title: str
-    config: Any  # a dataclass with `model_type` and `read(raw)`
+    config: type[C]
     names: NameTable
-    blocks: Callable[[Any], list[nn.Module]]
-    hyper_head: Callable[[Any], nn.Module]
+    chat: Family
+
+    # A block maps (streams, chosen keys, step) to (streams, chosen keys).
+    blocks: Callable[[C], list[nn.Module]]
+    hyper_head: Callable[[C], nn.Module]  # merges the streams after the last block
     drafters: Mapping[str, type[Drafter]]  # by kind
 
-    # For a tensor split: the axis of each attention parameter that runs over heads, and the number
-    # of groups of heads that cannot be parted.
+    # For a tensor split: the axis that runs over heads in each parameter of the attention, and the
+    # number of groups of heads that cannot be parted.
     head_axes: Mapping[str, int]
-    head_groups: Callable[[Any], int]
+    head_groups: Callable[[C], int]
     # For a pipeline: the blocks that a drafter reads, if not just the last, and how many keys per
     # query a block borrows from an earlier block's indexer.
-    drafter_inputs: Callable[[Any], Sequence[int]] = lambda config: ()
-    borrowed_keys: Callable[[Any, int], int] = lambda config, block: 0
+    drafter_inputs: Callable[[C], Sequence[int]] = lambda config: ()
+    borrowed_keys: Callable[[C, int], int] = lambda config, block: 0
     # For loading: the per-head matrices that the release stores together, by module name.
-    head_slices: Callable[[Any], Mapping[str, HeadSlice]] = lambda config: {}
+    head_slices: Callable[[C], Mapping[str, HeadSlice]] = lambda config: {}

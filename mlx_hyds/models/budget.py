@@ -14,6 +14,7 @@ from mlx_hyds.mac import MAC_SIZES, Mac
 from mlx_hyds.models import Config
 from mlx_hyds.models.cache_layout import TOKEN_IDS, RingShape, TapeShape
 from mlx_hyds.models.drafter import DRAFT_HEAD
+from mlx_hyds.models.registry import architectures
 from mlx_hyds.settings import GIB
 
 SHORT_CONTEXT = 32_768  # the least that a plan leaves room for, unless it is told
@@ -142,7 +143,7 @@ def is_routed(name: str) -> bool:
 
 
 def in_drafter(name: str) -> bool:
-    return name.startswith(("mtp.", "model.mtp_layers."))
+    return any(name.startswith(each.names.drafter_prefix) for each in architectures())
 
 
 def bytes_per_token(config: Config, sizes: Mapping[str, int]) -> int:

@@ -1,28 +1,29 @@
 """The architectures that mlx_hyds runs, and the choice among them from a config.json."""
 
+from importlib import import_module
+
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.errors import InputError
-from mlx_hyds.models.architecture import Architecture
+from mlx_hyds.model_types import LOOKALIKES, MODEL_TYPES
+from mlx_hyds.models.architecture import Architecture, Config
 from mlx_hyds.models.config_fields import Raw
-from mlx_hyds.models.deepseek_v4.architecture import DEEPSEEK_V4
-from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
-from mlx_hyds.models.hy_v4.architecture import HY_V4
-from mlx_hyds.models.hy_v4.config import HyV4Config
 
-Config = DeepseekV4Config | HyV4Config
-ARCHITECTURES = {each.config.model_type: each for each in (DEEPSEEK_V4, HY_V4)}
 
-# Other architectures with similar names, which users mistake for ours.
-LOOKALIKES = {
-    "deepseek_v41": "DeepSeek-V4.1",
-    "deepseek_v41_text": "DeepSeek-V4.1",
-    "hy_v4_vl": "Hy4's vision model",
-    "hy_v4_flash": "Hy4-flash",
-}
+def architecture_named(model_type: str) -> Architecture:
+    return import_module(MODEL_TYPES[model_type]).ARCHITECTURE
 
 
 def architecture_of(config: Config) -> Architecture:
-    return ARCHITECTURES[config.model_type]
+    return architecture_named(config.model_type)
+
+
+def architectures() -> list[Architecture]:
+    return [architecture_named(model_type) for model_type in MODEL_TYPES]
+
+
+def keeps_float32(name: str) -> bool:
+    """Whether a parameter must never be narrowed: in bfloat16, a real router bias has 5 values."""
+    return any(name.rpartition(".")[2] in each.names.float32 for each in architectures())
 
 
 def read_config(raw: Raw) -> Config:
@@ -33,10 +34,10 @@ def read_config(raw: Raw) -> Config:
             f"config.json: trellis_version is {version!r}, and this mlx_hyds reads only "
             f"{trellis.VERSION}: upgrade it"
         )
-    if architecture := ARCHITECTURES.get(str(model_type)):
-        return architecture.config.read(raw)
+    if str(model_type) in MODEL_TYPES:
+        return architecture_named(str(model_type)).config.read(raw)
     lookalike = LOOKALIKES.get(str(model_type))
-    ours = " and ".join(f"{name} ({each.title})" for name, each in ARCHITECTURES.items())
+    ours = " and ".join(f"{each.config.model_type} ({each.title})" for each in architectures())
     raise InputError(
         f"config.json: model_type {model_type!r} is "
         + (f"{lookalike}, a different architecture" if lookalike else "not supported")

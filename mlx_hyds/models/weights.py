@@ -11,15 +11,13 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
-from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.checkpoint.weights import Described, Stored, Weight, are_powers_of_two, recognize
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS
 from mlx_hyds.models import Config, architecture_of, keeps_float32
 from mlx_hyds.models.budget import is_routed
-from mlx_hyds.models.registry import ARCHITECTURES
+from mlx_hyds.models.registry import architectures
 
-NAME_TABLES: dict[str, NameTable] = {name: each.names for name, each in ARCHITECTURES.items()}
 EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
 THIRD_SUFFIXES = (".biases", ".channel_scales")  # of affine and of trellis formats
@@ -31,7 +29,7 @@ ReadTensors = Callable[[list[str]], list[mx.array]]
 def drafter_kind(names: Iterable[str]) -> str | None:
     """`mtp`, `dspark` or None, from a checkpoint's tensor names in any spelling."""
     names = list(names)
-    return next(filter(None, (table.drafter_kind(names) for table in NAME_TABLES.values())), None)
+    return next(filter(None, (each.names.drafter_kind(names) for each in architectures())), None)
 
 
 def is_router(name: str) -> bool:
@@ -146,7 +144,7 @@ class _Finder:
 
     def __init__(self, config: Config, tensors: Mapping[str, Described]) -> None:
         self.config, self.tensors = config, tensors
-        self.table = NAME_TABLES[config.model_type]
+        self.table = architecture_of(config).names
         self.spelled: dict[str, str] = {}
         self.used: set[str] = set()
         for name in tensors:
@@ -155,8 +153,9 @@ class _Finder:
 
     def find(self, name: str, shape: Shape) -> tuple[Pieces, bool]:
         """The pieces of a parameter, and whether they are transposed."""
+        grouped = any(f".{module}." in name for module in self.table.grouped)
         if name in self.spelled:
-            flat = [(shape[0] * shape[1], shape[2])] if ".wo_a." in name else []
+            flat = [(shape[0] * shape[1], shape[2])] if grouped else []
             return ((self._stored(name, shape, *flat), 0),), False
         if len(shape) != 3:
             raise self._missing(name)
@@ -173,7 +172,7 @@ class _Finder:
             first = 0 if module == "gate_proj" else rows
             return tuple((stored, 2 * rows * expert + first) for expert in range(count)), False
 
-        pattern = f"{parent}.wo_a.{{}}" if module == "wo_a" else f"{parent}.{{}}.{module}"
+        pattern = f"{parent}.{module}.{{}}" if grouped else f"{parent}.{{}}.{module}"
         names = [f"{pattern.format(index)}.weight" for index in range(count)]
         if not any(each in self.spelled for each in names):
             raise self._missing(name)

@@ -50,8 +50,13 @@ class Split:
 
     @property
     def head_axes(self) -> Mapping[str, int]:
-        """The indexer stays whole: it sums over its heads, which would take a third collective."""
-        return architecture_of(self.config).head_axes
+        """The axis of the heads in each attention parameter that is split, by its name in a block.
+
+        The indexer stays whole: it sums over its heads, which would take a third collective.
+        """
+        architecture = architecture_of(self.config)
+        attention = architecture.names.attention
+        return {f"{attention}.{name}": axis for name, axis in architecture.head_axes.items()}
 
     def _works_on(self, ranks: int) -> bool:
         config = self.config
@@ -152,11 +157,12 @@ def split_tensors(network: Network, source: StoredParameters, split: Split, grou
     network.update(tree_unflatten(parts))
 
     modules: dict[str, nn.Module] = {}
+    attention = architecture_of(split.config).names.attention
     for name, module in network.named_modules():
         kind = name.rpartition(".")[2]
         if isinstance(module, MoE):
             modules[name] = SplitMoE(module, split, name, group)
-        elif (kind in ("attn", "self_attn") and name.startswith("model.layers.")) or (
+        elif (kind == attention and name.startswith("model.layers.")) or (
             kind == "mlp" and isinstance(module, MLP) and split.by_width(name)
         ):
             modules[name] = Summed(module, group)

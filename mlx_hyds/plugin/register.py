@@ -25,17 +25,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
+from mlx_hyds.model_types import MODEL_TYPES, REFUSED_IN_MLX_LM
 from mlx_hyds.plugin import server
 
 if TYPE_CHECKING:
     from mlx_hyds.checkpoint.shards import Shards
 
 MIN_MLX_LM, NEXT_MLX_LM = (0, 32, 2), (0, 33)  # the range in pyproject.toml
-MODEL_TYPES = ("deepseek_v4", "hy_v4")
-# Sent to us only to be refused by name, and only while mlx-lm has nothing better.
-NEIGHBOURS = {"hy_v4_vl": "hy_v4", "hy_v4_flash": "hy_v4"}
 # Private names, so that no module of mlx-lm's is ever shadowed.
-ALIAS = "hyds_{}"
+ALIAS = "hyds_"
 
 Function = Callable[..., Any]
 
@@ -73,7 +71,7 @@ def _require_supported_version() -> None:
 
 
 def register() -> None:
-    """Make mlx-lm load both model types with our code. Calling it again does nothing.
+    """Make mlx-lm load the `MODEL_TYPES` with our code. It is safe to call again.
 
     If mlx-lm is not as expected, this raises and leaves it untouched.
     """
@@ -83,6 +81,7 @@ def register() -> None:
     from mlx_lm.models import cache
 
     if hasattr(cache, "HydsCache"):
+        _remap_types(utils.MODEL_REMAPPING)
         return
     _require_supported_version()
     tuner = importlib.import_module("mlx_lm.tuner.utils")
@@ -92,29 +91,26 @@ def register() -> None:
         _wrap(utils._download, _download, "path_or_hf_repo", "allow_patterns"),
         _wrap(utils.load_model, _load_model, "model_path", "model_config", "lazy", "strict"),
         _wrap(tuner.load_adapters, _load_adapters, "model", "adapter_path"),
-        _wrap(
-            utils._load_tokenizer,
-            _load_tokenizer,
-            "model_path",
-            "tokenizer_config_extra",
-            "defaults",
-        ),
+        _wrap(utils._load_tokenizer, _load_tokenizer, "model_path", "tokenizer_config_extra"),
         _wrap(utils.sharded_load, _sharded_load),
         _wrap(utils.save, _save, "src_path_or_repo"),
         _wrap(utils.save_model, _save_model, "model"),
         _wrap(cache.make_prompt_cache, _make_prompt_cache, "model", "max_kv_size"),
         _wrap(cache.save_prompt_cache, _save_prompt_cache, "cache"),
     ]
-    types = {name: name for name in MODEL_TYPES}
-    types |= {name: ours for name, ours in NEIGHBOURS.items() if not _upstream_has(name)}
 
-    utils.MODEL_REMAPPING.update({name: ALIAS.format(ours) for name, ours in types.items()})
+    _remap_types(utils.MODEL_REMAPPING)
     replacements = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
     for names in map(vars, (utils, cache, tuner, generate, convert)):
         names.update({k: replacements[id(v)] for k, v in names.items() if id(v) in replacements})
     cache.HydsCache = _SavedCache
     sys.meta_path.append(_Aliases())
     server.watch()
+
+
+def _remap_types(remapping: dict[str, str]) -> None:
+    refused = [name for name in REFUSED_IN_MLX_LM if not _upstream_has(name)]
+    remapping.update({name: ALIAS + name for name in (*MODEL_TYPES, *refused)})
 
 
 def _upstream_has(model_type: str) -> bool:
@@ -191,12 +187,14 @@ def _load_adapters(stock: Function, call: BoundArguments) -> Any:
 
 
 def _load_tokenizer(stock: Function, call: BoundArguments) -> Any:
-    """Let a model's `TOKENIZER_DEFAULTS` name a function that loads its tokenizer."""
-    if loader := (call.arguments["defaults"] or {}).get("hyds_loader"):
-        options = dict(call.arguments, defaults=None)
-        folder, overrides = options.pop("model_path"), options.pop("tokenizer_config_extra")
-        return loader(stock, folder, overrides, **options)
-    return stock(*call.args, **call.kwargs)
+    """Give the tokenizer of one of our models its chat format."""
+    options = dict(call.arguments)
+    folder, overrides = options.pop("model_path"), options.pop("tokenizer_config_extra")
+    if (model_type := str(_config(folder).get("model_type"))) not in MODEL_TYPES:
+        return stock(*call.args, **call.kwargs)
+    from mlx_hyds.plugin import tokenizer
+
+    return tokenizer.load(model_type, stock, folder, overrides, **options)
 
 
 def _sharded_load(stock: Function, call: BoundArguments) -> Any:
@@ -256,13 +254,19 @@ def _linked(folder: Path, shards: Sequence[str] = ()) -> Iterator[Path]:
 
 def _holds_ours(folder: str | Path, changes: dict | None = None) -> bool:
     """Whether mlx-lm will build one of our models from a folder, given these changes of config."""
+    config = _config(folder)
+    config = config and config | (changes or {})
+    return str(config.get("model_type")) in MODEL_TYPES and config.get("model_file") is None
+
+
+def _config(folder: str | Path) -> dict[str, Any]:
+    """The folder's config.json, or nothing if it cannot be read, which mlx-lm will report."""
     from mlx_lm.utils import load_config
 
     try:
-        config = load_config(Path(folder)) | (changes or {})
-    except (OSError, ValueError):  # mlx-lm is about to report it
-        return False
-    return config.get("model_type") in MODEL_TYPES and config.get("model_file") is None
+        return load_config(Path(folder))
+    except (OSError, ValueError):
+        return {}
 
 
 class _SavedCache:
@@ -276,17 +280,16 @@ class _SavedCache:
 
 
 class _Aliases(MetaPathFinder, Loader):
-    """Serves `mlx_hyds.plugin.TYPE` under the name that mlx-lm imports."""
+    """Serves `mlx_hyds.plugin.model` under the name that mlx-lm imports for each of our types."""
 
-    def __init__(self) -> None:
-        self.types = {f"mlx_lm.models.{ALIAS.format(name)}": name for name in MODEL_TYPES}
+    prefix = f"mlx_lm.models.{ALIAS}"
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in self.types else None
+        return ModuleSpec(name, self) if name.startswith(self.prefix) else None
 
     def exec_module(self, module: ModuleType) -> None:
-        model_type = self.types[module.__name__]
+        model_type = module.__name__.removeprefix(self.prefix)
         if _upstream_has(model_type):
             notice = f"mlx_hyds: running {model_type}; MLX_HYDS=off gives it back to mlx-lm"
             print(notice, file=sys.stderr)
-        sys.modules[module.__name__] = importlib.import_module(f"mlx_hyds.plugin.{model_type}")
+        sys.modules[module.__name__] = importlib.import_module("mlx_hyds.plugin.model")

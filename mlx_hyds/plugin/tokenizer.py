@@ -10,11 +10,12 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_config
 
 from mlx_hyds.chat.encoding import PromptText, encode, masked
-from mlx_hyds.chat.formats import FAMILIES, ChatFiles, ChatFormat
+from mlx_hyds.chat.formats import ChatFiles, ChatFormat
 from mlx_hyds.chat.markup import Call, Markup, Tools
 from mlx_hyds.chat.messages import Message, normalized
 from mlx_hyds.chat.parser import parse_block
 from mlx_hyds.errors import InputError
+from mlx_hyds.models import architecture_named
 from mlx_hyds.plugin import server
 
 # Conversions made with forks of mlx-lm name modules here that stock mlx-lm does not have.
@@ -113,7 +114,7 @@ def load(
     if isinstance(stock.chat_template, str):  # or every prompt would begin with the mark
         stock.chat_template = stock.chat_template.removeprefix("\ufeff")
 
-    family = FAMILIES[model_type]
+    family = architecture_named(model_type).chat
     config |= family.tokenizer_additions(lambda name: _read(folder / name)) | config
     jinja = partial(_render, stock._tokenizer) if stock.chat_template is not None else None
     files = ChatFiles(load_config(folder), config, stock.get_vocab(), jinja)

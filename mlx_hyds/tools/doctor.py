@@ -13,13 +13,14 @@ import mlx.core as mx
 from mlx_lm import utils
 
 from mlx_hyds import settings
+from mlx_hyds.model_types import MODEL_TYPES
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import BUILDS_BEFORE_TRACING, TracingWarning
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.checker import Undecided
 from mlx_hyds.ops.runtime.dispatch import Op, forget_verdicts, kernel_mode, plain
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.plugin.register import MODEL_TYPES, hook_active, register
+from mlx_hyds.plugin.register import hook_active, register
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model, synthetic_model
 from mlx_hyds.tuning.self_check import launchers_of
 

@@ -7,7 +7,7 @@ from html import escape
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.models import build, read_config
+from mlx_hyds.models import architecture_of, build, read_config
 from mlx_hyds.models.deepseek_v4.compressor import Compressor
 from mlx_hyds.models.network import Network
 from mlx_hyds.tools.inspection import Layer, inspect
@@ -50,8 +50,7 @@ def pictures(model: Network, tokens: mx.array) -> Iterator[Picture]:
     """The first layer of each kind, for `tokens` [1, L]."""
     kinds = set()
     for number, layer in enumerate(inspect(model, tokens).layers):
-        block = model.model.layers[number]
-        attention = block.get("attn") or block.self_attn
+        attention = model.model.layers[number][architecture_of(model.config).names.attention]
         if (kind := type(attention).__name__) not in kinds:
             kinds.add(kind)
             title = f"{model.config.model_type}, layer {number}: {kind}"

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from devtools.stand_ins import ENCODER
-from mlx_hyds.chat import sentences, tokenizer_additions
-from mlx_hyds.chat.deepseek_v4 import ASSISTANT, BOS, EOS, USER, Template
+from mlx_hyds.chat import sentences
+from mlx_hyds.chat.deepseek_v4 import ASSISTANT, BOS, EOS, FAMILY, USER, Template
 from mlx_hyds.errors import InputError
 
 RELEASE = Path(__file__).parents[3] / "shared/releases/deepseek-v4"
@@ -148,10 +148,10 @@ def test_bad_input_is_named(template, messages, options, cause):
 
 def test_sentences_survive_json_and_windows_line_ends(template):
     saved = b"\xef\xbb\xbf" + ENCODER.replace("\n", "\r\n").encode()
-    additions = tokenizer_additions("deepseek_v4", {sentences.ENCODER_FILE: saved}.get)
+    additions = FAMILY.tokenizer_additions({sentences.ENCODER_FILE: saved}.get)
     stored = json.loads(json.dumps(additions))[sentences.CONFIG_KEY]
     assert sentences.PromptStrings.from_config(stored) == template.sentences
-    assert tokenizer_additions("deepseek_v4", {}.get) == {}
+    assert FAMILY.tokenizer_additions({}.get) == {}
     with pytest.raises(InputError, match="another mlx_hyds"):
         sentences.PromptStrings.from_config({**stored, "version": 2})
 

@@ -128,7 +128,9 @@ def test_an_untested_mlx_lm_is_left_untouched(python, tmp_path, version):
     assert f"need {dependency}, and this is {version}" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["defaults", "sharded_load", "max_kv_size", "MODEL_REMAPPING"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config_extra", "sharded_load", "max_kv_size", "MODEL_REMAPPING"]
+)
 def test_an_mlx_lm_that_lacks_a_name_is_left_untouched(python, tmp_path, name):
     for file in tmp_path.rglob("*.py"):
         file.write_text(file.read_text().replace(name, "renamed"))
@@ -192,7 +194,7 @@ def test_beside_another_import_hook_both_run_once(python, search, place):
 def test_when_mlx_lm_gains_the_types(python, tmp_path):
     (tmp_path / "mlx_lm/models/hy_v4.py").touch()
     (tmp_path / "mlx_lm/models/hy_v4_vl.py").touch()
-    ours = "import sys; sys.modules['mlx_hyds.plugin.hy_v4'] = sys"
+    ours = "import sys; sys.modules['mlx_hyds.plugin.model'] = sys"
     done = python(f"{ours}; {REMAPPED}; import mlx_lm.models.hyds_hy_v4")
     assert "hy_v4_vl" not in done.stdout
     assert done.stderr.count("MLX_HYDS=off") == 1
@@ -203,7 +205,7 @@ def test_stock_load_builds_our_model_and_tells_it_the_folder(tmp_path, model_typ
     register()
     assert not hasattr(utils.load_model.__wrapped__, "__wrapped__")
     model, tokenizer = mlx_lm.load(str(write_babbler(tmp_path, model_type)))
-    assert type(model).__module__ == f"mlx_hyds.plugin.{model_type}"
+    assert (type(model).__module__, model.model_type) == ("mlx_hyds.plugin.model", model_type)
     assert tokenizer.has_thinking and tokenizer.has_tool_calling
 
     seen = []

@@ -8,9 +8,9 @@ from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from mlx_hyds.chat import deepseek_v4, hy_v4
 from mlx_hyds.chat.messages import Message, to_json
 from mlx_hyds.converter.calibrate.text import Encoder
+from mlx_hyds.models import architecture_named
 
 # Modules of different kinds that every supported Python has.
 MODULES = (
@@ -98,41 +98,7 @@ def _sessions(chance: random.Random, model_type: str, added_tokens: list[str]) -
             {"role": "tool", "tool_call_id": "1", "content": result},
             {"role": "assistant", "content": answer},
         ]
-        yield TRANSCRIBERS[model_type](messages, added_tokens)
-
-
-def _deepseek_turns(messages: list[Message], added_tokens: list[str]) -> str:
-    """A conversation in DeepSeek's markup, less the opening token that every passage is given."""
-    text = deepseek_v4.Template(None)(messages, drop_thinking=False)
-    return text.removeprefix(deepseek_v4.BOS)
-
-
-def _hy4_turns(messages: list[Message], added_tokens: list[str]) -> str:
-    """A conversation in Hy4's markup, without its Jinja template: converting runs no code."""
-    markup = hy_v4.markup(added_tokens)
-    suffix = markup.think_start.removeprefix("<think").removesuffix(">") if markup else ""
-
-    def tag(name: str, text: object) -> str:
-        return (
-            f"<{name}{suffix}>{text if isinstance(text, str) else to_json(text)}</{name}{suffix}>"
-        )
-
-    turns = []
-    for message in messages:
-        role, text = message["role"], message.get("content", "")
-        for call in (call["function"] for call in message.get("tool_calls", ())):
-            pairs = (tag("arg_key", k) + tag("arg_value", v) for k, v in call["arguments"].items())
-            text += tag("tool_calls", tag("tool_call", call["name"] + "".join(pairs)))
-        if role == "assistant":
-            text = tag("think", message.get("reasoning_content", "")) + text
-        elif role == "tool":
-            text = tag("tool_response", text)
-        start, middle, end = (f"<｜hy_{name}{suffix}｜>" for name in ("start", "middle", "end"))
-        turns.append(start + role + middle + text + end)
-    return "".join(turns)
-
-
-TRANSCRIBERS = {"deepseek_v4": _deepseek_turns, "hy_v4": _hy4_turns}
+        yield architecture_named(model_type).chat.transcript(messages, added_tokens)
 
 
 # A question, the reasoning, the tool and its arguments, its result, and the answer.

@@ -4,31 +4,31 @@ import functools
 import re
 
 from mlx_hyds.checkpoint.weights import Weight
+from mlx_hyds.models.budget import in_drafter, is_routed
 
 FIXED = "fixed"  # norms, routers, sinks, position biases, hyper-connections and hash tables
 
-# The first pattern that occurs in a matrix's name decides.
+# Outside the drafter, the first pattern that occurs in a matrix's name decides.
 _PATTERNS = {
-    "drafter_experts": r"^(model\.)?mtp.*\.switch_mlp\.",
-    "drafter": r"^(model\.)?mtp",
     "expert_down": r"\.switch_mlp\.down_proj",
     "expert_gate_up": r"\.switch_mlp\.",
     "mlp": r"\.(ffn|mlp)\.",
     "indexer": r"\.indexer\.",
     "compressor": r"\.compressor\.",
-    "attention": r"\.(self_)?attn\.",
+    "attention": r"^model\.layers\.",
     "embedding": r"embed_tokens",
     "head": r"lm_head",
 }
+_ALL = ("drafter_experts", "drafter", *_PATTERNS)
 _EXPERTS = ("expert_gate_up", "expert_down")
 ROUTED = ("experts", *_EXPERTS, "drafter_experts")  # the names of routed experts alone
 
 # What a rule may name: one class, or a group of them.
 CLASSES: dict[str, tuple[str, ...]] = {
-    "all": tuple(_PATTERNS),
+    "all": _ALL,
     "experts": _EXPERTS,
-    "others": tuple(name for name in _PATTERNS if name not in (*_EXPERTS, "drafter_experts")),
-    **{name: (name,) for name in _PATTERNS},
+    "others": tuple(name for name in _ALL if name not in (*_EXPERTS, "drafter_experts")),
+    **{name: (name,) for name in _ALL},
 }
 
 
@@ -38,6 +38,8 @@ def class_of(weight: Weight) -> str:
 
 @functools.cache  # --fit makes dozens of plans
 def _class_of_matrix(name: str) -> str:
+    if in_drafter(name):
+        return "drafter_experts" if is_routed(name) else "drafter"
     return next(kind for kind, pattern in _PATTERNS.items() if re.search(pattern, name))
 
 

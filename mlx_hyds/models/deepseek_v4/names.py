@@ -52,6 +52,10 @@ NAMES = NameTable(
     ),
     drafters={"mtp.0.e_proj.": "mtp", "mtp.0.main_proj.": "dspark"},
     drafter_prefix="mtp.",
+    attention="attn",
+    # Sinks, the biases of routers and of compressors' positions, and hyper-connections.
+    float32=("attn_sink", "e_score_correction_bias", "ape", "fn", "base", "scale"),
+    grouped=("wo_a",),
     spare=(
         # Base repeats the embedding and the head for its drafter.
         r"mtp\.\d+\.(emb\.tok_emb|head)\.weight"

@@ -1,5 +1,6 @@
 """Hy4-Preview's record."""
 
+from mlx_hyds.chat.hy_v4 import FAMILY
 from mlx_hyds.models.architecture import Architecture, HeadSlice
 from mlx_hyds.models.hy_v4.block import blocks, hyper_head
 from mlx_hyds.models.hy_v4.config import HyV4Config
@@ -18,20 +19,21 @@ def _head_slices(config: HyV4Config) -> dict[str, HeadSlice]:
     return {"embed_q": HeadSlice(*head, 0, True), "unembed_out": HeadSlice(*head, keys, False)}
 
 
-HY_V4 = Architecture(
+ARCHITECTURE = Architecture(
     title="Hy4-Preview",
     config=HyV4Config,
     names=NAMES,
+    chat=FAMILY,
     blocks=blocks,
     hyper_head=hyper_head,
     drafters={"mtp": HyV4Mtp},
     head_axes={
-        "self_attn.q_b_proj.weight": 0,
-        "self_attn.learnable_sink_param": 0,
-        "self_attn.embed_q.weight": 0,
-        "self_attn.unembed_out.weight": 0,
-        "self_attn.linear_gate.weight": 0,
-        "self_attn.o_proj.weight": 1,
+        "q_b_proj.weight": 0,
+        "learnable_sink_param": 0,
+        "embed_q.weight": 0,
+        "unembed_out.weight": 0,
+        "linear_gate.weight": 0,
+        "o_proj.weight": 1,
     },
     head_groups=lambda config: config.num_attention_heads,
     borrowed_keys=_borrowed_keys,
