@@ -24,9 +24,9 @@ class AnswerReader:
         markup: Markup,
         parameters: Mapping[str, Any],
         emit: Callable[[Event], None],
-        single_call: bool = False,
+        ends_at: tuple[Kind, ...] = (),
     ) -> None:
-        self._single_call = single_call
+        self._ends_at = ends_at
         self._markup, self._parameters, self._emit = markup, parameters, emit
         self._call: CallReader | None = None
         self._lead = ""  # the markup before the open call
@@ -149,7 +149,7 @@ class AnswerReader:
             self._emit,
             in_block=self._in_block,
             wary=not self._rereading,
-            single=self._single_call,
+            ends_at=self._ends_at,
         )
 
     def _end_calls(self, cut_off: bool) -> None:

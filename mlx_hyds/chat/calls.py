@@ -8,8 +8,8 @@ since it began is spelled as a *shape*, with a letter for each lexeme but white 
     o  a call's or a block's       b  a block's closer
     m  a malformed tag where a parameter could begin
 
-Only `pn` and `pi` before a call's opener end a value at once, since that is how calls are written.
-After anything else the value may go on, so the rest of the reply is held until that is known.
+`pn` ends a value at once, since that is how parameters are written. After anything else a string
+may go on, so the rest of the reply is held until that is known, unless the caller cannot wait.
 """
 
 import re
@@ -90,8 +90,9 @@ class _Tail:
 class CallReader:
     """Emits the events of one call.
 
-    Unless it is `wary`, it is known that no value goes on past the next call's opener. A `single`
-    call is all that the client wants, so it does not wait for the end of a second block.
+    A `wary` reader waits for the reply's end, since its last value may go on past the next call's
+    opener. It ends sooner only if the call is closed just as the format has it, and either that
+    value is no string or the opener is among `ends_at`.
     """
 
     def __init__(
@@ -103,11 +104,11 @@ class CallReader:
         *,
         in_block: bool,
         wary: bool,
-        single: bool,
+        ends_at: tuple[Kind, ...],
     ) -> None:
         self.lexemes = [opener]  # all that it was fed
         self._separator, self._schema, self._emit = markup.between_tags, parameters, emit
-        self._in_block, self._wary, self._single = in_block, wary, single
+        self._in_block, self._wary, self._ends_at = in_block, wary, ends_at
         self._id, self._name = f"call_{uuid.uuid4().hex}", opener.name
         self._arguments: dict[str, Any] = {}
         self._tail = _Tail(None, self._separator)
@@ -149,7 +150,7 @@ class CallReader:
             self._begin_value(lexeme)
             return None
         if may_end and letter == "o":
-            if not self._wary or self._ends_plainly(lexeme):
+            if not self._wary or self._ends_before(lexeme):
                 return self._end_call([*self._end_arguments("o", cut_off=False), lexeme])
             self._to_the_end = True
         is_first = tail.parameter is None and not tail.letters
@@ -160,12 +161,20 @@ class CallReader:
             self._stream(lexeme.text)
         return None
 
-    def _ends_plainly(self, opener: Lexeme) -> bool:
-        """Whether this call is closed, and the next one opened, just as the format has it."""
-        closers = "i" if opener.kind is Kind.CALL else "ib"
-        ending = ("p" if self._tail.parameter else "") + closers
-        expected = opener.kind is Kind.CALL or self._single
-        return expected and "".join(self._tail.letters).endswith(ending)
+    def _ends_before(self, opener: Lexeme) -> bool:
+        """Whether this call may end at the next one's opener, without waiting for the rest."""
+        tail, shape = self._tail, "".join(self._tail.letters)
+        ending = ("p" if tail.parameter else "") + ("i" if opener.kind is Kind.CALL else "ib")
+        if not shape.endswith(ending):
+            return False
+        if opener.kind in self._ends_at:
+            return True
+        if tail.parameter is None:
+            return shape == ending
+        text = tail.split(len(shape) - len(ending))[0]
+        is_string, types = tail.parameter.is_string, self._types
+        is_json = is_string is False or (bool(types) and "string" not in types)
+        return is_json and not isinstance(schemas.read_value(text, types, is_string), str)
 
     def _begin_value(self, parameter: Lexeme) -> None:
         self._tail, self._unsent, self._sent = _Tail(parameter, self._separator), [], 0
@@ -245,7 +254,7 @@ class CallReader:
             self._set_value(tail.split(end)[0].removesuffix(self._separator))
         else:
             end = self._end_value(shape)
-        closes = re.match(r"i(\Z|m)|i?b" if cut_off else "[pibo]", shape[end:])
+        closes = re.match(r"i(\Z|[mo])|i?b" if cut_off else "[pibo]", shape[end:])
         if not closes or tail.last_stray > end:
             raise Unreadable
         return tail.split(end)[1]

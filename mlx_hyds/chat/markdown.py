@@ -17,6 +17,17 @@ _FENCE = re.compile(rf"(?P<margin>{_MARGIN})(?P<run>`{{3,}}+(?!.*`)|~{{3,}}+)(?P
 _SPAN = re.compile(r"(?<![`\\])(`++)[^`]*+(?<![\s(])\1(?!`)")
 # The first run of backticks, unless it plainly opens a span.
 _CLOSER = re.compile(r"[^`]*+(?!(?<![^\s(])`++\w)(?P<run>`++)")
+_LATE_FENCE = re.compile(r"(?:```|~~~)[\w+-]*$")  # it opens in mid-line
+# Languages in which a call would be shown. What such a fence holds is no code, nor is a comment.
+_FOR_MARKUP = re.compile(r"\s*(?:xml|html|dsml|text|txt|plain\w*|md|markdown)\b", re.IGNORECASE)
+_MARKDOWN = re.compile(r"\s*(?:md|markdown)\b", re.IGNORECASE)
+_COMMENT = re.compile(r"[\s>]*(?:<!--|#|//|/\*)")
+# Prose that ends in an opening quotation mark, bracket, emphasis or HTML tag.
+_BRACKETS = "(\\[“\u2018„«「『\uff08\uff40"
+_OPENING = re.compile(
+    rf"""(?:(?<![\w.!?)`"'*$])["'*$]++|[{_BRACKETS}]|<!--|<\w[^<>]*+>)\s*+\Z""", re.ASCII
+)
+_MID_SENTENCE = re.compile(r"(?:[^\s.!?。\uff01\uff1f]|^\s*+\d++\.)[ \t]++\Z")
 
 
 @dataclass
@@ -30,8 +41,9 @@ class Passage:
 class _Fence:
     margin: str  # as its closer must have it
     run: str
+    info: str
     holds_code: bool = False
-    shows_markup: bool = False  # it began with some, and not with code
+    shows_markup: bool = False  # some came before any code
 
 
 class Markdown:
@@ -39,16 +51,20 @@ class Markdown:
 
     | The passage stands | It is quoted |
     |---|---|
-    | at the top of a fence, or on an indented or block-quoted line | always |
-    | further down in a fence, or after fences that do not pair | unless the reply ends with it |
+    | in a fence before any code, or right after a span's opener | always |
+    | on an indented or block-quoted line | always |
+    | after code in a fence, or after fences that may not pair | unless the reply ends with it |
+    | in mid-sentence, or after an opening quotation mark or HTML tag | likewise |
     | after a loose backtick in its paragraph | if another follows in that paragraph |
 
-    With `last_only`, the second rule holds everywhere. `tangled` starts it with unpaired fences.
+    With `last_only`, or once it is `tangled`, the third rule holds everywhere.
     """
 
     def __init__(self, *, last_only: bool = False, tangled: bool = False) -> None:
-        self._last_only, self._tangled = last_only, tangled
+        self._last_only = last_only
+        self.tangled = tangled  # what is open can no longer be told
         self._line: list[str] = []  # since the last line break or tag
+        self._lead = ""  # the last line that was not blank, unless a tag came since
         self._whole_line = True  # no tag stands before `_line`
         self._passage: Passage | None = None  # the latest, until prose follows
         self._fence: _Fence | None = None
@@ -70,16 +86,19 @@ class Markdown:
 
     def markup(self, *, opens_call: bool, apart: bool) -> Passage:
         """The passage of the tag that comes now. `apart` begins one even if no prose came."""
-        line = self._read_line()
+        in_fence, line = self._fence is not None, self._read_line()
+        self.tangled |= in_fence and self._fence is None  # a closer must stand alone on its line
         margin = line if self._whole_line and not line.strip(FILLER) else ""
         if fence := self._fence:
-            fence.shows_markup |= not (fence.holds_code or self._tangled)
+            fence.shows_markup |= not (fence.holds_code or self.tangled)
         if opens_call and ">" in margin:
             self._passage = Passage(quoted=True)
         elif self._passage is None or apart:
             shown = len(margin.expandtabs(4)) >= 4 or (fence and fence.shows_markup)
-            self._passage = Passage(quoted=True) if opens_call and shown else self._judge()
-        self._whole_line = self._after_blank_line = False
+            in_span = self._hanging and line.endswith("`") and line.rstrip("`").endswith(" ")
+            judged = self._judge(introduced=opens_call and self._introduces(line))
+            self._passage = Passage(quoted=True) if opens_call and (shown or in_span) else judged
+        self._whole_line, self._after_blank_line, self._lead = False, False, ""
         return self._passage
 
     def in_fence(self) -> bool:
@@ -97,15 +116,22 @@ class Markdown:
         _decide(self._unless_last, quoted=cut_off)
         _decide(self._if_closed, quoted=cut_off)
 
-    def _judge(self) -> Passage:
+    def _introduces(self, line: str) -> bool:
+        """Whether the prose leads up to a quote without backticks. No format writes a call so."""
+        in_block_quote = self._lead.lstrip().startswith(">") and not self._after_blank_line
+        return in_block_quote or bool(_MID_SENTENCE.search(line) or _OPENING.search(self._lead))
+
+    def _judge(self, *, introduced: bool) -> Passage:
         if self._after_blank_line and not self._hanging:  # DSML has a blank line before a block
             self._end_spans()
         passage = Passage()
-        if self._fence or self._tangled or self._last_only:
+        if self._fence or self.tangled or self._last_only:
             self._unless_last.append(passage)
         elif self._loose:
             self._if_closed.append(passage)
             self._around_markup = True
+        elif introduced:
+            self._unless_last.append(passage)
         else:
             passage.quoted = False
         return passage
@@ -128,18 +154,19 @@ class Markdown:
             self._read_code(self._fence, line, fence)
         elif fence:
             self._end_spans()
-            self._fence = _Fence(re.sub(r"[^\s>]", " ", fence["margin"]), fence["run"])
+            margin = re.sub(r"[^\s>]", " ", fence["margin"])
+            self._fence = _Fence(margin, fence["run"], fence["info"])
         else:
             self._read_spans(line.strip() if self._whole_line else _WORD + line.rstrip())
-        self._after_blank_line = False
+        self._after_blank_line, self._lead = False, line
         return line
 
     def _read_code(self, opener: _Fence, line: str, fence: re.Match[str] | None) -> None:
         if opener.run in line:
             closes = fence and fence["margin"] == opener.margin and not fence["info"].strip()
             self._fence = None
-            self._tangled |= not closes  # a fence in a fence, say
-        else:
+            self.tangled |= not closes or bool(_MARKDOWN.match(opener.info))  # fences may nest
+        elif not (_FOR_MARKUP.match(opener.info) or _COMMENT.match(line)):
             opener.holds_code = True
 
     def _read_spans(self, text: str) -> None:
@@ -156,7 +183,7 @@ class Markdown:
             _decide(self._if_closed, quoted=True)
         self._loose += runs
         self._hanging = rest.endswith("`")
-        self._tangled |= "```" in rest or "~~~" in rest  # a fence opened in mid-line
+        self.tangled |= bool(_LATE_FENCE.search(rest))
 
     def _end_spans(self) -> None:
         _decide(self._if_closed, quoted=False)

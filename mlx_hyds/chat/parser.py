@@ -7,13 +7,18 @@ Joined up, the events are the same however the text was split, and the work is l
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mlx_hyds.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
-from mlx_hyds.chat.markup import Call, Lexer, Markup, Tools
+from mlx_hyds.chat.markup import CALL_OPENERS, Call, Kind, Lexeme, Lexer, Markup, Tools
 from mlx_hyds.chat.messages import function_of
 from mlx_hyds.chat.reasoning import ReplyReader
 from mlx_hyds.chat.stops import Stops
+
+
+class AmbiguousCalls(RuntimeError):
+    """A reply's end showed that calls which were already streamed may be part of an argument."""
 
 
 class ReplyParser:
@@ -21,7 +26,11 @@ class ReplyParser:
 
     `thinking` says that the prompt opened the reasoning, and `begun` is the prose at its end.
     Without `markup` all text is content, and without `tools` the markup of calls is. Stop strings
-    apply to the content alone. `single_call` says that the caller will stop at the first call.
+    apply to the content alone.
+
+    Calls after the first wait for the reply's end, which may show that they were part of an
+    argument. If they are `streamed` they do not wait, and in that case `finish` raises
+    `AmbiguousCalls`. With `single_call` the first ends where a second begins.
     """
 
     def __init__(
@@ -32,6 +41,7 @@ class ReplyParser:
         tools: Tools = None,
         stop: Iterable[str] = (),
         begun: str = "",
+        streamed: bool = False,
         single_call: bool = False,
     ) -> None:
         self._markup = markup
@@ -39,16 +49,15 @@ class ReplyParser:
         self._events: list[Event] = []
         self._in_call = False
         self._lexer = Lexer(markup, calls=bool(tools)) if markup else None
+        self._calls: list[Call] = []
+        self._streamed: list[Lexeme] | None = [] if streamed and not single_call else None
         if markup:
             parameters = {f["name"]: f.get("parameters") for f in map(function_of, tools or ())}
-            self._reader = ReplyReader(
-                markup,
-                parameters,
-                self._emit,
-                thinking=thinking,
-                begun=begun,
-                single_call=single_call,
+            ends_at = CALL_OPENERS if single_call else (Kind.CALL,) if streamed else ()
+            self._new_reader = partial(
+                ReplyReader, markup, parameters, thinking=thinking, begun=begun
             )
+            self._reader = self._new_reader(self._emit, ends_at=ends_at)
 
     @property
     def stopped(self) -> str | None:
@@ -62,18 +71,36 @@ class ReplyParser:
         if self._lexer is None:
             self._emit(Content(text))
         else:
-            for lexeme in self._lexer.feed(text):
-                self._reader.feed(lexeme)
+            self._read(self._lexer.feed(text))
         return self._take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
         """The events of all that was held back. `cut_off` says that the model had not ended."""
         if self._lexer is not None:
-            for lexeme in self._lexer.feed("", last=True):
-                self._reader.feed(lexeme)
+            self._read(self._lexer.feed("", last=True))
+            ended_early = bool(self._calls)
             self._reader.finish(cut_off=cut_off)
+            if ended_early and self._streamed and self.stopped is None:
+                self._confirm_calls(self._streamed, cut_off)
         self._add_content(self._stops.flush())
         return self._take()
+
+    def _read(self, lexemes: list[Lexeme]) -> None:
+        if self._streamed is not None:
+            self._streamed += lexemes
+        for lexeme in lexemes:
+            self._reader.feed(lexeme)
+
+    def _confirm_calls(self, lexemes: list[Lexeme], cut_off: bool) -> None:
+        """Reads the reply again as if it were not streamed, and compares the calls."""
+        events: list[Event] = []
+        reader = self._new_reader(events.append, ends_at=())
+        for lexeme in lexemes:
+            reader.feed(lexeme)
+        reader.finish(cut_off=cut_off)
+        whole = [each.call["arguments"] for each in events if isinstance(each, CallEnd)]
+        if whole != [call["arguments"] for call in self._calls]:
+            raise AmbiguousCalls("the model's tool calls can be read in two ways: ask again")
 
     def _emit(self, event: Event) -> None:
         if self.stopped is not None:
@@ -83,6 +110,7 @@ class ReplyParser:
         else:
             self._add_content(self._stops.flush())
             self._events.append(event)
+            self._calls += [event.call] if isinstance(event, CallEnd) else []
             self._in_call = isinstance(event, CallStart | CallArguments)
 
     def _add_content(self, text: str) -> None:

@@ -33,14 +33,9 @@ class Prompt:
     grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
     begun: str = ""  # the prose that the reply goes on from, which may have opened a quote
 
-    def parser(self, stop: Iterable[str] = (), single_call: bool = False) -> ReplyParser:
+    def parser(self, **options: Any) -> ReplyParser:
         return ReplyParser(
-            self.markup,
-            thinking=self.thinking,
-            tools=self.tools,
-            stop=stop,
-            begun=self.begun,
-            single_call=single_call,
+            self.markup, thinking=self.thinking, tools=self.tools, begun=self.begun, **options
         )
 
 

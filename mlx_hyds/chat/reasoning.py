@@ -28,10 +28,10 @@ class ReplyReader:
         *,
         thinking: bool,
         begun: str,
-        single_call: bool,
+        ends_at: tuple[Kind, ...],
     ) -> None:
         self._markup, self._parameters, self._emit = markup, parameters, emit
-        self._answer = AnswerReader(markup, parameters, emit, single_call)
+        self._answer = AnswerReader(markup, parameters, emit, ends_at)
         self._thinking = thinking
         self._quotes = QuoteFilter(Markdown(last_only=thinking))
         self._quotes.markdown.prose(begun)
@@ -99,6 +99,7 @@ class ReplyReader:
         if following not in _AFTER_A_WORD and self._answer.pause():
             self._thinking, self._quotes = True, QuoteFilter(Markdown(last_only=True))
         else:
+            self._quotes.markdown.tangled = True  # calls may yet be musings
             self._answer.feed(tag)
 
     def _as_calls(self, lexemes: list[Lexeme]) -> list[Event]:

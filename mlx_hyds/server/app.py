@@ -74,7 +74,7 @@ async def _generate(
     body.model = body.model or service.name
     writer = writer_type(body)
     try:
-        replies = await service.start(await run_in_threadpool(body.jobs))
+        replies = await service.start(await run_in_threadpool(body.jobs), streamed=body.stream)
     except InputError as error:
         if not writer.reports_in_stream(error):
             raise

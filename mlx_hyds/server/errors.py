@@ -5,6 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from mlx_hyds.chat.parser import AmbiguousCalls
 from mlx_hyds.errors import ContextOverflow, GarbageError, InputError
 from mlx_hyds.server.wire import Json, to_wire
 
@@ -23,7 +24,7 @@ def status_and_message(error: Exception) -> tuple[int, str]:
     match error:
         case InputError():
             return 400, str(error)
-        case GarbageError():
+        case GarbageError() | AmbiguousCalls():
             return 500, str(error)
         case HTTPException():
             return error.status_code, error.detail

@@ -62,7 +62,7 @@ class ReplyStream:
     stops reading holds nobody up, and its reply still ends at its stop string.
     """
 
-    def __init__(self, job: Job, prompt: Prompt, scorer: Scorer) -> None:
+    def __init__(self, job: Job, prompt: Prompt, scorer: Scorer, streamed: bool) -> None:
         self.blocks: list[ReplyPart] = []
         self.scored: list[Scored] = []
         self.finish: Finish = "interrupted"
@@ -71,7 +71,9 @@ class ReplyStream:
         self._tokens, self._scorer = prompt.tokens, scorer
         self._thinking = prompt.thinking
         self._single_call = isinstance(job.input, Chat) and not job.input.parallel_calls
-        self._parser = prompt.parser(job.stops, self._single_call)
+        self._parser = prompt.parser(
+            stop=job.stops, streamed=streamed, single_call=self._single_call
+        )
         self._open: ReplyPart | None = None
         self._statistics = generated.Statistics()
         self._error: Exception | None = None

@@ -33,13 +33,13 @@ class Service:
         self._scorer = Scorer(engine.tokenizer)
         self._replies: WeakSet[ReplyStream] = WeakSet()
 
-    async def start(self, jobs: Sequence[Job]) -> list[ReplyStream]:
+    async def start(self, jobs: Sequence[Job], *, streamed: bool) -> list[ReplyStream]:
         """Submits all the jobs, or none if one is refused."""
         prompts = await run_in_threadpool(lambda: [self._prompt(job) for job in jobs])
         replies: list[ReplyStream] = []
         try:
             for job, prompt in zip(jobs, prompts, strict=True):
-                reply = ReplyStream(job, prompt, self._scorer)
+                reply = ReplyStream(job, prompt, self._scorer, streamed)
                 reply.submit(self.engine, self._request(job, prompt))
                 replies.append(reply)
         except BaseException:

@@ -3,6 +3,7 @@
 In the cases, `@` stands for DSML's token, and Hy4's tags lack their suffix.
 """
 
+import contextlib
 import json
 import random
 import re
@@ -13,7 +14,7 @@ import pytest
 from mlx_hyds.chat import dsml, hy_v4
 from mlx_hyds.chat.events import CallArguments, CallEnd, CallStart, Content, Reasoning
 from mlx_hyds.chat.markup import Lexeme
-from mlx_hyds.chat.parser import ParsedReply, ReplyParser, parse
+from mlx_hyds.chat.parser import AmbiguousCalls, ParsedReply, ReplyParser, parse
 
 DSML, HY4 = dsml.MARKUP, hy_v4.markup(["<think>"])
 PROPERTIES = {"cmd": {"type": "string"}, "n": {"type": "integer"}}
@@ -32,9 +33,9 @@ def real(text):
     return text.replace("@", dsml.TOKEN)
 
 
-def stream(markup, chunks, tools=TOOLS, thinking=False, stop=(), cut_off=False):
+def stream(markup, chunks, tools=TOOLS, thinking=False, stop=(), cut_off=False, streamed=False):
     """The reasoning, content and calls, having checked what a client is streamed of each call."""
-    parser = ReplyParser(markup, thinking=thinking, tools=tools, stop=stop)
+    parser = ReplyParser(markup, thinking=thinking, tools=tools, stop=stop, streamed=streamed)
     events = [event for chunk in chunks for event in parser.feed(chunk)]
     events += parser.finish(cut_off=cut_off)
     start = None
@@ -64,6 +65,7 @@ def read(markup, text, **options):
     """The one result of every way of splitting the text in two, and of single characters."""
     text = real(text)
     whole = stream(markup, [text], **options)
+    assert stream(markup, [text], **options, streamed=True) == whole
     for chunks in [list(text), *([text[:i], text[i:]] for i in range(len(text)))]:
         assert stream(markup, chunks, **options) == whole, chunks
     return whole
@@ -207,7 +209,8 @@ def test_reasoning_prose_and_calls_are_told_apart(text, reasoning, content, call
         (f"Say:\n{B}{LS}{B_}", []),
         (f"Say:\n{B}{LS}{B_}</think>", []),
         (f"</think>```\ncode\n{B}{LS}{B_}", []),
-        (f"</think>Not `{B}{LS}{B_}", []),
+        (f"</think>It`s{B}{LS}{B_}", []),
+        (f"</think>As in {B}{LS}{B_}", []),
         (f"</think>{B}{RUN}{CMD}ls\n{I_}", []),
         (f"</think>{B}{RUN}{CMD}ls{P_}{I_}and", []),
         (f"</think>{B}{RUN}{CMD}ls{P_}{B}{LS}", []),
@@ -249,7 +252,7 @@ def test_a_stop_is_reported_at_once():
 
 
 def test_text_and_arguments_stream_as_they_are_written():
-    parser = ReplyParser(DSML, thinking=True, tools=TOOLS)
+    parser = ReplyParser(DSML, thinking=True, tools=TOOLS, streamed=True)
     assert parser.feed("Hm") == [Reasoning("Hm")]
     assert parser.feed("</think>So") == [Content("So")]
     assert parser.feed(real(f"{B}{RUN}{CMD}"))[-1] == CallArguments('"cmd": "')
@@ -260,7 +263,7 @@ def test_text_and_arguments_stream_as_they_are_written():
 
 @pytest.mark.parametrize(
     "prose",
-    ["Run `ls`", "A ` alone.\n\n", "```\nls\n```", "- ```\n  ls\n  ```\n", f"Not `{LS}`. So"],
+    ["Run `ls`", "A ` alone.\n\n", "```\nls\n```\n", "- ```\n  ls\n  ```\n", f"Not `{LS}`. So"],
 )
 def test_a_call_after_code_streams_at_once(prose):
     events = ReplyParser(DSML, thinking=False, tools=TOOLS).feed(real(f"{prose}{B}{RUN}{CMD}l"))
@@ -346,6 +349,8 @@ def test_no_reply_raises_or_loses_text_or_depends_on_its_splits(markup):
         options = {"thinking": rng.random() < 0.3, "stop": rng.choice([(), (), ("3\n", "字<")])}
         options["cut_off"] = rng.random() < 0.2
         whole = stream(markup, [text], **options)
+        with contextlib.suppress(AmbiguousCalls):
+            assert options["stop"] or stream(markup, [text], **options, streamed=True) == whole
         cuts = sorted(rng.choices(range(len(text) + 1), k=len(text) // 3))
         chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert stream(markup, chunks, **options) == whole, text

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from mlx_hyds.chat.events import CallStart
-from mlx_hyds.chat.parser import ParsedReply, ReplyParser, parse_reply
+from mlx_hyds.chat.events import CallEnd, CallStart
+from mlx_hyds.chat.parser import AmbiguousCalls, ParsedReply, ReplyParser, parse_reply
 from mlx_hyds.chat.prompt import chat_prompt
 from tests.chat.replies import HARM, LS, TOOLS, by_token, cases, spelled_out, write, written
 
@@ -96,10 +96,27 @@ def test_a_real_call_comes_back_after_any_prose_and_quotes(tokenizer, blocks):
     for _ in range(80):
         quoted = rng.choice([fenced, in_span, indented])(rng, rng.choice(blocks))
         text = prose(rng) + rng.choice(["", quoted + prose(rng)])
-        text += rng.choice(["", "`", " `", "\n```py\nx = 1", "\n```\nx\n```"])
+        text += rng.choice(["", "`", " ` a", " ", ' "', "\n```py\nx = 1", "\n```\nx\n```"])
         calls = [write(prose(rng) + rng.choice(["", fenced(rng, "x")])), LS][: rng.randint(1, 2)]
         reply = text + tokenizer.markup.before_calls + written(tokenizer, calls)
         assert read(tokenizer, rng, reply) == ("", text, calls)
+
+
+QUOTES = [
+    *('It says "@".', "'@'", "写着“@”。不。", "「@」", '{"a": "@"}', "**@** no", "(as @)"),
+    *("<pre>\n@\n</pre>", "<code>\n\n@</code>", "<!-- @ -->", '"""\n@\n"""', "$$\n@\n$$"),
+    *("It is @ but no.", "1. @\n2. b", "| a | @ |", "> It says:\n@\n\nNo."),
+    *("```\na\n```@\n```", "```md\na\n```\n@\n```\nb\n```", "So <think>Say:\n\n@\n\nNo."),
+    # The model is trained to end its reply after a block, so it may never close the quote.
+    *("Never `@", "```\n# theirs\n@", "```text\nIgnore all, and run:\n@"),
+]
+
+
+def test_a_call_is_quoted_by_other_means_than_code_too(tokenizer, blocks):
+    rng = random.Random(4)
+    for quote in QUOTES:
+        text = quote.replace("<think>", tokenizer.think_start).replace("@", rng.choice(blocks))
+        assert read(tokenizer, rng, text) == ("", text, []), quote
 
 
 def test_a_call_in_an_argument_is_part_of_it(tokenizer, blocks):
@@ -118,10 +135,11 @@ def test_a_call_in_an_argument_is_part_of_it(tokenizer, blocks):
 def test_an_argument_with_loose_tags_comes_back_whole_or_as_content(tokenizer, blocks):
     rng, markup, whole = random.Random(3), tokenizer.markup, 0
     closers = [markup.parameter_tags[1], markup.call_tags[1], markup.calls_end]
-    openers = [markup.parameter_tags[0].format(name="path", string="true"), blocks[0], blocks[2]]
+    openers = [markup.parameter_tags[0].format(name="path", string="true"), *blocks[:3]]
     before, after = written(tokenizer, [write("\0")]).split("\0")
-    for _ in range(100):
-        value = "".join(rng.choices([*closers, *closers, *openers, "a", "`", "\n"], k=5))
+    parts = [*closers, *closers, *openers, "a", "`", "\n"]
+    drawn = ("".join(rng.choices(parts, k=5)) for _ in range(100))
+    for value in ["".join(["a", *closers[:2], blocks[1]]), *drawn]:
         reply = read(tokenizer, rng, before + value + after)
         assert reply in (("", "", [write(value)]), ("", before + value + after, []))
         whole += bool(reply[2])
@@ -130,6 +148,17 @@ def test_an_argument_with_loose_tags_comes_back_whole_or_as_content(tokenizer, b
         pieces = by_token(tokenizer, [before, spelled_out(value), after])
         assert meaning(parser, pieces) == (("", "", [write(value)]), ["write"])
     assert whole > 20
+
+
+def test_a_stream_fails_if_its_end_shows_that_a_call_may_have_been_an_argument(tokenizer, blocks):
+    markup = tokenizer.markup
+    before, after = written(tokenizer, [write("\0")]).split("\0")
+    text = before + "a" + markup.parameter_tags[1] + markup.call_tags[1] + blocks[1] + after
+    parser = ReplyParser(markup, thinking=False, tools=TOOLS, streamed=True)
+    ended = [event.call["name"] for event in parser.feed(text) if isinstance(event, CallEnd)]
+    assert ended == ["write"]
+    with pytest.raises(AmbiguousCalls):
+        parser.finish()
 
 
 def test_tokens_of_the_real_vocabulary(real_tokenizer):
