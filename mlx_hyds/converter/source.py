@@ -52,7 +52,7 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
 
 
 def require_sound(config: Config, each: Slice, stored: Packed) -> None:
-    """Refuse rows that no model could run with."""
+    """Refuses a slice that holds NaN, infinity, or the number of an expert that does not exist."""
     weight, name = each.weight, each.weight.stored_name(each.start)
     mx.eval(stored.arrays)
     if not stored.is_finite():

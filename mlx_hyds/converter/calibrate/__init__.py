@@ -1,1 +1,1 @@
-"""Low bits that still work: measure which inputs matter, and choose scales that protect them."""
+"""Calibration: running text through the source, to measure each matrix's inputs for `quantize`."""

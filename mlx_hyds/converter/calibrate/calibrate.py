@@ -25,8 +25,8 @@ MAX_TOKENS = 65_536  # of a file: Pro's activations take 260 kB or more for each
 PASSAGE_TOKENS = 2048
 MIN_PASSAGES = 8
 HELD_OUT_TOKENS = 1024
-# Measured while drift is corrected: vectors of the model's width held for each token, besides its
-# two sets of streams. They and the streams may take half of this machine's memory.
+# Drift correction holds this many vectors of the model's width for each token (measured), besides
+# two sets of streams. It runs only if all that fits in half of this machine's memory.
 DRIFT_VECTORS = 9
 DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 
@@ -48,9 +48,10 @@ def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None
 
 
 class Calibration:
-    """`given` is a text file, saved statistics, their folder, or None for the default text.
+    """The text that a conversion runs, or the statistics that it reuses, and what that costs.
 
-    `refits` says that the plan has experts which could be refitted to the drift.
+    `given` is a text file, saved statistics, their folder, or None for the default text. `refits`
+    says that the plan has experts which could be refitted to the drift.
     """
 
     def __init__(self, source: Source, given: str | Path | None, refits: bool = False) -> None:
@@ -103,7 +104,7 @@ class Calibration:
 
     @property
     def spare_disk_bytes(self) -> int:
-        """Room for the statistics and what a resume starts from, twice while that is replaced."""
+        """Disk for the statistics and the saved activations, doubled since a save is atomic."""
         if self.saved:
             return self.saved.stat().st_size
         config, length = self.source.config, self._passage_tokens

@@ -10,10 +10,11 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_hyds.converter.calibrate.layerwise import Routed
+from mlx_hyds.converter.quantize.feedback import factorize
 from mlx_hyds.ops.hyper_connection import Streams
 
 RIDGE = 10.0  # a pattern is half learned once this many tokens show it
-MAX_DRIFT = 3.0  # times the median token's
+MAX_DRIFT = 3.0  # a token's drift is clipped to this many times the median token's
 MAX_CHANGE = 0.5  # of a matrix's norm. At 2 bits, 0.1 to 0.2 is usual
 _TINY = 1e-30
 
@@ -26,7 +27,7 @@ class Waiting(Protocol):
 
 
 class Drift:
-    """Between the same passages in both models, as one layer's experts are added to them.
+    """The difference between both models' streams for the same passages, at one layer's experts.
 
     A token's output is added to its streams in the proportions `post`, so it can make up only for
     the part of their difference that lies along `post`.
@@ -82,8 +83,7 @@ def _ridge_regression(x: mx.array, y: mx.array) -> mx.array:
     """
     few, ridge = len(x) < x.shape[1], RIDGE * mx.square(x).sum(-1).mean() + _TINY
     products = x @ x.T if few else x.T @ x
-    mx.eval(products := products + ridge * mx.eye(len(products)))
-    lower = mx.linalg.cholesky(products, stream=mx.cpu)
-    mx.eval(root := mx.linalg.tri_inv(lower, stream=mx.cpu))
+    *_, inverses = factorize((products + ridge * mx.eye(len(products)))[None], len(products))
+    root = inverses[0, 0]
     inverse = root.T @ root
     return y.T @ (inverse @ x) if few else y.T @ x @ inverse

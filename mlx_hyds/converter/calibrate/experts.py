@@ -14,14 +14,14 @@ from mlx_hyds.converter.calibrate.watch import Inputs
 from mlx_hyds.converter.quantize.moments import Moments
 
 BATCH_WEIGHTS = 2**25  # of the matrices that are quantized together
-SAMPLE_TOKENS = 256  # of its layer's, to run through an expert that few chose
+STAND_IN_TOKENS = 256  # drawn from the whole text, to run through an expert that few tokens chose
 
 
 @dataclass(frozen=True)
 class Rounding:
     """How one projection of a layer's experts is rounded."""
 
-    # From the first expert's number, matrices [M, rows, width] and moments, to their new values.
+    # (the first expert's number, matrices [M, rows, width], moments) -> the rounded matrices
     round: Callable[[int, mx.array, Moments], mx.array]
     feeds_back: bool
 
@@ -38,7 +38,7 @@ def round_experts(
     drift: Drift | None,
     watch: Callable[[int, mx.array, mx.array], None] = lambda number, x, hidden: None,
 ) -> Iterator[tuple[Expert, Expert]]:
-    """Each expert and its rounded form, once they are added to `source` and to `drift`.
+    """Yields each expert and its rounded form, after adding their outputs to `source` and `drift`.
 
     Gate and up share the layer's moments, since an expert gets fewer tokens than it has inputs.
     Each down comes last, so that it can make up for the errors of all that was rounded before it.
@@ -68,7 +68,7 @@ def _add_to_source(
         source.add(expert, lambda x, hidden: watch(expert.number, x, hidden))
     else:
         source.add(expert)
-        x = _sample(source)
+        x = _stand_in_tokens(source)
         watch(expert.number, x, expert.hidden(x))
 
 
@@ -76,7 +76,7 @@ def _round_down(expert: Expert, down: Rounding, routed: Routed, drift: Drift | N
     tokens, weights = routed.tokens_of(expert.number)
     inputs, values = Inputs(feedback=down.feeds_back), expert.down
     if len(tokens) < MIN_TOKENS:
-        inputs.add(expert.hidden(_sample(routed)))
+        inputs.add(expert.hidden(_stand_in_tokens(routed)))
     else:
         some = _evenly(len(tokens), EXPERT_ROWS)
         hidden = expert.hidden(routed.x[tokens[some]]) * weights[some, None]
@@ -86,12 +86,12 @@ def _round_down(expert: Expert, down: Rounding, routed: Routed, drift: Drift | N
     return down.round(expert.number, values[None], inputs.moments())[0]
 
 
-def _sample(routed: Routed) -> mx.array:
-    """Tokens from all over the text, for an expert that few chose.
+def _stand_in_tokens(routed: Routed) -> mx.array:
+    """Inputs [n, D] from all over the text, for an expert that few tokens chose.
 
     No two experts share hidden channels, so the others' would say nothing about this one's.
     """
-    return routed.x[_evenly(len(routed.x), SAMPLE_TOKENS)]
+    return routed.x[_evenly(len(routed.x), STAND_IN_TOKENS)]
 
 
 def _evenly(count: int, most: int) -> mx.array:

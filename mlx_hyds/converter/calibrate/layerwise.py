@@ -2,7 +2,7 @@
 
 All passages go through a layer before the next is read, and all tokens through an expert before
 the next is read. So every weight is read once, and memory holds only the activations, a layer's
-dense matrices and one expert. Everything is float32, in which each stored format is exact.
+non-expert matrices and one expert. Everything is float32, in which each stored format is exact.
 """
 
 import contextlib
@@ -47,6 +47,8 @@ class Passage:
 
 @dataclass(frozen=True)
 class Expert:
+    """One routed expert in float32: `gate` and `up` are [I, D], and `down` is [D, I]."""
+
     number: int
     gate: mx.array
     up: mx.array
@@ -58,7 +60,10 @@ class Expert:
 
 
 class DeferredMoE(nn.Module):
-    """Stands in for a MoE. It notes every call until its experts have run, then answers them."""
+    """Stands in for a MoE whose routed experts are not loaded, so that they can run later.
+
+    It records each call and returns zeros. After `answer`, calls get those outputs instead.
+    """
 
     traceable = False
 
@@ -88,7 +93,11 @@ class DeferredMoE(nn.Module):
 
 
 class Routed:
-    """The calls that a `DeferredMoE` has noted, and the `total` of the experts added so far."""
+    """The tokens of all calls to a `DeferredMoE`, to be run through one expert at a time.
+
+    `x` [T, D] are their inputs, and `choices` [T, K] their experts. `total` [T, D] begins as the
+    shared expert's output, and is the MoE's output once every routed expert has been added.
+    """
 
     def __init__(self, calls: list[tuple[mx.array, ...]]) -> None:
         self._ends = list(itertools.accumulate(call[0].shape[1] for call in calls))
@@ -98,10 +107,13 @@ class Routed:
         calls.clear()
         mx.eval(self.x, self._weights, self.total)
         self.choices = np.array(experts)
+        self._by_expert = np.argsort(self.choices, axis=None, kind="stable")
+        self._sorted = self.choices.ravel()[self._by_expert]
 
     def tokens_of(self, number: int) -> tuple[mx.array, mx.array]:
         """The rows of `x` that chose an expert, and their routing weights."""
-        tokens, slots = map(mx.array, np.nonzero(self.choices == number))
+        start, stop = np.searchsorted(self._sorted, [number, number + 1])
+        tokens, slots = map(mx.array, np.divmod(self._by_expert[start:stop], self.choices.shape[1]))
         return tokens, self._weights[tokens, slots]
 
     def add(
@@ -119,12 +131,12 @@ class Routed:
             mx.eval(self.total)
 
     def outputs(self) -> list[mx.array]:
-        """The answer to each call."""
+        """`total`, split into one [1, L, D] for each call."""
         return [self.total[None, a:b] for a, b in itertools.pairwise([0, *self._ends])]
 
 
 class LayerRun:
-    """Passages that have been through a block, all but its routed experts, which come last.
+    """Runs passages through a block, except for its routed experts, which are added to `routed`.
 
     `evaluate` is called with each passage's results, so that one is computed at a time.
     """
@@ -192,7 +204,7 @@ def head_prefix(source: Source) -> str:
 
 
 class Runner:
-    """Reads a source a part at a time, and runs it."""
+    """Runs text through a source, reading one layer's or one expert's weights at a time."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -216,14 +228,17 @@ class Runner:
             run.routed.add(expert)
         run.finish()
 
-    def dense(self, *prefixes: str) -> list[Weight]:
+    def non_expert(self, *prefixes: str) -> list[Weight]:
         """The weights under `prefixes`, routed experts excepted."""
         weights = self.source.weights.items()
         return [w for name, w in weights if name.startswith(prefixes) and not is_routed(name)]
 
     def load(self, *prefixes: str) -> Network:
-        """A network in which only the `dense` weights under `prefixes` are real."""
-        network, weights = build(self.source.config, self.source.drafter), self.dense(*prefixes)
+        """A network in which only the `non_expert` weights under `prefixes` are loaded."""
+        network, weights = (
+            build(self.source.config, self.source.drafter),
+            self.non_expert(*prefixes),
+        )
         parts = self._values([each for weight in weights for each in cut(weight)])
         for weight in weights:
             values = mx.concatenate([next(parts) for _ in cut(weight)]).reshape(weight.shape)

@@ -52,7 +52,7 @@ from mlx_hyds.models.network import Network
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 
-READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's dense matrices are worked on
+READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's attention is quantized
 SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
 FOUND = "found"  # the journal's key for the result, once all weights are written
 
@@ -136,13 +136,14 @@ class OnePass(Runner):
 
     def _slices(self, prefixes: tuple[str, ...]) -> Iterator[Slice]:
         """What a stage reads, in order."""
-        for weight in self.dense(*prefixes):
+        for weight in self.non_expert(*prefixes):
             yield from slices.cut(weight)
         routed = (n for n in self.source.weights if n.startswith(prefixes) and is_routed(n))
         for path in sorted({name.rsplit(".", 2)[0] for name in routed}):
             yield from self.expert_slices(path)
 
     def read(self, wanted: list[Slice]) -> Iterator[Packed]:
+        """The next slices of the one read-ahead. Those that keep their codes are written now."""
         for each in wanted:
             scheduled, pending = next(self._reads)
             assert scheduled == each
@@ -156,7 +157,7 @@ class OnePass(Runner):
         progress, held_out = self.progress, [self.calibration.held_out]
         progress.calibration = embed(network, self.calibration.passages)
         progress.source = embed(network, held_out)
-        self._quantize_dense(network, EMBEDDING_PREFIX, {})
+        self._quantize_non_expert(network, EMBEDDING_PREFIX, {})
         progress.converted = embed(network, held_out)
         if self.calibration.corrects_drift:
             progress.drifting = embed(network, self.calibration.passages)
@@ -169,7 +170,7 @@ class OnePass(Runner):
         with self._watching(network, prefix, inputs) as evaluate:
             calibration = run(progress.calibration, evaluate)
         source = run(progress.source)
-        self._quantize_dense(network, prefix, inputs)
+        self._quantize_non_expert(network, prefix, inputs)
         converted = run(progress.converted)
         drifting = run(progress.drifting) if progress.drifting else None
         if moe is not None:
@@ -195,7 +196,7 @@ class OnePass(Runner):
         (source,), (converted,) = progress.source, progress.converted
         with plain():
             mx.eval(expected := network.logits(collapse(network, source))[0, :-1])
-            self._quantize_dense(network, prefix, inputs)
+            self._quantize_non_expert(network, prefix, inputs)
             logits = network.logits(collapse(network, converted))[0, :-1]
         progress.scores = divergence.token_scores(expected, logits, source.tokens[0, 1:])
 
@@ -209,7 +210,7 @@ class OnePass(Runner):
             with plain():
                 features = drafter.features(outputs, network.model.collapse(outputs[last]))
             calls.append((features, passage.tokens[:, :DRAFTER_TOKENS]))
-        # A block reads the experts of the one before, so each round gets one block further.
+        # A block reads the experts of the one before, so each repetition gets one block further.
         deferred = defer_experts(network, prefix)
         inputs: dict[str, Inputs] = {}
         for block, moe in enumerate(deferred):
@@ -222,7 +223,7 @@ class OnePass(Runner):
             for _ in self._experts(moe, routed := Routed(moe.take_calls()), None):
                 pass
             moe.answer(routed.outputs())
-        self._quantize_dense(network, prefix, inputs)
+        self._quantize_non_expert(network, prefix, inputs)
 
     def _inputs(self, name: str) -> Inputs:
         if (weight := self.source.weights.get(name)) is None:  # a tied head
@@ -233,24 +234,29 @@ class OnePass(Runner):
     def _watching(
         self, network: Network, prefix: str, inputs: dict[str, Inputs]
     ) -> Iterator[Callable[..., None]]:
-        """Adds the matrices under `prefix` to `inputs`. Gives an `mx.eval` of their sums too."""
-        new = {w.name: self._inputs(w.name) for w in self.dense(prefix) if w.quantizable}
+        """Within the block, each matrix under `prefix` sums what it reads into `inputs`.
+
+        Yields a function like `mx.eval` that evaluates those sums too.
+        """
+        new = {w.name: self._inputs(w.name) for w in self.non_expert(prefix) if w.quantizable}
         inputs |= new
         with watching(network, new):
             yield lambda *arrays: mx.eval(arrays, [each.sums for each in new.values()])
 
-    def _note(self, name: str, mean_squares: mx.array | np.ndarray) -> None:
+    def _keep_statistics(self, name: str, mean_squares: mx.array | np.ndarray) -> None:
         values = self.statistics.mean_squares[input_of(name)] = np.array(mean_squares)
         if not np.isfinite(values).all():
             raise InputError(f"the inputs of {input_of(name)!r} overflow in calibration")
 
-    def _quantize_dense(self, network: Network, prefix: str, inputs: dict[str, Inputs]) -> None:
+    def _quantize_non_expert(
+        self, network: Network, prefix: str, inputs: dict[str, Inputs]
+    ) -> None:
         """Writes the new codes under `prefix`, and puts their values into `network`."""
         for name, seen in inputs.items():
             if seen.rows:
-                self._note(name, seen.mean_squares)
+                self._keep_statistics(name, seen.mean_squares)
         modules = dict(network.named_modules())
-        for weight in filter(self.plan.quantizes, self.dense(prefix)):
+        for weight in filter(self.plan.quantizes, self.non_expert(prefix)):
             module = modules[weight.name.removesuffix(".weight")]
             seen = inputs.pop(weight.name, Inputs())
             moments = seen.moments() if seen.rows else None  # a table is only looked up
@@ -275,7 +281,7 @@ class OnePass(Runner):
     def _experts(
         self, moe: DeferredMoE, routed: Routed, drift: Drift | None
     ) -> Iterator[tuple[Expert, Expert]]:
-        """`round_experts` for a layer, with its new codes written and its statistics noted."""
+        """`round_experts` for a layer, with its new codes written and its statistics kept."""
         gate, up, down = self.projections(moe.path)
         count = gate.shape[0]
         chosen_by = np.bincount(routed.choices.ravel(), minlength=count).astype(np.int64)
@@ -290,7 +296,7 @@ class OnePass(Runner):
         roundings = self._rounding(gate), self._rounding(up), self._rounding(down)
         yield from round_experts(self.experts(moe), roundings, routed, drift, watch)
         for name, inputs in seen.items():
-            self._note(name, mx.concatenate([each.mean_squares for each in inputs]))
+            self._keep_statistics(name, mx.concatenate([each.mean_squares for each in inputs]))
 
     def _rounding(self, weight: Weight) -> Rounding:
         def written(first: int, matrices: mx.array, moments: Moments) -> mx.array:

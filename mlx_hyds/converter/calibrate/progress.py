@@ -36,7 +36,7 @@ class SavedPass:
 
     @staticmethod
     def load(path: Path, calibration: Calibration) -> "SavedPass":
-        """What `path` holds, or a fresh start."""
+        """The pass saved in `path`, or a new one if there is no such file."""
         if not path.exists():
             count = sum(map(len, calibration.passages))
             return SavedPass(CalibrationStatistics(fingerprint(calibration.source), count, {}, {}))

@@ -17,7 +17,7 @@ from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 
 VERSION = 1
-MIN_TOKENS = 32  # an expert that fewer chose takes its layer's importance
+MIN_TOKENS = 32  # an expert that fewer chose is measured on other tokens of its layer
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,6 +36,8 @@ def fingerprint(source: Source) -> str:
 
 @dataclass
 class CalibrationStatistics:
+    """The contents of calibration.npz, from which a later conversion can be calibrated."""
+
     model: str  # its fingerprint
     tokens: int
     mean_squares: Arrays  # by `input_of`: float32 [experts, heads or 1, inputs]
@@ -47,6 +49,7 @@ class CalibrationStatistics:
         return None if found is None else mx.array(found[matrix])
 
     def coverage(self) -> str:
+        """In words, how many tokens ran, and how many experts got enough of them."""
         text = f"Calibrated on {self.tokens:,} tokens."
         if not self.choices:
             return text
@@ -57,7 +60,8 @@ class CalibrationStatistics:
             f"(the median by {np.median(counts):,.0f})."
         )
         if covered < counts.size:
-            text += f" The other {counts.size - covered:,} take their layer's importance."
+            rare = counts.size - covered
+            text += f" The other {rare:,} were measured on tokens from all over the text."
         return text
 
     def check(self, source: Source, path: Path) -> None:
@@ -103,13 +107,11 @@ class CalibrationStatistics:
         statistics = CalibrationStatistics(
             model, tokens, sections["mean_squares"], sections["choices"]
         )
-        if type(tokens) is not int or statistics.unsound():
+        squares = statistics.mean_squares.values()
+        if type(tokens) is not int or not all(map(_are_mean_squares, squares)):
             raise InputError(f"{path} is damaged, or holds no calibration statistics")
         return statistics, sections["state"]
 
-    def unsound(self) -> str | None:
-        """The first matrix, if any, whose mean squares are not finite and positive or zero."""
-        for key, values in self.mean_squares.items():
-            if values.dtype != np.float32 or not ((values >= 0) & (values < np.inf)).all():
-                return key
-        return None
+
+def _are_mean_squares(values: np.ndarray) -> bool:
+    return values.dtype == np.float32 and bool(((values >= 0) & (values < np.inf)).all())

@@ -62,6 +62,6 @@ class Encoder:
         return ids
 
     def passages(self, ids: list[int], length: int) -> list[list[int]]:
-        """Runs of `length` tokens, each opened as a document is. The last may be shorter."""
+        """`ids` cut into passages of up to `length` tokens, each opened by the BOS token."""
         room = length - len(self._opening)
         return [self._opening + ids[start : start + room] for start in range(0, len(ids), room)]

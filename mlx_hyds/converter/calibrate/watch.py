@@ -21,7 +21,7 @@ class Inputs:
         self._products: Moments | None = None
 
     def add(self, x: mx.array) -> None:
-        """`x` is [matrices, ..., width]."""
+        """Adds the inputs `x` [matrices, ..., width]."""
         x = x.reshape(self._matrices, -1, x.shape[-1])
         self.rows += x.shape[1]
         self._squares = self._squares + mx.square(x).sum(axis=1)
@@ -36,7 +36,7 @@ class Inputs:
 
     @property
     def mean_squares(self) -> mx.array:
-        """[matrices, width]"""
+        """Each input's mean square, [matrices, width]."""
         return self._squares / self.rows
 
     def moments(self) -> Moments:

@@ -15,9 +15,28 @@ import mlx.core as mx
 RoundRun = Callable[[int, mx.array, mx.array], tuple[mx.array, ...]]
 
 
+def factorize(matrices: mx.array, run: int) -> tuple[mx.array, mx.array, mx.array]:
+    """The upper triangular R with R Rᵀ = `matrices` [B, n, n], which must be positive definite.
+
+    Returns R, the blocks [n / run, B, run, run] along its diagonal, and their inverses. MLX does
+    this on the CPU only, which can take seconds. It is finished before the GPU gets the result,
+    because macOS ends a command buffer that waits so long.
+    """
+    mx.eval(matrices)
+    mx.eval(lower := mx.linalg.cholesky(matrices[:, ::-1, ::-1], stream=mx.cpu))
+    upper = lower[:, ::-1, ::-1]
+    diagonal = mx.stack([upper[:, each, each] for each in _runs(matrices.shape[-1], run)])
+    mx.eval(inverses := mx.linalg.tri_inv(diagonal, upper=True, stream=mx.cpu))
+    return upper, diagonal, inverses
+
+
+def _runs(width: int, run: int) -> list[slice]:
+    return [slice(start, start + run) for start in range(0, width, run)]
+
+
 @dataclass(frozen=True)
 class Feedback:
-    """What a batch of independent blocks of inputs needs, for any number of rows."""
+    """Factorized moments of independent blocks of inputs, for rounding any rows that read them."""
 
     run: int
     moments: mx.array  # [blocks, n, n]
@@ -26,23 +45,16 @@ class Feedback:
 
     @staticmethod
     def of(moments: mx.array, run: int) -> "Feedback":
-        """`moments` must be positive definite.
-
-        MLX factorizes on the CPU only, which can take seconds. That is finished before the GPU gets
-        the result, because macOS ends a command buffer that waits so long.
-        """
-        mx.eval(lower := mx.linalg.cholesky(moments[:, ::-1, ::-1], stream=mx.cpu))
-        upper = lower[:, ::-1, ::-1]
-        runs = [slice(start, start + run) for start in range(0, moments.shape[-1], run)]
-        own = mx.stack([upper[:, each, each] for each in runs])
-        mx.eval(inverses := mx.linalg.tri_inv(own, upper=True, stream=mx.cpu))
+        """From positive definite `moments` [blocks, n, n], for runs of `run` columns."""
+        upper, diagonal, inverses = factorize(moments, run)
+        runs = _runs(moments.shape[-1], run)
         carry = mx.concatenate([upper[..., each] @ inverses[i] for i, each in enumerate(runs)], -1)
-        importance = mx.square(own).sum(-1).swapaxes(0, 1).flatten(1)
+        importance = mx.square(diagonal).sum(-1).swapaxes(0, 1).flatten(1)
         mx.eval(carry, importance)
         return Feedback(run, moments, carry, importance)
 
     def round(self, values: mx.array, round_run: RoundRun) -> list[mx.array]:
-        """What `round_run` gives for each run of `values` [blocks, rows, n], joined."""
+        """Rounds `values` [blocks, rows, n] run by run, and concatenates `round_run`'s results."""
         result, stored = self._round(values, round_run, 0, values)
         return [result, *(mx.concatenate(list(runs), -1) for runs in zip(*stored, strict=True))]
 

@@ -14,7 +14,7 @@ FLOOR = 0.1  # of the average mean square, added to each: no input is taken to b
 # Correlations count for half when there are this many tokens for each input of a block.
 TOKENS_FOR_HALF = 2
 MAX_TRUST = 0.95
-LIFT = 0.15  # the power of its mean square that an input is divided by
+BALANCE = 0.15  # a trellis matrix divides each input by this power of its mean square
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Moments:
     """
 
     sums: mx.array  # float32 [M, blocks, n, n]
-    tokens: tuple[int, ...]  # [M]
+    tokens: int
     _feedback: dict[object, Feedback] = field(default_factory=dict, repr=False)
 
     @staticmethod
@@ -37,20 +37,19 @@ class Moments:
         sizes = range(trellis.group_for(width), MAX_BLOCK + 1, trellis.group_for(width))
         size = max(size for size in sizes if width % size == 0)
         blocks = x.reshape(math.prod(x.shape[:-2]), tokens, width // size, size).swapaxes(1, 2)
-        return Moments(blocks.swapaxes(2, 3) @ blocks, (tokens,) * len(blocks))
+        return Moments(blocks.swapaxes(2, 3) @ blocks, tokens)
 
     @staticmethod
     def diagonal(mean_squares: mx.array) -> "Moments":
         """From mean squares [M, width] or [width]."""
         sums = mean_squares.astype(mx.float32).reshape(-1, mean_squares.shape[-1], 1, 1)
-        return Moments(sums, (1,) * len(sums))
+        return Moments(sums, 1)
 
     def __add__(self, other: "Moments") -> "Moments":
-        tokens = tuple(map(sum, zip(self.tokens, other.tokens, strict=True)))
-        return Moments(self.sums + other.sums, tokens)
+        return Moments(self.sums + other.sums, self.tokens + other.tokens)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.sums)
 
     @property
     def is_diagonal(self) -> bool:
@@ -58,21 +57,24 @@ class Moments:
 
     @property
     def mean_squares(self) -> mx.array:
-        """[M, width]"""
-        return self._squares() / mx.maximum(mx.array(self.tokens), 1)[:, None]
+        """Each input's mean square, [M, width]."""
+        return self._squares() / max(self.tokens, 1)
 
     def channel_scales(self, dtype: mx.Dtype) -> mx.array:
-        """[M, width]: what a trellis matrix multiplies its inputs by before they are rotated.
+        """What a trellis matrix multiplies its inputs by before the Hadamard, [M, width].
 
-        Rotation spreads errors evenly, so loud inputs are turned down and their weights up. Random
-        signs keep a regular row from rotating into a spike.
+        The Hadamard spreads errors evenly over a group, so large inputs are scaled down and their
+        weights up. Random signs keep it from gathering a regular row into one spike.
         """
         logs = mx.log(self._squares() / self._average() + FLOOR)
         signs = mx.where(mx.random.bernoulli(shape=logs.shape[1:], key=mx.random.key(0)), 1, -1)
-        return (signs * mx.exp(LIFT * (logs.mean(-1, keepdims=True) - logs))).astype(dtype)
+        return (signs * mx.exp(BALANCE * (logs.mean(-1, keepdims=True) - logs))).astype(dtype)
 
     def feedback(self, target: Format) -> Feedback:
-        """For the weights as `target` stores them, with M x blocks as one axis."""
+        """The factorized moments for rounding to `target`, with M x blocks as their first axis.
+
+        For a trellis they are those of the inputs after the channel scales and the Hadamard.
+        """
         key, group = (target.mode, target.group_size, target.dtype), target.group_size
         if key not in self._feedback:
             moments, run = self._estimate(group), group
@@ -92,7 +94,7 @@ class Moments:
         return mx.where(average > 1e-30, average, 1)
 
     def _estimate(self, group: int) -> mx.array:
-        """Positive definite [M x blocks, n, n] with a diagonal near 1, where n is at least `group`.
+        """Positive definite moments [M x blocks, n, n], with a diagonal near 1 and n ≥ `group`.
 
         An expert sees fewer tokens than it has inputs. Feedback would push errors into directions
         that those tokens happened to miss, so correlations are shrunk, the more the fewer tokens.
@@ -101,6 +103,6 @@ class Moments:
         squares = (self._squares() / self._average() + FLOOR).reshape(len(self), -1, 1, size)
         others: mx.array | float = 0.0
         if not self.is_diagonal:
-            trust = [MAX_TRUST * n / (n + TOKENS_FOR_HALF * size) for n in self.tokens]
-            others = self.sums * (mx.array(trust)[:, None] / self._average())[..., None, None]
+            trust = MAX_TRUST * self.tokens / (self.tokens + TOKENS_FOR_HALF * size)
+            others = self.sums * (trust / self._average())[..., None, None]
         return mx.where(mx.eye(size, dtype=mx.bool_), squares, others).flatten(0, 1)

@@ -45,6 +45,7 @@ def _float_mode(values: mx.array, target: Format) -> list[mx.array]:
 
 
 def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+    """Packed codes, scales and biases, with error feedback if the moments have correlations."""
     search, count = searcher(target, mx.default_device() == mx.gpu), len(moments)
     values = values.reshape(count, -1, values.shape[-1]).astype(mx.float32)
 
@@ -65,11 +66,12 @@ def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array
 
 
 def _trellis(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+    """Packed symbols, group scales and channel scales."""
     group, count, width = target.group_size, len(moments), values.shape[-1]
     feedback, channel_scales = moments.feedback(target), moments.channel_scales(target.dtype)
-    lifted = values.reshape(count, -1, width).astype(mx.float32) / channel_scales[:, None]
-    rotated = _split(trellis.rotate(lifted, group), feedback)
-    rms = mx.sqrt(mx.square(mx.unflatten(rotated, -1, (-1, group))).mean(-1))
+    balanced = values.reshape(count, -1, width).astype(mx.float32) / channel_scales[:, None]
+    transformed = _split(trellis.rotate(balanced, group), feedback)
+    rms = mx.sqrt(mx.square(mx.unflatten(transformed, -1, (-1, group))).mean(-1))
     scales = rms * trellis.SCALE_PER_RMS[target.bits]
 
     def round_run(start: int, targets: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
@@ -77,8 +79,8 @@ def _trellis(values: mx.array, target: Format, moments: Moments) -> list[mx.arra
         symbols, levels = trellis_search(targets / (scale + _TINY), importance, target.bits)
         return levels * scale, symbols
 
-    rounded, symbols = feedback.round(rotated, round_run)
-    scales = (scales * _gain(rotated, rounded, feedback.moments)).astype(target.dtype)
+    rounded, symbols = feedback.round(transformed, round_run)
+    scales = (scales * _gain(transformed, rounded, feedback.moments)).astype(target.dtype)
     return [
         trellis.pack(_join(symbols, count), target.bits),
         _join(scales, count),
@@ -92,8 +94,8 @@ def _gain(values: mx.array, rounded: mx.array, moments: mx.array) -> mx.array:
     The nearest code is a little shorter than the row. Later layers average noise away, but a
     shrinkage that all rows share adds up.
     """
-    heard = values @ moments
-    wanted, found = ((heard * x).sum(-1, keepdims=True) for x in (values, rounded))
+    weighted = values @ moments
+    wanted, found = ((weighted * x).sum(-1, keepdims=True) for x in (values, rounded))
     return mx.clip(wanted / (found + _TINY), 1 / MAX_GAIN, MAX_GAIN)
 
 

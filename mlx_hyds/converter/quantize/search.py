@@ -21,7 +21,7 @@ _TINY = 1e-30
 
 @functools.cache
 def searcher(target: Format, fused: bool) -> Callable[..., tuple[mx.array, ...]]:
-    """`_search` for a format. On the CPU, fusing runs a C++ compiler and is not worth it."""
+    """`_search` for a format, compiled if `fused`. On the CPU, that runs a slow C++ compiler."""
 
     def search(groups: mx.array, importance: mx.array) -> tuple[mx.array, ...]:
         return _search(groups, importance, 2**target.bits - 1, target.dtype)
@@ -73,8 +73,8 @@ def _search(
 
 
 def pack(codes: mx.array, bits: int) -> mx.array:
-    """Each row as one stream of bits, lowest first. Eight codes fill `bits` whole bytes."""
-    eights = codes.reshape(len(codes), -1, 8)
+    """Codes [rows, width] as MLX's uint32 words: each row is one stream of bits, lowest first."""
+    eights = codes.reshape(len(codes), -1, 8)  # eight codes fill `bits` whole bytes
     shifted = (eights[..., i : i + 1].astype(mx.uint64) << (i * bits) for i in range(8))
     words = functools.reduce(operator.or_, shifted)
     return mx.contiguous(words.view(mx.uint8)[..., :bits].flatten(1)).view(mx.uint32)

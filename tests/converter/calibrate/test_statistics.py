@@ -109,7 +109,7 @@ def test_a_rarely_chosen_expert_takes_its_layers_tokens(text, tmp_path):
 
     rare = sum(np.count_nonzero(each < MIN_TOKENS) for each in statistics.choices.values())
     assert f"{32 - rare} of 32 experts" in statistics.coverage()
-    assert f"other {rare} take their layer's" in statistics.coverage()
+    assert f"other {rare} were measured on" in statistics.coverage()
 
 
 @pytest.mark.parametrize("layout", ["fp4", "bf16"])

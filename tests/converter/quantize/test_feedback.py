@@ -60,11 +60,11 @@ def test_each_run_aims_at_the_least_squares_answer_to_the_errors_before_it():
 def test_more_statistics_give_less_error_on_other_tokens(target, tokens):
     values, x = weights(1, 32), inputs(1, tokens + 200)
     full = Moments.of(x[:tokens])
-    plain, weighted, fed = (
+    unweighted, weighted, fed = (
         output_error(quantize(values, target, moments), values, x[tokens:])
         for moments in (None, Moments.diagonal(full.mean_squares), full)
     )
-    assert weighted < 0.8 * plain
+    assert weighted < 0.8 * unweighted
     assert fed < 0.8 * weighted
 
 
@@ -102,7 +102,7 @@ def test_gate_and_up_get_the_same_channel_scales_whatever_their_bits():
 def test_moments_add_up():
     x = inputs(5, 30)
     total = Moments.of(x[:10]) + Moments.of(x[10:])
-    assert total.tokens == (30,)
+    assert total.tokens == 30
     assert mx.allclose(total.mean_squares, mx.square(x).mean(0), 1e-4)
 
 
