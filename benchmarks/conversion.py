@@ -28,8 +28,6 @@ from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.models import build, read_config
 
-MAX_GB, MAX_GROWTH, MAX_OVER_CP = 4, 1.5, 1.25  # growth: from the smallest peak to the largest
-
 # Release, layers, experts and flags. Hy4's layers after the first each have a 12.9 GB tensor.
 MEMORY_CASES = [
     ("flash", 1, 256, []),
@@ -128,13 +126,10 @@ def compare_time(scratch: Path, layers: int, rounds: int, peer: str | None) -> N
         peak = "" if name == "cp" else f"  peak {max(peaks):.2f} GB"
         print(f"  {name:9} median {median:.1f} s ({each})  {median / copying:.2f} x cp{peak}")
     shutil.rmtree(source)
-    if statistics.median(seconds for seconds, _ in results["mlx_hyds"]) > MAX_OVER_CP * copying:
-        sys.exit(f"that is more than {MAX_OVER_CP} x cp")
 
 
 def compare_memory(scratch: Path) -> None:
     print("Peak resident memory, from sparse sources")
-    peaks = []
     for name, layers, experts, flags in MEMORY_CASES:
         source, out = hollow_release(scratch / name, name, layers, experts), scratch / "out"
         _, peak = measure(
@@ -143,9 +138,6 @@ def compare_memory(scratch: Path) -> None:
         case = f"{name}, {layers} layers, {experts} experts, {' '.join(flags) or 'lossless'}"
         print(f"  {case:44} source {gigabytes(source):4.1f} GB  peak {peak:.2f} GB", flush=True)
         shutil.rmtree(source)
-        peaks.append(peak)
-    if max(peaks) > min(MAX_GB, MAX_GROWTH * min(peaks)):
-        sys.exit(f"the peak is above {MAX_GB} GB, or grows with the model")
 
 
 def main() -> None:

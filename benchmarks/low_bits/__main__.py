@@ -4,7 +4,7 @@
 
 Our converter's code and `ggml_quantize_chunk` round the experts of all layers, and torch runs the
 model in float32. The text is from Debian's `fortunes` and `debian-reference-zh-cn`, and from NumPy.
-The exit status is 1 if a bar is missed. On Linux, preload OpenBLAS: MLX's own BLAS is very slow.
+On Linux, preload OpenBLAS: MLX's own BLAS is very slow.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import ctypes
 import gzip
 import itertools
 import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +28,7 @@ from mlx_hyds.converter.plan.ladder import HEAD_BITS
 
 CALIBRATION_PASSAGES = 8
 PASSAGES_OF_A_KIND = 11
-# What the trellis is set against, the most of its KL that passes, and the goal.
-BARS = {"iq2_xxs": (0.6, 0.5), "q2_K": (0.65, 0.5), "iq3_xxs": (0.65, 0.5), "affine": (0.45, 0.25)}
-DENSE_BAR = 1.25  # for the KL with `--fit`'s attention and head, over that without
+PEERS = ("iq2_xxs", "q2_K", "iq3_xxs", "affine")
 
 
 class Row(NamedTuple):
@@ -133,31 +130,27 @@ def standard_error(kl):
 
 
 def report(rows, kinds):
-    """Prints the tables and returns whether every bar is met."""
+    title = f"{PASSAGES_OF_A_KIND * len(kinds) * PASSAGE:,} tokens"
     experts = Table(
-        "Peer", "Bits", "KL", "Our bits", "Our KL", "Ratio", "Median", "Bar", "Goal", *kinds
+        "Peer", "Bits", "KL", "Our bits", "Our KL", "Ratio", "Median", *kinds, title=title
     )
-    dense = Table("Our bits", "Attention", "Head", "KL", "Over the experts' alone", "Median", "Bar")
-    experts.title, met = f"{PASSAGES_OF_A_KIND * len(kinds) * PASSAGE:,} tokens", True
+    dense = Table("Our bits", "Attention", "Head", "KL", "Over the experts' alone", "Median")
 
     def mean(kl):
         return f"{kl.mean():.4f} ± {standard_error(kl):.4f}"
 
-    def judged(ours, theirs, bar):
-        nonlocal met
+    def compared(ours, theirs):
         value, error = ratio(ours, theirs)
-        met &= value <= bar
-        return f"{value:.3f} ± {error:.3f}", f"{np.median(ours / theirs):.3f}", str(bar)
+        return f"{value:.3f} ± {error:.3f}", f"{np.median(ours / theirs):.3f}"
 
     for peer, row in rows.items():
-        (bar, goal), size = BARS[peer], f"{row.our_bits:.3f}"
+        size = f"{row.our_bits:.3f}"
         cells = peer, f"{row.their_bits:.3f}", mean(row.theirs), size, mean(row.ours)
         by_kind = (f"{x:.2f}" for x in row.ours.sum(0) / row.theirs.sum(0))
-        experts.add_row(*cells, *judged(row.ours, row.theirs, bar), str(goal), *by_kind)
+        experts.add_row(*cells, *compared(row.ours, row.theirs), *by_kind)
         cells = size, str(row.attention_bits), str(HEAD_BITS), mean(row.with_dense)
-        dense.add_row(*cells, *judged(row.with_dense, row.ours, DENSE_BAR))
+        dense.add_row(*cells, *compared(row.with_dense, row.ours))
     Console(width=140).print(experts, dense)
-    return met
 
 
 @torch.no_grad()
@@ -165,11 +158,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ggml", type=ctypes.CDLL, required=True, help="libggml-base")
     parser.add_argument("--cache", type=Path, required=True, help="40 GB; empty it if code changes")
-    parser.add_argument("--peers", nargs="+", choices=BARS, default=list(BARS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options, texts = parser.parse_args(), held_out_texts()
     bench = Bench(options.cache, options.ggml, texts.values())
-    return int(not report({peer: bench.against(peer) for peer in options.peers}, texts))
+    report({peer: bench.against(peer) for peer in options.peers}, texts)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

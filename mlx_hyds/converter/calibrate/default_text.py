@@ -3,8 +3,8 @@
 import itertools
 import random
 import sysconfig
+import tomllib
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,23 +18,16 @@ MODULES = (
     *("dataclasses", "email/message", "statistics", "json/decoder", "shutil", "unittest/case"),
     *("calendar", "ipaddress", "logging/handlers", "tarfile", "heapq", "xml/dom/minidom"),
 )
-TOOLS = {
-    "read_file": ("Read lines of a file.", {"path": "string", "start": "integer"}),
-    "search": ("Find the lines that hold a text.", {"text": "string", "paths": "array"}),
-    "get_weather": ("查询城市的天气预报。", {"city": "string", "days": "integer"}),
-    "calculate": ("Evaluate an arithmetic expression.", {"expression": "string"}),
-}
-CITIES = ("北京", "上海", "成都", "哈尔滨", "昆明", "深圳", "西安", "乌鲁木齐", "台北", "青岛")
-SKIES = ("晴", "多云", "小雨", "雷阵雨", "大雾", "雨夹雪")
-GOODS = ("notebooks", "train tickets", "solar panels", "bags of rice", "licences", "chairs")
+PASSAGES = Path(__file__).with_name("passages")
+DIALOGUES = tomllib.loads((PASSAGES / "dialogues.toml").read_text(encoding="utf-8"))
 
 
 def default_passages(encode: Encoder, model_type: str, count: int, length: int) -> list[list[int]]:
-    """`count` passages, each of one kind of text, with the kinds in turn."""
+    """`count` passages of `length` tokens, which cycle through code, chats, English and Chinese."""
     chance = random.Random(0)
     kinds = [
         _code(chance),
-        _sessions(chance, model_type, encode.added_tokens),
+        _dialogues(chance, model_type, encode.added_tokens),
         _english(chance),
         _chinese(chance),
     ]
@@ -79,82 +72,71 @@ def _chinese(chance: random.Random) -> Iterator[str]:
 
 
 def _written(name: str) -> list[str]:
-    file = resources.files(__package__) / "passages" / f"{name}.txt"
-    return file.read_text(encoding="utf-8").strip().split("\n---\n")
+    """The pieces of one of our own texts."""
+    return (PASSAGES / f"{name}.txt").read_text(encoding="utf-8").strip().split("\n---\n")
 
 
-def _sessions(chance: random.Random, model_type: str, added_tokens: list[str]) -> Iterator[str]:
+def _dialogues(chance: random.Random, model_type: str, added_tokens: list[str]) -> Iterator[str]:
     """Conversations with reasoning and tool calls, in the model's own markup."""
-    for task in itertools.cycle((_reading, _forecast, _searching, _arithmetic)):
-        question, thought, name, arguments, result, answer = task(chance)
-        description, types = TOOLS[name]
-        properties = {key: {"type": kind} for key, kind in types.items()}
-        tool = {"name": name, "description": description, "parameters": {"properties": properties}}
-        call = {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    for name, dialogue in itertools.cycle(DIALOGUES.items()):
+        values = _DRAW[name](chance, dialogue)
+        question, reasoning, answer = (
+            dialogue[part].format_map(values) for part in ("question", "reasoning", "answer")
+        )
+        properties = {key: {"type": kind} for key, kind in dialogue["parameters"].items()}
+        tool = {
+            "name": name,
+            "description": dialogue["description"],
+            "parameters": {"properties": properties},
+        }
+        function = {"name": name, "arguments": {key: values[key] for key in properties}}
+        call = {"id": "1", "type": "function", "function": function}
         messages: list[Message] = [
             {"role": "system", "content": f"You can call this tool:\n{to_json(tool)}"},
             {"role": "user", "content": question},
-            {"role": "assistant", "reasoning_content": thought, "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": "1", "content": result},
+            {"role": "assistant", "reasoning_content": reasoning, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": values["result"]},
             {"role": "assistant", "content": answer},
         ]
         yield architecture_named(model_type).chat.transcript(messages, added_tokens)
 
 
-# A question, the reasoning, the tool and its arguments, its result, and the answer.
-Task = tuple[str, str, str, dict, str, str]
+def _read_file(chance: random.Random, dialogue: dict) -> dict:
+    path, start, lines = _excerpt(chance, 12)
+    result = "\n".join(f"{number}\t{line}" for number, line in enumerate(lines, start))
+    return {"path": path, "start": start, "result": result, "longest": max(lines, key=len).strip()}
 
 
-def _reading(chance: random.Random) -> Task:
-    file, start, lines = _excerpt(chance, 12)
-    longest = max(lines, key=len).strip()
-    return (
-        f"The linter complains about a long line near {file}:{start}. Which one is it?",
-        "I should not guess what the file holds. Let me read that part first, then compare.",
-        "read_file",
-        {"path": file, "start": start},
-        "\n".join(f"{number}\t{line}" for number, line in enumerate(lines, start)),
-        f"The longest is this one:\n\n```python\n{longest}\n```\n\nShall I wrap it?",
-    )
+def _get_weather(chance: random.Random, dialogue: dict) -> dict:
+    city, (sky, advice) = chance.choice(dialogue["cities"]), chance.choice(dialogue["skies"])
+    low = chance.randrange(-12, 26)
+    high = low + chance.randrange(3, 12)
+    result = to_json({"城市": city, "天气": sky, "最低气温": low, "最高气温": high})
+    forecast = {"sky": sky, "low": low, "high": high, "advice": advice}
+    return {"city": city, "days": 1, "result": result, **forecast}
 
 
-def _searching(chance: random.Random) -> Task:
-    file, start, lines = _excerpt(chance, 60)
-    word = chance.choice(("return", "self.", "def ", "if "))
-    hits = [
-        {"line": n, "text": text.strip()} for n, text in enumerate(lines, start) if word in text
-    ]
-    return (
-        f"Before I refactor {file}, show me a few places where `{word}` is used.",
-        f"The user wants examples, not all of them. Wait, is {file} the only path? Yes.",
-        "search",
-        {"text": word, "paths": [file]},
-        to_json({"matches": hits[:4], "truncated": len(hits) > 4}),
-        "\n".join(["I found:", *(f"- **Line {h['line']}**: `{h['text']}`" for h in hits[:4])]),
-    )
+def _search(chance: random.Random, dialogue: dict) -> dict:
+    path, start, lines = _excerpt(chance, 60)
+    text = chance.choice(dialogue["texts"])
+    hits = [{"line": n, "text": x.strip()} for n, x in enumerate(lines, start) if text in x]
+    result = to_json({"matches": hits[:4], "truncated": len(hits) > 4})
+    found = "".join(f"\n- **Line {hit['line']}**: `{hit['text']}`" for hit in hits[:4])
+    return {"text": text, "paths": [path], "result": result, "found": found}
 
 
-def _forecast(chance: random.Random) -> Task:
-    city, sky, low = chance.choice(CITIES), chance.choice(SKIES), chance.randrange(-12, 26)
-    high, advice = low + chance.randrange(3, 12), "记得带伞" if "雨" in sky else "不用带伞"
-    return (
-        f"我明天要去{city}出差。那边天气怎么样",
-        f"用户想知道{city}明天的天气。我没有实时数据。应该先调用工具查询一天的预报。",
-        "get_weather",
-        {"city": city, "days": 1},
-        to_json({"城市": city, "天气": sky, "最低气温": low, "最高气温": high}),
-        f"{city}明天{sky}。气温在{low}到{high}摄氏度之间。出门{advice}。",
-    )
-
-
-def _arithmetic(chance: random.Random) -> Task:
+def _calculate(chance: random.Random, dialogue: dict) -> dict:
     count, price, off = chance.randrange(3, 400), chance.randrange(2, 900), chance.randrange(5, 45)
-    full, total = count * price, count * price * (100 - off) / 100
-    return (
-        f"We need {count} {chance.choice(GOODS)} at ${price} each, with {off}% off. The total?",
-        f"First, {count} * {price} = {full}. The discount leaves {100 - off}% of it. Let me check.",
-        "calculate",
-        {"expression": f"{count} * {price} * (1 - {off} / 100)"},
-        to_json({"value": total}),
-        f"\\[ {full} \\times \\frac{{{100 - off}}}{{100}} = \\boxed{{{total:.2f}}} \\]",
-    )
+    order = {"count": count, "goods": chance.choice(dialogue["goods"]), "price": price, "off": off}
+    bill = {"full": count * price, "paid": 100 - off, "total": count * price * (100 - off) / 100}
+    expression = f"{count} * {price} * (1 - {off} / 100)"
+    return {"expression": expression, "result": to_json({"value": bill["total"]}), **order, **bill}
+
+
+# For each tool, what draws a call: its arguments, its `result`, and the dialogue's other values.
+_DRAW = {
+    "read_file": _read_file,
+    "get_weather": _get_weather,
+    "search": _search,
+    "calculate": _calculate,
+}

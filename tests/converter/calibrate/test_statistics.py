@@ -10,7 +10,7 @@ from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
 from mlx_hyds.chat.parser import parse
 from mlx_hyds.converter.calibrate import calibrate, one_pass
 from mlx_hyds.converter.calibrate.calibrate import Calibration
-from mlx_hyds.converter.calibrate.default_text import TOOLS, default_passages
+from mlx_hyds.converter.calibrate.default_text import DIALOGUES, default_passages
 from mlx_hyds.converter.calibrate.statistics import MIN_TOKENS, CalibrationStatistics, input_of
 from mlx_hyds.converter.calibrate.text import Encoder
 from mlx_hyds.converter.output import STATISTICS
@@ -128,6 +128,10 @@ def test_the_default_text_has_every_kind_and_calls_that_the_model_would_write(la
     assert english.count(" the ") > 50
     assert sum("\u4e00" <= letter <= "\u9fff" for letter in chinese) > 0.6 * len(chinese)
     markup = dsml.MARKUP if layout == "fp4" else hy_v4.markup(encode.added_tokens)
-    calls = parse(markup, sessions, [{"name": name} for name in TOOLS], thinking=False).tool_calls
-    assert {call["name"] for call in calls} == TOOLS.keys()
-    assert all(call["arguments"].keys() == TOOLS[call["name"]][1].keys() for call in calls)
+    calls = parse(
+        markup, sessions, [{"name": name} for name in DIALOGUES], thinking=False
+    ).tool_calls
+    assert {call["name"] for call in calls} == DIALOGUES.keys()
+    assert all(
+        call["arguments"].keys() == DIALOGUES[call["name"]]["parameters"].keys() for call in calls
+    )
