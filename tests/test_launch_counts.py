@@ -1,14 +1,17 @@
-"""The bars on speed and memory that are counts, on the real-size graph that Metal would run."""
+"""Limits on launches, copies and scratch, on the real-size graph that Metal would run."""
 
 from functools import cache
 
 import pytest
 from mlx.utils import tree_flatten
 
+from benchmarks.cost_model.profile import counted
+from benchmarks.cost_model.projection import Projection
+from benchmarks.cost_model.workload import Workload
+from benchmarks.performance.counts import count_drafter_bytes, count_profile
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.buffers import DEFAULT_LIMITS, MAX_IN_FLIGHT, count_command_buffers
 from devtools.graphcount.ours import ENVIRONMENT, LONGEST, Ours, hollow_conversion
-from devtools.graphcount.profile import count_drafter_bytes, count_profile
 from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
@@ -16,9 +19,6 @@ from devtools.releases import TRELLIS_RECIPE, sparse_release
 from mlx_hyds.draft.policy import DraftSource
 from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
-from mlx_hyds.speed.profile import counted
-from mlx_hyds.speed.projection import Projection
-from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tuning.chip import M3_ULTRA
 
 MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
@@ -107,7 +107,7 @@ def test_a_token_takes_few_command_buffers_but_more_than_can_be_in_flight(model)
 
 def test_the_projection_has_the_counts_of_these_kernels(model):
     kept = counted()["models"][model.ours.model.config.model_type]
-    advice = "run: python -m benchmarks.performance --only profile"
+    advice = "run: python -m benchmarks.performance --only counts"
     assert kept == pytest.approx(count_profile(model.ours), rel=0.1), advice
 
 
@@ -122,7 +122,7 @@ def test_the_projection_reads_the_bytes_that_the_model_does(model):
     assert projection.drafting(3).nbytes.total() == pytest.approx(drafter, rel=0.05)
 
 
-def test_a_short_turn_takes_few_launches(model):
+def test_a_short_chunk_takes_few_launches(model):
     if model.name != "flash":
-        pytest.skip("the bar is Flash's")
+        pytest.skip("the limit is Flash's")
     assert model.at(8192).launches(1, 200).total <= 1500

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from devtools.graphcount.ours import ENVIRONMENT
 
-from . import decoding, peers, prefill, profile, published
+from . import counts, decoding, peers, prefill, published
 from .checkpoints import RealSize
 
 PARTS = {
     part.__name__.rpartition(".")[2]: part.report
-    for part in (profile, decoding, prefill, published, peers)
+    for part in (counts, decoding, prefill, published, peers)
 }
 
 

@@ -1,4 +1,4 @@
-"""Other engines' published speeds, beside what our model projects for those engines.
+"""Other engines' published speeds, beside the cost model's for them and the plan's range.
 
 The model's rates are measurements of single kernels, and none is fitted to a whole model. But the
 figures in `SEEN` were looked at while choosing among them, so only `HELD_OUT` tests it.
@@ -7,25 +7,27 @@ figures in `SEEN` were looked at while choosing among them, so only `HELD_OUT` t
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from benchmarks.cost_model.costs import M5_MAX
+from benchmarks.cost_model.profile import Profile
+from benchmarks.cost_model.projection import DSPARK_CODE, Projection
+from benchmarks.cost_model.workload import Workload
 from devtools.releases import RELEASES
 from mlx_hyds.checkpoint.formats import Format
 from mlx_hyds.models import build, keeps_float32, read_config
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.weights import is_router
-from mlx_hyds.speed.profile import Profile
-from mlx_hyds.speed.projection import DSPARK_CODE, Projection
-from mlx_hyds.speed.workload import Workload
-from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX, Chip
+from mlx_hyds.tuning import estimate
+from mlx_hyds.tuning.chip import M3_ULTRA, Chip
 
 from .checkpoints import COMMUNITY, RealSize
 from .results import Results
-from .tables import publish
+from .tables import Rows, publish
 
 TOLERANCE = 0.15
 K = 1024
@@ -115,6 +117,11 @@ def _mlx_vlm(model: str, context: int) -> Projection:
     return Projection(workload(checkpoint), M3_ULTRA, profile)
 
 
+def _estimated(checkpoint: Checkpoint, chip: Chip, context: int) -> float:
+    work = workload(checkpoint)
+    return 1 / estimate.token_seconds(work.config, work.token_bytes, chip, context)
+
+
 class Figure(NamedTuple):
     engine: str
     chip: Chip
@@ -122,6 +129,7 @@ class Figure(NamedTuple):
     published: float  # tokens a second
     project: Callable[[], float]
     span: tuple[int, int] | None = None  # of a prefill: its tokens, and those before them
+    estimated: Callable[[], float] | None = None  # of a single step, by the plan's formula
 
 
 class Run(NamedTuple):
@@ -140,7 +148,8 @@ class Run(NamedTuple):
 
     def decode(self, context: int, published: float) -> Figure:
         work = f"decode at {context:,}"
-        return self._figure(work, published, lambda p: p.decode(context).tokens_per_second)
+        figure = self._figure(work, published, lambda p: p.decode(context).tokens_per_second)
+        return figure._replace(estimated=partial(_estimated, self.checkpoint, self.chip, context))
 
     def verify(self, rows: int, milliseconds: float) -> Figure:
         work, published = f"verify {rows} rows", rows * 1e3 / milliseconds
@@ -166,7 +175,9 @@ def mlx_vlm(model: str, context: int, published: float) -> Figure:
     def project() -> float:
         return _mlx_vlm(model, context).decode(context).tokens_per_second
 
-    return Figure(f"mlx-vlm, {model}", M3_ULTRA, f"decode at {context:,}", published, project)
+    figure = Figure(f"mlx-vlm, {model}", M3_ULTRA, f"decode at {context:,}", published, project)
+    checkpoint = RELEASED if model == "Flash" else HY4_Q4
+    return figure._replace(estimated=partial(_estimated, checkpoint, M3_ULTRA, context))
 
 
 # From antirez/ds4 (speed-bench/, docs/PERFORMANCE.md, and numbers 755 and 779), ashhart/TensorFold
@@ -210,6 +221,29 @@ HELD_OUT = [
 
 
 def report(_: RealSize) -> None:
+    publish("estimates", _estimates(), text_columns=3)
+    publish("published", _errors(), text_columns=3)
+
+
+def _estimates() -> Rows:
+    """A row for each engine and chip: its single steps beside the plan's range, bold if outside."""
+    steps = defaultdict(list)
+    for figure in (each for each in SEEN + HELD_OUT if each.estimated):
+        high = figure.estimated()
+        speed = f"{figure.published:.1f}"
+        if not estimate.LOW_END * high <= figure.published <= high:
+            speed = f"**{speed}**"
+        context = figure.work.removeprefix("decode ")
+        steps[figure.engine, figure.chip.name].append(
+            f"{speed} {context} ({estimate.speed_range(1 / high)})"
+        )
+    texts = [text for each in steps.values() for text in each]
+    inside = sum(not text.startswith("*") for text in texts)
+    heading = ["Engine", "Chip", f"Published tok/s (the range): {inside} of {len(texts)} inside"]
+    return [heading, *([*run, "; ".join(texts)] for run, texts in steps.items())]
+
+
+def _errors() -> Rows:
     """A row for each engine and chip: the error on each held-out figure, in bold if too large."""
     errors = defaultdict(list)
     for figure in HELD_OUT:
@@ -218,10 +252,10 @@ def report(_: RealSize) -> None:
         errors[figure.engine, figure.chip.name].append(
             f"**{text}**" if abs(error) > TOLERANCE else text
         )
-    met = sum(not text.startswith("*") for texts in errors.values() for text in texts)
+    close = sum(not text.startswith("*") for texts in errors.values() for text in texts)
     heading = [
         "Engine",
         "Chip",
-        f"Projected against published: {met} of {len(HELD_OUT)} within 15%",
+        f"Projected against published: {close} of {len(HELD_OUT)} within 15%",
     ]
-    publish("published", [heading, *([*run, "; ".join(texts)] for run, texts in errors.items())], 3)
+    return [heading, *([*run, "; ".join(texts)] for run, texts in errors.items())]

@@ -15,7 +15,6 @@ class Results:
     versions: dict[str, str] = field(default_factory=dict)  # this and the rest by engine
     steps: dict[str, list[dict]] = field(default_factory=dict)
     host_seconds: dict[str, dict[str, float]] = field(default_factory=dict)
-    timings: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
     @classmethod
     def read(cls) -> "Results":

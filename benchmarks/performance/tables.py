@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlx_hyds.speed.projection import Speed
+from benchmarks.cost_model.projection import Speed
 from mlx_hyds.tables import render_table
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -19,17 +19,6 @@ def fill(name: str, text: str) -> None:
     page, marker = DOCS / "performance.md", f"<!-- {name} -->\n"
     before, after = page.read_text().split(marker)
     page.write_text(f"{before}{marker}{text}\n{after[after.index('<!-- end -->') :]}")
-
-
-def bar(what: str, value: float, most: float, style: str = ".3g") -> list[str]:
-    """A count beside the most that it should be."""
-    return [what, format(value, style), f"{most:,g}", "yes" if value <= most else "**no**"]
-
-
-def aim(speed: Speed, least: float | None) -> str:
-    if least is None:
-        return ""
-    return f"{least:,}: {'met' if speed.tokens_per_second >= least else '**missed**'}"
 
 
 def largest_terms(speed: Speed) -> str:

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--no-tune",
         action="store_true",
-        help="do not race or time the kernels, and store no winners",
+        help="do not tune or time the kernels, and store no winners",
     )
     add("--json", action="store_true", help="print JSON instead of tables")
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         surveyed = look_at(model)
     else:
         folder = find_model(args.model)[0]
-        surveyed = look_at(load_lazily(folder))  # first, while the race has memory to itself
+        surveyed = look_at(load_lazily(folder))  # first, while the tuner has memory to itself
         mx.clear_cache()
         name, (model, tokenizer) = args.model, load(str(folder))
     sizes = {"contexts": args.contexts, "tokens": args.tokens}
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"version": JSON_VERSION, "model": name, **asdict(report)}, indent=2))
         return
     title = f"{name} on {report.machine}: kernels {report.kernel_mode}"
-    parts = [title, _speeds(report), _races(report, tuned=not args.no_tune)]
+    parts = [title, _speeds(report), _trials(report, tuned=not args.no_tune)]
     if args.model is None:
         parts.append("These speeds are of three layers, not of a whole model.")
     else:
@@ -96,28 +96,28 @@ def _speeds(report: Report) -> str:
     ]
     return (
         f"{render_table([heading, *rows], text_columns=0)}\n"
-        f"In brackets: projected for an {report.chip.name}, with every weight in memory.\n"
+        f"In brackets: estimated for an {report.chip.name}, with every weight in memory.\n"
         f"Bandwidth is a share of the {report.bandwidth / 1e9:,.0f} GB/s measured here."
     )
 
 
-def _races(report: Report, tuned: bool) -> str:
+def _trials(report: Report, tuned: bool) -> str:
     if not report.kernels:
         reason = "that needs Metal and MLX_HYDS_KERNELS=auto" if tuned else "--no-tune"
-        return f"The kernels were not raced ({reason})."
+        return f"The kernels were not tuned ({reason})."
     rows = [
-        (race.name, race.winner, f"{1 / race.times[race.winner]:.2f}x")
-        for race in report.races
-        if race.winner != race.default and not race.void
+        (trial.name, trial.winner, f"{1 / trial.times[trial.winner]:.2f}x")
+        for trial in report.races
+        if trial.winner != trial.default and not trial.void
     ]
-    lines = [f"A rival beat the default kernel in {len(rows)} of {len(report.races)} races."]
+    lines = [f"A variant beat the default kernel in {len(rows)} of {len(report.races)} trials."]
     if rows:
-        lines.append(render_table([("Race", "Winner", "Speed"), *rows], text_columns=2))
+        lines.append(render_table([("Trial", "Winner", "Speed"), *rows], text_columns=2))
         lines.append("The winners are stored for this Mac, and every tool now uses them.")
-    if void := sum(race.void for race in report.races):
-        lines.append(f"{void} races do not count, because a kernel could not be checked.")
+    if void := sum(trial.void for trial in report.races):
+        lines.append(f"{void} trials do not count, because a kernel could not be checked.")
     if report.skipped_races:
-        lines.append(f"No time was left for the {len(report.skipped_races)} lightest races.")
+        lines.append(f"No time was left for the {len(report.skipped_races)} lightest trials.")
     return "\n".join(lines)
 
 

@@ -36,7 +36,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, kept_awake
 from mlx_hyds.models.budget import SHORT_CONTEXT
 from mlx_hyds.paths import user_path
-from mlx_hyds.speed.trellis import check_trellis
+from mlx_hyds.tuning.trellis import check_trellis
 
 
 def convert(
@@ -256,9 +256,10 @@ def _checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path)
         return plan
     if read_journal(folder) and resume.was_begun_with(affine := portable(), folder):
         return affine
-    objection, slowdown = check_trellis(report.workload(plan))
-    if objection:
-        return replace(portable(), notes=(f"The experts are affine, because {objection}.",))
+    parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
+    problem, slowdown = check_trellis(plan.source.config, parameters)
+    if problem:
+        return replace(portable(), notes=(f"The experts are affine, because {problem}.",))
     if slowdown is None:
         return plan
     timed = f"Trellis kernels pass here, and a token takes {slowdown:.2f} times as long as affine."

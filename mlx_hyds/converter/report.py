@@ -15,9 +15,8 @@ from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
-from mlx_hyds.speed.projection import Projection, Speed
-from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tables import render_table
+from mlx_hyds.tuning import estimate
 from mlx_hyds.tuning.chip import M3_ULTRA, Chip, this_chip
 
 JSON_VERSION = 1
@@ -129,17 +128,15 @@ def wired_limit(plan: Plan) -> int:
 
 def streaming_cost(plan: Plan, limit: int) -> str:
     """What it costs to stream this plan's experts under a working set of `limit`."""
-    (projection, chip), held = _projection(plan), plan.share_held(limit)
+    config, chip, held = plan.source.config, _chip(plan), plan.share_held(limit)
+    routed = {name: size for name, size in plan.sizes.items() if budget.is_routed(name)}
+    waits = estimate.streaming_seconds(config, budget.bytes_per_token(config, routed), held)
+    resident = _token_seconds(plan, chip)
     return (
-        f"{held:.0%} of the experts stay in memory and the rest are read from the SSD, for a "
-        f"projected {_rate(projection.streamed(held))} tokens/s on an {chip} instead of "
-        f"{_rate(projection.decode())}"
+        f"{held:.0%} of the experts stay in memory and the rest are read from the SSD, for an "
+        f"estimated {estimate.speed_range(resident + waits)} tokens/s on an {chip.name} instead of "
+        f"{estimate.speed_range(resident)}"
     )
-
-
-def workload(plan: Plan) -> Workload:
-    parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-    return Workload.of(plan.source.config, parameters)
 
 
 def _chip(plan: Plan) -> Chip:
@@ -148,19 +145,16 @@ def _chip(plan: Plan) -> Chip:
     return (this_chip() if here else None) or M3_ULTRA
 
 
-def _projection(plan: Plan) -> tuple[Projection, str]:
-    return Projection(workload(plan), chip := _chip(plan)), chip.name
-
-
-def _rate(speed: Speed) -> str:
-    return f"{speed.tokens_per_second:,.{int(speed.tokens_per_second < 10)}f}"
+def _token_seconds(plan: Plan, chip: Chip) -> float:
+    config = plan.source.config
+    return estimate.token_seconds(config, budget.bytes_per_token(config, plan.sizes), chip)
 
 
 def _speed(plan: Plan) -> str:
     if plan.streaming_limit is not None:
         return streaming_cost(plan, plan.streaming_limit)
-    projection, chip = _projection(plan)
-    return f"a projected {_rate(projection.decode())} tokens/s on an {chip}, without drafts"
+    speeds = estimate.speed_range(_token_seconds(plan, chip := _chip(plan)))
+    return f"an estimated {speeds} tokens/s on an {chip.name}, without drafts"
 
 
 def _labelled(rows: dict) -> str:
@@ -180,10 +174,8 @@ def _time(plan: Plan, calibration: Calibration | None) -> str:
     if isinstance(plan.source.checkpoint.files, HubFiles):
         text += f" and a network of {decimal(int(timing.NETWORK_BYTES))}/s"
     if calibration:
-        text += f"\ncomputing, meanwhile: a projected {_duration(times.search + times.arithmetic)}"
+        text += f"\ncomputing, meanwhile: an estimated {_duration(times.search + times.arithmetic)}"
         text += f" on an {chip.name}"
-    if plan.trellis_weights:
-        text += f", {_duration(times.search)} of it to search {plan.trellis_weights:,} weights"
     return text
 
 

@@ -16,14 +16,14 @@ from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_ker
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.plugin.register import register
 from mlx_hyds.tuning.jobs import MAX_LAYERS, Pass, find_jobs
-from mlx_hyds.tuning.laps import Clock
-from mlx_hyds.tuning.race import Tuning, race_all
+from mlx_hyds.tuning.timer import Clock
+from mlx_hyds.tuning.trials import Tuning, run_trials
 
-SECONDS = 60  # after which no race begins
+SECONDS = 60  # after which no trial begins
 SHORT, LONG = 4096, 65536
 PASSES = (
     *(Pass(rows, context) for rows in (1, 4, 128) for context in (SHORT, LONG)),
-    # The fastest expert kernel depends on the rows that an expert gets, so both ends are raced.
+    # The fastest expert kernel depends on the rows that an expert gets, so both ends are tuned.
     Pass(budget.BASE_CHUNK, SHORT),
     Pass(MAX_CHUNK, LONG),
     Pass(MAX_ROWS, SHORT, weight=0.1),  # rare, but its rows too must get the same bits
@@ -36,23 +36,23 @@ def tune(
     announce: Callable[[str], object] = lambda stage: None,
     clock: Clock = time.perf_counter,
 ) -> Tuning | None:
-    """Races the kernels that `network` runs. None unless they are in use and self-checked.
+    """Tunes the kernels that `network` runs. None unless they are in use and self-checked.
 
     Only a few of its layers are read, so it may have been loaded lazily. The winners of other
-    models' races stay.
+    models' trials stay.
     """
     if kernel_mode() != "auto":
         return None
     announce("running a layer of each kind")
     jobs = find_jobs(network, passes_for(network.config))
-    tuning = race_all(jobs, clock, SECONDS, announce)
+    tuning = run_trials(jobs, clock, SECONDS, announce)
     winners = verdicts.winners()
-    for race in tuning.races:
-        if race.void:
+    for trial in tuning.trials:
+        if trial.void:
             continue
-        winners[race.name] = race.winner
-        if race.winner == race.default:
-            del winners[race.name]
+        winners[trial.name] = trial.winner
+        if trial.winner == trial.default:
+            del winners[trial.name]
     verdicts.store_winners(winners)
     forget_verdicts()
     return tuning
@@ -67,6 +67,13 @@ def passes_for(config: Config) -> list[Pass]:
         each._replace(rows=min(each.rows, chunk, limit), context=min(each.context, limit))
         for each in PASSES
     ]
+
+
+def token_seconds(tuning: Tuning) -> float:
+    """The measured time of all the kernels of a single step, at the shortest context timed."""
+    steps = [each for each in tuning.times if each.rows == 1]
+    shortest = min((each.context for each in steps), default=0)
+    return sum(each.seconds for each in steps if each.context == shortest)
 
 
 def load_lazily(folder: Path) -> Network:
@@ -84,12 +91,17 @@ def tune_folder(folder: str | Path) -> None:
         read_kernel_mode()
         if kernel_mode() != "auto":
             return
-        say("racing the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
-        tuning = tune(load_lazily(Path(folder)))
-        if tuning:
-            won = sum(race.winner != race.default and not race.void for race in tuning.races)
+        say("tuning the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
+        if tuning := tune(load_lazily(Path(folder))):
+            won = sum(trial.winner != trial.default and not trial.void for trial in tuning.trials)
             rest = f", and {len(tuning.skipped)} lighter ones had no time" if tuning.skipped else ""
-            say(f"a rival beat the default in {won} of {len(tuning.races)} races{rest}")
+            say(f"a variant beat the default in {won} of {len(tuning.trials)} trials{rest}")
+            if seconds := token_seconds(tuning):
+                say(
+                    f"measured here, a token's kernels take {seconds * 1e3:.1f} ms: up to "
+                    f"{1 / seconds:,.1f} tokens/s without drafts, if all weights are in memory. "
+                    "`mlx_hyds bench` times whole replies"
+                )
     except (Exception, KeyboardInterrupt) as error:
         reason = str(error) or type(error).__name__
         say(f"the model is ready, but its kernels are not tuned ({reason}): run `mlx_hyds bench`")

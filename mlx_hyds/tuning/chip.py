@@ -1,4 +1,4 @@
-"""What the projection needs to know of a chip, and how to find it out on this Mac."""
+"""A chip's cores and bandwidth, and how to find them out on this Mac."""
 
 import re
 import subprocess
@@ -37,9 +37,8 @@ class Chip:
         return 2 * self.lane_operations * (TENSOR_GAIN if on_tensor_units else 1)
 
 
-# The chips that other engines publish their figures for.
+# What estimates are for, where this machine is not the Mac in question.
 M3_ULTRA = Chip("M3 Ultra", 80, 819e9 * SUSTAINED_SHARE)
-M5_MAX = Chip("M5 Max", 40, 614e9 * SUSTAINED_SHARE, tensor_units=True, clock=1.62e9)
 
 
 @cache

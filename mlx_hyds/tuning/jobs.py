@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(eq=False)
-class TimedCall:
+class Job:
     """Calls of one op that are alike in key and in every shape, and so take the same time."""
 
     op: Op
@@ -47,11 +47,11 @@ class TimedCall:
     counts: Counter[Pass] = field(default_factory=Counter)  # how many each pass makes, in all
 
 
-def find_jobs(network: Network, passes: Sequence[Pass]) -> list[TimedCall]:
+def find_jobs(network: Network, passes: Sequence[Pass]) -> list[Job]:
     """Runs one layer of each kind on random tokens. The other layers' weights are never read."""
     plans = {each: _kinds_by_layer(network, each) for each in passes}
     layers, draw = _covering_layers(network, list(plans.values())), Draw()
-    jobs: dict[tuple, TimedCall] = {}
+    jobs: dict[tuple, Job] = {}
     for each, plan in plans.items():
         counts = Counter(kind for layer in plan for kind in layer)
         if counts.keys() - jobs.keys():
@@ -61,7 +61,7 @@ def find_jobs(network: Network, passes: Sequence[Pass]) -> list[TimedCall]:
                 for kind, call in {_kind(call): call for call in calls}.items():
                     if kind is None:
                         continue
-                    job = jobs.setdefault(kind, TimedCall(call.op, kind[1], each.rows))
+                    job = jobs.setdefault(kind, Job(call.op, kind[1], each.rows))
                     if len(job.calls) < len(steps):
                         job.calls.append(Sample(*call.args, **call.kwargs))
         for known in counts.keys() & jobs.keys():

@@ -10,7 +10,6 @@ from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array, Node
 from devtools.graphcount.traffic import _sample, measure_traffic
 from devtools.graphcount.waits import counting_waits
-from devtools.graphcount.work import weight_flops
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 
@@ -151,15 +150,6 @@ def test_a_command_buffer_ends_once_either_limit_is_passed(session):
     assert count_command_buffers(tape, 10, 1) == 1  # a quarter of 2^20 elements, bound once
     assert count_command_buffers(tape, 2, 1) == 4
     assert count_command_buffers(tape, 10, -1) == 11
-
-
-def test_weight_flops_include_padding(session):
-    def step(ids, weight, cache):
-        rows = mx.broadcast_to(weight[ids], (40, 512))
-        return mx.gather_mm((rows @ weight)[:, None], weight.reshape(4, 512, 128), None, ids)
-
-    flops = weight_flops(session(step).tape(1), expert_padding=5)
-    assert flops == 2 * 512 * (64 * 512 + (40 + 4 * 5) * 128)
 
 
 def test_only_reads_that_follow_new_work_are_waits():

@@ -1,10 +1,10 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx_lm import load
 
-from benchmarks.performance.published import RELEASED, workload
 from devtools.engines import count_tokens_run
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
@@ -13,13 +13,10 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import attend, gather_keys
 from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.dispatch import recording
-from mlx_hyds.speed.projection import Projection
 from mlx_hyds.tools import bench as benching
 from mlx_hyds.tools import synthetic, tuner
 from mlx_hyds.tools.bench import bench, survey
-from mlx_hyds.tools.bench.kernels import beside_projection
-from mlx_hyds.tuning.chip import M3_ULTRA
-from mlx_hyds.tuning.race import OpTime, Outcome, Tuning
+from mlx_hyds.tuning.trials import OpTime, Outcome, Tuning
 
 
 @pytest.fixture(autouse=True)
@@ -66,22 +63,22 @@ def test_cached_values_are_those_that_a_step_sees(model_type, context):
     assert model.config.keys_seen(context).total == seen
 
 
-def test_the_prediction_for_sorted_experts_leaves_out_the_shared_one():
-    projection = Projection(workload(RELEASED), M3_ULTRA)
-    times = [OpTime(op, 512, 512, 43, 1.0) for op in ("sorted_experts", "mix_experts")]
-    routed, both = (each.predicted for each in beside_projection(times, projection))
-    shared = 2 * 512 * 43 * 3 * 4096 * 2048 / 20.5e12
-    assert both - routed == pytest.approx(shared, rel=0.01)
+def test_quantizing_changes_a_token_s_bytes_and_not_its_weights():
+    model = tiny_model("hy_v4")
+    dense = survey(model, tune=False)
+    nn.quantize(model, 32, 4, class_predicate=lambda path, _: path == "lm_head")
+    quantized = survey(model, tune=False)
+    assert quantized.weights == dense.weights and quantized.weight_bytes < dense.weight_bytes
 
 
 @pytest.fixture
-def raced(monkeypatch):
-    race = Outcome("project decode [x]", "outs=4", "outs=2", {"outs=4": 1, "outs=2": 0.8}, {})
+def tuned(monkeypatch):
+    trial = Outcome("project decode [x]", "outs=4", "outs=2", {"outs=4": 1, "outs=2": 0.8}, {})
     times = [OpTime(op, rows, 4096, 3, 0.5) for op in ("project", "route") for rows in (1, 128)]
-    monkeypatch.setattr(tuner, "tune", lambda *_, **__: Tuning([race], ["late"], times))
+    monkeypatch.setattr(tuner, "tune", lambda *_, **__: Tuning([trial], ["late"], times))
 
 
-def test_tables(folder, capsys, monkeypatch, raced):
+def test_tables(folder, capsys, monkeypatch, tuned):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     assert main(["bench", "--model", folder, "--contexts", "9", "--tokens", "1"]) == 0
     text = capsys.readouterr().out
@@ -89,7 +86,7 @@ def test_tables(folder, capsys, monkeypatch, raced):
         assert part in text
 
 
-def test_json_with_drafts(folder, capsys, monkeypatch, raced):
+def test_json_with_drafts(folder, capsys, monkeypatch, tuned):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
     model = tiny_model("deepseek_v4", drafter="mtp")
     model.lm_head.weight *= 0  # it says token 0 for ever, and so does its drafter
@@ -105,10 +102,11 @@ def test_json_with_drafts(folder, capsys, monkeypatch, raced):
     report = json.loads(capsys.readouterr().out)
     assert (report["version"], report["speeds"][0]["context"]) == (2, 9)
     assert report["races"][0]["winner"] == "outs=2"
-    assert [(each["op"], each["predicted"] is None) for each in report["kernels"]] == [
-        *[("project", False)] * 2,
-        *[("route", True)] * 2,
-    ]
+    assert report["kernels"][0] == {
+        "op": "project", "rows": 1, "context": 4096, "calls": 3, "seconds": 0.5, "predicted": None
+    }  # fmt: skip
+    assert report["skipped_races"] == ["late"]
+    assert min(report["speeds"][0][f"projected_{each}"] for each in ("decode", "prefill")) > 0
     drafts = report["drafts"]
     assert (drafts["tokens"], drafts["acceptance"]) == (16, 1)
     assert drafts["tokens_per_pass"] > 2
@@ -121,7 +119,7 @@ def test_synthetic_models_run_without_files(model_type, capsys, monkeypatch):
     monkeypatch.setitem(synthetic.CONFIGS, "flash", CONFIGS[model_type])
     assert main(["bench", "--synthetic", "flash", "--contexts", "4", "--no-tune"]) == 0
     text = capsys.readouterr().out
-    assert "three layers" in text and "not raced (--no-tune)" in text
+    assert "three layers" in text and "not tuned (--no-tune)" in text
     logits = synthetic.runnable_model("flash")(random_tokens(3))
     assert 0.1 < logits.std() < 10
 

@@ -68,7 +68,7 @@ def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_p
         "Disk ",
         "Time ",
         "tokens of context",
-        "projected",
+        "estimated",
         str(folder),
         "[y/N]",
     ):

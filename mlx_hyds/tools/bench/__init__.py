@@ -1,4 +1,4 @@
-"""Measures a model on this machine, through the engine, beside what was projected."""
+"""Measures a model on this machine, through the engine, beside what was estimated."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hyds.engine.memory import MemoryBudget
@@ -16,15 +17,13 @@ from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.speed.projection import Projection
-from mlx_hyds.speed.workload import Workload
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts
-from mlx_hyds.tools.bench.kernels import KernelTime, beside_projection
 from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
+from mlx_hyds.tuning import estimate
 from mlx_hyds.tuning.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
-from mlx_hyds.tuning.laps import Clock
-from mlx_hyds.tuning.race import Outcome, Tuning
+from mlx_hyds.tuning.timer import Clock
+from mlx_hyds.tuning.trials import Outcome, Tuning
 
 GPU_CONTEXTS, GPU_TOKENS = (1024, 8192, 32768), 64
 CPU_CONTEXTS, CPU_TOKENS = (16,), 4
@@ -46,12 +45,26 @@ class MeasuredSpeed:
     peak_bytes: int
 
 
+@dataclass(frozen=True)
+class KernelTime:
+    """All calls of one op, in one pass of `rows` tokens that ends at `context`."""
+
+    op: str
+    rows: int
+    context: int
+    calls: int
+    seconds: float  # with their launches
+    predicted: None = None  # a key of the JSON's version 2
+
+
 @dataclass
 class Report:
+    """The fields are the keys of `bench --json`, where the tuner's trials are `races`."""
+
     machine: str
     kernel_mode: str
     bandwidth: float  # bytes a second
-    chip: Chip  # that the projections are for
+    chip: Chip  # that the estimates are for
     speeds: list[MeasuredSpeed] = field(default_factory=list)
     races: list[Outcome] = field(default_factory=list)
     skipped_races: list[str] = field(default_factory=list)
@@ -63,7 +76,7 @@ class Survey(NamedTuple):
     """What can be learned of a model before all of it is in memory."""
 
     chip: Chip
-    projection: Projection
+    weights: int  # that a token is multiplied by
     weight_bytes: int  # that a token reads
     tuning: Tuning | None
 
@@ -75,15 +88,24 @@ def survey(
     announce: Callable[[str], object] = lambda stage: None,
     clock: Clock = time.perf_counter,
 ) -> Survey:
-    """Projects a model's speed and, with `tune`, races its kernels. It may be loaded lazily."""
+    """Sizes up a model and, with `tune`, tunes its kernels. It may be loaded lazily."""
     chip = this_chip() or M3_ULTRA
     sizes = {name: array.nbytes for name, array in dict(tree_flatten(model.parameters())).items()}
     return Survey(
         chip,
-        Projection(Workload.of_model(model), chip),
+        budget.bytes_per_token(model.config, _weight_counts(model)),  # as if each had a byte
         budget.bytes_per_token(model.config, sizes),
         tuner.tune(model, announce=announce, clock=clock) if tune else None,
     )
+
+
+def _weight_counts(model: nn.Module) -> dict[str, int]:
+    """The number of weights in each matrix, however they are packed."""
+    return {
+        f"{path}.weight": x.weight.size * 32 // x.bits if "scales" in x else x.weight.size
+        for path, x in model.named_modules()
+        if "weight" in x
+    }
 
 
 def bench(
@@ -97,15 +119,15 @@ def bench(
     clock: Clock = time.perf_counter,
 ) -> Report:
     """Times `tokens` steps at each of `contexts`. Drafts need text, and so a `tokenizer`."""
-    chip, projection, weight_bytes, tuning = surveyed
+    chip, weights, weight_bytes, tuning = surveyed
     mx.eval(model.parameters())  # an unevaluated array belongs to this thread
     memory = MemoryBudget.measure(model)
     contexts, tokens = checked_sizes(contexts, tokens, memory.context)
     announce("memory bandwidth")
     report = Report(verdicts.machine(), kernel_mode(), measure_bandwidth(clock), chip)
     if tuning is not None:
-        report.races, report.skipped_races = tuning.races, tuning.skipped
-        report.kernels = beside_projection(tuning.times, projection)
+        report.races, report.skipped_races = tuning.trials, tuning.skipped
+        report.kernels = [KernelTime(*each) for each in tuning.times]
     draw = Draw()
 
     def text(length: int) -> list[int]:
@@ -113,8 +135,8 @@ def bench(
 
     def speed(watch: Stopwatch, context: int) -> MeasuredSpeed:
         mx.reset_peak_memory()
-        first = watch.turn(prompt := text(context), tokens + 1)
-        second = watch.turn(prompt + first.reply + text(min(FOLLOW_UP, context)), 1)
+        first = watch.reply(prompt := text(context), tokens + 1)
+        second = watch.reply(prompt + first.tokens + text(min(FOLLOW_UP, context)), 1)
         cached = model.config.keys_seen(context).total * model.model.norm.weight.itemsize
         return MeasuredSpeed(
             context,
@@ -122,8 +144,8 @@ def bench(
             second.first_token,
             context / first.first_token,
             first.decode,
-            projection.prefill(context).tokens_per_second,
-            projection.decode(context).tokens_per_second,
+            context / estimate.prompt_seconds(model.config, weights, chip, context),
+            1 / estimate.token_seconds(model.config, weight_bytes, chip, context),
             weight_bytes + cached,
             (weight_bytes + cached) * first.decode / report.bandwidth,
             mx.get_peak_memory(),
@@ -131,7 +153,7 @@ def bench(
 
     with stopwatch(model, NoText(), memory, clock, drafts=False) as watch:
         announce("warming up")
-        watch.turn(text(min(WARM_UP, contexts[0])), tokens + 1)
+        watch.reply(text(min(WARM_UP, contexts[0])), tokens + 1)
         for context in contexts:
             announce(f"context of {context:,}")
             report.speeds.append(speed(watch, context))

@@ -6,7 +6,7 @@ from typing import Any
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.plugin.model import Model
 from mlx_hyds.tools.bench.timing import stopwatch
-from mlx_hyds.tuning.laps import Clock
+from mlx_hyds.tuning.timer import Clock
 
 # Drafts from random tokens would say nothing, so this part alone runs on text.
 QUESTION = "Explain how a hash table works, and then write one in Python."
@@ -31,16 +31,16 @@ def measure_drafts(
     if tokenizer.has_chat_template:
         messages = [{"role": "user", "content": QUESTION}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-    tokens, turns = memory.reply_limit(len(prompt), tokens), []
+    tokens, replies = memory.reply_limit(len(prompt), tokens), []
     for drafts in (False, True):
         with stopwatch(model, tokenizer, memory, clock, drafts=drafts) as watch:
-            watch.turn(prompt, tokens)  # makes the traces, and lets `auto` find its depth
-            turns.append(watch.turn(prompt, tokens))
-    slow, fast = turns
+            watch.reply(prompt, tokens)  # makes the traces, and lets `auto` find its depth
+            replies.append(watch.reply(prompt, tokens))
+    slow, fast = replies
     if not slow.decode or not fast.decode:
         return None
     counts = fast.statistics.drafts
     speeds = slow.decode, fast.decode, fast.decode / slow.decode
     return DraftGain(
-        len(fast.reply), *speeds, counts.drafted, counts.acceptance, counts.tokens_per_pass
+        len(fast.tokens), *speeds, counts.drafted, counts.acceptance, counts.tokens_per_pass
     )

@@ -12,13 +12,13 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.worker import Close, Submit, Worker
 from mlx_hyds.plugin.model import Model
-from mlx_hyds.tuning.laps import Clock
+from mlx_hyds.tuning.timer import Clock
 
 
 class TimedReply(NamedTuple):
     first_token: float  # seconds from the request
     decode: float  # tokens a second from then on
-    reply: list[int]
+    tokens: list[int]
     statistics: Statistics
 
 
@@ -28,7 +28,7 @@ class Stopwatch:
     def __init__(self, worker: Worker, clock: Clock) -> None:
         self._worker, self._clock, self._numbers = worker, clock, itertools.count()
 
-    def turn(self, prompt: Sequence[int], max_tokens: int) -> TimedReply:
+    def reply(self, prompt: Sequence[int], max_tokens: int) -> TimedReply:
         events: queue.SimpleQueue[tuple[Event, float]] = queue.SimpleQueue()
         request = Request(list(prompt), Sampling(temp=0), max_tokens=max_tokens, seed=0)
         began, reply, times = self._clock(), [], []

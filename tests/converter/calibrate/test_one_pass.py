@@ -19,7 +19,7 @@ from mlx_hyds.converter import convert, slices
 from mlx_hyds.converter.calibrate import calibrate, divergence, experts, one_pass
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
-from mlx_hyds.speed.trellis import TrellisCheck
+from mlx_hyds.tuning.trellis import TrellisCheck
 from tests.converter.calibrate.texts import TEXT, literate_release, whole_model
 
 RECIPE = """version = 1
@@ -243,8 +243,8 @@ def test_a_mac_that_objects_gets_affine_experts_and_a_begun_folder_stays_as_it_i
 ):
     source, options, _ = job
 
-    def planned(objection, folder, **more):
-        monkeypatch.setattr(convert, "check_trellis", lambda _: TrellisCheck(objection))
+    def planned(problem, folder, **more):
+        monkeypatch.setattr(convert, "check_trellis", lambda *_: TrellisCheck(problem))
         return mlx_hyds.convert(source, tmp_path / folder, **options | more)
 
     assert planned("they crawl", "a", dry_run=True, quiet=False).portable

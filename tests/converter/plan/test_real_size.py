@@ -15,7 +15,7 @@ import mlx_hyds
 from devtools.releases import RELEASES, load, published, sparse_community_hy4, sparse_release
 from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
-from mlx_hyds.converter import report, slices, timing
+from mlx_hyds.converter import report, slices
 from mlx_hyds.converter.calibrate.calibrate import calibration_for
 from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.fit import plan_to_fit
@@ -26,7 +26,6 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
-from mlx_hyds.tuning.chip import M5_MAX
 from tests.converter.test_stored import STORED
 
 # The numbers of tensors and their bytes that the makers' own indexes give.
@@ -168,29 +167,14 @@ def test_spare_memory_goes_to_the_layers_at_both_ends(opened):
     assert raised == [*range(first), *range(61 - last, 61)] and 0 < last <= first <= last + 1
 
 
-def test_flash_on_128_gb_reads_little_and_its_search_hides_behind_the_download(opened, monkeypatch):
+def test_the_plan_for_flash_on_128_gb_gives_the_documented_figures(opened, monkeypatch):
     monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
+    monkeypatch.setattr(report, "this_chip", lambda: None)
     made = fitted_once(opened, "flash-0731", 128, False)
     assert report.summary(made, 0, None)["bytes_per_token"] <= 7.8e9
-    times = timing.times(made, calibration_for(made, None), M5_MAX)
-    assert 0 < times.search < times.search + times.arithmetic < TOTALS["flash-0731"][1] / 100e6
-
-
-def test_error_feedback_is_charged_for_its_waits_and_its_memory_traffic(opened, monkeypatch):
-    monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
-    made = fitted_once(opened, "flash-0731", 128, False)
-    calibration = calibration_for(made, None)
-    whole = timing.times(made, calibration, M5_MAX).arithmetic
-    # In the trunk: gate and up of four experts at a time, and each down with its refit.
-    runs = 42 * 256 * ((64 + 64) // 4 + 32 + timing.REFIT_WAITS)
-    least = {
-        "WAIT_SECONDS": runs * timing.WAIT_SECONDS,
-        "FEEDBACK_BYTES": made.trellis_weights * timing.FEEDBACK_BYTES / M5_MAX.bandwidth,
-    }
-    for name, seconds in least.items():
-        with monkeypatch.context() as patch:
-            patch.setattr(timing, name, 0)
-            assert 1 < (whole - timing.times(made, calibration, M5_MAX).arithmetic) / seconds < 1.2
+    text = report.describe(made, 0, calibration_for(made, None))
+    assert "an estimated 37 to 56 tokens/s on an M3 Ultra" in text
+    assert "an estimated 20 min on an M3 Ultra" in text
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,12 @@ class Workload:
         downs = (part for part in self.drafter if part.routed and part.kernel == "experts_down")
         return sum(part.outputs for part in downs) // self.config.hidden_size
 
+    @property
+    def token_bytes(self) -> int:
+        """Of the weights that a single step reads."""
+        chosen = self.config.num_experts_per_tok
+        return sum(part.nbytes * (chosen if part.routed else 1) for part in self.trunk + self.head)
+
     def distinct_experts(self, rows: int) -> float:
         """How many of a layer's routed experts `rows` consecutive tokens choose between them."""
         chosen, experts = self.config.num_experts_per_tok, self.config.n_routed_experts

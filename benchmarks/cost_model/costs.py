@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from benchmarks.cost_model.profile import Profile
+from benchmarks.cost_model.workload import Matrices, Workload
 from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
-from mlx_hyds.speed.profile import Profile
-from mlx_hyds.speed.workload import Matrices, Workload
-from mlx_hyds.tuning.chip import Chip
+from mlx_hyds.tuning.chip import SUSTAINED_SHARE, Chip
+
+M5_MAX = Chip("M5 Max", 40, 614e9 * SUSTAINED_SHARE, tensor_units=True, clock=1.62e9)
 
 MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
 ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate
@@ -71,8 +73,8 @@ class Passes:
         """Prefilling `tokens` after `start` cached ones."""
         work, config = self.workload, self.workload.config
         layers = config.num_hidden_layers
-        samples = [config.keys_seen(start + 1 + tokens * (2 * n + 1) // 16) for n in range(8)]
-        keys = KeysSeen(*(round(fmean(counts)) for counts in zip(*samples, strict=True)))
+        along = [config.keys_seen(start + 1 + tokens * (2 * n + 1) // 16) for n in range(8)]
+        keys = KeysSeen(*(round(fmean(counts)) for counts in zip(*along, strict=True)))
         costs = self.products(work.trunk, tokens) + self.attention(keys, tokens)
         moved = tokens * layers * config.hidden_size * ELEMENTWISE_BYTES
         costs.add("elementwise", moved / (MATVEC_SHARE * self.chip.bandwidth))

@@ -1,4 +1,4 @@
-"""Races the variants of each heavy kernel, and picks the winners."""
+"""Times the variants of each heavy kernel against each other, and picks the winners."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +12,16 @@ from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.tuning.jobs import Pass, TimedCall
-from mlx_hyds.tuning.laps import Clock, Lap, map_arrays
+from mlx_hyds.tuning.jobs import Job, Pass
+from mlx_hyds.tuning.timer import ROUNDS, Clock, Timer, map_arrays
 
-MARGIN = 0.05  # by which a rival must beat the default
-ROUNDS = 5  # the best counts, so the first may spend its time compiling
-HOPELESS = 2.0  # a rival that is this many times slower after two rounds runs no more
-RESOLUTION = 1e-6  # seconds: no launch is quicker, so less than this is noise
+MARGIN = 0.05  # by which a candidate must beat the default
+HOPELESS = 2.0  # a candidate that is this many times slower after two rounds runs no more
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One race. `times` are by variant, over the default's."""
+    """One trial. `times` are by variant, over the default's."""
 
     name: str
     default: str
@@ -45,15 +43,15 @@ class OpTime(NamedTuple):
 
 @dataclass
 class Tuning:
-    races: list[Outcome]
-    skipped: list[str]  # the races for which no time was left
+    trials: list[Outcome]
+    skipped: list[str]  # the trials for which no time was left
     times: list[OpTime]
 
 
-def race_all(
-    jobs: Sequence[TimedCall], clock: Clock, seconds: float, announce: Callable[[str], object]
+def run_trials(
+    jobs: Sequence[Job], clock: Clock, seconds: float, announce: Callable[[str], object]
 ) -> Tuning:
-    """Times every job on its default, then holds races, heaviest first, for so many `seconds`."""
+    """Times every job on its default, then runs trials, heaviest first, for so many `seconds`."""
     announce("timing the kernels")
     with _running({}):
         took = {job: _best_times(job, [_variant(job)], clock)[_variant(job)] for job in jobs}
@@ -66,45 +64,45 @@ def race_all(
         for job in jobs
     }
 
-    races = defaultdict(list)
+    trials = defaultdict(list)
     for job in jobs:
         name, variants = job.op.trial(job.key)
         if len(variants) > 1:
-            races[name].append(job)
+            trials[name].append(job)
     tuning, deadline = Tuning([], [], []), clock() + seconds
-    for name in sorted(races, key=lambda name: -sum(worth[x] * took[x] for x in races[name])):
+    for name in sorted(trials, key=lambda name: -sum(worth[x] * took[x] for x in trials[name])):
         if clock() >= deadline:
             tuning.skipped.append(name)
             continue
-        announce(f"racing {name}")
-        outcome, times = _race(name, {job: worth[job] for job in races[name]}, clock)
-        tuning.races.append(outcome)
+        announce(f"tuning {name}")
+        outcome, times = _run_trial(name, {job: worth[job] for job in trials[name]}, clock)
+        tuning.trials.append(outcome)
         took |= times
     tuning.times = _by_op(took)
     return tuning
 
 
-def _race(
-    name: str, worth: dict[TimedCall, float], clock: Clock
-) -> tuple[Outcome, dict[TimedCall, float]]:
+def _run_trial(
+    name: str, worth: dict[Job, float], clock: Clock
+) -> tuple[Outcome, dict[Job, float]]:
     """The outcome, and the winner's time for each job."""
     first = next(iter(worth))
     with _running({}):
         default = _variant(first)
-    rivals = [each.name for each in first.op.trial(first.key).variants if each.name != default]
-    barred = {rival: why for rival in rivals if (why := _objection(name, rival, list(worth)))}
-    runners = [default, *(rival for rival in rivals if rival not in barred)]
+    others = [each.name for each in first.op.trial(first.key).variants if each.name != default]
+    barred = {each: why for each in others if (why := _reason_to_bar(name, each, list(worth)))}
+    admitted = [default, *(each for each in others if each not in barred)]
 
-    def heat(variants: list[str]) -> tuple[dict[TimedCall, dict[str, float]], dict[str, float]]:
+    def compare(variants: list[str]) -> tuple[dict[Job, dict[str, float]], dict[str, float]]:
         """Each job's times, and each variant's cost over the default's."""
         times = {job: _best_times(job, variants, clock) for job in worth}
         costs = {each: sum(worth[job] * times[job][each] for job in worth) for each in variants}
         return times, {each: cost / costs[default] for each, cost in costs.items()}
 
-    times, ratios = heat(runners)
+    times, ratios = compare(admitted)
     best = min(ratios, key=ratios.__getitem__)
     if ratios[best] <= 1 - MARGIN:  # The best of several noisy times is often just the luckiest.
-        times, final = heat([default, best])
+        times, final = compare([default, best])
         ratios |= final
     winner = best if ratios[best] <= 1 - MARGIN else default
     void = any(job.op.doubt(job.key) for job in worth)
@@ -112,12 +110,12 @@ def _race(
     return outcome, {job: times[job][winner] for job in worth}
 
 
-def _objection(race: str, rival: str, jobs: list[TimedCall]) -> str | None:
-    """Why `rival` may not win, if there is a reason."""
-    with _running({race: rival}):
+def _reason_to_bar(trial: str, candidate: str, jobs: list[Job]) -> str | None:
+    """Why `candidate` may not win, if there is a reason."""
+    with _running({trial: candidate}):
         for job in jobs:
             job.op(*job.calls[0].args, **job.calls[0].kwargs)  # which checks its pipelines too
-            if _variant(job) != rival:
+            if _variant(job) != candidate:
                 return "it fails the self-check"
         if any(job.rows == 1 for job in jobs):
             verifies = (job for job in jobs if 1 < job.rows <= MAX_ROWS)
@@ -126,7 +124,7 @@ def _objection(race: str, rival: str, jobs: list[TimedCall]) -> str | None:
     return None
 
 
-def _rounds_rows_alike(job: TimedCall) -> bool:
+def _rounds_rows_alike(job: Job) -> bool:
     """Whether the first and last rows of a verify get the bits that they would get alone."""
     call = job.calls[0]
     together = job.op(*call.args, **call.kwargs)
@@ -144,21 +142,20 @@ def _row(value: Any, row: int, rows: int) -> Any:
     return map_arrays(value, lambda x: x[:, row : row + 1] if x.shape[:2] == (1, rows) else x)
 
 
-def _best_times(job: TimedCall, variants: list[str], clock: Clock) -> dict[str, float]:
-    """Seconds for one call, by variant. They take turns, so that a Mac that warms up is fair."""
-    lap, race = Lap(job, clock), job.op.trial(job.key).name
-    overhead = min(lap.overhead() for _ in range(ROUNDS))
+def _best_times(job: Job, variants: list[str], clock: Clock) -> dict[str, float]:
+    """Seconds for one call, by variant. They alternate, so a Mac that warms up favours none."""
+    timer, trial = Timer(job, clock), job.op.trial(job.key).name
     best = dict.fromkeys(variants, float("inf"))
     for done in range(ROUNDS):
         for variant in variants:
             if done < 2 or best[variant] <= HOPELESS * min(best.values()):
-                with _running({race: variant}):
-                    seconds = max(lap.seconds(job.op) - overhead, RESOLUTION)
+                with _running({trial: variant}):
+                    seconds = timer.seconds(job.op)
                 best[variant] = min(best[variant], seconds)
     return best
 
 
-def _by_op(took: dict[TimedCall, float]) -> list[OpTime]:
+def _by_op(took: dict[Job, float]) -> list[OpTime]:
     sums: dict[tuple[int, int, str], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
     for job, seconds in took.items():
         for each, count in job.counts.items():
@@ -167,7 +164,7 @@ def _by_op(took: dict[TimedCall, float]) -> list[OpTime]:
     return [OpTime(op, rows, at, *sums[rows, at, op]) for rows, at, op in sorted(sums)]
 
 
-def _variant(job: TimedCall) -> str:
+def _variant(job: Job) -> str:
     """The name of the variant that runs the job now."""
     launcher = job.op.choose(job.key, "auto")
     return (PLAIN if launcher is None else launcher.variant).name

@@ -13,19 +13,21 @@ from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.samples import Sample
 from mlx_hyds.ops.runtime.slices import on_bulky
-from mlx_hyds.tuning.jobs import TimedCall
+from mlx_hyds.tuning.jobs import Job
 
 Clock = Callable[[], float]
 
 CACHE_BYTES = 2**28  # more than any Mac's caches hold
-DECODE_CALLS, PREFILL_CALLS = 16, 2  # in a lap: enough to outlast the wait for the GPU
-MAX_COPIED_BYTES = 2**30  # for one lap
+DECODE_CALLS, PREFILL_CALLS = 16, 2  # in a chain: enough to outlast the wait for the GPU
+MAX_COPIED_BYTES = 2**30  # for one chain
+ROUNDS = 5  # the best counts, so the first may spend its time compiling
+RESOLUTION = 1e-6  # seconds: no launch is quicker, so less than this is noise
 
 
-class Lap:
-    """A job's calls in a chain, each on its own copy of its weights and cache."""
+class Timer:
+    """Times a job's calls in a chain, each on its own copy of its weights and cache."""
 
-    def __init__(self, job: TimedCall, clock: Clock) -> None:
+    def __init__(self, job: Job, clock: Clock) -> None:
         self._clock, self._calls, copied = clock, [], 0
         count = DECODE_CALLS if job.rows <= MAX_ROWS else PREFILL_CALLS
         for call in islice(cycle(job.calls), count):
@@ -35,10 +37,15 @@ class Lap:
                 copied += sum(array.nbytes for array in arrays)
         self._ballast = mx.contiguous(mx.ones((CACHE_BYTES // 4096, 1024)))
         mx.eval(self._ballast)
+        # An op that does nothing still pays for the chain's links and for the wait.
+        self._overhead = min(self._chain(lambda first, *_, **__: first) for _ in range(ROUNDS))
 
     def seconds(self, run: Callable[..., Any]) -> float:
         """The time for one call of `run`. Building the graph is left out, as a trace spares it."""
-        mx.eval(self._ballast.sum(axis=1))  # drives the last lap's weights out of the caches
+        return max(self._chain(run) - self._overhead, RESOLUTION)
+
+    def _chain(self, run: Callable[..., Any]) -> float:
+        mx.eval(self._ballast.sum(axis=1))  # drives the last chain's weights out of the caches
         results: list[Any] = []
         early: list[float] = []  # a bulky definition computes while it is built
         with on_bulky(lambda: early.append(self._clock())):
@@ -48,10 +55,6 @@ class Lap:
         began = early[0] if early else self._clock()
         mx.eval(results)
         return (self._clock() - began) / len(results)
-
-    def overhead(self) -> float:
-        """What `seconds` gives for an op that does nothing: the chain's links and the wait."""
-        return self.seconds(lambda first, *rest, **named: first)
 
 
 def map_arrays(value: Any, change: Callable[[mx.array], mx.array]) -> Any:

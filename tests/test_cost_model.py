@@ -4,15 +4,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from benchmarks.performance import published
+from benchmarks.cost_model.costs import M5_MAX
+from benchmarks.cost_model.profile import counted
+from benchmarks.cost_model.projection import Projection
+from benchmarks.cost_model.workload import Workload
+from benchmarks.performance.counts import count_operations
 from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
-from devtools.graphcount.profile import count_operations
 from devtools.tiny import tiny_model
-from mlx_hyds.engine.chunks import MAX_CHUNK
-from mlx_hyds.speed.profile import counted
-from mlx_hyds.speed.projection import Projection
-from mlx_hyds.speed.workload import Workload
-from mlx_hyds.tuning.chip import M3_ULTRA, M5_MAX
+from mlx_hyds.tuning.chip import M3_ULTRA
 
 
 def speed(checkpoint, chip=M3_ULTRA):
@@ -47,14 +46,8 @@ def test_drafts_are_used_only_where_they_pay():
     assert flash.drafted([1.0] * 5).tokens_per_second > flash.decode().tokens_per_second
 
 
-def test_streaming_slows_with_every_expert_that_is_not_held():
-    speeds = [speed(RELEASED).streamed(held).tokens_per_second for held in (0, 0.1, 0.5, 1)]
-    assert speeds == sorted(set(speeds))
-    assert speeds[-1] < speed(RELEASED).decode().tokens_per_second
-
-
 @pytest.mark.parametrize("chip", [M3_ULTRA, M5_MAX])
-def test_a_turn_is_priced_on_our_expert_kernels_and_not_on_mlxs_padding(chip):
+def test_a_short_chunk_is_priced_on_our_expert_kernels_and_not_on_mlxs_padding(chip):
     ours = speed(RELEASED, chip)
     mlx = Projection(ours.workload, chip, replace(ours.profile, tiles_experts=False))
     assert ours.prefill(128).costs.total < 0.8 * mlx.prefill(128).costs.total
@@ -76,17 +69,8 @@ def test_a_loaded_model_has_all_its_matrices_in_the_workload(model_type):
     assert {part.kernel for part in work.trunk} == kernels
 
 
-def test_the_figures_that_chose_the_rates_are_met():
-    for figure in published.SEEN:
-        assert figure.project() == pytest.approx(figure.published, rel=published.TOLERANCE)
-
-
-def test_the_profile_has_the_engines_chunk():
-    assert speed(RELEASED).profile.chunk == MAX_CHUNK
-
-
-@pytest.mark.parametrize(("kernel", "form"), [("project", "affine 5"), ("experts", "mxfp4")])
+@pytest.mark.parametrize(("kernel", "form"), [("project", "affine 5"), ("experts", "trellis 3")])
 def test_the_profile_has_the_operations_of_these_kernels(kernel, form):
-    advice = "run: python -m benchmarks.performance --only profile"
+    advice = "run: python -m benchmarks.performance --only counts"
     kept = np.array(counted()[kernel][form])
     assert kept == pytest.approx(np.array(count_operations(kernel, form)), rel=0.1), advice

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.models import Config
 from mlx_hyds.models.drafter import DRAFT_HEAD, MARKOV_CANDIDATES
 from mlx_hyds.ops.experts import MAX_CHOICES
@@ -70,7 +71,7 @@ def our_profile(config: Config) -> Profile:
         matvec_rows=MAX_ROWS,
         matvec_choices=MAX_CHOICES,
         attends_on_tensor_units=True,
-        chunk=8192,
+        chunk=MAX_CHUNK,
         tiles_experts=True,
         draft_head=DRAFT_HEAD,
         markov_candidates=MARKOV_CANDIDATES,

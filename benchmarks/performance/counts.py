@@ -1,23 +1,40 @@
-"""The counts of our kernels that the projection keeps in mlx_hyds/speed/counted.json."""
+"""Counts our kernels for the cost model, and rewrites its counted.json."""
 
+import json
+import re
+
+from benchmarks.cost_model.profile import COUNTED, counted
+from benchmarks.cost_model.workload import Workload
 from devtools.arithmetic import matvecs
+from devtools.graphcount import as_on_a_gpu
+from devtools.graphcount.buffers import count_command_buffers
+from devtools.graphcount.ours import Ours
+from devtools.graphcount.rounds import drafting_at
+from devtools.graphcount.sizes import measure_sizes
+from devtools.graphcount.tape import Array
+from devtools.graphcount.work import key_bytes_loaded, weight_bytes_named
 from mlx_hyds.engine.command_buffers import LIMITS
-from mlx_hyds.speed.workload import Workload
 
-from .buffers import count_command_buffers
-from .ours import Ours
-from .rounds import drafting_at
-from .sizes import measure_sizes
-from .tape import Array
-from .work import key_bytes_loaded, weight_bytes_named
+from .checkpoints import RealSize
 
 CONTEXT, CHUNK = 8192, 2048
 ROWS = {"project": (1, 2, 4, 6, 8), "experts": (1, 2, 4)}
 FORMATS = {"project": matvecs.FORMATS, "experts": matvecs.FORMATS | matvecs.TRELLIS_FORMATS}
 
 
+def report(real: RealSize) -> None:
+    with as_on_a_gpu():
+        models = [real.load(name, "lossless") for name in ("Flash", "Hy4")]
+        counts = {"models": {ours.model.config.model_type: count_profile(ours) for ours in models}}
+    for kernel in ROWS:
+        counts[kernel] = {name: count_operations(kernel, name) for name in FORMATS[kernel]}
+    lists_on_one_line = re.sub(r"(?<=[\d[\],])\s+(?=[\d[\]])", "", json.dumps(counts, indent=2))
+    COUNTED.write_text(lists_on_one_line + "\n")
+    counted.cache_clear()
+
+
 def count_profile(ours: Ours) -> dict[str, float]:
-    """The fields of `speed.profile.Profile` that are counts."""
+    """The fields of the cost model's `Profile` that are counts."""
     config, session = ours.model.config, ours.at(CONTEXT)
     layers = config.num_hidden_layers
     chain = session.launches_per_token(1).chain

@@ -1,4 +1,4 @@
-"""The race, on a clock that the tests control."""
+"""The tuner, on a clock that the tests control."""
 
 import io
 import itertools
@@ -15,8 +15,9 @@ from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts, record
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.synthetic import synthetic_model
-from mlx_hyds.tuning import jobs, laps, race
-from mlx_hyds.tuning.jobs import Pass, TimedCall, find_jobs
+from mlx_hyds.tuning import jobs, timer, trials
+from mlx_hyds.tuning.jobs import Job, Pass, find_jobs
+from mlx_hyds.tuning.trials import OpTime, Tuning
 from tests.ops.layers import MXFP4, feed_forward
 from tests.ops.toy import toy_op
 
@@ -24,10 +25,11 @@ ONE_ROW, VERIFY, CHUNK = Pass(1, 64), Pass(4, 64), Pass(32, 64)
 
 
 @pytest.fixture(autouse=True)
-def small_laps(monkeypatch):
-    monkeypatch.setattr(laps, "CACHE_BYTES", 2**16)
-    monkeypatch.setattr(laps, "DECODE_CALLS", 2)
-    monkeypatch.setattr(race, "ROUNDS", 3)
+def short_chains(monkeypatch):
+    monkeypatch.setattr(timer, "CACHE_BYTES", 2**16)
+    monkeypatch.setattr(timer, "DECODE_CALLS", 2)
+    monkeypatch.setattr(trials, "ROUNDS", 3)
+    monkeypatch.setattr(timer, "ROUNDS", 1)
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def tune(toy, monkeypatch):
 
         def job(each):
             x = Draw().normal([1, each.rows, 4])
-            return TimedCall(toy.op, toy.op.key(x), each.rows, [Sample(x)], Counter({each: 10}))
+            return Job(toy.op, toy.op.key(x), each.rows, [Sample(x)], Counter({each: 10}))
 
         with monkeypatch.context() as patch:
             patch.setattr(mx, "eval", timed)
@@ -65,24 +67,24 @@ def faster(variant, factor, rows=None):
 
 
 @pytest.mark.parametrize(("factor", "runs"), [(0.96, "units"), (0.94, "narrow")])
-def test_a_rival_must_win_by_five_percent(toy, tune, factor, runs):
+def test_a_candidate_must_win_by_five_percent(toy, tune, factor, runs):
     tuning = tune(faster("narrow", factor))
-    assert tuning.races[0].times["tile=narrow"] == pytest.approx(factor)
+    assert tuning.trials[0].times["tile=narrow"] == pytest.approx(factor)
     each = factor if runs == "narrow" else 1
     assert [time.seconds for time in tuning.times] == pytest.approx([10 * each] * 3)
     forget_verdicts()
     assert toy.runs() == runs
 
 
-def test_a_rival_that_was_only_lucky_once_does_not_win(toy, tune, monkeypatch):
-    best_times = race._best_times
+def test_a_candidate_that_was_only_lucky_once_does_not_win(toy, tune, monkeypatch):
+    best_times = trials._best_times
 
     def disturbed(job, variants, clock):
         times = best_times(job, variants, clock)
         return times | {"tile=narrow": 0.5} if len(variants) > 2 else times
 
-    monkeypatch.setattr(race, "_best_times", disturbed)
-    assert all(each.winner == each.default for each in tune(faster("narrow", 1.2)).races)
+    monkeypatch.setattr(trials, "_best_times", disturbed)
+    assert all(each.winner == each.default for each in tune(faster("narrow", 1.2)).trials)
 
 
 def test_decode_and_prefill_have_winners_of_their_own(toy, tune):
@@ -96,56 +98,56 @@ def test_one_row_and_a_verify_share_a_winner(toy, tune):
     assert toy.runs(1) == toy.runs(4) == "narrow"
 
 
-def test_a_rival_whose_rows_depend_on_their_neighbours_only_prefills(toy, tune):
+def test_a_candidate_whose_rows_depend_on_their_neighbours_only_prefills(toy, tune):
     toy.uneven = ["narrow"]
-    decode = next(x for x in tune(faster("narrow", 0.1)).races if x.name == "doubled decode")
+    decode = next(x for x in tune(faster("narrow", 0.1)).trials if x.name == "doubled decode")
     assert "other bits" in decode.barred["tile=narrow"]
     assert (toy.runs(1), toy.runs(32)) == ("units", "narrow")
 
 
-def test_a_wrong_rival_cannot_win_and_a_missing_default_is_passed_over(toy, tune):
+def test_a_wrong_candidate_cannot_win_and_a_missing_default_is_passed_over(toy, tune):
     toy.break_down("units", "narrow")
     with pytest.warns(KernelWarning):
         tuning = tune(faster("narrow", 0.1))
-    assert {(each.default, each.winner) for each in tuning.races} == {("tile=wide",) * 2}
+    assert {(each.default, each.winner) for each in tuning.trials} == {("tile=wide",) * 2}
     assert verdicts.winners() == {}
 
 
 @pytest.mark.parametrize("unchecked", ["units", "narrow"], ids=["the default", "the old winner"])
-def test_a_race_with_a_variant_that_could_not_be_checked_changes_nothing(toy, tune, unchecked):
+def test_a_trial_with_a_variant_that_could_not_be_checked_changes_nothing(toy, tune, unchecked):
     verdicts.store_winners(before := {"doubled decode": "tile=narrow"})
     toy.raise_in(unchecked, "Unable to reach MTLCompilerService")
     with pytest.warns(KernelWarning):
-        assert all(each.void for each in tune(faster("plain", 0.5)).races)
+        assert all(each.void for each in tune(faster("plain", 0.5)).trials)
     assert verdicts.winners() == before
 
 
-def test_a_new_race_overturns_its_old_winner_and_no_other(toy, tune):
+def test_a_new_trial_overturns_its_old_winner_and_no_other(toy, tune):
     verdicts.store_winners({"doubled decode": "plain MLX", "another model's": "tile=wide"})
     tune(faster("units", 1))
     assert verdicts.winners() == {"another model's": "tile=wide"}
 
 
-def test_races_for_which_no_time_is_left_keep_their_winners(toy, tune, monkeypatch):
+def test_trials_for_which_no_time_is_left_keep_their_winners(toy, tune, monkeypatch):
     monkeypatch.setattr(tuner, "SECONDS", 0)
     verdicts.store_winners(before := {"doubled decode": "plain MLX"})
     assert tune(faster("narrow", 0.1)).skipped == ["doubled decode", "doubled prefill"]
     assert verdicts.winners() == before
 
 
-def test_the_time_for_races_starts_once_the_defaults_are_timed(tune, monkeypatch):
+def test_the_time_for_trials_starts_once_the_defaults_are_timed(tune, monkeypatch):
     monkeypatch.setattr(tuner, "SECONDS", 2)
-    assert len(tune(faster("narrow", 1)).races) == 1
+    assert len(tune(faster("narrow", 1)).trials) == 1
 
 
 @pytest.mark.parametrize(("gigabytes", "chunk"), [(48, 2048), (120, 8192)])
-def test_the_largest_chunk_that_memory_allows_is_raced(monkeypatch, gigabytes, chunk):
+def test_the_largest_chunk_that_memory_allows_is_tuned(monkeypatch, gigabytes, chunk):
     monkeypatch.setattr(settings, "memory_limit", lambda: gigabytes * 10**9)
     passes = tuner.passes_for(synthetic_model("flash").config)
     assert max(each.rows for each in passes) == chunk
 
 
-def test_each_call_of_a_lap_has_its_own_weights_and_reads_the_last_result():
+def test_each_call_of_a_chain_has_its_own_weights_and_reads_the_last_result():
     def address(array):
         return np.asarray(array).ctypes.data
 
@@ -157,16 +159,14 @@ def test_each_call_of_a_lap_has_its_own_weights_and_reads_the_last_result():
         return mx.sin(x)
 
     mx.eval(mlp, large)
-    laps.Lap(TimedCall(None, (), 1, [Sample(x, mlp, large)]), itertools.count().__next__).seconds(
-        run
-    )
+    timer.Timer(Job(None, (), 1, [Sample(x, mlp, large)]), itertools.count().__next__).seconds(run)
     assert all(mx.array_equal(a, x) and mx.array_equal(b, mlp.up_proj.weight) for a, b, _ in seen)
     assert len({address(mlp.up_proj.weight), *(address(weight) for _, weight, _ in seen)}) == 3
     assert {address(array) for *_, array in seen} == {address(large)}
 
     def links(argument):
         graph = io.StringIO()
-        mx.export_to_dot(graph, laps._after([mx.sin(x)], argument))
+        mx.export_to_dot(graph, timer._after([mx.sin(x)], argument))
         return graph.getvalue()
 
     assert "Sin" in links(x.astype(mx.bfloat16))
@@ -181,7 +181,7 @@ def test_jobs_come_from_one_layer_of_each_kind_and_count_for_all(monkeypatch):
     found = find_jobs(model, passes)
     assert model.layers is layers and model.draft_depth is None
     for job in found:
-        assert laps.Lap(job, itertools.count().__next__).seconds(job.op) > 0
+        assert timer.Timer(job, itertools.count().__next__).seconds(job.op) > 0
         assert len(job.calls) == (2 if job.rows == 1 else 1)
         assert not any(mx.isnan(x).any() for x in job.calls[0].args[:1] if isinstance(x, mx.array))
 
@@ -193,19 +193,19 @@ def test_jobs_come_from_one_layer_of_each_kind_and_count_for_all(monkeypatch):
     assert sum((Counter({job.op: job.counts[passes[0]]}) for job in found), Counter()) == expected
 
 
-def test_the_real_kernels_race_and_no_default_depends_on_its_neighbours(unchecked_mac, monkeypatch):
+def test_no_real_kernel_s_default_depends_on_its_neighbours(unchecked_mac, monkeypatch):
     monkeypatch.setattr(tuner, "PASSES", [Pass(1, 64), Pass(4, 64)])
     monkeypatch.setattr(tuner, "SECONDS", 10**6)
-    monkeypatch.setattr(race, "ROUNDS", 1)
+    monkeypatch.setattr(trials, "ROUNDS", 1)
     monkeypatch.setattr(jobs, "DECODE_STEPS", 1)
     monkeypatch.setattr(tuner, "find_jobs", lambda *args: keep(find_jobs(*args)))
 
     def keep(found):
-        assert all(race._rounds_rows_alike(job) for job in found if job.rows > 1)
+        assert all(trials._rounds_rows_alike(job) for job in found if job.rows > 1)
         return [job for job in found if job.op.name in ("attend", "hyper_connect")]
 
     tuning = tuner.tune(tiny_model("hy_v4", num_hidden_layers=1), clock=itertools.count().__next__)
-    (outcome,) = tuning.races
+    (outcome,) = tuning.trials
     assert len(outcome.times) > 1 and outcome.winner == outcome.default
     assert {(time.op, time.calls) for time in tuning.times} == {("attend", 1), ("hyper_connect", 3)}
 
@@ -215,6 +215,15 @@ def test_tuning_never_fails_a_conversion(unchecked_mac, monkeypatch, capsys, err
     monkeypatch.setattr(tuner, "load_lazily", lambda _: (_ for _ in ()).throw(error))
     tuner.tune_folder("somewhere")
     assert "the model is ready" in capsys.readouterr().err
+
+
+def test_a_conversion_ends_with_the_speed_that_was_measured(unchecked_mac, monkeypatch, capsys):
+    passes = [(1, 4096, 0.01), (1, 65536, 0.02), (4, 4096, 0.03)]
+    times = [OpTime(op, rows, at, 3, took) for op in "ab" for rows, at, took in passes]
+    monkeypatch.setattr(tuner, "load_lazily", lambda _: None)
+    monkeypatch.setattr(tuner, "tune", lambda _: Tuning([], [], times))
+    tuner.tune_folder("somewhere")
+    assert "20.0 ms: up to 50.0 tokens/s" in capsys.readouterr().err
 
 
 def test_without_metal_nothing_is_loaded_or_said(capsys):
