@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx_lm
 
 from devtools.tiny import tiny_model
+from mlx_hyds.cache import Cache
 from mlx_hyds.draft import Lookahead
 from mlx_hyds.draft.proposer import Drafts, Proposer
 from mlx_hyds.models.draft_steps import Proposal
@@ -25,6 +26,7 @@ CHANGES = {"deepseek_v4": {"compress_rate_hca": 8}, "hy_v4": {}}
 @cache
 def _shared(model_type, kind):
     model = tiny_model(model_type, drafter=kind, **CHANGES[model_type])
+    model.new_cache = lambda: Cache(SNAPSHOT_INTERVAL)
     model.make_cache = lambda: [HydsCache(SNAPSHOT_INTERVAL) for _ in model.layers]
     return model
 

@@ -20,6 +20,15 @@ class Packing(NamedTuple):
     bits: int
 
 
+def packing_for(bits: int, group_size: int = 64) -> Packing:
+    """The cache format that `--kv-bits` and `--kv-group-size` ask for."""
+    if bits not in (2, 3, 4, 5, 6, 8):
+        raise InputError(f"--kv-bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
+    if group_size not in (32, 64, 128):
+        raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
+    return Packing(group_size, bits)
+
+
 def capacity_for(rows: int) -> int:
     """The size of a tape for so many rows, at most an eighth too large.
 

@@ -67,6 +67,11 @@ class Cache:
         # Where the look-ahead keeps the logits of its drafts. Any change to the cache clears it.
         self.lookahead: object = None
 
+    @property
+    def offset(self) -> int:
+        """The length of its longest row."""
+        return max(row.length for row in self.rows)
+
     def arrays(self) -> list[mx.array]:
         return [part for buffer in self.store.buffers.values() for part in buffer.parts]
 
@@ -144,7 +149,7 @@ class Cache:
         if n < 0:
             raise InputError(f"cannot trim {n} tokens")
         self.lookahead = None
-        longest = max(row.length for row in self.rows)
+        longest = self.offset
         for index, row in enumerate(self.rows):
             target = max(row.length - n, 0)
             row.resume_points = row.points_up_to(target)
@@ -159,10 +164,9 @@ class Cache:
 
     def _release(self) -> None:
         """Frees the tapes' unused room: a new chat may start as a trimmed copy of a long one."""
-        longest = max(row.length for row in self.rows)
         for buffer in self.store.buffers.values():
             if isinstance(buffer, Tape):
-                buffer.release(longest)
+                buffer.release(self.offset)
         mx.eval(self.arrays())  # lets go of the long ones, on this thread
 
     def _rings(self) -> dict[str, Ring]:
@@ -270,7 +274,7 @@ class Cache:
         first.signatures = tuple(dict.fromkeys(x for cache in copies for x in cache.signatures))
         return first
 
-    def become(self, other: Self) -> None:
+    def become(self, other: "Cache") -> None:
         """Takes over the contents of `other`, for callers that hold this object."""
         self.store, self.rows, self.owner = other.store, other.rows, other.owner
         self.signatures, self.lookahead = other.signatures, None

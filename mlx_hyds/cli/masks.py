@@ -2,11 +2,10 @@ import argparse
 from pathlib import Path
 
 import mlx.core as mx
-from mlx_lm import load
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_hyds.errors import InputError
-from mlx_hyds.runtime.folder import find_model
+from mlx_hyds.plugin.load import load
 from mlx_hyds.tools import masks
 
 
@@ -22,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         pictures = masks.scaled_down(40)
     else:
-        model, tokenizer = load(str(find_model(args.model)[0]))
+        model, tokenizer = load(args.model)
         maybe_set_recommended_wired_limit()
         pictures = list(masks.pictures(model, mx.array([tokenizer.encode(args.prompt)])))
     print(masks.as_text(pictures))

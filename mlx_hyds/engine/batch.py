@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import mlx.core as mx
 import numpy as np
 
+from mlx_hyds.cache import Cache
 from mlx_hyds.draft.policy import DraftPlan
 from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.engine.events import Logprobs
@@ -13,8 +14,7 @@ from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.sampling import Slot, UnreadLogprobs, sample, score
 from mlx_hyds.errors import GarbageError
 from mlx_hyds.models.garbage import is_garbage
-from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 
 
 class Choice(NamedTuple):
@@ -44,7 +44,7 @@ class Sampled(NamedTuple):
         return list(map(Choice, tokens, logprobs, is_garbage(self.logits)))
 
 
-def drafts_ahead(model: Model) -> bool:
+def drafts_ahead(model: LoadedModel) -> bool:
     """Whether drafts are queued before it is known that a next round wants them.
 
     That pays where they fill a GPU's idle time. A CPU has none, and a pipeline must share them.
@@ -58,7 +58,7 @@ class Batch:
     Once it is flushed, each row of the cache holds all of its generation's tokens but the last.
     """
 
-    def __init__(self, model: Model, generations: list[Generation], cache: HydsCache) -> None:
+    def __init__(self, model: LoadedModel, generations: list[Generation], cache: Cache) -> None:
         self.model, self.generations, self.cache = model, generations, cache
         self._unread: Sampled | None = None
         self._ahead: tuple[DraftPlan, Drafts] | None = None  # drafts for a next round
@@ -73,7 +73,7 @@ class Batch:
     def joined(cls, batches: Sequence[Self]) -> Self:
         """One batch of all the rows of flushed `batches`."""
         generations = [each for batch in batches for each in batch.generations]
-        return cls(batches[0].model, generations, HydsCache.joined([b.cache for b in batches]))
+        return cls(batches[0].model, generations, Cache.joined([b.cache for b in batches]))
 
     def part(self, rows: Sequence[int]) -> Self:
         """A batch of these rows of a flushed one."""

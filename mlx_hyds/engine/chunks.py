@@ -1,7 +1,7 @@
 """The size of a prompt's chunks. Larger ones give each expert more rows, and so run faster."""
 
 from mlx_hyds.models import Config, budget
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 
 MIN_CHUNK, MAX_CHUNK = 256, 8192
 PIPELINE_CHUNK = 1024  # a pipeline runs several in a row without a pause
@@ -16,7 +16,7 @@ class ChunkSizes:
     Nothing is timed, so a prompt gets the same chunks in every run and on every rank.
     """
 
-    def __init__(self, model: Model, fixed: int | None) -> None:
+    def __init__(self, model: LoadedModel, fixed: int | None) -> None:
         self._config = model.config
         self._fixed = fixed or (PIPELINE_CHUNK if model.stage else None)
 

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import mlx.core as mx
-from mlx_lm.utils import load, sharded_load
 
+from mlx_hyds.cache.buffers import Packing, packing_for
 from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.disk_folder import DiskFolder
@@ -25,9 +25,8 @@ from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.dispatch import kernels_in_use
 from mlx_hyds.parallel import ranks
-from mlx_hyds.plugin.cache import packing_for
-from mlx_hyds.plugin.register import register
-from mlx_hyds.runtime.folder import find_model, require_adapter
+from mlx_hyds.plugin.load import load
+from mlx_hyds.runtime.model import LoadedModel
 
 T = TypeVar("T")
 
@@ -51,6 +50,8 @@ class Engine:
     an engine: rank 0 submits, and the others `follow`.
     """
 
+    loaded_from: list[Path]  # the checkpoint and any adapter, if it loaded the model itself
+
     def __init__(
         self,
         path_or_repo: str | Path,
@@ -61,30 +62,61 @@ class Engine:
         prefill_step_size: int | None = None,
         disk: DiskFolder | None = None,
     ) -> None:
-        register()
-        if prefill_step_size is not None:
-            require_whole("prefill_step_size", prefill_step_size, 1, 2**16)
-        self.packing = None if kv_bits is None else packing_for(kv_bits)
-        if adapter_path is not None:
-            require_adapter(adapter_path)  # before a load that takes minutes
-        self.folder, self.config = find_model(path_or_repo)
-        self.adapter_path = adapter_path
-        self.model, self.tokenizer = _load(self.folder, adapter_path, pipeline)
-        mx.eval(self.model.parameters())  # an unevaluated array belongs to this thread
-        if self.model.drafter is not None and self.model.draft_depth != 0:
-            self.model.drafting.proposer.prepare(self.model)
-        self.memory = MemoryBudget.measure(self.model, self.packing)
-        self.disk, on_disk = None if ranks.is_distributed() else disk, None
-        if self.disk is not None:
-            weights = self.model.signer().disk_key()
-            code = version("mlx_hyds"), mx.__version__, kernels_in_use()  # type: ignore[attr-defined]
-            name = f"{weights} {code} {self.packing} {self.model.draft_depth != 0}"
-            on_disk = DiskCache(self.disk, name, self.config.snapshot_interval)
-        scheduler = Scheduler(self.model, self.memory, self.packing, prefill_step_size, on_disk)
+        packing = _checked_options(kv_bits, prefill_step_size)  # before a load that takes minutes
+        model, tokenizer = load(path_or_repo, adapter_path=adapter_path, pipeline=pipeline)
+        self._start(model, tokenizer, packing, prefill_step_size, disk)
+        self.loaded_from = [self.folder, *([Path(adapter_path)] if adapter_path else [])]
+
+    @classmethod
+    def from_model(
+        cls,
+        model: LoadedModel,
+        tokenizer: Any,
+        *,
+        kv_bits: int | None = None,
+        prefill_step_size: int | None = None,
+        disk: DiskFolder | None = None,
+    ) -> Self:
+        """An engine for what `mlx_lm.load` returned. It puts the model into eval mode.
+
+        Neither call nor change the model until the engine is closed.
+        """
+        if not isinstance(model, LoadedModel):
+            kind = type(model)
+            raise InputError(f"{kind.__module__}.{kind.__name__} is not a model that mlx_hyds runs")
+        packing, engine = _checked_options(kv_bits, prefill_step_size), cls.__new__(cls)
+        engine._start(model.eval(), tokenizer, packing, prefill_step_size, disk)
+        engine.loaded_from = []
+        return engine
+
+    def _start(
+        self,
+        model: LoadedModel,
+        tokenizer: Any,
+        packing: Packing | None,
+        prefill_step_size: int | None,
+        disk: DiskFolder | None,
+    ) -> None:
+        self.model, self.config, self.tokenizer = model, model.config, tokenizer
+        mx.eval(model.parameters())  # an unevaluated array belongs to this thread
+        if model.drafter is not None and model.draft_depth != 0:
+            model.drafting.proposer.prepare(model)
+        self.packing, self.memory = packing, MemoryBudget.measure(model, packing)
+        # Ranks would have to agree on each file that is found, read or evicted.
+        self.disk = None if ranks.is_distributed() else disk
+        on_disk = None if self.disk is None else _disk_cache(self.disk, model, packing)
+        scheduler = Scheduler(model, self.memory, packing, prefill_step_size, on_disk)
         self._numbers = itertools.count()
-        self._worker = Worker(scheduler, self.tokenizer)
+        self._worker = Worker(scheduler, tokenizer)
         self._worker.start()
         self._close = weakref.finalize(self, _stop, self._worker)
+
+    @property
+    def folder(self) -> Path:
+        """The model's checkpoint."""
+        if self.model.folder is None:
+            raise InputError("this model was not loaded from a checkpoint")
+        return self.model.folder
 
     @property
     def failure(self) -> BaseException | None:
@@ -136,11 +168,15 @@ def _stop(worker: Worker) -> None:
         worker.join()
 
 
-def _load(folder: Path, adapter_path: str | None, pipeline: bool) -> tuple[Any, Any]:
-    if not ranks.is_distributed():
-        return load(str(folder), adapter_path=adapter_path)
-    if adapter_path:
-        raise InputError("adapters cannot be split over ranks: merge them with mlx_lm.fuse")
-    group = mx.distributed.init()
-    groups = (group, None) if pipeline else (None, group)
-    return sharded_load(str(folder), *groups, tokenizer_config={"trust_remote_code": False})
+def _checked_options(kv_bits: int | None, prefill_step_size: int | None) -> Packing | None:
+    """Refuses a bad value, and returns the caches' format."""
+    if prefill_step_size is not None:
+        require_whole("prefill_step_size", prefill_step_size, 1, 2**16)
+    return None if kv_bits is None else packing_for(kv_bits)
+
+
+def _disk_cache(folder: DiskFolder, model: LoadedModel, packing: Packing | None) -> DiskCache:
+    """The part of `folder` that these weights fill, with this code and these settings."""
+    code = version("mlx_hyds"), mx.__version__, kernels_in_use()  # type: ignore[attr-defined]
+    name = f"{model.signer().disk_key()} {code} {packing} {model.draft_depth != 0}"
+    return DiskCache(folder, name, model.config.snapshot_interval)

@@ -9,8 +9,8 @@ from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.cache.cache import MAX_RESUME_POINTS
 from mlx_hyds.errors import ContextOverflow, InputError
 from mlx_hyds.models import Config, architecture_of, budget
-from mlx_hyds.models.network import Network
 from mlx_hyds.parallel import ranks
+from mlx_hyds.runtime.model import LoadedModel
 
 MIN_PREFIX_CACHE_BYTES = 2**27
 
@@ -26,15 +26,15 @@ class MemoryBudget:
     context: int  # the tokens of one conversation
 
     @classmethod
-    def measure(cls, network: Network, packing: Packing | None = None) -> Self:
+    def measure(cls, model: LoadedModel, packing: Packing | None = None) -> Self:
         """Shares out what is free. Call it once the weights are loaded."""
-        config, held = network.config, mx.get_active_memory()
+        config, held = model.config, mx.get_active_memory()
         # A pipeline's drafter is on one stage only.
         kinds = [*architecture_of(config).drafters, None]
-        drafter = kinds[ranks.all_min(kinds.index(network.drafter_kind))]
-        drafter = drafter if network.draft_depth != 0 else None
-        size = budget.CacheSize(config, network.model.norm.weight.dtype, packing, drafter)
-        free = max(budget.usable_bytes() - held, 0)
+        drafter = kinds[ranks.all_min(kinds.index(model.drafter_kind))]
+        drafter = drafter if model.draft_depth != 0 else None
+        size = budget.CacheSize(config, model.model.norm.weight.dtype, packing, drafter)
+        free = max(model.usable_bytes - held, 0)
         for_caches = free - min(budget.scratch_bytes(config), free // 2)
         for_caches = ranks.all_min(max(for_caches, size(1)))  # the smallest cache is a few MB
         # A small model on a large Mac has no business filling it with old conversations.

@@ -5,7 +5,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_hyds.cache import Step
+from mlx_hyds.cache import Cache, Step
 from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.engine.disk_cache import MIN_TOKENS, DiskCache, TailKind
 from mlx_hyds.engine.events import Logprobs, PromptLogprobs
@@ -14,8 +14,7 @@ from mlx_hyds.engine.sampling import score
 from mlx_hyds.errors import GarbageError
 from mlx_hyds.models.fill import fill_cache
 from mlx_hyds.models.garbage import is_garbage
-from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 
 SHORT_CHUNK = 128  # tokens; up to here a chunk is quick, and goes to the GPU whole
 SCORED_CHUNK = 128  # where every position needs its logits
@@ -32,9 +31,9 @@ class Prefill:
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         generation: Generation,
-        cache: HydsCache,
+        cache: Cache,
         shared: int,
         chunk_size: Callable[["Prefill"], int],
         disk: DiskCache | None = None,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlx_hyds.cache import Cache
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.models.garbage import is_garbage, queue_extremes
 from mlx_hyds.parallel import ranks
-from mlx_hyds.plugin.cache import HydsCache
 
 # The entries that share most with a prompt may differ in how far back they must rewind.
 NEIGHBOURS_TRIED = 4  # on each side
@@ -31,7 +31,7 @@ class Entry:
     """A kept cache, with what eviction needs to know of it."""
 
     key: bytes  # the uint32 ids of what the cache holds
-    cache: HydsCache
+    cache: Cache
     prompt_tokens: int  # the rest was the reply
     nbytes: int
     extremes: mx.array  # of its values: queued when it is kept, and read when it is found
@@ -85,7 +85,7 @@ class PrefixCache:
         ]
         return max(hits, key=lambda m: (m.reusable, m.shared, -m.entry.nbytes), default=None)
 
-    def take(self, hit: Hit, length: int) -> HydsCache:
+    def take(self, hit: Hit, length: int) -> Cache:
         """The cache of a hit, for a request to trim and to continue up to `length` tokens.
 
         If that is the next turn of the entry's conversation, the entry is given up, which spares
@@ -102,7 +102,7 @@ class PrefixCache:
             self._renew(entry)
         return entry.cache.select([0])
 
-    def keep(self, tokens: np.ndarray, cache: HydsCache, prompt_tokens: int) -> None:
+    def keep(self, tokens: np.ndarray, cache: Cache, prompt_tokens: int) -> None:
         """Stores a one-row cache that holds exactly `tokens`."""
         if not len(tokens):
             return

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlx_hyds.cache import Cache
 from mlx_hyds.engine.batch import Batch
 from mlx_hyds.engine.prefill import MIN_BRANCH
 from mlx_hyds.engine.prefix_cache import PrefixCache, shared_length
-from mlx_hyds.plugin.cache import HydsCache
 
 
 class Reuse(NamedTuple):
@@ -17,9 +17,9 @@ class Reuse(NamedTuple):
 
     reusable: int  # the tokens that need no run
     shared: int  # more, if the rings cannot be put back to just there
-    source: Callable[[], HydsCache]
+    source: Callable[[], Cache]
 
-    def take(self) -> HydsCache:
+    def take(self) -> Cache:
         """A one-row cache of the `reusable` tokens."""
         cache = self.source()
         cache.trim(cache.offset - self.shared)

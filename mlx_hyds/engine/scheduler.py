@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
+from mlx_hyds.cache import Cache
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.engine.batch import Batch
 from mlx_hyds.engine.chunks import ChunkSizes
@@ -21,8 +22,7 @@ from mlx_hyds.engine.prefill import MIN_BRANCH, SHORT_CHUNK, Prefill
 from mlx_hyds.engine.prefix_cache import PrefixCache, shared_length
 from mlx_hyds.engine.reuse import best_reuse
 from mlx_hyds.parallel import ranks
-from mlx_hyds.plugin.cache import HydsCache
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 
 MAX_RUNNING = 64
 CHECK_INTERVAL = 32  # decoding passes between two checks of memory
@@ -37,7 +37,7 @@ class Scheduler:
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         memory: MemoryBudget,
         packing: Packing | None = None,
         prefill_step_size: int | None = None,
@@ -144,8 +144,8 @@ class Scheduler:
         )
         generation.admitted = generation.admitted or time.perf_counter()
 
-    def _new_cache(self) -> HydsCache:
-        cache = self.model.make_cache()[0]
+    def _new_cache(self) -> Cache:
+        cache = self.model.new_cache()
         if self.packing is not None:
             cache.pack(self.packing)
         return cache

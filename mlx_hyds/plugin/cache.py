@@ -6,24 +6,17 @@ from typing import Any, Self
 import mlx.core as mx
 
 from mlx_hyds.cache import Cache, saving
-from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.cache.buffers import packing_for
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.errors import InputError
+from mlx_hyds.models.budget import cache_size
 from mlx_hyds.plugin.late_check import LateCheck
-from mlx_hyds.runtime.identity import Signer
+from mlx_hyds.runtime.identity import Signer, version_1_identity
+from mlx_hyds.runtime.model import LoadedModel
 
 
 class ForeignCache(InputError):
     """A cache that other weights, or another `kv_bits`, have filled."""
-
-
-def packing_for(bits: int, group_size: int = 64) -> Packing:
-    """The cache format that `--kv-bits` and `--kv-group-size` ask for."""
-    if bits not in (2, 3, 4, 5, 6, 8):
-        raise InputError(f"--kv-bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
-    if group_size not in (32, 64, 128):
-        raise InputError(f"--kv-group-size must be 32, 64 or 128, not {group_size}")
-    return Packing(group_size, bits)
 
 
 class HydsCache(Cache):
@@ -38,10 +31,6 @@ class HydsCache(Cache):
     def __init__(self, snapshot_interval: int = SNAPSHOT_INTERVAL) -> None:
         super().__init__(snapshot_interval)
         self.check_logits: LateCheck | None = LateCheck()
-
-    @property
-    def offset(self) -> int:
-        return max(row.length for row in self.rows)
 
     def size(self) -> int:
         return self.offset
@@ -68,6 +57,26 @@ class HydsCache(Cache):
         cache = cls()
         cache.state = state
         return cache
+
+    def claim(self, model: LoadedModel) -> None:
+        """Marks it as this model's, or refuses it if other weights have filled it."""
+        signer = model.signer()
+        if not self.empty() and (difference := self._difference(model, signer)):
+            raise ForeignCache(f"the cache is from another model or adapter ({difference})")
+        self.owner, self.signatures, self.signer = signer.identity, (signer.unhashed,), signer
+        if model.stage is not None:
+            self.whole_row_bytes = cache_size(model.config)
+
+    def _difference(self, model: LoadedModel, signer: Signer) -> str | None:
+        """What shows that other weights have filled it, if anything."""
+        foreign = self.owner not in (None, signer.identity)
+        if foreign and self.owner != version_1_identity(model, model.own_layers):
+            return f"{self.owner}, where this is {signer.identity}"
+        if self.signatures != (signer.unhashed,):
+            self.sign()  # a model that is still loaded may have filled it, from a copy
+            if not all(map(signer.accepts, self.signatures)):
+                return "some weights differ"
+        return None
 
     def sign(self) -> None:
         """Completes its signature, for saving. The first time, that reads the whole checkpoint."""

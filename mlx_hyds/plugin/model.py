@@ -10,21 +10,17 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hyds.cache import Step
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
 from mlx_hyds.checkpoint.parameters import StoredParameters
-from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, keeps_float32, read_config
-from mlx_hyds.models.budget import BASE_CHUNK, cache_size, is_routed, usable_bytes
-from mlx_hyds.models.network import Network
+from mlx_hyds.models.budget import BASE_CHUNK, is_routed
 from mlx_hyds.models.weights import drafter_kind, find_weights
-from mlx_hyds.offload.pool import Pool
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
-from mlx_hyds.parallel.pipeline import Group, Stage, from_first_rank
-from mlx_hyds.plugin.cache import ForeignCache, HydsCache
+from mlx_hyds.parallel.pipeline import Group
+from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.pieces import hidden_in_pieces, piece_length
 from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
@@ -35,7 +31,8 @@ from mlx_hyds.plugin.weights import (
     quantize_like,
 )
 from mlx_hyds.runtime import placement
-from mlx_hyds.runtime.identity import Identity, Loaded, Signer, version_1_identity
+from mlx_hyds.runtime.identity import LoadedArray
+from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tuning.crawling import warn_if_crawling
 from mlx_hyds.tuning.self_check import check_kernels
 
@@ -48,18 +45,12 @@ class ModelArgs:
         return checked
 
 
-class Model(Network):
-    """A network with mlx-lm's loading hooks, checks of its input, and look-ahead drafting."""
+class Model(LoadedModel):
+    """A loaded model with mlx-lm's loading hooks, checks of its input, and look-ahead drafting."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.args, self.model_type = config, config.model_type
-        self.drafting = Lookahead()
-        self._identity, self._usable = Identity(), usable_bytes()
-        self.source: StoredParameters | None = None  # until the weights are read
-        self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
-        self.pools: list[Pool] = []  # if the experts stream from the disk
-        self.stage: Stage | None = None  # in a pipeline
         self.model.pipeline = partial(placement.split_by_layer, cast(Model, weakref.proxy(self)))
 
     @property
@@ -92,10 +83,11 @@ class Model(Network):
             raise InputError("experts that stream from the disk cannot take an adapter")
         if call := loading():
             quantize_like(self, weights)
-            weights = {name: Loaded(array) for name, array in weights.items()}
+            weights = {name: LoadedArray(array) for name, array in weights.items()}
         super().load_weights(list(weights.items()), strict)
         if call:
-            self._identity.note_checkpoint(self, call.folder, call.shards)
+            self.folder = call.folder
+            self.identity.note_checkpoint(self, call.folder, call.shards)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
             warn_if_crawling(self)
@@ -104,53 +96,13 @@ class Model(Network):
             self.source = None
         return self
 
-    def require_loaded(self) -> None:
-        """Raises if a tensor was not found: mlx-lm's `sharded_load` would run on random weights."""
-        if self.unloaded and self.source:
-            raise InputError(
-                f"tensor {self.unloaded[0]!r} is missing or misshapen in {self.source.folder}"
-            )
-
     def shard(self, group: Group | None = None, whole_experts: bool | None = None) -> None:
         """Splits the tensors. Experts are split by width if that divides, unless told otherwise."""
         placement.split_by_tensor(self, group or mx.distributed.init(), whole_experts)
 
-    def forward(self, step: Step, *args: Any, **options: Any) -> mx.array:
-        return self._on_every_rank(super().forward(step, *args, **options))
-
-    def _on_every_rank(self, logits: mx.array) -> mx.array:
-        return logits if self.stage is None else from_first_rank(logits, self.stage.group)
-
     def make_cache(self) -> list[HydsCache]:
         """A cache for each layer, as mlx-lm expects. The first holds all, the rest stay empty."""
         return [HydsCache(self.config.snapshot_interval) for _ in self.layers]
-
-    def signer(self) -> Signer:
-        """The weights and adapters as they are now, by which a cache names its model."""
-        return self._identity.signer(self, self._own_layers())
-
-    def _own_layers(self) -> range:
-        return self.stage.layers if self.stage else range(self.config.num_hidden_layers)
-
-    def claim(self, cache: HydsCache) -> None:
-        """Marks a cache as this model's, or refuses one that other weights have filled."""
-        signer = self.signer()
-        if not cache.empty() and (difference := self._difference(cache, signer)):
-            raise ForeignCache(f"the cache is from another model or adapter ({difference})")
-        cache.owner, cache.signatures, cache.signer = signer.identity, (signer.unhashed,), signer
-        if self.stage is not None:
-            cache.whole_row_bytes = cache_size(self.config)
-
-    def _difference(self, cache: HydsCache, signer: Signer) -> str | None:
-        """What shows that other weights have filled a cache, if anything."""
-        foreign = cache.owner not in (None, signer.identity)
-        if foreign and cache.owner != version_1_identity(self, self._own_layers()):
-            return f"{cache.owner}, where this is {signer.identity}"
-        if cache.signatures != (signer.unhashed,):
-            cache.sign()  # a model that is still loaded may have filled it, from a copy
-            if not all(map(signer.accepts, cache.signatures)):
-                return "some weights differ"
-        return None
 
     def __call__(  # type: ignore[override]
         self,
@@ -190,10 +142,10 @@ class Model(Network):
     ) -> mx.array:
         batch, length = cast(mx.array, ids if embeddings is None else embeddings).shape[:2]
         small = batch * length <= BASE_CHUNK
-        if small or length <= (size := piece_length(self.config, batch, self._usable)):
+        if small or length <= (size := piece_length(self, batch)):
             return super().__call__(ids, cache, embeddings)
         hidden = hidden_in_pieces(self, ids, cache or self.new_cache(), embeddings, size)
-        return self._on_every_rank(self.logits(hidden))
+        return self.on_every_rank(self.logits(hidden))
 
     def _may_draft(self, ids: mx.array, cache: HydsCache) -> bool:
         alone = ids.shape == (1, 1) and len(cache.rows) == 1 and cache.unpadded is None
@@ -204,8 +156,8 @@ class Model(Network):
         if not isinstance(state, HydsCache):
             raise InputError(f"the cache is from another model: it is a {type(state).__name__}")
         continues = decoding and state.unchecked is not None  # a run of one-token calls
-        if not continues or (state.owner, state.signatures) != self._identity.latest:
-            self.claim(state)
+        if not continues or (state.owner, state.signatures) != self.identity.latest:
+            state.claim(self)
         return state
 
     def _check_context(self, length: int, cache: HydsCache | None) -> None:

@@ -6,15 +6,20 @@ Stock mlx-lm sizes its calls by no budget: its server reads 8 prompts of 2,048 t
 import mlx.core as mx
 
 from mlx_hyds.cache import Cache
-from mlx_hyds.models import Config, budget
+from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.parallel.ranks import is_distributed
+from mlx_hyds.runtime.model import LoadedModel
 
 
-def piece_length(config: Config, batch: int, usable: int) -> int:
-    """The positions that there is scratch for. Ranks must agree, so they keep to the reserve."""
-    spare = 0 if is_distributed() else (usable - mx.get_active_memory()) // 2  # the cache grows too
-    return max(max(budget.BASE_CHUNK, spare // budget.scratch_bytes(config, 1)) // batch, 1)
+def piece_length(model: LoadedModel, batch: int) -> int:
+    """How many positions of `batch` rows there is scratch for.
+
+    Half of the free memory is left to the cache. Ranks must agree, so they keep to the reserve.
+    """
+    spare = 0 if is_distributed() else (model.usable_bytes - mx.get_active_memory()) // 2
+    tokens = max(budget.BASE_CHUNK, spare // budget.scratch_bytes(model.config, 1))
+    return max(tokens // batch, 1)
 
 
 def hidden_in_pieces(

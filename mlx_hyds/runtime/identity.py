@@ -35,7 +35,7 @@ _EXPERTS_DOWN = re.compile(r"\.(experts|switch_mlp)\.(\d+\.)?(w2|down_proj)(\.we
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 
 
-class Loaded(mx.array):
+class LoadedArray(mx.array):
     """A parameter from the checkpoint. It counts its edits in place, of which MLX shows no sign."""
 
     edits = 0
@@ -49,7 +49,7 @@ class Loaded(mx.array):
 
 
 def _counted(operator: Callable) -> Callable:
-    def edit(array: Loaded, *operands: Any) -> Any:
+    def edit(array: LoadedArray, *operands: Any) -> Any:
         array.edits += 1
         return operator(array, *operands)
 
@@ -57,7 +57,7 @@ def _counted(operator: Callable) -> Callable:
 
 
 for _name in ("__setitem__", *map("__i{}__".format, _OPERATORS.split())):
-    setattr(Loaded, _name, _counted(getattr(mx.array, _name)))
+    setattr(LoadedArray, _name, _counted(getattr(mx.array, _name)))
 
 
 @dataclass(frozen=True)

@@ -14,45 +14,46 @@ from mlx_hyds.draft.ranked import ranked_lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
-from mlx_hyds.models.network import Network
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.tensor import Split, split_tensors
+from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.settings import GIB
 from mlx_hyds.tuning.crawling import warn_if_crawling
 from mlx_hyds.tuning.self_check import agree_on_kernels
 
 
-def stream_if_too_large(model: Network, source: StoredParameters) -> None:
+def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:
     """Leaves the routed experts on the SSD if the model does not fit in the usable memory."""
-    config, sizes, usable = model.config, source.sizes, budget.usable_bytes()
+    config, sizes, usable = model.config, source.sizes, model.usable_bytes
     total = sum(sizes.values())
     _require_installed(min(total, usable))
     if (whole := budget.least_bytes(config, total)) <= usable:
         return
     room = budget.pool_bytes(config, sizes, usable)
     if (missing := sum(kind.slot_bytes for kind in kinds_of(source.weights)) - room) > 0:
-        raise InputError(f"even with its experts on the SSD this model {_needs(usable + missing)}")
+        needs = _needs(usable + missing, model.memory_limit)
+        raise InputError(f"even with its experts on the SSD this model {needs}")
     model.pools, model.replays = stream_experts(model, source, room), None
     # By default MLX keeps freed buffers up to all of memory.
     mx.set_cache_limit(budget.streaming_reserve(config, total, usable) // 8)
-    _keep_wired()
+    _keep_wired(model.memory_limit)
     experts = sum(size for name, size in sizes.items() if budget.is_routed(name))
     comfortable = whole + budget.cache_bytes(config, budget.SHORT_CONTEXT)
     print(
         f"mlx_hyds: experts stream from the SSD through a pool of {_gib(min(room, experts))}, "
-        f"because this model {_needs(whole, comfortable)}",
+        f"because this model {_needs(whole, model.memory_limit, comfortable)}",
         file=sys.stderr,
     )
 
 
-def _keep_wired() -> None:
+def _keep_wired(limit: int) -> None:
     """Wires memory for good. mlx-lm does so for one reply, after which macOS may swap the pool."""
     if working_set := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(min(int(working_set), settings.memory_limit()))
+        mx.set_wired_limit(min(int(working_set), limit))
 
 
-def split_by_tensor(model: Network, group: Group, whole_experts: bool | None) -> None:
+def split_by_tensor(model: LoadedModel, group: Group, whole_experts: bool | None) -> None:
     if (source := model.source) is None:
         raise InputError("only a model that mlx-lm has loaded with lazy=True can be split")
     model.require_loaded()
@@ -64,12 +65,12 @@ def split_by_tensor(model: Network, group: Group, whole_experts: bool | None) ->
         _join(model, group, pipeline=False)
 
 
-def split_by_layer(model: Network, group: Group) -> None:
+def split_by_layer(model: LoadedModel, group: Group) -> None:
     """Keeps this rank's layers. mlx-lm calls it twice, first to learn which shards to download."""
     sizes = None
     if model.source and not model.unloaded:
         sizes = layer_bytes(model.config, model.source.sizes)
-    mine = [settings.memory_limit() // 1024 + 1, sum(sizes or ())]
+    mine = [model.memory_limit // 1024 + 1, sum(sizes or ())]
     memories, totals = zip(*_from_all_ranks(mine, group), strict=True)
     if len(set(totals)) > 1:  # a rank that downloads only its own shards cannot know the sizes
         sizes = None
@@ -88,13 +89,12 @@ def split_by_layer(model: Network, group: Group) -> None:
     _join(model, group, pipeline=True)
 
 
-def _require_room(model: Network, weight_bytes: int, group: Group) -> None:
-    needed, usable = budget.least_bytes(model.config, weight_bytes), budget.usable_bytes()
+def _require_room(model: LoadedModel, weight_bytes: int, group: Group) -> None:
+    needed, usable = budget.least_bytes(model.config, weight_bytes), model.usable_bytes
     _require_installed(min(weight_bytes, usable))
     if needed > usable:
-        raise InputError(
-            f"for its share of this model, rank {group.rank()} of {group.size()} {_needs(needed)}"
-        )
+        rank, needs = f"rank {group.rank()} of {group.size()}", _needs(needed, model.memory_limit)
+        raise InputError(f"for its share of this model, {rank} {needs}")
 
 
 def _require_installed(held: int) -> None:
@@ -106,7 +106,7 @@ def _require_installed(held: int) -> None:
         )
 
 
-def _agree(model: Network, group: Group) -> None:
+def _agree(model: LoadedModel, group: Group) -> None:
     """Makes all ranks run the same kernels, and refuses ranks that differ in their draft depth."""
     depths = _from_all_ranks([-1 if model.draft_depth is None else model.draft_depth], group)
     if min(depths) != max(depths):
@@ -116,7 +116,7 @@ def _agree(model: Network, group: Group) -> None:
         warn_if_crawling(model)
 
 
-def _join(model: Network, group: Group, *, pipeline: bool) -> None:
+def _join(model: LoadedModel, group: Group, *, pipeline: bool) -> None:
     model.drafting = ranked_lookahead(group, pipeline=pipeline)
     # All must sample alike. A common seed is not enough: building a layer draws from it, and
     # which layers are built depends on the shards that a rank has downloaded.
@@ -136,13 +136,13 @@ def _gib(size: int) -> str:
     return f"{Context(3, ROUND_CEILING).create_decimal(size / GIB).normalize():f} GiB"
 
 
-def _needs(needed: int, wanted: int = 0) -> str:
-    """Says what limit `needed` bytes take, and how to raise Metal's if this Mac has the memory.
+def _needs(needed: int, limit: int, wanted: int = 0) -> str:
+    """Says what `needed` bytes take beside the present `limit`, and how to raise it if one can.
 
     The command makes room for `wanted` bytes too, as far as it can.
     """
-    mac, limit = Mac.this(), _gib(settings.memory_limit())
-    text = f"needs {_gib(budget.limit_for(needed, 1))}, and may use {limit}"
+    mac = Mac.this()
+    text = f"needs {_gib(budget.limit_for(needed, 1))}, and may use {_gib(limit)}"
     if needed <= budget.usable_bytes(mac.max_limit):
         raised = min(budget.limit_for(max(needed, wanted)), mac.max_limit)
         text += f"; it would fit after `{wired_limit_command(raised)}`"

@@ -5,18 +5,20 @@ import threading
 from concurrent.futures import Future
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 
 from devtools.engines import GREEDY, Client, run
 from devtools.stand_ins import write_babbler
 from devtools.tiny import random_tokens
 from mlx_hyds.chat.grammar import matcher
-from mlx_hyds.engine import cache_files, disk_cache, prefill
+from mlx_hyds.engine import disk_cache, prefill
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Failed, Request, Token
 from mlx_hyds.engine.worker import RunFunction
 from mlx_hyds.errors import InputError
+from mlx_hyds.tools.conversation import Conversation, cache_file
 
 TEXT = random_tokens(40, seed=3)[0].tolist()
 
@@ -51,19 +53,30 @@ def test_a_call_sees_the_cancellation_that_came_before_it(engine):
     assert idle.result()
 
 
+def test_a_model_that_is_loaded_already_replies_the_same(engine):
+    model, tokenizer = mlx_lm.load(str(engine.folder))
+    adopted = Engine.from_model(model.train(), tokenizer)
+    chats = [Conversation(each, max_tokens=6, temp=0) for each in (engine, adopted)]
+    first, second = (chat.send("Hello") for chat in chats)
+    assert first.reasoning + first.content == second.reasoning + second.content != ""
+    assert not model.training
+    with pytest.raises(InputError, match="not a model that mlx_hyds runs"):
+        Engine.from_model(model.lm_head, tokenizer)
+
+
 def test_caches_of_both_formats_share_a_batch(engine, tmp_path):
     prompts = TEXT[10:20], TEXT[20:30]
     for tokens in prompts:
         ask(engine, tokens)
-        assert cache_files.save_cache(engine, tokens, tmp_path / f"{tokens[0]}.safetensors")
+        assert cache_file.save_cache(engine, tokens, tmp_path / f"{tokens[0]}.safetensors")
     old = tmp_path / f"{TEXT[10]}.safetensors"
-    caches = cache_files.load_prompt_cache(str(old))
+    caches = cache_file.load_prompt_cache(str(old))
     caches[0].owner = "as format 1 names a model"
-    about = {"model": cache_files._version_1_fingerprint(engine)}
-    cache_files.save_prompt_cache(str(old), caches, about)
+    about = {"model": cache_file._version_1_fingerprint(engine)}
+    cache_file.save_prompt_cache(str(old), caches, about)
     engine.call(lambda scheduler: scheduler.prefix_cache.shrink(0))
     for file in tmp_path.iterdir():
-        cache_files.restore_cache(engine, file)
+        cache_file.restore_cache(engine, file)
 
     def together(scheduler):
         clients = [Client(scheduler, [*tokens, 5], 4) for tokens in prompts]

@@ -14,6 +14,7 @@ from mlx_lm.generate import generate_step
 from devtools.drafting import DRAFTERS, drafting_model, script
 from devtools.engines import GREEDY, Client, count_tokens_run, run, tick
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
+from mlx_hyds.cache import Cache
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.engine import prefill
 from mlx_hyds.engine.events import Progress, PromptLogprobs, Token
@@ -21,7 +22,6 @@ from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.engine.sampling import Slot, sample
 from mlx_hyds.engine.scheduler import Scheduler
-from mlx_hyds.plugin.cache import HydsCache
 
 TEXT = random_tokens(1200, seed=2)[0].tolist()
 WARM = Sampling(temp=0.8, top_p=0.95)
@@ -214,7 +214,7 @@ def test_a_failure_ends_only_its_own_request(when, monkeypatch):
 @pytest.mark.parametrize("copying", ["joined", "select"])
 def test_a_failure_to_join_or_split_batches_ends_no_request(copying, monkeypatch):
     model, prompts = model_of("hy_v4"), (TEXT[:5], TEXT[10:15])
-    scheduler, original = scheduler_of(model), getattr(HydsCache, copying)
+    scheduler, original = scheduler_of(model), getattr(Cache, copying)
     clients = [Client(scheduler, prompt, 6) for prompt in prompts]
     while copying == "select" and not any(len(b.generations) > 1 for b in scheduler.batches):
         tick(scheduler)
@@ -223,11 +223,11 @@ def test_a_failure_to_join_or_split_batches_ends_no_request(copying, monkeypatch
         monkeypatch.undo()
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(HydsCache, copying, fail_once)
+    monkeypatch.setattr(Cache, copying, fail_once)
     scheduler.memory = replace(scheduler.memory, cache_budget=2**40 * (copying == "joined"))
     monkeypatch.setattr("mlx_hyds.engine.scheduler.CHECK_INTERVAL", 1)
     run(scheduler)
-    assert getattr(HydsCache, copying) == original
+    assert getattr(Cache, copying) == original
     for client in clients:
         assert_replied_as_alone(model, client)
 

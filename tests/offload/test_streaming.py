@@ -211,9 +211,9 @@ def test_what_fit_makes_never_streams(tmp_path):
 def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 96 * GIB})
     monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
-    assert "iogpu.wired_limit_mb=102400" in placement._needs(95 * GIB)
-    assert "iogpu.wired_limit_mb=122880" in placement._needs(95 * GIB, wanted=200 * GIB)
-    assert "iogpu" not in placement._needs(115 * GIB)
+    assert "iogpu.wired_limit_mb=102400" in placement._needs(95 * GIB, 96 * GIB)
+    assert "iogpu.wired_limit_mb=122880" in placement._needs(95 * GIB, 96 * GIB, wanted=200 * GIB)
+    assert "iogpu" not in placement._needs(115 * GIB, 96 * GIB)
 
 
 def test_a_streamed_model_is_wired_for_good_and_stays_under_95_percent(folder, monkeypatch):

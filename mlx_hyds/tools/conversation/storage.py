@@ -12,16 +12,16 @@ from mlx_hyds.atomic import atomic_write
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
 from mlx_hyds.checkpoint.files import parse_json
-from mlx_hyds.engine.cache_files import (
-    is_conversation_cache,
-    restore_cache,
-    save_cache,
-)
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
 from mlx_hyds.plugin.cache import ForeignCache
+from mlx_hyds.tools.conversation.cache_file import (
+    is_conversation_cache,
+    restore_cache,
+    save_cache,
+)
 
 VERSION_KEY, VERSION = "mlx_hyds_conversation", 2
 

@@ -25,13 +25,15 @@ def save_cache(engine: Engine, tokens: list[int], path: Path) -> bool:
         hit = scheduler.prefix_cache.find(np.array(tokens, np.uint32))
         if hit is None or not hit.reusable:
             return False
-        cache = hit.entry.cache.select([0])
+        cache, *empty = (
+            HydsCache(engine.config.snapshot_interval) for _ in engine.model.own_layers
+        )
+        cache.become(hit.entry.cache.select([0]))
         cache.trim(cache.offset - hit.shared)
-        scheduler.model.claim(cache)
+        cache.claim(engine.model)
         cache.sign()  # before the checksum, which covers the signature
-        caches = [cache, *scheduler.model.make_cache()[1:]]
         with atomic_write(path, private=True) as stream:
-            save_prompt_cache(stream, caches, {CHECKSUM: _checksum(cache)})
+            save_prompt_cache(stream, [cache, *empty], {CHECKSUM: _checksum(cache)})
         return True
 
     return engine.call(write)
@@ -51,13 +53,13 @@ def restore_cache(engine: Engine, path: Path) -> None:
         elif about[CHECKSUM] != _checksum(cache):
             raise InputError("it is damaged")
         else:
-            scheduler.model.claim(cache)
+            cache.claim(engine.model)
         if is_garbage(queue_extremes(cache)):
             raise InputError("it holds garbage")
-        cache.rows[0].pending = 0
-        # Like the engine's own caches, with which it may share a batch.
-        cache.owner, cache.signatures, cache.signer = None, (), None
-        scheduler.prefix_cache.keep(np.array(cache.tokens()), cache, cache.offset)
+        kept = scheduler.model.new_cache()  # unowned, like those that it may share a batch with
+        kept.store, kept.rows = cache.store, cache.rows
+        kept.rows[0].pending = 0
+        scheduler.prefix_cache.keep(np.array(kept.tokens()), kept, kept.offset)
 
     engine.call(read)
 
@@ -82,7 +84,7 @@ def _checksum(cache: HydsCache) -> str:
 def _version_1_fingerprint(engine: Engine) -> str:
     """What format 1 names a model by: the sizes and times of its files, and `kv_bits`."""
     patterns = ("*config.json", "model*.safetensors", "adapters.safetensors")
-    folders = (Path(each) for each in (engine.folder, engine.adapter_path) if each)
+    folders = engine.loaded_from
     files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
     facts = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     bits = engine.packing and engine.packing.bits
