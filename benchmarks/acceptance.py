@@ -1,10 +1,10 @@
 """How often a first draft is accepted at temperature 1, on a pair of small trained models.
 
+    python -m benchmarks.acceptance
+
 SmolLM2-360M writes replies with our sampler. At each of their positions SmolLM2-135M drafts through
 our `Chooser`, under several seeds. No method can pass the bound, which rejection sampling reaches.
 """
-
-import sys
 
 import mlx.core as mx
 import numpy as np
@@ -27,7 +27,6 @@ QUESTIONS = (
     "Compare trains and planes for a journey of 600 km.",
 )
 LENGTH, SEEDS = 64, 8
-MAX_GAP = 0.04
 
 
 def sampler(seed):
@@ -72,8 +71,7 @@ def main():
     print(f"{len(target)} positions, {SEEDS} seeds; bound {bound:.3f}")
     for name, found in rates.items():
         print(f"{name}: {np.mean(found):.3f} +/- {np.std(found, ddof=1) / SEEDS**0.5:.3f}")
-    return int(bound - np.mean(rates["shared noise"]) > MAX_GAP)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,7 +2,7 @@
 
 The hub serves Flash-0731's real config, tokenizer, encoder and tensor names, cut to one layer of
 each kind and DSpark, and narrowed until the simulator can do all that a Mac does: check the
-kernels, convert, race and reply. The values are random, so the replies are nonsense. Only
+kernels, convert, tune and reply. The values are random, so the replies are nonsense. Only
 MLX_HYDS_MEMORY_GB is set, to a size that calls for trellis experts. This needs `uv` on the PATH.
 
     python -m benchmarks.first_reply
@@ -207,7 +207,7 @@ def main() -> None:
             if "trellis" not in config.read_text():
                 sys.exit("the experts are not in a trellis code")
             if not list(home.rglob("winners.json")):
-                sys.exit("the kernels were not raced")
+                sys.exit("the kernels were not tuned")
             run(generate, home, env, simulated)
 
     resolves = hub.shard_resolves()

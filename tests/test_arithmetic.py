@@ -1,12 +1,12 @@
-"""The counter of operations, and the bars that it holds the matvec kernels to."""
+"""The counter of operations, and the limits that it holds the kernels to."""
 
 import mlx.core as mx
 import pytest
 
 from devtools.arithmetic import counting
+from devtools.arithmetic.experts import of_chunk
 from devtools.arithmetic.instructions import cost_of
-from devtools.arithmetic.matvecs import FORMATS, of_mlx, of_project
-from devtools.arithmetic.turns import of_turn
+from devtools.arithmetic.matvecs import FORMATS, TRELLIS_FORMATS, of_experts, of_mlx, of_project
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.kernels import run
 
@@ -32,10 +32,10 @@ def test_an_unknown_instruction_is_not_free():
         cost_of("  %1 = tail call float @erff(float %0)")
 
 
-@pytest.mark.parametrize(("rows", "bar"), [(4, 8), (6, 10.5)])
+@pytest.mark.parametrize(("rows", "most"), [(4, 8), (6, 10.5)])
 @pytest.mark.parametrize("name", ["affine 4", "affine 5", "mxfp8"])
-def test_a_verify_is_not_bound_by_arithmetic(name, rows, bar):
-    assert rows < of_project(FORMATS[name], rows, normed=True).loop.operations <= bar
+def test_a_verify_is_not_bound_by_arithmetic(name, rows, most):
+    assert rows < of_project(FORMATS[name], rows, normed=True).loop.operations <= most
 
 
 @pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.bits])
@@ -43,10 +43,16 @@ def test_one_row_takes_no_more_than_mlx(name):
     assert 1 < of_project(FORMATS[name], 1).loop.operations <= of_mlx(FORMATS[name]).loop.operations
 
 
+@pytest.mark.parametrize("name", TRELLIS_FORMATS)
+def test_a_trellis_weight_takes_few_operations(name):
+    loop, whole = of_experts(TRELLIS_FORMATS[name], 1)
+    assert 1 < loop.operations < whole.operations <= 6.5
+
+
 @pytest.mark.parametrize("tokens", [32, 128, 512])
-def test_a_turn_reads_its_experts_about_once(tokens):
-    assert 1 <= of_turn(tokens, 6, skew=1.0).weight_bytes <= 1.1
+def test_a_short_chunk_reads_its_experts_about_once(tokens):
+    assert 1 <= of_chunk(tokens, 6, skew=1.0).weight_bytes <= 1.1
 
 
 def test_a_chunk_multiplies_little_padding():
-    assert 1 <= of_turn(2048, 6, skew=1.0, rows=32, tensor_units=False).flops <= 1.15
+    assert 1 <= of_chunk(2048, 6, skew=1.0, rows=32, tensor_units=False).flops <= 1.15

@@ -3,10 +3,8 @@
 python -m benchmarks.large_models PART [SCRATCH]
 
 macs    what runs on which Mac, from the converter's plans
-hits    the expert cache's hit rate, beside LRU and the optimum
-reads   its reading speed, beside a plain parallel read (writes 7 GB)
+reads   the expert pool's reading speed, beside a bare parallel read (writes 7 GB)
 flash   the whole of Flash within MLX_HYDS_MEMORY_GB=16 (needs that memory)
-ranks   each rank's memory (needs 8 GB)
 """
 
 import argparse
@@ -15,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("part", choices=["macs", "hits", "reads", "flash", "ranks"])
+parser.add_argument("part", choices=["macs", "reads", "flash"])
 parser.add_argument("scratch", nargs="?")
 args = parser.parse_args()
 with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:

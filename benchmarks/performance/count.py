@@ -9,17 +9,16 @@ from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.traffic import measure_traffic
 
-from .engines import ENGINES, OURS
+from .engines import OURS, PEERS
 
 
 class Peer:
     def __init__(self, name: str, folder: Path) -> None:
-        self.engine = ENGINES[name]()
-        self.engine.load(folder)
+        self.model, self.forward = PEERS[name](folder)
 
     def at(self, context: int, batch: int) -> Session:
-        cache = self.engine.model.make_cache()
-        session = Session(lambda ids: self.engine.forward(ids, cache), self.engine.model, cache)
+        cache = self.model.make_cache()
+        session = Session(lambda ids: self.forward(ids, cache), self.model, cache)
         for length in (context, 1, 1, 1, 1):
             session.advance(batch, length)
         return session

@@ -1,88 +1,28 @@
-"""The engines compared, behind one interface. Each imports its package only when it is made."""
+"""The other engines. Each loader imports its package only when called, in that engine's Python."""
 
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 OURS = "mlx_hyds"
+Forward = Callable[[mx.array, list], mx.array]  # (token ids, cache) -> logits
 
 
-def hide_torch() -> None:
-    """Only our tests need it, but transformers would import it, and slow the collector too."""
-    sys.modules["torch"] = None
+def load_rapid_mlx(folder: Path) -> tuple[nn.Module, Forward]:
+    from mlx_lm.utils import load_model
+    from rapid_mlx.models.deepseek_v4 import Model, ModelArgs
+
+    model = load_model(folder, lazy=True, get_model_classes=lambda config: (Model, ModelArgs))[0]
+    return model, lambda ids, cache: model(ids, cache=cache)
 
 
-class Engine:
-    model: Any
+def load_mlx_vlm(folder: Path) -> tuple[nn.Module, Forward]:
+    from mlx_vlm.utils import load_model
 
-    def forward(self, ids: mx.array, cache: list) -> mx.array:
-        return self.model(ids, cache=cache)
-
-    def save(self, file: str, cache: list) -> None:
-        """mlx-lm cannot save the peers' caches, so they are timed on the arrays alone."""
-        from devtools.graphcount.session import arrays_in
-
-        mx.save_safetensors(file, {str(n): array for n, array in enumerate(arrays_in(cache))})
+    model = load_model(folder, lazy=True).language_model
+    return model, lambda ids, cache: model(ids, cache=cache).logits
 
 
-class MlxHyds(Engine):
-    def __init__(self) -> None:
-        import mlx_hyds.models.deepseek_v4.architecture
-        import mlx_hyds.plugin.model
-        import mlx_hyds.plugin.tokenizer  # noqa: F401
-
-    def load(self, folder: Path) -> None:
-        from mlx_lm.utils import load_model
-
-        self.model = load_model(folder, lazy=True)[0]
-
-    def render(self, messages: list[dict]) -> str:
-        from mlx_hyds.chat.deepseek_v4 import Template
-
-        return Template(None)(messages, add_generation_prompt=True)
-
-    def save(self, file: str, cache: list) -> None:
-        from mlx_lm.models.cache import save_prompt_cache
-
-        save_prompt_cache(file, cache)
-
-
-class RapidMlx(Engine):
-    def __init__(self) -> None:
-        from rapid_mlx.models import deepseek_v4
-
-        self.classes = deepseek_v4.Model, deepseek_v4.ModelArgs
-
-    def load(self, folder: Path) -> None:
-        from mlx_lm.utils import load_model
-
-        self.model = load_model(folder, lazy=True, get_model_classes=lambda config: self.classes)[0]
-
-    def render(self, messages: list[dict]) -> str:
-        from rapid_mlx.utils.deepseek_v4_0731 import encode_messages
-
-        return encode_messages(messages)
-
-
-class MlxVlm(Engine):
-    def __init__(self) -> None:
-        import mlx_vlm.models.deepseek_v4  # noqa: F401
-
-    def load(self, folder: Path) -> None:
-        from mlx_vlm.utils import load_model
-
-        self.model = load_model(folder, lazy=True).language_model
-
-    def forward(self, ids: mx.array, cache: list) -> mx.array:
-        return self.model(ids, cache=cache).logits
-
-    def render(self, messages: list[dict]) -> str:
-        from mlx_vlm.models.deepseek_v4.encoding_dsv4 import encode_messages
-
-        return encode_messages(messages, "thinking")
-
-
-# By the name of the package on PyPI.
-ENGINES = {OURS: MlxHyds, "mlx-vlm": MlxVlm, "rapid-mlx": RapidMlx}
+PEERS = {"mlx-vlm": load_mlx_vlm, "rapid-mlx": load_rapid_mlx}  # by the name on PyPI

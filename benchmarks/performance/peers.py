@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from . import cases
 from .checkpoints import RealSize
-from .engines import ENGINES, OURS
+from .engines import OURS, PEERS
 from .results import Results
 from .tables import DOCS, fill, publish
 
@@ -52,7 +52,7 @@ def best_host_times(pythons: dict[str, str], real: RealSize) -> dict[str, dict[s
 def report(real: RealSize, peer_python: str | None = None) -> None:
     """Times mean something only side by side, so without the peers only our counts are renewed."""
     results = Results.read()
-    peers = {name: peer_python for name in ENGINES if name != OURS and peer_python}
+    peers = dict.fromkeys(PEERS, peer_python) if peer_python else {}
     pythons = {OURS: sys.executable} | peers
     for engine, python in pythons.items():
         results.steps[engine] = count(engine, python, real)

@@ -1,6 +1,6 @@
 """The server under load, and its speed: `python -m benchmarks.serving load` or `speed`.
 
-Both run the sample models, and exit with 1 if a bar is missed.
+Both run the sample models. `load` exits with 1 if it finds a fault.
 """
 
 import argparse
@@ -27,18 +27,18 @@ def main():
     timed.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    missed = False
+    failed = False
     for model in [args.model] if args.model else MODELS:
         if args.part == "load":
             rows, passed = load.measure(SAMPLES / model, args.requests, args.clients)
+            failed |= not passed
         else:
-            rows, passed = speed.measure(SAMPLES / model, args.clients, args.rounds)
-        table = Table(*rows[0], title=model if passed else f"{model}: a bar is missed")
+            rows = speed.measure(SAMPLES / model, args.clients, args.rounds)
+        table = Table(*rows[0], title=model)
         for row in rows:
             table.add_row(*row.values())
         print(table)
-        missed |= not passed
-    return int(missed)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Many clients at once, on every API, some with odd fields and some that leave.
 
 Of the requests, 60% are greedy chats, 15% leave early, 15% have one odd field and 10% are sampled.
-The bars: each greedy reply equals that of the same request sent alone to another server process;
+It passes if each greedy reply equals that of the same request sent alone to another server process;
 nothing gets a 5xx or an error event; and the server's resident memory grows by less than 5% over
 the second half of the run.
 """

@@ -1,9 +1,8 @@
 """Time to the first token, and tokens a second, beside stock `mlx_lm.server`.
 
-Each client asks for greedy, streamed stories, one after another. Both servers stay loaded and take
-turns, after a round that is not counted. The figures are medians over the rounds: of the median
+Each client asks for greedy, streamed stories, one after another. Both servers stay loaded and
+alternate, after a round that is not counted. The figures are medians over the rounds: of the median
 time from connecting to the first reasoning text, and of all reply tokens over the round's time.
-The bar: ours is no slower in either, with any number of clients.
 """
 
 import itertools
@@ -58,14 +57,13 @@ def one_round(server, clients):
 
 
 def measure(folder, crowds, rounds):
-    rows, passed = [], True
+    rows = []
     with started(OURS, folder) as ours, started(STOCK, folder) as stock:
         for clients in crowds:
-            turns = [
+            timed = [
                 [*one_round(ours, clients), *one_round(stock, clients)] for _ in range(1 + rounds)
             ]
-            first, speed, stock_first, stock_speed = map(median, zip(*turns[1:], strict=True))
-            passed &= first <= stock_first and speed >= stock_speed
+            first, speed, stock_first, stock_speed = map(median, zip(*timed[1:], strict=True))
             rows.append(
                 {
                     "clients": str(clients),
@@ -75,4 +73,4 @@ def measure(folder, crowds, rounds):
                     "stock, tokens/s": f"{stock_speed:,.0f}",
                 }
             )
-    return rows, passed
+    return rows

@@ -5,8 +5,8 @@ from itertools import product
 from rich.console import Console
 from rich.table import Table
 
+from .experts import of_chunk
 from .matvecs import FORMATS, PerWeight, of_experts, of_mlx, of_project
-from .turns import of_turn
 
 PROJECT_ROWS, EXPERT_ROWS = (1, 4, 6, 8), (1, 2, 4)
 
@@ -31,6 +31,6 @@ columns = "Experts a token", "Skew", "Tensor units", "Tokens", "Weight bytes", "
 table = Table(*columns, title="Routed experts in prefill: issued over needed")
 for case in product((6, 8), (0, 1), (False, True), (32, 128, 512, 2048, 8192)):
     top_k, skew, tensor_units, tokens = case
-    excess = of_turn(tokens, top_k, skew, rows=32, tensor_units=tensor_units)
+    excess = of_chunk(tokens, top_k, skew, rows=32, tensor_units=tensor_units)
     table.add_row(*map(str, case), *(f"{ratio:.3f}" for ratio in excess))
 Console().print(table)

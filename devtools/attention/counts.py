@@ -5,7 +5,7 @@ keys (for the indexer, twice the queries) less those without. Beside the operati
 `devtools.arithmetic`, a store, a barrier and every 4 bytes loaded take an issue slot each. That
 is for simdgroup matrices, where a factor's widening from bfloat16 is counted too.
 
-FLOPs are those of a prompt's last chunk, over all layers, from a seeded sample of its positions
+FLOPs are those of a prompt's last chunk, over all layers, from a seeded draw of its positions
 and 16 of the heads. Needed ones are for the keys that a query sees.
 """
 
@@ -19,7 +19,7 @@ from devtools.arithmetic import counting
 from devtools.metalsim import simulate
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES, attend
 from mlx_hyds.ops.index_scores import RUN, index_scores
-from mlx_hyds.ops.runtime.dispatch import Op, forcing
+from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.tensor_units import TILE
 
 from .layers import REAL, Layer, attend_arguments, index_arguments
@@ -43,19 +43,6 @@ MODELS = {
 }
 
 
-def decode_bytes(model: str) -> dict[str, int]:
-    """For one token at 8K: the bytes that threadgroups load of `keys`, and of `everything`."""
-    loaded = {"keys": 0, "everything": 0}
-    for layer, count in MODELS[model].layers.items():
-        arguments = attend_arguments(layer, DTYPE, [[8191]])
-        with simulate() as record:
-            attend.launcher_for(*arguments)(*arguments)
-        first = record.log[0].bytes_loaded
-        loaded["keys"] += count * (first["ring"] + first["entries"])
-        loaded["everything"] += count * sum(sum(x.bytes_loaded.values()) for x in record.log)
-    return loaded
-
-
 def attention_share(model: str) -> float:
     """Matrix operations over issue slots, in the steps from a sparse layer's 128th to 256th key."""
     layer = replace(REAL[model], heads=TILE, entries=512)
@@ -76,10 +63,10 @@ def indexer_share(model: str) -> float:
     return _loop_share(index_scores, calls)
 
 
-def flops_ratio(model: str, context: int, samples: int = 64) -> float:
+def flops_ratio(model: str, context: int, queries: int = 64) -> float:
     """FLOPs issued over FLOPs needed, by attention and the indexer together."""
     layers, indexers, index_heads = MODELS[model]
-    positions = np.random.default_rng(0).integers(max(context - CHUNK, 0), context, (1, samples))
+    positions = np.random.default_rng(0).integers(max(context - CHUNK, 0), context, (1, queries))
     issued = needed = 0.0
     for layer, count in layers.items():
         # Keys past the choice are never read, so the cache need not hold them.
@@ -87,7 +74,7 @@ def flops_ratio(model: str, context: int, samples: int = 64) -> float:
         arguments = attend_arguments(replace(layer, heads=TILE, entries=held), DTYPE, positions)
         seen = np.minimum((positions + 1) // layer.ratio, min(held, layer.top_k or held))
         seen += np.minimum(positions + 1, layer.window)
-        issued += count * _issued(attend, arguments) * layer.heads / TILE / samples
+        issued += count * _issued(attend, arguments) * layer.heads / TILE / queries
         needed += count * 2 * layer.heads * (layer.width + layer.values) * seen.mean()
     sparse = next(iter(layers))
     if (length := context // sparse.ratio) > sparse.top_k:
@@ -96,26 +83,6 @@ def flops_ratio(model: str, context: int, samples: int = 64) -> float:
         issued += indexers * _issued(index_scores, arguments) * index_heads / TILE / seen.size
         needed += indexers * 2 * index_heads * INDEX_WIDTH * seen.mean()
     return issued / needed
-
-
-def sharing(queries: int) -> dict[str, str]:
-    """Flash's HCA in prefill with 1 or 2 `queries` to a threadgroup, for a prompt's last 18."""
-    found, calls = {}, {}
-    for k in (2, 4, 8, 32):
-        layer = replace(_HCA, heads=TILE, entries=8 * k)
-        calls[k] = attend_arguments(layer, DTYPE, np.arange(-18, 0)[None] + 1024 * k)
-    options = {"queries": queries} if queries > 1 else {}
-    for k in (2, 32):
-        with forcing(**options, tensor_units=True), simulate() as record:
-            attend.launcher_for(*calls[k])(*calls[k])
-        (launch,) = record.log
-        keys = launch.bytes_loaded["ring"] + launch.bytes_loaded["entries"]
-        seen = (calls[k][-1].visible + _HCA.window).sum().item()
-        needed = 2 * TILE * (_HCA.width + _HCA.values) * seen
-        found[f"KB of keys per threadgroup, {k}K"] = f"{keys / launch.threadgroups / 1e3:.0f}"
-        found[f"FLOPs issued over needed, {k}K"] = f"{launch.matrix_flops / needed:.3f}"
-    with forcing(**options, tensor_units=False):
-        return found | {"Matrix share": f"{_loop_share(attend, [calls[4], calls[8]]):.1%}"}
 
 
 def _issued(op: Op, arguments: tuple) -> int:

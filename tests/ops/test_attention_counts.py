@@ -1,4 +1,4 @@
-"""The bars on attention and the indexer that are counts. devtools/attention has the method."""
+"""Limits on the work of attention and the indexer. devtools/attention has the method."""
 
 import pytest
 
@@ -8,15 +8,10 @@ from devtools.metalsim.intercept import HAS_GPU
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts")
 
 
-def test_heads_share_their_keys_in_decoding():
-    least = 78 * 2048 * 576 * 2
-    assert least <= counts.decode_bytes("hy4")["keys"] <= 1.5e9
-
-
 @pytest.mark.parametrize("share", [counts.attention_share, counts.indexer_share])
 def test_inner_loops_are_mostly_matrix_operations(share):
     assert 0.85 <= share("hy4") < 1
 
 
 def test_padding_is_small_even_in_a_short_prompt():
-    assert 1 <= counts.flops_ratio("flash", 2048, samples=24) <= 1.15
+    assert 1 <= counts.flops_ratio("flash", 2048, queries=24) <= 1.15

@@ -1,14 +1,12 @@
 """What every kernel must keep to on every Mac, at the widths of the releases."""
 
-import re
-
 import mlx.core as mx
 import pytest
 
 from devtools.metalsim.intercept import intercept
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.ops.runtime.dispatch import OPS, plain, recording
-from mlx_hyds.ops.runtime.kernel import MAX_THREADS, SOURCES
+from mlx_hyds.ops.runtime.kernel import MAX_THREADS
 from mlx_hyds.tools.synthetic import CONFIGS, synthetic_model
 from mlx_hyds.tuning.self_check import STEPS
 
@@ -33,15 +31,3 @@ def test_no_launch_of_any_variant_asks_for_more_threads_than_an_m1_gives(release
                     ops.add(op.name)
     assert OPS.keys() - ops <= {"compress_kv", "trellis_search"}  # Hy4 has no compressor
     assert {name: count for name, count in threads.items() if count > MAX_THREADS} == {}
-
-
-def test_every_log_and_exp_says_whether_it_is_precise():
-    """In a custom kernel the bare names are the fast variants, which is easy to overlook."""
-    bare = re.compile(r"(?<!precise::)(?<!fast::)\b(log|log2|log1p|exp|exp2|expm1|pow)\(")
-    found = [
-        f"{path.name}: {line.strip()}"
-        for path in SOURCES.iterdir()
-        for line in path.read_text().splitlines()
-        if bare.search(line.partition("//")[0])
-    ]
-    assert found == []

@@ -1,4 +1,4 @@
-"""What the expert kernels read and multiply for a turn or a chunk, over the least that it needs.
+"""What the expert kernels read and multiply for a chunk, over the least that it needs.
 
 The kernels run in the simulator on all 256 experts, at small widths, which change no ratio.
 """
@@ -24,7 +24,7 @@ class Excess(NamedTuple):
     flops: float  # of matrix products with their padding, over those needed; 0 for matvecs
 
 
-def of_turn(tokens: int, top_k: int, skew: float = 0.0, **variant: object) -> Excess:
+def of_chunk(tokens: int, top_k: int, skew: float = 0.0, **variant: object) -> Excess:
     """The log of an expert's popularity is normal, with a standard deviation of `skew`."""
     draw = Draw()
     noise = draw.host.gumbel(size=(1, tokens, EXPERTS)) + skew * draw.host.normal(size=EXPERTS)
