@@ -10,9 +10,8 @@ import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Store
 from mlx_hyds.draft.noise import Noise
-from mlx_hyds.models.draft_head import low_bit_copy
 from mlx_hyds.models.draft_steps import Proposal
-from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser
+from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser, low_bit_copy
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.ops.project import Float32, project

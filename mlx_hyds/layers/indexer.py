@@ -1,4 +1,4 @@
-"""The lightning indexer's choice of keys, which both models share."""
+"""The lightning indexer's choice of keys, which the models share."""
 
 import mlx.core as mx
 
@@ -23,8 +23,8 @@ def choose_keys(
     length = min(capacity_for(keys.length - 1), buffer.shape[1])
 
     def choose(q: mx.array, queries: slice) -> mx.array:
-        turns, gains, visible = (slice_seq(queries, x) for x in (rotation, weights, keys.visible))
-        return top_k(index_scores(q, turns, gains, buffer, visible, length), k)
+        angles, gains, visible = (slice_seq(queries, x) for x in (rotation, weights, keys.visible))
+        return top_k(index_scores(q, angles, gains, buffer, visible, length), k)
 
     flops = 2 * q.shape[2] * length
     return in_slices(choose, q.reshape(*weights.shape, -1), scratch=length, flops=flops)

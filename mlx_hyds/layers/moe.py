@@ -18,7 +18,10 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of an MLP, and of the rou
 
 
 class MLP(nn.Module):
-    """A SwiGLU feed-forward layer: a dense layer's, or the shared expert."""
+    """A SwiGLU feed-forward layer: a dense layer's, or the shared expert.
+
+    It computes down_proj(silu(min(gate_proj x, limit)) * clip(up_proj x, -limit, limit)).
+    """
 
     def __init__(self, dims: int, hidden: int, limit: float = math.inf) -> None:
         super().__init__()
@@ -44,7 +47,7 @@ class ExpertLinear(SwitchLinear):
 
 
 class Experts(nn.Module):
-    """The routed experts, stacked."""
+    """The routed experts: `count` layers like `MLP`, stacked."""
 
     def __init__(self, count: int, dims: int, hidden: int, limit: float) -> None:
         super().__init__()
@@ -56,12 +59,17 @@ class Experts(nn.Module):
     def __call__(
         self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
     ) -> mx.array:
+        """The weighted sum [B, L, D] of each token's `experts` [B, L, k], plus the shared one."""
         mix = mix_trellis_experts if isinstance(self.gate_proj, TrellisLinear) else mix_experts
         return mix(x, experts, weights, self, shared)
 
 
 class Router(nn.Module):
     """Chooses each token's experts: by score, or in a hash layer by its id.
+
+        s       = scoring(weight x)
+        experts = top_k(s + e_score_correction_bias)    or tid2eid[token] in a hash layer
+        weights = scale * s[experts] / sum(s[experts])  undivided unless `rule.normalize`
 
     It is not an `nn.Linear`, so that no tool quantizes it or wraps it in an adapter.
     """
@@ -89,7 +97,7 @@ class Router(nn.Module):
 
 
 class MoE(nn.Module):
-    """The routed experts that the router chooses, plus the shared one."""
+    """The mixture of experts: y = shared(x) + sum_i weights_i expert_i(x), as the router says."""
 
     def __init__(self, gate: Router, routed: Experts, shared: MLP) -> None:
         super().__init__()

@@ -34,12 +34,13 @@ class Rope:
         if (yarn := self.yarn) is None:
             return frequencies
 
-        def pair_that_turns(times: float) -> float:
-            wavelength = yarn.original_length / times
+        def pair_with(rotations: float) -> float:
+            """The pair of channels that makes so many full rotations in the original length."""
+            wavelength = yarn.original_length / rotations
             return self.dims / 2 * math.log(wavelength / math.tau, self.theta)
 
-        first = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-        last = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.dims - 1)
+        first = max(math.floor(pair_with(yarn.beta_fast)), 0)
+        last = min(math.ceil(pair_with(yarn.beta_slow)), self.dims - 1)
         slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
         return frequencies * (1 - slowed + slowed / yarn.factor)
 
@@ -49,7 +50,7 @@ class Rope:
         Taken on the host in float64: near position one million, a float32 angle is off by up to
         0.03 radians, and Metal has nothing wider.
         """
-        turns = np.exp(1j * positions[..., None] * self.frequencies)
+        phasors = np.exp(1j * positions[..., None] * self.frequencies)
         if self.yarn is not None:
-            turns *= self.yarn.amplitude
-        return mx.array(turns.astype(np.complex64)[..., None].view(np.float32))
+            phasors *= self.yarn.amplitude
+        return mx.array(phasors.astype(np.complex64)[..., None].view(np.float32))

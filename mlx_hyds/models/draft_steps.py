@@ -54,7 +54,8 @@ class DraftStep(Step):
     def __init__(self, proposal: Proposal, depth: int, drafted: dict[str, mx.array]) -> None:
         super().__init__([0], 1)
         self.proposal, self.own, self.drafted = proposal, slice(depth, depth + 1), drafted
-        self.count, self.last = (indices(np.array([[n]])) for n in (depth + 1, depth))  # its rows
+        # The number of rows in `drafted` once this draft's is added, and the index of that one.
+        self.count, self.last = (indices(np.array([[n]])) for n in (depth + 1, depth))
 
     def rotation(self, rope: Rope) -> mx.array:
         return self.proposal.rotation(rope)[:, self.own]
@@ -65,7 +66,7 @@ class DraftStep(Step):
         return self.drafted[name]
 
     def ring(self, name: str, new: mx.array, history: int, *, snapshot: int) -> mx.array:
-        """The round's rows alone. `latest` has the rest."""
+        """Keeps `new`, and returns this round's rows [B, depth + 1, D]. `latest` has the rest."""
         return self._keep(name, new)
 
     def latest(self, name: str, size: int) -> Entries:
@@ -82,7 +83,7 @@ class DraftStep(Step):
         return Entries(Matrix(ring), indices(np.array([[rows]])), rows, chosen)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
-        """The cache's entries alone. `drafted` has the rest."""
+        """Keeps `new` in `drafted`, and returns the cache's entries, which do not include it."""
         self._keep(name, new)
         assert self.proposal.store is not None
         tape = self.proposal.store.buffers[name]
@@ -115,7 +116,7 @@ class BlockStep(Step):
 
 
 class TeacherForcedStep(Step):
-    """Whole sequences for an MTP layer in training, without a cache.
+    """Whole sequences for an MTP layer in training or calibration, without a cache.
 
     Position 0 has no features before it, so its row is never seen.
     """

@@ -1,4 +1,4 @@
-"""What every drafter offers, and what the two models' MTP layers have in common.
+"""What every drafter offers, and what the models' MTP layers have in common.
 
 A drafter reads the trunk's `features` up to position p - 1 and the token at p, and guesses the
 tokens after it. What it keeps at position p depends on tokens up to p alone, so its buffers live
@@ -24,6 +24,7 @@ from mlx_hyds.ops.runtime.transforms import transforming
 # scores only the tokens that are best without it.
 DRAFT_HEAD = Format("affine", mx.bfloat16, 4, 64)
 MARKOV_CANDIDATES = 64
+_ROWS_AT_ONCE = 8192  # of the head, while it is requantized
 
 # The drafts, each [1, 1], and if the drafter has a confidence head, the chance [1, depth] of each
 # being accepted once those before it are.
@@ -39,7 +40,7 @@ class Chooser:
     candidates: int | None = None  # for a Markov head; None for the whole vocabulary
 
     def scores(self, hidden: mx.array, first: int) -> mx.array:
-        """[1, L, vocabulary], for the drafts from number `first` on."""
+        """Logits plus noise [1, L, vocabulary], for the drafts from number `first` on."""
         logits = self.head(hidden)
         return (
             logits
@@ -71,7 +72,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
-        """What it reads [B, L, F], from the outputs of `blocks` and the final hidden state."""
+        """Its input [B, L, F], made from the outputs of `blocks` and the final hidden state."""
 
     @abstractmethod
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
@@ -82,9 +83,8 @@ class Drafter(ABC):
         """Drafts to follow the step's token, which the trunk has not run yet."""
 
     @abstractmethod
-    def _training_logits(
-        self, features: mx.array, tokens: mx.array, depth: int
-    ) -> list[mx.array]: ...
+    def _teacher_forced(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+        """The body of `__call__`."""
 
     @property
     def memory(self) -> int | None:
@@ -107,13 +107,14 @@ class Drafter(ABC):
             return self.features(dict(enumerate(outputs)), self.trunk.collapse(outputs[-1]))
 
     def __call__(self, features: mx.array, tokens: mx.array, depth: int = 1) -> list[mx.array]:
-        """Logits [B, L, vocabulary] for each of `depth` drafts, without a cache: for training.
+        """Logits [B, L, vocabulary] for each of `depth` drafts, given the true tokens.
 
-        Like the trunk's, those at position p are for token p + 1. Those of draft j (from 0) know
-        the features up to p - 1 - j only, so they mean nothing before position j + 1.
+        Training and calibration call this, on whole sequences and without a cache. Like the
+        trunk's, the logits at position p are for token p + 1. Those of draft j (from 0) know the
+        features up to p - 1 - j only, so they mean nothing before position j + 1.
         """
         with plain(when=self.network.training or transforming()):
-            return self._training_logits(features, tokens, depth)
+            return self._teacher_forced(features, tokens, depth)
 
     def merged(self, streams: Streams) -> mx.array:
         """`streams.merged()`, which a hyper-connection's kernel does in fewer launches."""
@@ -121,26 +122,27 @@ class Drafter(ABC):
 
 
 class Mtp(Drafter):
-    """One more layer, which makes position p from token p and the features of p - 1.
+    """Multi-token prediction: one more layer, which is run once for each draft.
 
-    The references number that row p - 1. RoPE is relative, so the result is the same.
+    Its input at position p is token p and the `earlier` features, those of position p - 1. The
+    reference implementations call that position p - 1; RoPE is relative, so the result is the same.
     """
 
     FEATURES = f"{DRAFTER}features"
 
     @abstractmethod
-    def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
-        """Writes the layer's keys. They need neither its attention nor its experts."""
+    def cache_keys(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
+        """Caches the layer's keys for these positions, without running its attention or experts."""
 
     @abstractmethod
-    def advance(
+    def run_layer(
         self, earlier: mx.array, embeddings: mx.array, step: Step
     ) -> tuple[mx.array, mx.array]:
-        """The features for the next draft, and the hidden state for the head."""
+        """The features [B, L, F] for the next draft, and the head's input [B, L, D]."""
 
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
         ring = step.ring(self.FEATURES, features, 1, snapshot=1)
-        self.remember(step.previous(ring), embeddings, step)
+        self.cache_keys(step.previous(ring), embeddings, step)
 
     def propose(self, step: Proposal, depth: int, chooser: Chooser) -> Proposed:
         features, token = step.previous(step.buffer(self.FEATURES))[:, :1], step.token_ids
@@ -148,15 +150,44 @@ class Mtp(Drafter):
         drafted: dict[str, mx.array] = {}
         for done in range(depth):
             one = DraftStep(step, done, drafted)
-            features, hidden = self.advance(features, self.trunk.embed(token), one)
+            features, hidden = self.run_layer(features, self.trunk.embed(token), one)
             drafts.append(token := chooser.pick(chooser.scores(hidden, done)))
         return drafts, None
 
-    def _training_logits(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
-        """Past the first, a draft attends to rows of its own depth, as MTP layers are trained."""
+    def _teacher_forced(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+        """Each depth is one more pass, which attends only to itself, as MTP layers are trained."""
         embeddings, logits = self.trunk.embed(tokens), []
         for _ in range(depth):
             step = TeacherForcedStep([0] * len(tokens), tokens.shape[1], tokens)
-            features, hidden = self.advance(mx.roll(features, 1, axis=1), embeddings, step)
+            features, hidden = self.run_layer(mx.roll(features, 1, axis=1), embeddings, step)
             logits.append(self.network.logits(hidden))
         return logits
+
+
+def low_bit_copy(head: Any, *, lazy: bool = False) -> nn.Module | None:
+    """The head in the `DRAFT_HEAD` format. None if it is as small, has an adapter, or is split."""
+    if type(head) not in (nn.Linear, nn.QuantizedLinear):
+        return None
+    bits = getattr(head, "bits", None)
+    width = head.weight.shape[1] * 32 // bits if bits else head.weight.shape[1]
+    if (bits or 16) <= DRAFT_HEAD.bits or width % DRAFT_HEAD.group_size:
+        return None
+    pieces = []
+    for start in range(0, len(head.weight), _ROWS_AT_ONCE):
+        names = ("weight", "scales", "biases")
+        rows = [head[name][start : start + _ROWS_AT_ONCE] for name in names if name in head]
+        form = {"group_size": head.group_size, "bits": bits, "mode": head.mode} if bits else {}
+        values = mx.dequantize(*rows, **form) if bits else rows[0]
+        pieces.append(mx.quantize(values, DRAFT_HEAD.group_size, DRAFT_HEAD.bits))
+        if not lazy:
+            mx.eval(pieces[-1])
+    # Its `__init__` would draw from `mx.random`, and so change what a seeded sampler draws next.
+    copy = nn.QuantizedLinear.__new__(nn.QuantizedLinear)
+    nn.Module.__init__(copy)
+    copy.mode, copy.group_size, copy.bits = "affine", DRAFT_HEAD.group_size, DRAFT_HEAD.bits
+    copy.weight, copy.scales, copy.biases = (
+        mx.concatenate(list(each)) for each in zip(*pieces, strict=True)
+    )
+    if not lazy:
+        mx.eval(copy.parameters())
+    return copy

@@ -13,7 +13,8 @@ from mlx_hyds.ops.hyper_connection import Streams
 def fill_cache(network: Network, step: Step) -> Iterator[Streams]:
     """Builds the writes of a one-row step, and yields the output of each block but the last.
 
-    Only a drafter reads the last block's output. Elsewhere MLX never computes it, only its keys.
+    The caller may pause at each. MLX computes only the keys of the last block, except at the
+    positions whose output a drafter needs.
     """
     trunk, drafter = network.model, network.drafter if network.draft_depth != 0 else None
     embeddings = trunk.embed(step.token_ids)
@@ -35,9 +36,9 @@ def fill_cache(network: Network, step: Step) -> Iterator[Streams]:
 
 
 def _spans(step: Step, memory: int | None) -> Iterator[tuple[slice, bool]]:
-    """The step in pieces, and whether a drafter that remembers `memory` positions needs each.
+    """Cuts the step into spans, and says of each whether the drafter must observe it.
 
-    It needs those before the step's end, and before each snapshot.
+    It must observe the `memory` positions before the step's end and before each snapshot.
     """
     assert step.store is not None
     (positions,) = step.on_host

@@ -1,4 +1,4 @@
-"""What the two networks have in common: embedding, a stack of blocks on M streams, and head."""
+"""What the networks have in common: embedding, a stack of blocks on M streams, and head."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -21,7 +21,10 @@ from mlx_hyds.ops.runtime.dispatch import kernel_choice, plain
 def run_block(
     block: nn.Module, streams: Streams, chosen: mx.array | None, step: Step
 ) -> tuple[Streams, mx.array | None]:
-    """A block's output, tied to its writes to the cache, and the latest choice of keys."""
+    """Runs a block, and returns its streams and the latest choice of keys.
+
+    MLX is lazy, so the streams are made to depend on the block's writes to the cache.
+    """
     streams, chosen = block(streams, chosen, step)
     assert streams.branch is not None
     return streams.add(step.after_writes(streams.branch)), chosen
@@ -43,7 +46,7 @@ class Trunk(nn.Module):
         return self.embed_tokens(tokens).astype(self.norm.weight.dtype)
 
     def spread(self, embeddings: mx.array) -> Streams:
-        """Every stream starts as a copy of the embedding."""
+        """The first streams [B, L, M, D]: each a copy of the embeddings [B, L, D]."""
         # MLX repeats by strides, and each kernel that read those would make its own copy.
         return Streams(mx.contiguous(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2)))
 
@@ -100,13 +103,13 @@ class Network(nn.Module):
         return Cache(self.config.snapshot_interval)
 
     def logits(self, hidden: mx.array) -> mx.array:
-        """Float32 [B, L, vocabulary]."""
+        """Float32 logits [B, L, vocabulary] for the final hidden state [B, L, D]."""
         if self.config.tie_word_embeddings:
             return self.model.embed_tokens.as_linear(hidden.astype(mx.float32))
         return project(hidden, Float32(self.lm_head))[0]
 
     def in_vocabulary(self, ids: mx.array) -> mx.array:
-        """Keeps table lookups in bounds, for ids that the host has not checked yet."""
+        """Clamps ids that the host has not checked yet, which keeps table lookups in bounds."""
         return mx.minimum(ids.astype(mx.uint32), self.config.vocab_size - 1)
 
     def forward(
@@ -140,7 +143,10 @@ class Network(nn.Module):
         embeddings: mx.array | None = None,
         watch: Callable[[int, Streams], None] | None = None,
     ) -> mx.array:
-        """The final hidden state [B, L, D]: one pass for prefill, decode, verify and batches."""
+        """The final hidden state [B, L, D], for decoding, verifying, batches and prompts alike.
+
+        Only the engine's long chunks of a prompt take another way: `fill.fill_cache`.
+        """
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None

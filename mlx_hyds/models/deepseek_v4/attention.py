@@ -1,7 +1,10 @@
 """DeepSeek-V4's three kinds of attention: sliding window, HCA and CSA.
 
 All are multi-query attention in which one vector is both key and value, and they differ only in
-the keys that a query sees. Each `__call__` makes the queries, gathers its keys, and ends in `read`.
+the keys that a query sees. The class docstrings give the equations, for the token x_t at position
+t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one.
+
+Shapes: B rows, L new tokens, H heads of D channels.
 """
 
 import mlx.core as mx
@@ -19,7 +22,18 @@ from mlx_hyds.ops.project_groups import project_groups
 
 
 class SlidingAttention(nn.Module):
-    """Sliding window attention: a query sees the latest `window_size` tokens only."""
+    """Sliding window attention: a query sees the latest `window_size` tokens, itself included.
+
+    c_t   = q_norm(wq_a x_t)                        the query's latent
+    q_th  = RoPE_t(rms_norm(wq_b[h] c_t))           for each head h
+    kv_s  = RoPE_s(kv_norm(wkv x_s))                key and value, for all heads
+    K_t   = {kv_s : t - window_size < s <= t}
+
+    z_thk = q_th . k / sqrt(D)                      for k in K_t
+    p_thk = exp(z_thk) / (exp(attn_sink[h]) + sum_k exp(z_thk))
+    o_th  = RoPE_-t(sum_k p_thk k)                  values carry a rotation, so undo t's
+    y_t   = wo_b concat_g(wo_a[g] o_tg)             o_tg is the heads of group g
+    """
 
     def __init__(self, config: DeepseekV4Config, name: str) -> None:
         super().__init__()
@@ -38,22 +52,21 @@ class SlidingAttention(nn.Module):
         self.wo_b = nn.Linear(config.o_groups * config.o_lora_rank, hidden, bias=False)
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
-        latent, kv = project(x, self.wq_a, self.wkv)  # [B, L, q_lora_rank], [B, L, D]
-        (q,) = project(latent, self.wq_b, norm=self.q_norm)  # [B, L, H x D]
-        return self.read(q, self.window(kv, step), None, step)
+        q_latent, kv = project(x, self.wq_a, self.wkv)  # [B, L, q_lora_rank], [B, L, D]
+        (q,) = project(q_latent, self.wq_b, norm=self.q_norm)  # [B, L, H x D]
+        return self.output(q, self.cache_window(kv, step), None, step)
 
-    def window(self, kv: mx.array, step: Step) -> Window:
+    def cache_window(self, kv: mx.array, step: Step) -> Window:
         """Norms and rotates this step's KV [B, L, D], caches it, and returns the window."""
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
         history = self.window_size - 1
         ring = step.ring(f"{self.name}.window", kv, history, snapshot=history)
         return Window(ring, step.positions, self.window_size)
 
-    def read(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
-        """The layer's output [B, L, hidden], for queries [B, L, H x D] that see these keys."""
+    def output(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
+        """y [B, L, hidden], for queries [B, L, H x D] that see the window and the entries."""
         q = q.reshape(step.batch, step.length, -1, self.heads.value_dims)  # [B, L, H, D]
-        # An RMS norm and RoPE on each head, one softmax over window, entries and sink, and then
-        # the inverse RoPE, since the values carry their keys' rotation.
+        # From the query's norm and RoPE to o, in one op: `self.heads` switches those steps on.
         out = attend(q, step.rotation(self.rope), self.attn_sink, self.heads, window, entries)
         # The grouped output projection: each group of heads to a low rank, then all together.
         out = project_groups(out.reshape(step.batch, step.length, -1, self.group_width), self.wo_a)
@@ -61,7 +74,13 @@ class SlidingAttention(nn.Module):
 
 
 class HeavilyCompressedAttention(SlidingAttention):
-    """HCA: a query sees the window, and the whole past as one compressed entry per 128 tokens."""
+    """HCA: a query sees the window, and the whole past as one compressed entry per m = 128 tokens.
+
+        e_i = compressor(x_s : m i <= s < m (i + 1))
+        K_t = window_t + {e_i : m (i + 1) <= t + 1}     the groups that are complete at t
+
+    The rest is as in `SlidingAttention`, with the compressed layers' RoPE.
+    """
 
     def __init__(self, config: DeepseekV4Config, name: str) -> None:
         super().__init__(config, name)
@@ -72,14 +91,21 @@ class HeavilyCompressedAttention(SlidingAttention):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         compressor = self.compressor
-        latent, kv, kv_gate = project(x, self.wq_a, self.wkv, Float32(*compressor.projections))
-        (q,) = project(latent, self.wq_b, norm=self.q_norm)
+        q_latent, kv, kv_gate = project(x, self.wq_a, self.wkv, Float32(*compressor.projections))
+        (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
         entries = compressor(compressor.buffer_kv_gate(kv_gate, step), step, packable=True)
-        return self.read(q, self.window(kv, step), entries, step)
+        return self.output(q, self.cache_window(kv, step), entries, step)
 
 
 class CompressedSparseAttention(SlidingAttention):
-    """CSA: a query sees the window, and the lightning indexer's top-k of entries of 4 tokens."""
+    """CSA: a query sees the window, and the best k of the entries, one per m = 4 tokens.
+
+        e_i  = compressor(x_s : m (i - 1) <= s < m (i + 1))     neighbours overlap
+        I_ti = indexer(x_t, c_t, i)                             for m (i + 1) <= t + 1
+        K_t  = window_t + {e_i : I_ti is among the top k of I_t}
+
+    The rest is as in `SlidingAttention`, with the compressed layers' RoPE.
+    """
 
     def __init__(self, config: DeepseekV4Config, name: str) -> None:
         super().__init__(config, name)
@@ -91,18 +117,18 @@ class CompressedSparseAttention(SlidingAttention):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         compressor, indexer = self.compressor, self.indexer
-        latent, kv, kv_gate, index_weights = project(
+        q_latent, kv, kv_gate, index_weights = project(
             x,
-            self.wq_a,
-            self.wkv,
-            Float32(*compressor.projections, *indexer.compressor.projections),
-            Float32(indexer.weights_proj),
+            self.wq_a,  # [B, L, q_lora_rank]
+            self.wkv,  # [B, L, D]
+            Float32(*compressor.projections, *indexer.compressor.projections),  # side by side
+            Float32(indexer.weights_proj),  # [B, L, index heads]
         )
-        q, index_q = project(latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
+        q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
         ring = compressor.buffer_kv_gate(kv_gate, step)  # of both compressors
         chosen = indexer(index_q, index_weights, ring, step)  # [B, L, k]
-        entries = compressor(ring, step, packable=True)
-        return self.read(q, self.window(kv, step), entries._replace(chosen=chosen), step)
+        entries = compressor(ring, step, packable=True)._replace(chosen=chosen)
+        return self.output(q, self.cache_window(kv, step), entries, step)
 
 
 ATTENTION = {

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's block: attention and experts, each behind a Sinkhorn hyper-connection."""
+"""DeepSeek-V4's block: attention and experts, each behind a hyper-connection (mHC)."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,6 +13,8 @@ from mlx_hyds.ops.runtime.dispatch import plain
 
 
 class Block(nn.Module):
+    """One layer. A `hashed` one looks up each token's experts by its id."""
+
     def __init__(self, config: DeepseekV4Config, attn: nn.Module, hashed: bool = False) -> None:
         super().__init__()
         dims, hidden = config.hidden_size, config.moe_intermediate_size
@@ -31,7 +33,7 @@ class Block(nn.Module):
     def __call__(
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
-        """`chosen` passes through: here no layer borrows another's choice of keys."""
+        """The new streams. `chosen` passes through: no layer here reuses another's keys."""
         with plain(when=self.training or step.plain):
             x, streams = self.attn_hc(streams, self.attn_norm)
             streams = streams.add(self.attn(x, step))

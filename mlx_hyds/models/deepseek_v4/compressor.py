@@ -13,8 +13,11 @@ from mlx_hyds.ops.compress_kv import compress_kv
 class Compressor(nn.Module):
     """Pools every `ratio` tokens into one entry of `dims` channels.
 
-    Each channel is a mean of the tokens' `wkv`, weighted by a softmax of their `wgate` plus the
-    position bias `ape`. With `overlap`, as in CSA, an entry also pools the group before its own.
+        a_s = softmax_s(wgate x_s + ape[s % ratio])     over group i's tokens, for each channel
+        e_i = RoPE_{ratio i}(norm(sum_s a_s * wkv x_s))
+
+    With `overlap`, as in CSA, the projections are twice as wide, and s also runs over the group
+    before i. That group gives the first half of its channels, and group i the second.
     """
 
     def __init__(
@@ -58,7 +61,14 @@ class Compressor(nn.Module):
 
 
 class LightningIndexer(nn.Module):
-    """Scores CSA's entries with small heads, against narrower keys from a compressor of its own."""
+    """Chooses CSA's entries with small heads, against narrower keys from a compressor of its own.
+
+        q_th = RoPE_t(wq_b[h] c_t)                      c_t is the attention's query latent
+        k_i  = compressor(the tokens of entry i)
+        I_ti = sum_h (weights_proj x_t)_h relu(q_th . k_i)
+
+    The paper also scales I by a positive constant, which changes no choice.
+    """
 
     def __init__(self, config: DeepseekV4Config, name: str) -> None:
         super().__init__()

@@ -24,14 +24,18 @@ from mlx_hyds.ops.top_k import top_k
 
 
 class MtpAttention(SlidingAttention):
-    def read(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
+    """While drafting, the window is in two parts: this round's drafts, and the cached tokens."""
+
+    def output(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
         if isinstance(step, DraftStep):
             window = window._replace(last=step.last)
             entries = step.latest(f"{self.name}.window", window.size)
-        return super().read(q, window, entries, step)
+        return super().output(q, window, entries, step)
 
 
 class MtpLayer(Block):
+    """A block with sliding attention, its own hyper head, and the layers that make its input."""
+
     def __init__(self, config: DeepseekV4Config) -> None:
         super().__init__(config, MtpAttention(config, f"{DRAFTER}0"))
         dims, eps = config.hidden_size, config.rms_norm_eps
@@ -42,7 +46,8 @@ class MtpLayer(Block):
         self.hc_head = hyper_head(config)
         self.norm = nn.RMSNorm(dims, eps)
 
-    def enter(self, earlier: mx.array, embeddings: mx.array) -> Streams:
+    def combine(self, earlier: mx.array, embeddings: mx.array) -> Streams:
+        """Stream j is h_proj(hnorm(the trunk's stream j at p - 1)) + e_proj(enorm(token p))."""
         batch, length, dims = embeddings.shape
         (each,) = project(earlier.reshape(batch, -1, dims), self.h_proj, norm=self.hnorm)
         (token,) = project(embeddings, self.e_proj, norm=self.enorm)
@@ -50,6 +55,8 @@ class MtpLayer(Block):
 
 
 class DeepseekV4Mtp(Mtp):
+    """The drafter of the preview releases."""
+
     @staticmethod
     def build(config: DeepseekV4Config) -> list[nn.Module]:
         return [MtpLayer(config)]
@@ -59,33 +66,36 @@ class DeepseekV4Mtp(Mtp):
         return self.network.config.sliding_window + SLACK
 
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
-        """All the streams, before the head collapses them."""
+        """The last block's streams [B, L, M x D], before the hyper head merges them."""
         return self.merged(outputs[self.blocks[0]]).flatten(2)
 
-    def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
+    def cache_keys(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
         (layer,) = self.layers
-        x, _ = layer.attn_hc(layer.enter(earlier, embeddings), layer.attn_norm)
-        layer.attn.window(project(x, layer.attn.wkv)[0], step)
+        x, _ = layer.attn_hc(layer.combine(earlier, embeddings), layer.attn_norm)
+        layer.attn.cache_window(project(x, layer.attn.wkv)[0], step)
 
-    def advance(
+    def run_layer(
         self, earlier: mx.array, embeddings: mx.array, step: Step
     ) -> tuple[mx.array, mx.array]:
         (layer,) = self.layers
-        streams, _ = layer(layer.enter(earlier, embeddings), None, step)
+        streams, _ = layer(layer.combine(earlier, embeddings), None, step)
         hidden, streams = layer.hc_head(streams, layer.norm)
         return streams.values.flatten(2), hidden
 
 
 class BlockAttention(SlidingAttention):
-    """Sees a window of the trunk's features before its block, and the whole block: no mask."""
+    """DSpark's attention, which is not causal within a block of drafts.
+
+    A query sees the whole of its block, and a window of keys made from the trunk's features.
+    """
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         assert isinstance(step, BlockStep)
-        latent, kv = project(x, self.wq_a, self.wkv)
-        (q,) = project(latent, self.wq_b, norm=self.q_norm)
+        q_latent, kv = project(x, self.wq_a, self.wkv)
+        (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
         window = Window(step.contexts[self.name], step.before, self.window_size)
-        return self.read(
+        return self.output(
             q, window, Entries(Matrix(kv), step.everything, step.length, step.own), step
         )
 
@@ -99,7 +109,7 @@ class MarkovHead(nn.Module):
         self.markov_w2 = nn.Linear(rank, vocabulary, bias=False)
 
     def __call__(self, previous: mx.array) -> mx.array:
-        """Float32 [B, L, vocabulary], from the embeddings [B, L, rank] of the tokens before."""
+        """Float32 logits [B, L, vocabulary], from the previous tokens' embeddings [B, L, rank]."""
         return project(previous, Float32(self.markov_w2))[0]
 
     def rows(self, tokens: mx.array) -> mx.array | None:
@@ -122,13 +132,18 @@ class ConfidenceHead(nn.Module):
         self.proj = nn.Linear(dims, 1, bias=False)
 
     def __call__(self, hidden: mx.array, previous: mx.array) -> mx.array:
-        """[B, L], from hidden states before their norm, and the tokens' Markov embeddings."""
+        """The chances [B, L], from unnormed hidden states and the Markov head's embeddings."""
         both = mx.concatenate([hidden, previous.astype(hidden.dtype)], axis=-1)
         return mx.sigmoid(self.proj(both).astype(mx.float32))[..., 0]
 
 
 class DSpark(Drafter):
-    """Three blocks that draft several positions in one pass, from a token followed by noise."""
+    """Three layers ("stages") that draft a block of positions in one pass.
+
+    Their input is the latest token followed by noise tokens. The drafts are then chosen in order:
+
+        draft_n = argmax(head(hidden_n) + markov_head(draft_{n-1}))
+    """
 
     has_confidence = True
 
@@ -175,14 +190,15 @@ class DSpark(Drafter):
         return min(wanted, self.config.dspark_block_size)
 
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
-        """The mean of the streams after each target layer."""
+        """The mean of the streams after each target layer, side by side: [B, L, targets x D]."""
         targets = [self.merged(outputs[layer]) for layer in self.blocks]
         return mx.concatenate(targets, axis=-1).mean(axis=2)
 
     def observe(self, features: mx.array, embeddings: mx.array, step: Step) -> None:
-        self._contexts(features, step)
+        self._cache_contexts(features, step)
 
-    def _contexts(self, features: mx.array, step: Step) -> dict[str, mx.array]:
+    def _cache_contexts(self, features: mx.array, step: Step) -> dict[str, mx.array]:
+        """Caches each stage's keys for the trunk's `features`, and returns the rings by name."""
         first, attentions = self.layers[0], [stage.attn for stage in self.layers]
         (context,) = project(features, first.main_proj)
         keys = project(context, *(attn.wkv for attn in attentions), norm=first.main_norm)
@@ -192,8 +208,10 @@ class DSpark(Drafter):
             rings[attn.name] = step.ring(attn.name, kv, size, snapshot=size)
         return rings
 
-    def _hidden(self, tokens: mx.array, blocks: Positions, rings: dict[str, mx.array]) -> mx.array:
-        """[B, n, block, D], not yet normed, for the blocks that begin with `tokens` [B, n]."""
+    def _run_stages(
+        self, tokens: mx.array, blocks: Positions, rings: dict[str, mx.array]
+    ) -> mx.array:
+        """The unnormed hidden states [B, n, block, D] of blocks that begin with `tokens` [B, n]."""
         size, noise = self.config.dspark_block_size, self.config.dspark_noise_token_id
         ids = mx.pad(tokens[..., None], [(0, 0), (0, 0), (0, size - 1)], constant_values=noise)
         streams = self.trunk.spread(self.trunk.embed(ids.flatten(1)))
@@ -205,7 +223,7 @@ class DSpark(Drafter):
     def propose(self, step: Proposal, depth: int, chooser: Chooser) -> Proposed:
         last, token = self.layers[-1], step.token_ids
         rings = {stage.attn.name: step.buffer(stage.attn.name) for stage in self.layers}
-        hidden = self._hidden(token, step, rings)[:, 0, :depth]
+        hidden = self._run_stages(token, step, rings)[:, 0, :depth]
         scores, markov = chooser.scores(last.norm(hidden), 0), last.markov_head
         best = rows = None
         if chooser.candidates is not None and chooser.candidates < scores.shape[-1]:
@@ -225,11 +243,11 @@ class DSpark(Drafter):
             drafts.append(token)
         return drafts, last.confidence_head(hidden, mx.concatenate(previous, axis=1))
 
-    def _training_logits(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
+    def _teacher_forced(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:
         step, last = Step([0] * len(tokens), tokens.shape[1]), self.layers[-1]
         positions = step.on_host[..., None] + np.arange(self.config.dspark_block_size)
         blocks = Positions(positions.reshape(len(tokens), -1))
-        hidden = last.norm(self._hidden(tokens, blocks, self._contexts(features, step)))
+        hidden = last.norm(self._run_stages(tokens, blocks, self._cache_contexts(features, step)))
         bigrams = last.markov_head(last.markov_head.markov_w1(tokens))
         return [
             self.network.logits(mx.roll(hidden[:, :, row], row, axis=1)) + bigrams

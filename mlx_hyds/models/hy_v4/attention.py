@@ -1,7 +1,11 @@
 """Hy4's attention: gated MLA (multi-head latent attention) with DSA (DeepSeek sparse attention).
 
 A `full` layer's lightning indexer chooses the top-k tokens for each query, and the `shared` layers
-after it reuse that choice. Each `__call__` makes the queries and the latent KV, and ends in `read`.
+after it reuse that choice. The class docstrings give the equations, for the token x_t at position
+t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one.
+
+Shapes: B rows, L new tokens, H heads. A query head has `nope` channels, and then `rope` ones, which
+are the only ones that RoPE rotates.
 """
 
 import mlx.core as mx
@@ -19,7 +23,15 @@ from mlx_hyds.ops.project_groups import project_groups
 
 
 class Indexer(nn.Module):
-    """DSA's lightning indexer: scores every earlier token with small heads that share one key."""
+    """DSA's lightning indexer: chooses among the tokens so far, with small heads that share a key.
+
+        q_th = RoPE_t(wq_b[h] c_t)                      c_t is the attention's query latent
+        k_s  = RoPE_s(k_norm(wk x_s))
+        I_ts = sum_h (weights_proj x_t)_h relu(q_th . k_s)
+        S_t  = {s <= t : I_ts is among the top k of I_t}
+
+    The paper also scales I by a positive constant, which changes no choice.
+    """
 
     def __init__(self, config: HyV4Config, name: str) -> None:
         super().__init__()
@@ -30,21 +42,37 @@ class Indexer(nn.Module):
         self.k_norm = nn.LayerNorm(dims, config.index_norm_eps)
         self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
 
-    def index(self, k: mx.array, step: Step) -> Entries:
+    def cache_keys(self, k: mx.array, step: Step) -> Entries:
         """Norms and rotates this step's index keys [B, L, D], caches them, and returns all."""
         k = norm_rope(k, step.rotation(self.rope), self.k_norm)
         return step.tape(self.name, k, packable=False)
 
     def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
-        """The top-k tokens [B, L, k] of each query, or None while there are no more than k."""
-        return choose_keys(q, weights, step.rotation(self.rope), self.index(k, step), self.top_k)
+        """The top-k tokens [B, L, k], or None while there are no more than k.
+
+        The attention has projected q [B, L, H x D], the heads' weights [B, L, H] and k [B, L, D].
+        """
+        keys = self.cache_keys(k, step)
+        return choose_keys(q, weights, step.rotation(self.rope), keys, self.top_k)
 
 
 class SharedAttention(nn.Module):
-    """MLA over the tokens that an earlier layer's indexer chose.
+    """Gated MLA over the tokens S_t that an earlier layer's indexer chose.
 
-    It is in absorbed form: keys and values are never expanded. `embed_q` takes each query into the
-    latent space, and `unembed_out` takes the result out of it.
+        c_t        = q_a_layernorm(q_a_proj x_t)        the query's latent
+        n_th, r_th = q_b_proj[h] c_t                    for each head h: nope, rope
+        q_th       = [embed_q[h] n_th, RoPE_t(r_th)]
+        l_s, r_s   = kv_a_proj_with_mqa x_s             for all heads: latent, rope
+        v_s        = kv_a_layernorm(l_s)
+        k_s        = [v_s, RoPE_s(r_s)]                 all that the cache holds of token s
+
+        z_ths = q_th . k_s / sqrt(nope + rope)          for s in S_t
+        p_ths = exp(z_ths) / (exp(learnable_sink_param[h]) + sum_s exp(z_ths))
+        o_th  = unembed_out[h] sum_s p_ths v_s
+        y_t   = o_proj(sigmoid(linear_gate x_t) * o_t)
+
+    This is the absorbed form, which never expands a key or a value. `embed_q` and `unembed_out` are
+    the two parts of the released `kv_b_proj`, applied to the query and to the result instead.
     """
 
     def __init__(self, config: HyV4Config, name: str) -> None:
@@ -68,15 +96,15 @@ class SharedAttention(nn.Module):
     def __call__(
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
-        latent, kv, gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate)
-        (q,) = project(latent, self.q_b_proj, norm=self.q_a_layernorm)  # [B, L, H x (nope + rope)]
-        return self.read(q, kv, gate, chosen, step), chosen
+        q_latent, kv, gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate)
+        (q,) = project(q_latent, self.q_b_proj, norm=self.q_a_layernorm)
+        return self.output(q, kv, gate, chosen, step), chosen
 
-    def read(
+    def output(
         self, q: mx.array, kv: mx.array, gate: mx.array, chosen: mx.array | None, step: Step
     ) -> mx.array:
-        """The layer's output [B, L, hidden], for queries that see the `chosen` tokens."""
-        window, entries = self.seen(kv, chosen, step)
+        """y [B, L, hidden], for queries [B, L, H x (nope + rope)] that see the `chosen` tokens."""
+        window, entries = self.visible_keys(kv, chosen, step)
         q = q.reshape(step.batch, step.length, -1, self.query_dims)  # [B, L, H, nope + rope]
         q = project_groups(q, self.embed_q, bypass=self.rope.dims)  # [B, L, H, latent + rope]
         # RoPE on each head, then one softmax over the tokens and the sink. Values are the latents.
@@ -86,20 +114,20 @@ class SharedAttention(nn.Module):
         out = project_groups(out, self.unembed_out, gate=gate.reshape(*q.shape[:3], -1))
         return project(out.flatten(2), self.o_proj)[0]
 
-    def seen(
+    def visible_keys(
         self, kv: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[Window | None, Entries]:
-        """The keys that the queries see. Only the drafter's layer has a window."""
-        return None, self.entries(kv, step)._replace(chosen=chosen)
+        """Caches this step's KV, and returns what the queries see. Only a drafter has a window."""
+        return None, self.cache_kv(kv, step)._replace(chosen=chosen)
 
-    def entries(self, kv: mx.array, step: Step) -> Entries:
+    def cache_kv(self, kv: mx.array, step: Step) -> Entries:
         """Norms and rotates this step's KV [B, L, latent + rope], caches it, and returns all."""
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_a_layernorm)
         return step.tape(f"{self.name}.entries", kv, packable=True)
 
 
 class FullAttention(SharedAttention):
-    """MLA over the tokens that its own indexer chooses. It passes the choice on."""
+    """`SharedAttention` with an indexer of its own. It returns S_t for the layers after it."""
 
     def __init__(self, config: HyV4Config, name: str) -> None:
         super().__init__(config, name)
@@ -109,17 +137,17 @@ class FullAttention(SharedAttention):
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
         indexer = self.indexer
-        latent, kv, gate, index_k, index_weights = project(
+        q_latent, kv, gate, index_k, index_weights = project(
             x,
-            self.q_a_proj,
-            self.kv_a_proj_with_mqa,
-            self.linear_gate,
-            indexer.wk,
-            Float32(indexer.weights_proj),
+            self.q_a_proj,  # [B, L, q_lora_rank]
+            self.kv_a_proj_with_mqa,  # [B, L, latent + rope]
+            self.linear_gate,  # [B, L, H x v_head_dim]
+            indexer.wk,  # [B, L, index_head_dim]
+            Float32(indexer.weights_proj),  # [B, L, index heads]
         )
-        q, index_q = project(latent, self.q_b_proj, indexer.wq_b, norm=self.q_a_layernorm)
+        q, index_q = project(q_latent, self.q_b_proj, indexer.wq_b, norm=self.q_a_layernorm)
         chosen = indexer(index_q, index_weights, index_k, step)  # [B, L, k]
-        return self.read(q, kv, gate, chosen, step), chosen
+        return self.output(q, kv, gate, chosen, step), chosen
 
 
 ATTENTION = {"full": FullAttention, "shared": SharedAttention}

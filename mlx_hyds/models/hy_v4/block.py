@@ -13,7 +13,7 @@ from mlx_hyds.ops.runtime.dispatch import plain
 
 
 class HyperLayer(nn.Module):
-    """One more level of names, as the checkpoint has it."""
+    """Holds a hyper-connection under the name `hc_pre`, which the checkpoint gives it."""
 
     def __init__(self, config: HyV4Config) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class HyperLayer(nn.Module):
 
 
 def moe(config: HyV4Config) -> MoE:
-    """Only the routed experts are clamped."""
+    """The mixture of experts. Unlike DeepSeek's, its shared expert has no clamp."""
     dims, hidden = config.hidden_size, config.moe_intermediate_size
     return MoE(
         Router(config.n_routed_experts, dims, config.routing),
@@ -32,6 +32,8 @@ def moe(config: HyV4Config) -> MoE:
 
 
 class Block(nn.Module):
+    """One layer. Its hyper-connections (iHC) read and write the streams, but never mix them."""
+
     def __init__(self, config: HyV4Config, layer: int) -> None:
         super().__init__()
         dims, dense = config.hidden_size, config.mlp_layer_types[layer] == "dense"
@@ -45,7 +47,7 @@ class Block(nn.Module):
     def __call__(
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
-        """`chosen` is the latest indexer's choice of tokens."""
+        """The new streams, and the latest indexer's choice of tokens [B, L, k]."""
         with plain(when=self.training or step.plain):
             x, streams = self.hc_attn_layer.hc_pre(streams, self.input_layernorm)
             out, chosen = self.self_attn(x, chosen, step)

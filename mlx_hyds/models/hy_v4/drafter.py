@@ -1,4 +1,4 @@
-"""Hy4's MTP layer: the trunk's attention and experts, on one plain residual stream."""
+"""Hy4's MTP layer: the trunk's attention and experts, on one residual stream."""
 
 from collections.abc import Mapping
 
@@ -20,11 +20,15 @@ from mlx_hyds.settings import MAX_DRAFTS
 
 
 class MtpIndexer(Indexer):
+    """While drafting, it chooses among this round's drafts and the cached tokens together.
+
+    In its result the drafts are numbered first, and the cached tokens after them.
+    """
+
     def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
-        """For a draft, the round's rows are numbered first, and then the cache's."""
         if not isinstance(step, DraftStep):
             return super().__call__(q, weights, k, step)
-        cached, own = self.index(k, step), step.drafted[self.name]
+        cached, own = self.cache_keys(k, step), step.drafted[self.name]
         if own.shape[1] + cached.length <= self.top_k:
             return None
         q, rotation = q.reshape(*weights.shape, -1), step.rotation(self.rope)
@@ -36,17 +40,19 @@ class MtpIndexer(Indexer):
 
 
 class MtpAttention(FullAttention):
+    """`FullAttention` that can also see this round's drafts, which are not in the cache."""
+
     def __init__(self, config: HyV4Config, name: str) -> None:
         super().__init__(config, name)
         self.indexer = MtpIndexer(config, self.indexer.name)
 
-    def seen(
+    def visible_keys(
         self, kv: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[Window | None, Entries]:
-        """A draft sees the chosen rows of its round as a window."""
+        """While drafting: the chosen drafts as a window, and the chosen tokens as entries."""
         if not isinstance(step, DraftStep):
-            return super().seen(kv, chosen, step)
-        entries, own = self.entries(kv, step), step.drafted[f"{self.name}.entries"]
+            return super().visible_keys(kv, chosen, step)
+        entries, own = self.cache_kv(kv, step), step.drafted[f"{self.name}.entries"]
         if chosen is None:
             return Window(own, step.last, MAX_DRAFTS), entries
         count = own.shape[1]
@@ -57,6 +63,8 @@ class MtpAttention(FullAttention):
 
 
 class MtpLayer(nn.Module):
+    """A pre-norm transformer layer without hyper-connections. `HyV4Mtp.run_layer` runs it."""
+
     def __init__(self, config: HyV4Config) -> None:
         super().__init__()
         dims, eps = config.hidden_size, config.rms_norm_eps
@@ -69,34 +77,37 @@ class MtpLayer(nn.Module):
         self.mlp = moe(config)
         self.final_layernorm = nn.RMSNorm(dims, eps)
 
-    def enter(self, earlier: mx.array, embeddings: mx.array) -> mx.array:
+    def combine(self, earlier: mx.array, embeddings: mx.array) -> mx.array:
+        """The layer's input [B, L, D], from token p and the trunk's features at p - 1."""
         both = mx.concatenate([self.enorm(embeddings), self.hnorm(earlier)], axis=-1)
         return project(both, self.eh_proj)[0]
 
 
 class HyV4Mtp(Mtp):
+    """The drafter of Hy4-Preview."""
+
     @staticmethod
     def build(config: HyV4Config) -> list[nn.Module]:
         return [MtpLayer(config)]
 
     def features(self, outputs: Mapping[int, Streams], hidden: mx.array) -> mx.array:
-        """After the final norm. Taken before it, no draft is ever accepted."""
+        """The trunk's hidden state after its final norm. Without the norm no draft is accepted."""
         return hidden
 
-    def remember(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
+    def cache_keys(self, earlier: mx.array, embeddings: mx.array, step: Step) -> None:
         (layer,) = self.layers
-        attention, x = layer.self_attn, layer.enter(earlier, embeddings)
+        attention, x = layer.self_attn, layer.combine(earlier, embeddings)
         kv, index_k = project(
             x, attention.kv_a_proj_with_mqa, attention.indexer.wk, norm=layer.input_layernorm
         )
-        attention.entries(kv, step)
-        attention.indexer.index(index_k, step)
+        attention.cache_kv(kv, step)
+        attention.indexer.cache_keys(index_k, step)
 
-    def advance(
+    def run_layer(
         self, earlier: mx.array, embeddings: mx.array, step: Step
     ) -> tuple[mx.array, mx.array]:
         (layer,) = self.layers
-        x = layer.enter(earlier, embeddings)
+        x = layer.combine(earlier, embeddings)
         x = x + layer.self_attn(layer.input_layernorm(x), None, step)[0]
         x = x + layer.mlp(layer.post_attention_layernorm(x), step)
         hidden = layer.final_layernorm(x)
