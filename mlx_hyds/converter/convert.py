@@ -3,15 +3,13 @@
 import contextlib
 import errno
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
 
 import huggingface_hub as hub
 import mlx.core as mx
-from rich import progress
-from rich.console import Console
 
 from mlx_hyds.checkpoint.formats import FLOATS
 from mlx_hyds.checkpoint.hub import HubFiles, explained
@@ -207,7 +205,7 @@ class Conversion:
             assert isinstance(files, HubFiles)
             files.download(file)
         if self.calibration is None:
-            self._write_slices(None, quiet)
+            slices.write_weights(output, None, quiet)
         else:
             found = self._write_calibrated(self.calibration, quiet)
             output.small_files["README.md"] += card_section(
@@ -218,10 +216,6 @@ class Conversion:
         output.finish()
         output.hash_shards(quiet)
 
-    def _write_slices(self, importance: slices.Importance | None, quiet: bool) -> None:
-        with _progress_bar(self.plan.total_bytes, quiet) as show:
-            slices.write_weights(self.plan, self.output, importance, show)
-
     def _write_calibrated(self, calibration: Calibration, quiet: bool) -> str:
         """Writes the weights and the statistics, and returns what calibration found, in words."""
         output, statistics = self.output, calibration.reused
@@ -230,7 +224,7 @@ class Conversion:
                 return convert_in_one_pass(self.plan, calibration, output, show)
         output.record(output.done)  # without a journal, the next run would refuse the statistics
         statistics.save(output.folder / STATISTICS)
-        self._write_slices(statistics.importance, quiet)
+        slices.write_weights(output, statistics.importance, quiet)
         return statistics.coverage()
 
 
@@ -284,21 +278,3 @@ def _downloads(plan: Plan) -> dict[str, int]:
         raise InputError(f"--keep-source is for hub repositories, and {files.name} is a folder")
     wanted = dict.fromkeys([*files.small_files_read, *checkpoint.shards])
     return {file: files.size(file) for file in wanted if not files.cached(file)}
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, quiet: bool) -> Iterator[Callable[[int], None]]:
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
-
-        def show(written: int) -> None:
-            if not bar.task_ids:  # what an earlier run wrote must not count toward the speed
-                bar.add_task("", total=total, completed=written)
-            bar.update(bar.task_ids[0], completed=written)
-
-        yield show

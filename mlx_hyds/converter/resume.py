@@ -46,8 +46,8 @@ def remainder(output: Output, calibration: Calibration | None) -> Plan:
     """The output's plan, cut down to the weights that this run has yet to read."""
     plan = output.plan
     if calibration is None or calibration.reused:
-        every = [each.weight.name for w in plan.weights.values() for each in slices.cut(w)]
-        names = set(every[0 if output.lost_shards() else output.done :])
+        _, left = slices.done_and_left(output)
+        names = {each.weight.name for each in left}
     else:
         names = weights_left(calibration.source, output)
     weights = {name: weight for name, weight in plan.weights.items() if name in names}

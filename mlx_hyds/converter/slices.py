@@ -1,12 +1,15 @@
-"""Move the weights, one bounded slice at a time, with reading, computing and writing overlapped."""
+"""Converting without text: one bounded slice at a time, with reads, work and writes overlapped."""
 
 import contextlib
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import mlx.core as mx
+from rich import progress
+from rich.console import Console
 
 from mlx_hyds.checkpoint.formats import Format, Packed
 from mlx_hyds.checkpoint.read_ahead import READ_AHEAD_BYTES, Slice, read_ahead
@@ -36,28 +39,46 @@ def cut(weight: Weight) -> Iterator[Slice]:
             yield Slice(weight, matrix, start, stop)
 
 
-def write_weights(
-    plan: Plan, output: Output, importance: Importance | None, progress: Callable[[int], None]
-) -> None:
-    """Write every slice that the journal does not vouch for. `progress` gets the bytes so far."""
-    slices = [each for weight in plan.weights.values() for each in cut(weight)]
+def done_and_left(output: Output) -> tuple[list[Slice], list[Slice]]:
+    """The plan's slices, split into those that the folder holds and those still to be written."""
+    slices = [each for weight in output.plan.weights.values() for each in cut(weight)]
     lost = output.lost_shards()
     damaged = (i for i, each in enumerate(slices) if output.tensors[each.weight.name].file in lost)
     done = min(output.done, next(damaged, len(slices)))
-    output.begin(done)
+    return slices[:done], slices[done:]
+
+
+def write_weights(output: Output, importance: Importance | None, quiet: bool) -> None:
+    """Reads, converts and writes every slice that the folder does not hold yet."""
+    plan, (done, left) = output.plan, done_and_left(output)
+    output.begin(len(done))
 
     def size(each: Slice) -> int:
         first, last = (plan.nbytes(each.weight) * row for row in (each.start, each.stop))
         return last // each.weight.rows - first // each.weight.rows
 
-    written = sum(map(size, slices[:done]))
-    progress(written)
-    with small_buffer_pool(), _Writer(output, done) as writer:
-        for each, pending in read_ahead(plan.source.checkpoint, slices[done:], READ_AHEAD_BYTES):
+    with (
+        _progress_bar(sum(map(size, done)), plan.total_bytes, quiet) as advance,
+        small_buffer_pool(),
+        _Writer(output, len(done)) as writer,
+    ):
+        for each, pending in read_ahead(plan.source.checkpoint, left, READ_AHEAD_BYTES):
             rows = _convert(plan, each, pending.result(), importance)
             writer.write(each, rows, max(size(each), pending.nbytes))
-            written += size(each)
-            progress(written)
+            advance(size(each))
+
+
+@contextlib.contextmanager
+def _progress_bar(written: int, total: int, quiet: bool) -> Iterator[Callable[[int], None]]:
+    """A progress bar that starts at `written` bytes, to be given the bytes of each new slice."""
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
+        yield functools.partial(bar.advance, bar.add_task("", total=total, completed=written))
 
 
 @contextlib.contextmanager
