@@ -1,19 +1,16 @@
 """DeepSeek-V4's prompt format. The releases describe it in Python, not in a Jinja template."""
 
 import contextlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from mlx_hyds.chat import dsml
-from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family
-from mlx_hyds.chat.jinja import Jinja, left_out
+from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family, Jinja, left_out
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import (
     Message,
     as_turns,
-    effort_level,
     function_of,
     in_call_order,
     normalized,
@@ -32,27 +29,24 @@ ASKING_ROLES = ("user", "developer")
 
 @dataclass(frozen=True)
 class Template:
-    """Called like `apply_chat_template`. Without `sentences` it can write plain chat only."""
+    """Our `ChatFormat.template`. Tools, formats and the higher efforts need the `sentences`."""
 
     sentences: PromptStrings | None
 
     def __call__(
         self,
-        messages: Iterable[Message],
+        messages: list[Message],
         *,
         tools: Tools = None,
         response_format: Any = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
-        enable_thinking: bool | None = True,
         reasoning_effort: str | None = None,
-        thinking_mode: str = "thinking",  # this and the next are the release's own names
-        drop_thinking: bool = True,
+        drop_thinking: bool = True,  # the release's own name
         **_meant_for_other_templates: Any,
     ) -> str:
-        effort = effort_level(thinking_mode != "chat" and enable_thinking, reasoning_effort)
-        thinking = effort != "none"
-        turns = _merge_into_user_turns(as_turns(normalized(messages)))
+        thinking = reasoning_effort != "none"
+        turns = _merge_into_user_turns(as_turns(messages))
         for key, value in (("tools", tools), ("response_format", response_format)):
             if value:
                 turns = with_system(turns)
@@ -63,7 +57,7 @@ class Template:
         if thinking and drop_thinking and not any(turn.get("tools") for turn in turns):
             turns, reasons_from = _forget_before_last_question(turns)
 
-        text = [BOS, self._effort(effort)]
+        text = [BOS, self._effort(reasoning_effort)]
         asked = False  # whether a question has come that the assistant's next turn answers
         for i, turn in enumerate(turns):
             reasons = thinking and i >= reasons_from
@@ -131,16 +125,14 @@ class AddedTemplate:
     jinja: Jinja
     ours: Template
 
-    def __call__(self, messages: Iterable[Message], **options: Any) -> str:
-        turns = as_turns(normalized(messages))
-        enabled = options.get("thinking_mode") != "chat" and options.get("enable_thinking")
-        effort = effort_level(enabled, options.get("reasoning_effort"))
+    def __call__(self, messages: list[Message], **options: Any) -> str:
+        turns, effort = as_turns(messages), options.get("reasoning_effort")
         with contextlib.suppress(InputError):  # the template refuses the request
             if self._follows(effort) and not left_out(self.jinja, turns, _asking(effort, options)):
                 text = self.jinja(turns, **_asking(effort, options))
                 if all(part in text for part in _particulars(turns, options)):
                     return text
-        return self.ours(turns, **options)
+        return self.ours(messages, **options)
 
     def _follows(self, effort: str | None) -> bool:
         """Whether asking for this effort changes the prompt, where it does in our format."""
@@ -220,7 +212,7 @@ def _chat_format(files: ChatFiles) -> ChatFormat | None:
 
 def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
     """It leaves out the opening token, which every calibration passage is given."""
-    return Template(None)(messages, drop_thinking=False).removeprefix(BOS)
+    return Template(None)(normalized(messages), drop_thinking=False).removeprefix(BOS)
 
 
 FAMILY = Family(_chat_format, _transcript, as_config)

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family
-from mlx_hyds.chat.jinja import Jinja, left_out
+from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family, Jinja, left_out
 from mlx_hyds.chat.markup import ANGLE, Kind, Markup, Tools
 from mlx_hyds.chat.messages import (
     Message,
     as_turns,
-    effort_level,
     function_of,
     in_call_order,
-    normalized,
     to_json,
     with_system,
 )
@@ -27,21 +24,19 @@ _CALL_TAGS = ("tool_calls", "tool_call", "arg_key", "arg_value")
 
 @dataclass(frozen=True)
 class Template:
-    """Called like `apply_chat_template`. Translates what the Jinja would reject or ignore."""
+    """A `ChatFormat.template` that translates what the Jinja would reject or ignore."""
 
     jinja: Jinja
 
     def __call__(
         self,
-        messages: Iterable[Message],
+        turns: list[Message],
         *,
         tools: Tools = None,
         response_format: Any = None,
-        enable_thinking: bool | None = True,
         reasoning_effort: str | None = None,
         **options: Any,
     ) -> str:
-        turns = normalized(messages)
         # DeepSeek's messages can declare these, and have a role for reminders.
         tools = [*(tools or ()), *(tool for turn in turns for tool in turn.pop("tools", ()))]
         formats = [response_format, *(turn.pop("response_format", None) for turn in turns)]
@@ -53,9 +48,8 @@ class Template:
             turns = with_system(turns)
             request = f"Reply only with JSON in this format: {to_json(schema)}"
             turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], request]))
-        thinking = effort_level(enable_thinking, reasoning_effort) != "none"
         options["tools"] = list(map(_not_deferred, tools)) or None
-        options["reasoning_effort"] = "high" if thinking else "no_think"
+        options["reasoning_effort"] = "no_think" if reasoning_effort == "none" else "high"
         if missing := left_out(self.jinja, turns, options):
             raise InputError(
                 f"this model's chat template leaves out {missing}: "

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import filterfalse, groupby
 from typing import Any
 
@@ -16,34 +16,20 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 MAX_JSON_DEPTH = 100  # templates and encoders recurse
 
-# OpenAI's names, Hy4's and DeepSeek's, as the nearest of DeepSeek's three levels.
-EFFORTS = {
-    "none": "none",
-    "no_think": "none",
-    "minimal": "low",
-    "low": "low",
-    "medium": "low",
-    "high": "high",
-    "xhigh": "max",
-    "max": "max",
-}
 
-
-def effort_level(enable_thinking: bool | None, reasoning_effort: str | None) -> str | None:
-    """`none`, `low`, `high` or `max`; None for the checkpoint's default, which is to think."""
-    if reasoning_effort not in (None, *EFFORTS):
-        names = ", ".join(EFFORTS)
-        raise InputError(f"the reasoning effort must be one of {names}, not {reasoning_effort!r}")
-    if enable_thinking not in (None, True, False):
-        raise InputError(f"enable_thinking must be true or false, not {enable_thinking!r}")
-    if enable_thinking is not None and not enable_thinking:
-        return "none"
-    return EFFORTS[reasoning_effort] if reasoning_effort else None
+@contextlib.contextmanager
+def bounded_depth() -> Iterator[None]:
+    """Refuses a request that is nested more deeply than the block can recurse."""
+    try:
+        yield
+    except RecursionError:
+        raise InputError("a message, tool or schema is nested too deeply") from None
 
 
 def normalized(messages: Iterable[Message]) -> list[Message]:
     """Copies with text for `content` and `reasoning_content`, and dicts for calls' arguments."""
-    copies = [_message(message) for message in messages]
+    with bounded_depth():
+        copies = [_message(message) for message in messages]
     if not copies:
         raise InputError("there are no messages")
     return copies
@@ -61,7 +47,7 @@ def as_turns(messages: list[Message]) -> list[Message]:
             # Only a developer's turn can declare tools or a format.
             turns += [m | {"role": "developer" if _declares(m) else "user"} for m in group]
         elif role in ("system", "assistant"):
-            turns.append(_joined(list(group)))
+            turns.append(joined(list(group)))
         else:
             turns += group
     return turns
@@ -206,7 +192,8 @@ def _declares(message: Message) -> bool:
     return bool(message.get("tools") or message.get("response_format"))
 
 
-def _joined(run: list[Message]) -> Message:
+def joined(run: list[Message]) -> Message:
+    """Adjacent normalized messages of one role, as one."""
     turn = {key: value for message in run for key, value in message.items()}
     for key in ["content", "reasoning_content"] if turn["role"] == "assistant" else ["content"]:
         turn[key] = "\n\n".join(filter(None, (message.get(key) for message in run)))

@@ -6,7 +6,7 @@ import sys
 from dataclasses import fields
 from typing import Any
 
-from mlx_hyds.chat.messages import EFFORTS
+from mlx_hyds.chat.request import EFFORTS
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling

@@ -9,11 +9,11 @@ from jinja2 import TemplateError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_config
 
-from mlx_hyds.chat.encoding import PromptText, encode, masked
+from mlx_hyds.chat.encoding import PromptText, encode
 from mlx_hyds.chat.formats import ChatFiles, ChatFormat
 from mlx_hyds.chat.markup import Call, Markup, Tools
-from mlx_hyds.chat.messages import Message, normalized
-from mlx_hyds.chat.parser import parse_block
+from mlx_hyds.chat.messages import Message
+from mlx_hyds.chat.parser import parse
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import architecture_named
 from mlx_hyds.plugin import server
@@ -25,21 +25,26 @@ _NOT_JINJA = "{{ raise_exception('this chat format is code: call apply_chat_temp
 
 class ChatTokenizer(TokenizerWrapper):
     def __init__(self, stock: TokenizerWrapper, chat_format: ChatFormat) -> None:
-        template, markup = chat_format
+        markup = chat_format.markup
         super().__init__(
             stock._tokenizer,
             lambda _: stock.detokenizer,
             eos_token_ids=stock.eos_token_ids,
-            chat_template=template,
+            chat_template=chat_format.apply,
             tool_call_start=markup.calls_start,
             tool_call_end=markup.calls_end,
             tool_parser=self._parse_block,
             response_format={"transitions": _transitions(markup)},
         )
+        self._chat_format = chat_format
         self._markup = markup.with_controls(stock.get_added_vocab())
         self._think_start, self._think_end = markup.think_start, markup.think_end
         self._think_start_tokens = tuple(self.encode_text(markup.think_start))
         self._think_end_tokens = tuple(self.encode_text(markup.think_end))
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        return self._chat_format
 
     @property
     def markup(self) -> Markup:
@@ -69,16 +74,19 @@ class ChatTokenizer(TokenizerWrapper):
         """As in mlx-lm, but a control token that any argument spells out is encoded as text."""
         if options.get("chat_template") is not None:  # mlx_lm.server passes on a client's options
             raise InputError("a request cannot bring its own chat template")
-        try:
-            text = PromptText(
-                self._chat_template(masked(normalized(conversation)), **masked(options))
-            )
-        except RecursionError:
-            raise InputError("a message, tool or schema is nested too deeply") from None
+        text = self._chat_format.apply(conversation, **options)
         return self.encode_text(text) if tokenize else text
 
     def _parse_block(self, text: str, tools: Tools) -> list[Call]:
-        return parse_block(self._markup, text, tools)
+        """mlx-lm's tool parser. Its server has taken off the opener: the block's, or a call's."""
+        tools = tools or [{"name": ""}]  # this text can no longer become content
+        readings = (
+            parse(self._markup, opener + text, tools, thinking=False).tool_calls
+            for opener in (self._markup.calls_start, self._markup.call_start)
+        )
+        if calls := max(readings, key=len):
+            return [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+        raise ValueError("there is no whole tool call")
 
 
 def _transitions(markup: Markup) -> dict[str, list[tuple[str, str]]]:

@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from mlx_hyds.chat.messages import Message
+from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyPart
+from mlx_hyds.chat.request import ChatRequest, Tool, ToolChoice, effort_level
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import anthropic_error
-from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
-from mlx_hyds.server.reply import Closed, Delta, Opened, ReplyPart, ReplyStream
+from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.service import Job
 from mlx_hyds.server.wire import (
     Body,
     Fields,
@@ -18,11 +20,14 @@ from mlx_hyds.server.wire import (
     JsonObject,
     List,
     Messages,
+    ResponseFormat,
     Stops,
     Writer,
     as_parts,
+    function_tool,
     named_event,
     new_id,
+    schema_of,
 )
 
 # Claude Code begins its system text with this line, and changes it in every request. Left in, it
@@ -112,7 +117,7 @@ class ToolDefinition(Fields):
                 f"the tool {self.name:.80} has no input_schema: "
                 "this server has none of Anthropic's built-in tools"
             )
-        return make_tool(self.name, self.description, self.input_schema, self.strict)
+        return function_tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class Choice(Fields):
@@ -128,10 +133,6 @@ class Choice(Fields):
 
 class ThinkingConfig(Fields):
     type: str  # all but `disabled` turn it on. These models take no budget
-
-
-class ResponseFormat(Fields):
-    schema_: JsonObject = Field(alias="schema")
 
 
 class OutputConfig(Fields):
@@ -150,11 +151,11 @@ class MessagesBody(Body):
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: ResponseFormat | None = None  # where the beta of the API had the format
 
-    def jobs(self) -> list[Job]:
+    def jobs(self, default_effort: str | None) -> list[Job]:
         limits: Json = {"max_tokens": self.max_tokens, "stops": self.stop_sequences}
-        return [Job(self.chat(), self.sampling(), **limits)]
+        return [Job(self.chat(default_effort), self.sampling(), **limits)]
 
-    def chat(self) -> Chat:
+    def chat(self, default_effort: str | None) -> ChatRequest:
         if not self.messages:
             raise InputError("there are no messages")
         messages = [message for turn in self.messages for message in turn.messages()]
@@ -162,15 +163,17 @@ class MessagesBody(Body):
         if system := [{"type": "text", "text": text} for text in texts if text]:
             messages.insert(0, {"role": "system", "content": system})
         config, last = self.output_config, messages[-1]
-        wanted = config.format or self.output_format
         enabled = self.thinking.type != "disabled" if self.thinking else None
-        return Chat(
+        return ChatRequest(
             messages,
             [definition.tool() for definition in self.tools],
             self.tool_choice.tool_choice(),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
-            response_format=(wanted.schema_ or ANY_OBJECT) if wanted else None,
-            thinking=Thinking(enabled, config.effort, otherwise="none"),
+            response_format=schema_of(config.format or self.output_format),
+            # In this API a model thinks only if it is asked to.
+            effort=effort_level(
+                config.effort or None, thinking=enabled, default=default_effort or "none"
+            ),
             continue_final=last["role"] == "assistant" and "tool_calls" not in last,
         )
 
@@ -178,7 +181,7 @@ class MessagesBody(Body):
 class MessagesWriter(Writer[MessagesBody]):
     def whole(self, replies: Sequence[ReplyStream]) -> Json:
         (reply,) = replies
-        content = [_block(block, block.text) for block in reply.whole_blocks()]
+        content = [_block(part, part.text) for part in reply.whole_parts()]
         return self._message(content, self._stop(reply), _usage(reply))
 
     async def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
@@ -189,17 +192,17 @@ class MessagesWriter(Writer[MessagesBody]):
         index = -1
         async for event in reply:
             match event:
-                case Opened(block):
+                case Opened(part):
                     index += 1
-                    empty = _block(block, "")
+                    empty = _block(part, "")
                     yield named_event("content_block_start", index=index, content_block=empty)
-                case Delta(block, text):
-                    kind, name = _DELTAS[block.kind]
+                case Delta(part, text):
+                    kind, name = _DELTAS[part.kind]
                     yield named_event(
                         "content_block_delta", index=index, delta={"type": kind, name: text}
                     )
-                case Closed(block):
-                    if block.kind == "reasoning":
+                case Closed(part):
+                    if part.kind == "reasoning":
                         delta = {"type": "signature_delta", "signature": _SIGNATURE}
                         yield named_event("content_block_delta", index=index, delta=delta)
                     yield named_event("content_block_stop", index=index)
@@ -218,15 +221,15 @@ class MessagesWriter(Writer[MessagesBody]):
 
     def _stop(self, reply: ReplyStream) -> Json:
         reason = "end_turn"
-        match reply.finish:
+        match reply.ending:
             case "stop_string":
-                return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
-            case "length" if reply.reply_tokens < (self.body.max_tokens or 0):
+                return {"stop_reason": "stop_sequence", "stop_sequence": reply.parser.stopped}
+            case "length" if reply.tokens < (self.body.max_tokens or 0):
                 reason = "model_context_window_exceeded"
             case "length":
                 reason = "max_tokens"
             # Anthropic's client completes a broken call's JSON, and on `tool_use` would run it.
-            case "tool_calls" if not (self.body.stream and any(b.broken for b in reply.blocks)):
+            case "tool_calls" if not (self.body.stream and any(p.broken for p in reply.parts)):
                 reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": None}
 
@@ -234,19 +237,19 @@ class MessagesWriter(Writer[MessagesBody]):
 _SIGNATURE = "unsigned"  # never checked, but clients drop thinking that has none
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
+    "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 
 
-def _block(block: ReplyPart, text: str) -> Json:
+def _block(part: ReplyPart, text: str) -> Json:
     """A content block; with no text, as a stream opens it."""
-    if block.kind == "reasoning":
+    if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
-    if block.kind == "text":
+    if part.kind == "content":
         return {"type": "text", "text": text}
-    arguments = block.arguments if text else {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    arguments = part.arguments if text else {}
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments}
 
 
 def _usage(reply: ReplyStream) -> Json:
@@ -255,5 +258,5 @@ def _usage(reply: ReplyStream) -> Json:
         "input_tokens": reply.prompt_tokens - reply.cached_tokens,
         "cache_read_input_tokens": reply.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": reply.reply_tokens,
+        "output_tokens": reply.tokens,
     }

@@ -74,7 +74,8 @@ async def _generate(
     body.model = body.model or service.name
     writer = writer_type(body)
     try:
-        replies = await service.start(await run_in_threadpool(body.jobs), streamed=body.stream)
+        jobs = await run_in_threadpool(body.jobs, service.effort)
+        replies = await service.start(jobs, streamed=body.stream)
     except InputError as error:
         if not writer.reports_in_stream(error):
             raise
@@ -86,7 +87,7 @@ async def _generate(
 
 async def _count_tokens(service: Service, request: Request) -> Response:
     def count(data: bytes) -> int:
-        return service.count_tokens(anthropic.MessagesBody.parse(data).chat())
+        return service.count_tokens(anthropic.MessagesBody.parse(data).chat(service.effort))
 
     return json_response({"input_tokens": await run_in_threadpool(count, await _read(request))})
 

@@ -1,13 +1,12 @@
 """OpenAI's chat completions: POST /v1/chat/completions."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from mlx_hyds.chat.messages import function_of
-from mlx_hyds.errors import InputError
-from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, ToolChoice
+from mlx_hyds.chat.parser import Delta, Opened, ReplyPart
+from mlx_hyds.chat.request import ChatRequest, effort_level
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.openai_completions import (
     CompletionBody,
@@ -15,8 +14,21 @@ from mlx_hyds.server.openai_completions import (
     content_logprobs,
     finish_reason,
 )
-from mlx_hyds.server.reply import Delta, Opened, ReplyPart, ReplyStream
-from mlx_hyds.server.wire import Fields, Json, JsonObject, List, Messages
+from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.service import Job
+from mlx_hyds.server.wire import (
+    Fields,
+    Json,
+    JsonObject,
+    List,
+    Messages,
+    ResponseFormat,
+    openai_tool_choice,
+    schema_of,
+)
+
+# A client's template options that are passed on. Others could replace the template itself.
+_SWITCHES = ("drop_thinking", "preserved_thinking")
 
 
 class Function(Fields):
@@ -26,22 +38,11 @@ class Function(Fields):
     strict: bool = False
 
 
-def _checked_function(tool: Any) -> Any:
+def _checked_tool(tool: Any) -> Any:
     """Checks a tool, but keeps its fields and their order: the prompt shows them as they came."""
     function = tool.get("function", tool) if isinstance(tool, dict) else tool
     Function.model_validate(function)
-    return function
-
-
-class Schema(Fields):
-    schema_: JsonObject | None = Field(default=None, alias="schema")
-
-
-class ResponseFormat(Schema):
-    """OpenAI's has the schema inside `json_schema`, and llama.cpp's has it beside `type`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema = Field(default_factory=Schema)
+    return {"type": "function", "function": function}
 
 
 class ThinkingSwitch(Fields):
@@ -59,9 +60,7 @@ class ReasoningOptions(Fields):
 
 class ChatBody(CompletionBody):
     messages: Messages[JsonObject]  # `chat.messages` knows the ways that clients spell them
-    tools: List[Annotated[JsonObject, BeforeValidator(_checked_function)]] = Field(
-        default_factory=list
-    )
+    tools: List[Annotated[JsonObject, BeforeValidator(_checked_tool)]] = Field(default_factory=list)
     tool_choice: JsonValue = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
@@ -73,50 +72,45 @@ class ChatBody(CompletionBody):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
 
-    def jobs(self) -> list[Job]:
-        chat = Chat(
+    def jobs(self, default_effort: str | None) -> list[Job]:
+        options = self.chat_template_kwargs
+        chat = ChatRequest(
             self.messages,
             self.tools,
-            self._tool_choice(),
+            openai_tool_choice(self.tool_choice),
             parallel_calls=self.parallel_tool_calls,
-            response_format=self._response_format(),
-            thinking=self._thinking(),
+            response_format=schema_of(self.response_format),
+            effort=self._effort(default_effort),
             continue_final=self.continue_final_message,
-            template_options=self.chat_template_kwargs,
+            template_options={name: bool(options[name]) for name in _SWITCHES if name in options},
         )
         return [self.job(chat, top_logprobs=self.alternatives(self.logprobs))]
 
-    def _thinking(self) -> Thinking:
+    def _effort(self, default: str | None) -> str | None:
+        """The request's own fields overrule the default, and its template options those."""
         given = self.thinking
         switch = given.type != "disabled" if isinstance(given, ThinkingSwitch) else given
-        said = (switch, self.enable_thinking, self.reasoning.enabled)
-        enabled = next((one for one in said if one is not None), None)
-        return Thinking(enabled, self.reasoning_effort or self.reasoning.effort)
+        thinking = _first(switch, self.enable_thinking, self.reasoning.enabled)
+        effort = self.reasoning_effort or self.reasoning.effort or None
+        default = effort_level(effort, thinking=thinking, default=default)
 
-    def _tool_choice(self) -> ToolChoice:
-        match self.tool_choice:
-            case "auto" | "none" | "required" as mode:
-                return ToolChoice(mode)
-            case {"function": {"name": str(name)}}:
-                return ToolChoice("required", [name])
-            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
-                return ToolChoice(mode, [function_of(tool)["name"] for tool in tools])
-        raise InputError("tool_choice must be auto, none, required, a function or allowed_tools")
+        options: Json = self.chat_template_kwargs
+        mode = {"thinking": True, "chat": False}.get(str(options.get("thinking_mode")))
+        thinking = _first(options.get("enable_thinking"), options.get("thinking"), mode)
+        effort = options.get("reasoning_effort") or None
+        return effort_level(effort, thinking=thinking, default=default)
 
-    def _response_format(self) -> Json | None:
-        if self.response_format is None or self.response_format.type == "text":
-            return None
-        return (
-            self.response_format.json_schema.schema_ or self.response_format.schema_ or ANY_OBJECT
-        )
+
+def _first(*switches: Any) -> Any:
+    return next((switch for switch in switches if switch is not None), None)
 
 
 class ChatWriter(CompletionWriter[ChatBody]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def choice(self, reply: ReplyStream) -> Json:
-        calls = [_call(block, block.text) for block in reply.whole_blocks() if block.kind == "call"]
-        message: Json = {"role": "assistant", "content": reply.text("text") or None}
+        calls = [_call(part, part.text) for part in reply.calls()]
+        message: Json = {"role": "assistant", "content": reply.text("content") or None}
         if reasoning := reply.text("reasoning"):
             message["reasoning"] = reasoning
         if calls:
@@ -138,16 +132,16 @@ class ChatWriter(CompletionWriter[ChatBody]):
             match event:
                 case Scored():
                     scored.append(event)
-                case Opened(ReplyPart(kind="call") as block):
+                case Opened(ReplyPart(kind="call") as part):
                     call += 1
-                    yield chunk({"tool_calls": [{"index": call, **_call(block, "")}]})
+                    yield chunk({"tool_calls": [{"index": call, **_call(part, "")}]})
                 case Delta(ReplyPart(kind="call"), text):
                     yield chunk({"tool_calls": [{"index": call, "function": {"arguments": text}}]})
-                case Delta(block, text):
-                    yield chunk({"reasoning" if block.kind == "reasoning" else "content": text})
+                case Delta(part, text):
+                    yield chunk({"reasoning" if part.kind == "reasoning" else "content": text})
         yield chunk({}, finish_reason(reply))
 
 
-def _call(block: ReplyPart, arguments: str) -> Json:
-    function = {"name": block.name, "arguments": arguments}
-    return {"id": block.call_id, "type": "function", "function": function}
+def _call(part: ReplyPart, arguments: str) -> Json:
+    function = {"name": part.name, "arguments": arguments}
+    return {"id": part.call_id, "type": "function", "function": function}

@@ -11,10 +11,18 @@ from pydantic import ConfigDict, Field
 from mlx_hyds.engine.options import Penalties
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import openai_error
-from mlx_hyds.server.job import Input, Job
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.wire import Body, Fields, Json, Stops, Writer, data_event, new_id
+from mlx_hyds.server.service import Input, Job
+from mlx_hyds.server.wire import (
+    Body,
+    Fields,
+    Json,
+    Stops,
+    Writer,
+    data_event,
+    new_id,
+)
 
 TokenId = Annotated[str, Field(pattern="^-?[0-9]{1,10}$")]
 
@@ -111,7 +119,7 @@ class CompletionWriter(Writer[B]):
 
 
 def finish_reason(reply: ReplyStream) -> str:
-    return {"tool_calls": "tool_calls", "length": "length"}.get(reply.finish, "stop")
+    return {"tool_calls": "tool_calls", "length": "length"}.get(reply.ending, "stop")
 
 
 def content_logprobs(tokens: Sequence[Scored]) -> Json:
@@ -127,7 +135,7 @@ def content_logprobs(tokens: Sequence[Scored]) -> Json:
 
 def _usage(replies: Sequence[ReplyStream]) -> Json:
     prompt = sum(reply.prompt_tokens for reply in replies)
-    completion = sum(reply.reply_tokens for reply in replies)
+    completion = sum(reply.tokens for reply in replies)
     reasoning = sum(reply.reasoning_tokens for reply in replies)
     return {
         "prompt_tokens": prompt,

@@ -6,15 +6,17 @@ Nothing is stored, so each request brings its whole conversation.
 import itertools
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, JsonValue
 
 from mlx_hyds.chat.messages import Message, function_of, to_json
+from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyPart
+from mlx_hyds.chat.request import ChatRequest, Tool, effort_level
 from mlx_hyds.errors import ContextOverflow, InputError
 from mlx_hyds.server.errors import openai_error
-from mlx_hyds.server.job import ANY_OBJECT, Chat, Job, Thinking, Tool, ToolChoice, make_tool
-from mlx_hyds.server.reply import Closed, Delta, Opened, ReplyPart, ReplyStream
+from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.service import Job
 from mlx_hyds.server.wire import (
     Body,
     Fields,
@@ -22,10 +24,14 @@ from mlx_hyds.server.wire import (
     JsonObject,
     List,
     Messages,
+    ResponseFormat,
     Writer,
     as_parts,
+    function_tool,
     named_event,
     new_id,
+    openai_tool_choice,
+    schema_of,
 )
 
 TOOL_SEARCH = "tool_search"
@@ -80,7 +86,7 @@ class Declared(NamedTuple):
                 "required": [FREE_TEXT],
             }
         name = _shown_name(self.name, self.namespace)
-        return make_tool(name, definition.description, parameters, definition.strict)
+        return function_tool(name, definition.description, parameters, definition.strict)
 
 
 def _declared(definitions: Sequence[ToolDefinition]) -> dict[str, Declared]:
@@ -136,7 +142,7 @@ class Item(Fields):
                 yield self._result(self.output)
             case "tool_search_output":
                 found = _declared(self.tools).values()
-                yield self._result("\n".join(to_json(one.tool()) for one in found))
+                yield self._result("\n".join(to_json(function_of(one.tool())) for one in found))
             case "additional_tools":
                 pass
             case "item_reference":
@@ -156,13 +162,8 @@ def _as_items(items: Any) -> Any:
     return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
 
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: JsonObject | None = Field(default=None, alias="schema")
-
-
 class Text(Fields):
-    format: ResponseFormat = Field(default_factory=ResponseFormat)
+    format: ResponseFormat | None = None
 
 
 class ReasoningOptions(Fields):
@@ -189,34 +190,23 @@ class ResponsesBody(Body):
         added = (tool for item in self.input if item.type in item_types for tool in item.tools)
         return _declared([*self.tools, *added])
 
-    def jobs(self) -> list[Job]:
+    def jobs(self, default_effort: str | None) -> list[Job]:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, name):
                 raise InputError(f"{name} needs a server that stores: send the whole input instead")
         messages = [message for item in self.input for message in item.messages()]
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
-        wanted = self.text.format
-        chat = Chat(
+        chat = ChatRequest(
             messages,
             # What a search found is shown in its result, which keeps the prompt's start as it was.
             [declared.tool() for declared in self.declared("additional_tools").values()],
-            self._tool_choice(),
+            openai_tool_choice(self.tool_choice),
             self.parallel_tool_calls,
-            None if wanted.type == "text" else wanted.schema_ or ANY_OBJECT,
-            Thinking(effort=self.reasoning.effort),
+            schema_of(self.text.format),
+            effort_level(self.reasoning.effort or None, default=default_effort),
         )
         return [Job(chat, self.sampling(), max_tokens=self.max_output_tokens)]
-
-    def _tool_choice(self) -> ToolChoice:
-        match self.tool_choice:
-            case "auto" | "none" | "required" as mode:
-                return ToolChoice(mode)
-            case {"type": "function" | "custom", "name": str(name)}:
-                return ToolChoice("required", [name])
-            case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
-                return ToolChoice(mode, [function_of(tool)["name"] for tool in tools])
-        raise InputError("tool_choice must be auto, none, required, a tool or allowed_tools")
 
 
 class ResponsesWriter(Writer[ResponsesBody]):
@@ -230,7 +220,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
     def whole(self, replies: Sequence[ReplyStream]) -> Json:
         (reply,) = replies
         self._output = [
-            self._item(block, new_id("item_"), done=True) for block in reply.whole_blocks()
+            self._item(part, new_id("item_"), done=True) for part in reply.whole_parts()
         ]
         return self._final(reply)
 
@@ -241,15 +231,15 @@ class ResponsesWriter(Writer[ResponsesBody]):
         item_id = ""
         async for event in reply:
             match event:
-                case Opened(block) if self._item_type(block) in _STREAMED:
+                case Opened(part) if self._item_type(part) in _STREAMED:
                     item_id = new_id("item_")
-                    yield self._open(block, item_id)
-                case Delta(block, text) if self._item_type(block) in _STREAMED:
-                    yield self._text_event(block, item_id, "delta", delta=text)
-                case Closed(block) if self._item_type(block) in _STREAMED:
-                    yield self._close(block, item_id)
-                case Closed(block) if not block.broken:
-                    yield self._whole_call(block)
+                    yield self._open(part, item_id)
+                case Delta(part, text) if self._item_type(part) in _STREAMED:
+                    yield self._text_event(part, item_id, "delta", delta=text)
+                case Closed(part) if self._item_type(part) in _STREAMED:
+                    yield self._close(part, item_id)
+                case Closed(part) if not part.broken:
+                    yield self._whole_call(part)
         final = self._final(reply)
         yield self._event(final["status"], response=final)
 
@@ -274,81 +264,79 @@ class ResponsesWriter(Writer[ResponsesBody]):
     def _event(self, kind: str, **fields: Any) -> str:
         return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
 
-    def _open(self, block: ReplyPart, item_id: str) -> str:
-        item, index = self._item(block, item_id, done=False), len(self._output)
+    def _open(self, part: ReplyPart, item_id: str) -> str:
+        item, index = self._item(part, item_id, done=False), len(self._output)
         events = self._event("output_item.added", output_index=index, item=item)
-        if block.kind != "call":
-            events += self._part_event("added", item_id, _part(block, ""))
+        if part.kind != "call":
+            events += self._part_event("added", item_id, _content(part, ""))
         return events
 
-    def _close(self, block: ReplyPart, item_id: str) -> str:
+    def _close(self, part: ReplyPart, item_id: str) -> str:
         events = ""
-        if block.kind != "call":
-            events += self._text_event(block, item_id, "done", text=block.text)
-            events += self._part_event("done", item_id, _part(block, block.text))
-        elif self._item_type(block) == "function_call" and not block.broken:
-            events += self._text_event(
-                block, item_id, "done", name=block.name, arguments=block.text
-            )
-        item, index = self._item(block, item_id, done=True), len(self._output)
+        if part.kind != "call":
+            events += self._text_event(part, item_id, "done", text=part.text)
+            events += self._part_event("done", item_id, _content(part, part.text))
+        elif self._item_type(part) == "function_call" and not part.broken:
+            events += self._text_event(part, item_id, "done", name=part.name, arguments=part.text)
+        item, index = self._item(part, item_id, done=True), len(self._output)
         self._output.append(item)
         return events + self._event("output_item.done", output_index=index, item=item)
 
-    def _whole_call(self, block: ReplyPart) -> str:
-        """A call whose input is not JSON text. A client could not tell that a part was a part."""
+    def _whole_call(self, part: ReplyPart) -> str:
+        """A call whose input is not JSON text. A client could not tell that it was cut off."""
         item_id = new_id("item_")
-        events = self._open(block, item_id)
-        if self._item_type(block) == "custom_tool_call":
-            events += self._text_event(block, item_id, "delta", delta=_free_text(block))
-            events += self._text_event(block, item_id, "done", input=_free_text(block))
-        return events + self._close(block, item_id)
+        events = self._open(part, item_id)
+        if self._item_type(part) == "custom_tool_call":
+            events += self._text_event(part, item_id, "delta", delta=_free_text(part))
+            events += self._text_event(part, item_id, "done", input=_free_text(part))
+        return events + self._close(part, item_id)
 
-    def _text_event(self, block: ReplyPart, item_id: str, step: str, **fields: Any) -> str:
-        if block.kind != "call":
+    def _text_event(self, part: ReplyPart, item_id: str, step: str, **fields: Any) -> str:
+        if part.kind != "call":
             fields["content_index"] = 0
-        if block.kind == "text":
+        if part.kind == "content":
             fields["logprobs"] = []
-        kind = f"{_TEXTS[self._item_type(block)]}.{step}"
+        kind = f"{_TEXTS[self._item_type(part)]}.{step}"
         return self._event(kind, item_id=item_id, output_index=len(self._output), **fields)
 
-    def _part_event(self, step: str, item_id: str, part: Json) -> str:
+    def _part_event(self, step: str, item_id: str, content: Json) -> str:
         place = {"item_id": item_id, "output_index": len(self._output), "content_index": 0}
-        return self._event(f"content_part.{step}", **place, part=part)
+        return self._event(f"content_part.{step}", **place, part=content)
 
-    def _item_type(self, block: ReplyPart) -> str:
-        if block.kind != "call":
-            return "message" if block.kind == "text" else "reasoning"
-        declared = self._tools.get(block.name)
+    def _item_type(self, part: ReplyPart) -> str:
+        if part.kind != "call":
+            return "message" if part.kind == "content" else "reasoning"
+        declared = self._tools.get(part.name)
         return _CALLS[declared.definition.type if declared else "function"]
 
-    def _item(self, block: ReplyPart, item_id: str, done: bool) -> Json:
+    def _item(self, part: ReplyPart, item_id: str, done: bool) -> Json:
         """An output item; unless it is `done`, as a stream opens it."""
-        status = "in_progress" if not done else "incomplete" if block.broken else "completed"
-        item: Json = {"id": item_id, "type": self._item_type(block), "status": status}
-        if block.kind != "call":
-            item["content"] = [_part(block, block.text)] if done else []
-            rest: Json = {"role": "assistant"} if block.kind == "text" else {"summary": []}
+        status = "in_progress" if not done else "incomplete" if part.broken else "completed"
+        item: Json = {"id": item_id, "type": self._item_type(part), "status": status}
+        if part.kind != "call":
+            item["content"] = [_content(part, part.text)] if done else []
+            rest: Json = {"role": "assistant"} if part.kind == "content" else {"summary": []}
             return item | rest
-        item["call_id"] = block.call_id
+        item["call_id"] = part.call_id
         if item["type"] == "tool_search_call":
-            return item | {"execution": "client", "arguments": block.arguments}
-        declared = self._tools.get(block.name)
-        item["name"] = declared.name if declared else block.name
+            return item | {"execution": "client", "arguments": part.arguments}
+        declared = self._tools.get(part.name)
+        item["name"] = declared.name if declared else part.name
         if declared and declared.namespace:
             item["namespace"] = declared.namespace
         if item["type"] == "custom_tool_call":
-            return item | {"input": _free_text(block) if done else ""}
-        return item | {"arguments": block.text if done else ""}
+            return item | {"input": _free_text(part) if done else ""}
+        return item | {"arguments": part.text if done else ""}
 
     def _final(self, reply: ReplyStream) -> Json:
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": reply.reply_tokens,
+            "output_tokens": reply.tokens,
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
-            "total_tokens": reply.prompt_tokens + reply.reply_tokens,
+            "total_tokens": reply.prompt_tokens + reply.tokens,
         }
-        if reply.finish == "length":
+        if reply.ending == "length":
             details = {"reason": "max_output_tokens"}
             return self._response("incomplete", usage=usage, incomplete_details=details)
         return self._response("completed", usage=usage)
@@ -390,15 +378,15 @@ _TEXTS = {
 _STREAMED = ("reasoning", "message", "function_call")
 
 
-def _part(block: ReplyPart, text: str) -> Json:
-    if block.kind == "reasoning":
+def _content(part: ReplyPart, text: str) -> Json:
+    if part.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def _free_text(block: ReplyPart) -> str:
+def _free_text(part: ReplyPart) -> str:
     """A custom tool's input: the model's one argument, whatever it called it, or else them all."""
-    match list((block.arguments or {}).values()):
+    match list((part.arguments or {}).values()):
         case [str(text)]:
             return text
-    return block.text
+    return part.text

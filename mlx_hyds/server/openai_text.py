@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from mlx_hyds.server.job import Job
+from mlx_hyds.chat.parser import Delta
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.openai_completions import (
     CompletionBody,
@@ -14,8 +14,12 @@ from mlx_hyds.server.openai_completions import (
     content_logprobs,
     finish_reason,
 )
-from mlx_hyds.server.reply import Delta, ReplyStream
-from mlx_hyds.server.wire import Json, List
+from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.service import Job
+from mlx_hyds.server.wire import (
+    Json,
+    List,
+)
 
 MAX_PROMPTS = 2048
 
@@ -34,7 +38,7 @@ class TextBody(CompletionBody):
     echo: bool = False
     logprobs: int | bool = False  # how many alternatives; mlx-lm's clients send true
 
-    def jobs(self) -> list[Job]:
+    def jobs(self, default_effort: str | None) -> list[Job]:
         top = self.alternatives(self.logprobs) if isinstance(self.logprobs, bool) else self.logprobs
         return [self.job(prompt, top_logprobs=top, echo=self.echo) for prompt in self.prompt]
 
@@ -56,7 +60,7 @@ class TextWriter(CompletionWriter[TextBody]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def choice(self, reply: ReplyStream) -> Json:
-        return self._choice(reply.text("text"), reply.scored, Offsets(), finish_reason(reply))
+        return self._choice(reply.text("content"), reply.scored, Offsets(), finish_reason(reply))
 
     async def choice_chunks(self, reply: ReplyStream) -> AsyncIterator[Json]:
         scored: list[Scored] = []

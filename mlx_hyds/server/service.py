@@ -1,19 +1,37 @@
 """Turns jobs into prompts, and submits them to the engine."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakSet
 
 from starlette.concurrency import run_in_threadpool
 
 from mlx_hyds.chat.prompt import Prompt, chat_prompt, text_prompt
+from mlx_hyds.chat.request import ChatRequest
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Request
-from mlx_hyds.engine.options import Sampling
+from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.errors import ContextOverflow
-from mlx_hyds.server.job import Chat, Job
 from mlx_hyds.server.logprobs import Scorer
 from mlx_hyds.server.reply import ReplyStream
+
+Input = ChatRequest | str | list[int]  # text and token ids are taken as they are
+
+
+@dataclass(frozen=True)
+class Job:
+    """One reply to generate, in no API's terms. What is None is left to the server's defaults."""
+
+    input: Input
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # changes to `Sampling`
+    penalties: Penalties = field(default_factory=Penalties)
+    max_tokens: int | None = None
+    seed: int | None = None
+    stops: Sequence[str] = ()
+    top_logprobs: int | None = None  # None for no logprobs
+    echo: bool = False  # the reply begins with the prompt
 
 
 class Service:
@@ -35,12 +53,13 @@ class Service:
 
     async def start(self, jobs: Sequence[Job], *, streamed: bool) -> list[ReplyStream]:
         """Submits all the jobs, or none if one is refused."""
-        prompts = await run_in_threadpool(lambda: [self._prompt(job) for job in jobs])
+        prompts = await run_in_threadpool(lambda: [self._prompt(job.input) for job in jobs])
         replies: list[ReplyStream] = []
         try:
             for job, prompt in zip(jobs, prompts, strict=True):
-                reply = ReplyStream(job, prompt, self._scorer, streamed)
-                reply.submit(self.engine, self._request(job, prompt))
+                parser = prompt.parser(stop=job.stops, streamed=streamed)
+                reply = ReplyStream(parser, self._request(job, prompt), self._scorer)
+                reply.submit(self.engine, self._text(job.input, prompt) if job.echo else None)
                 replies.append(reply)
         except BaseException:
             for reply in replies:
@@ -53,10 +72,10 @@ class Service:
         for reply in list(self._replies):
             reply.cancel(503, "the server is shutting down")
 
-    def count_tokens(self, chat: Chat) -> int:
+    def count_tokens(self, chat: ChatRequest) -> int:
         """The length of a prompt, or a lower bound if it is far too long to be worth tokenizing."""
         try:
-            return len(self._chat_prompt(chat).tokens)
+            return len(self._prompt(chat).tokens)
         except ContextOverflow as overflow:
             return overflow.tokens
 
@@ -72,27 +91,13 @@ class Service:
             score_prompt=job.echo and job.top_logprobs is not None,
         )
 
-    def _prompt(self, job: Job) -> Prompt:
-        match job.input:
-            case Chat() as chat:
-                return self._chat_prompt(chat)
-            case str(text):
-                return text_prompt(self.engine.tokenizer, text, limit=self.context)
-            case tokens:
-                return Prompt(tokens)
+    def _prompt(self, given: Input) -> Prompt:
+        match given:
+            case ChatRequest():
+                return chat_prompt(self.engine.tokenizer, given, limit=self.context)
+            case str():
+                return text_prompt(self.engine.tokenizer, given, limit=self.context)
+        return Prompt(given)
 
-    def _chat_prompt(self, chat: Chat) -> Prompt:
-        """Every API's response format, strict tools and tool choice become a grammar here."""
-        tools, forced_call = chat.offered_tools()
-        return chat_prompt(
-            self.engine.tokenizer,
-            chat.messages,
-            limit=self.context,
-            tools=[{"type": "function", "function": tool} for tool in tools] or None,
-            effort=chat.thinking.level(self.effort),
-            response_format=chat.response_format,
-            continue_final=chat.continue_final,
-            forced_call=forced_call,
-            single_call=not chat.parallel_calls,
-            options=chat.template_options,
-        )
+    def _text(self, given: Input, prompt: Prompt) -> str:
+        return given if isinstance(given, str) else self._scorer.text(prompt.tokens)

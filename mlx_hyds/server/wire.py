@@ -4,7 +4,7 @@ import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,9 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from mlx_hyds.chat.messages import function_of
+from mlx_hyds.chat.request import ANY_OBJECT, Tool, ToolChoice
 from mlx_hyds.errors import InputError
-from mlx_hyds.server.job import Job
 from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.service import Job
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
@@ -58,6 +60,43 @@ class Fields(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
+class Schema(Fields):
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(Schema):
+    """Chat completions have the schema inside `json_schema`, and the others beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: Schema = Field(default_factory=Schema)
+
+
+def schema_of(wanted: ResponseFormat | None) -> Json | None:
+    """As a `ChatRequest.response_format`."""
+    if wanted is None or wanted.type == "text" or not wanted.model_fields_set:
+        return None
+    return wanted.json_schema.schema_ or wanted.schema_ or ANY_OBJECT
+
+
+def function_tool(name: str, description: str, parameters: Json, strict: bool) -> Tool:
+    function: Json = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": True} if strict else function}
+
+
+def openai_tool_choice(choice: Any) -> ToolChoice:
+    """Chat completions nest a choice under the name of its type, and the Responses API does not."""
+    match choice:
+        case "auto" | "none" | "required":
+            return ToolChoice(choice)
+        case {"function": {"name": str(name)}} | {"type": "function" | "custom", "name": str(name)}:
+            return ToolChoice("required", [name])
+        case {"allowed_tools": dict(allowed)}:
+            return openai_tool_choice(allowed)
+        case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return ToolChoice(mode, [function_of(tool)["name"] for tool in tools])
+    raise InputError("tool_choice must be auto, none, required, a tool or allowed_tools")
+
+
 class Body(Fields, ABC):
     """The body of a request, with the fields that all formats share."""
 
@@ -88,7 +127,7 @@ class Body(Fields, ABC):
         return {"temp": self.temperature, "top_p": self.top_p, "top_k": top_k, "min_p": self.min_p}
 
     @abstractmethod
-    def jobs(self) -> list[Job]:
+    def jobs(self, default_effort: str | None) -> list[Job]:
         """What to generate. Only a text completion can ask for more than one reply."""
 
 

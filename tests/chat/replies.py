@@ -1,6 +1,7 @@
 """Replies that quote calls, and replies that make them, for every reader of replies."""
 
 from mlx_hyds.chat.encoding import PromptText, masked
+from mlx_hyds.chat.parser.events import CallEnd, Content, Reasoning
 
 STRING = {"type": "string"}
 TOOLS = [
@@ -65,3 +66,12 @@ def cases(tokenizer):
         ([f"{end}A ` alone{gap}{ls}"], False, ("", "A ` alone", [LS])),
         ([f"One.{end}Wait.{think}Two.{end}{gap}{ls}"], False, ("One.Two.", "Wait.", [LS])),
     ]
+
+
+def summary(events):
+    """The reasoning, the content and the calls in a parser's events."""
+    texts = (
+        "".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Content)
+    )
+    calls = [event.call for event in events if isinstance(event, CallEnd)]
+    return *texts, [{"name": call["name"], "arguments": call["arguments"]} for call in calls]

@@ -6,6 +6,8 @@ import pytest
 from devtools.stand_ins import ENCODER
 from mlx_hyds.chat import sentences
 from mlx_hyds.chat.deepseek_v4 import ASSISTANT, BOS, EOS, FAMILY, USER, Template
+from mlx_hyds.chat.dsml import MARKUP
+from mlx_hyds.chat.formats import ChatFormat
 from mlx_hyds.errors import InputError
 
 RELEASE = Path(__file__).parents[3] / "shared/releases/deepseek-v4"
@@ -14,8 +16,12 @@ HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 
 
+def sentences_of(source):
+    return sentences.read({sentences.ENCODER_FILE: source.encode()}.get)
+
+
 def from_encoder(source):
-    return Template(sentences.read({sentences.ENCODER_FILE: source.encode()}.get))
+    return ChatFormat(Template(sentences_of(source)), MARKUP).apply
 
 
 def release_file(name):
@@ -122,7 +128,7 @@ def test_template_syntax_stays_text(template):
 @pytest.mark.parametrize(
     "options", [{"tools": TOOLS}, {"reasoning_effort": "max"}, {"response_format": {"a": 1}}]
 )
-def test_without_the_encoder_only_plain_chat_works(options):
+def test_without_the_encoder_only_ordinary_chat_works(options):
     assert Template(None)(HI) == f"{BOS}{USER}Hi{ASSISTANT}"
     with pytest.raises(InputError, match=sentences.ENCODER_FILE):
         Template(None)(HI, **options)
@@ -146,11 +152,11 @@ def test_bad_input_is_named(template, messages, options, cause):
         template(messages, **options)
 
 
-def test_sentences_survive_json_and_windows_line_ends(template):
+def test_sentences_survive_json_and_windows_line_ends():
     saved = b"\xef\xbb\xbf" + ENCODER.replace("\n", "\r\n").encode()
     additions = FAMILY.tokenizer_additions({sentences.ENCODER_FILE: saved}.get)
     stored = json.loads(json.dumps(additions))[sentences.CONFIG_KEY]
-    assert sentences.PromptStrings.from_config(stored) == template.sentences
+    assert sentences.PromptStrings.from_config(stored) == sentences_of(ENCODER)
     assert FAMILY.tokenizer_additions({}.get) == {}
     with pytest.raises(InputError, match="another mlx_hyds"):
         sentences.PromptStrings.from_config({**stored, "version": 2})

@@ -8,8 +8,9 @@ from jsonschema import validate
 
 from devtools.random_schemas import DEFS, random_object, random_reply, random_schema
 from mlx_hyds.chat.grammar import Matcher
-from mlx_hyds.chat.parser import ParsedReply
+from mlx_hyds.chat.parser import ReplyAssembler
 from mlx_hyds.chat.prompt import chat_prompt
+from mlx_hyds.chat.request import ChatRequest, ToolChoice
 from mlx_hyds.errors import InputError
 from tests.chat.replies import written
 
@@ -25,7 +26,11 @@ DONE = {"name": "done"}
 
 
 def prompt(tokenizer, **options):
-    return chat_prompt(tokenizer, HI, limit=10**6, **options)
+    return chat_prompt(tokenizer, ChatRequest(HI, **options), limit=10**6)
+
+
+def required(name):
+    return ToolChoice("required", [name] if name else None)
 
 
 def walk(tokenizer, rng, **options):
@@ -33,9 +38,9 @@ def walk(tokenizer, rng, **options):
     text = random_reply(tokenizer, built.grammar, rng)
     if text is None:
         return None
-    parser, reply = built.parser(), ParsedReply()
-    reply.add(parser.feed(text) + parser.finish())
-    return reply
+    reply = ReplyAssembler(built.parser())
+    reply.feed(text), reply.finish(cut_off=False)
+    return reply.parsed()
 
 
 def check_answers(tokenizer, count, seed=0):
@@ -55,7 +60,8 @@ def check_calls(tokenizer, count, seed=0):
         schemas = {name: random_object(rng) | {"$defs": DEFS} for name in ("f", "f_all")}
         tools = [{"name": n, "parameters": each, "strict": True} for n, each in schemas.items()]
         name, single = rng.choice(["", "f"]), rng.random() < 0.5
-        if reply := walk(tokenizer, rng, tools=tools, forced_call=name, single_call=single):
+        options = {"tool_choice": required(name), "parallel_calls": not single}
+        if reply := walk(tokenizer, rng, tools=tools, **options):
             assert reply.tool_calls and not reply.content
             assert len(reply.tool_calls) == 1 or not (single or name)
             for call in reply.tool_calls:
@@ -99,14 +105,14 @@ def run(**arguments):
         ({"tool_calls": [run(sizes=[1, 2], note=None, cmd='a</b>\n"'), DONE]}, {}, True),
         ({"content": "So <", "tool_calls": [run(cmd="", note="nu", mode="slow")]}, {}, True),
         ({"reasoning": "Hm <\n", "content": "No."}, {}, True),
-        ({"reasoning": "Hm", "tool_calls": [DONE]}, {"forced_call": "done"}, True),
+        ({"reasoning": "Hm", "tool_calls": [DONE]}, {"tool_choice": required("done")}, True),
         ({"tool_calls": [DONE]}, {"response_format": {"type": "json_object"}}, True),
         ({"content": '{\n  "a": [1]\n}'}, {"response_format": {"type": "json_object"}}, True),
         ({"content": "[]"}, {"response_format": {"type": "json_object"}}, False),
         ({"content": "{" + " " * 200 + "}"}, {"response_format": {"type": "json_object"}}, False),
-        ({"content": "No."}, {"forced_call": ""}, False),
-        ({"tool_calls": [DONE]}, {"forced_call": "run"}, False),
-        ({"tool_calls": [DONE, DONE]}, {"single_call": True}, False),
+        ({"content": "No."}, {"tool_choice": required("")}, False),
+        ({"tool_calls": [DONE]}, {"tool_choice": required("run")}, False),
+        ({"tool_calls": [DONE, DONE]}, {"parallel_calls": False}, False),
         ({"tool_calls": [run(mode="fast")]}, {}, False),
         ({"tool_calls": [run(cmd="ls", mode="quick")]}, {}, False),
         ({"tool_calls": [run(cmd="ls", other="x")]}, {}, False),
@@ -153,7 +159,7 @@ def test_a_schema_that_cannot_be_compiled_says_why(tokenizer, schema, why):
     tool = {"name": "f", "parameters": {"properties": {"k": schema}, "required": ["k"]}}
     with pytest.raises(InputError, match=f"(?s)schema of f cannot be compiled.*{why}"):
         prompt(tokenizer, tools=[tool | {"strict": True}])
-    reply = walk(tokenizer, random.Random(0), tools=[tool], forced_call="f")
+    reply = walk(tokenizer, random.Random(0), tools=[tool], tool_choice=required("f"))
     assert list(reply.tool_calls[0]["arguments"]) == ["k"]
 
 

@@ -12,9 +12,10 @@ import sys
 import pytest
 
 from mlx_hyds.chat import dsml, hy_v4
-from mlx_hyds.chat.events import CallArguments, CallEnd, CallStart, Content, Reasoning
 from mlx_hyds.chat.markup import Lexeme
-from mlx_hyds.chat.parser import AmbiguousCalls, ParsedReply, ReplyParser, parse
+from mlx_hyds.chat.parser import AmbiguousCalls, ReplyParser, parse
+from mlx_hyds.chat.parser.events import CallArguments, CallEnd, CallStart, Content, Reasoning
+from tests.chat.replies import summary
 
 DSML, HY4 = dsml.MARKUP, hy_v4.markup(["<think>"])
 PROPERTIES = {"cmd": {"type": "string"}, "n": {"type": "integer"}}
@@ -55,10 +56,8 @@ def stream(markup, chunks, tools=TOOLS, thinking=False, stop=(), cut_off=False, 
                     json.loads(arguments)
                 start = None
     assert start is None
-    reply = ParsedReply()
-    reply.add(events)
-    calls = [(call["name"], call["arguments"]) for call in reply.tool_calls]
-    return reply.reasoning, reply.content, calls
+    reasoning, content, calls = summary(events)
+    return reasoning, content, [(call["name"], call["arguments"]) for call in calls]
 
 
 def read(markup, text, **options):

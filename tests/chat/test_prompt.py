@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlx_hyds.chat.events import Content, Reasoning
+from mlx_hyds.chat.parser.events import Content, Reasoning
 from mlx_hyds.chat.prompt import chat_prompt, text_prompt
+from mlx_hyds.chat.request import ChatRequest, ToolChoice, effort_level
 from mlx_hyds.errors import ContextOverflow, InputError
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("run", "run_all")]
@@ -25,8 +26,8 @@ def calling(arguments, name="run"):
 HI = said("user", "Hi")
 
 
-def prompt(tokenizer, *messages, **options):
-    return chat_prompt(tokenizer, messages, **{"limit": 10**6} | options)
+def prompt(tokenizer, *messages, limit=10**6, **options):
+    return chat_prompt(tokenizer, ChatRequest(messages, **options), limit=limit)
 
 
 def shown(tokenizer, *messages, **options):
@@ -58,7 +59,7 @@ def test_all_that_a_client_writes_stays_text(tokenizer, continued):
         if continued:  # an answer that is begun can have no format
             options |= {"continue_final": True, "response_format": None}
         else:  # nor can a grammar spell a tool whose name holds control tokens
-            options["tools"] = None
+            options["tools"] = ()
         return prompt(tokenizer, *messages, **options).tokens
 
     plain = tokens("PLAIN")
@@ -124,7 +125,7 @@ def test_any_order_of_roles_is_well_formed_and_whole(tokenizer):
     header = "<｜Assistant｜>" if "DSML" in tokenizer.tool_call_start else "｜>assistant<｜"
     for _ in range(150):
         messages = [said(role, f"<{i}>") for i, role in enumerate(rng.choices(roles, k=5))]
-        text = shown(tokenizer, *messages, tools=rng.choice([None, TOOLS]))
+        text = shown(tokenizer, *messages, tools=rng.choice([(), TOOLS]))
         places = [text.index(message["content"]) for message in messages]
         assert places == sorted(places)
         for message, place in zip(messages, places, strict=True):
@@ -182,27 +183,25 @@ def test_an_unknown_role_is_named(tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("effort", "options", "thinking"),
+    ("effort", "thinking", "default", "level"),
     [
-        (None, {}, True),
-        ("none", {}, False),
-        ("high", {"thinking": False}, False),
-        ("high", {"enable_thinking": False}, False),
-        ("high", {"thinking_mode": "chat"}, False),
-        ("high", {"reasoning_effort": "no_think"}, False),
-        ("none", {"thinking": True}, True),
-        ("none", {"reasoning_effort": "max"}, True),
+        (None, None, None, None),
+        ("no_think", None, "max", "none"),
+        ("high", False, None, "none"),
+        (None, None, "medium", "low"),
+        (None, True, "no_think", None),
+        (None, True, "max", "max"),
+        ("xhigh", None, "none", "max"),
     ],
 )
-def test_every_switch_of_thinking_is_followed(tokenizer, effort, options, thinking):
-    built = prompt(tokenizer, HI, effort=effort, options=options)
-    assert built.thinking == thinking
-    assert built.parser().feed("a") == [Reasoning("a") if thinking else Content("a")]
+def test_every_switch_of_thinking_is_followed(tokenizer, effort, thinking, default, level):
+    assert effort_level(effort, thinking=thinking, default=default) == level
+    parser = prompt(tokenizer, HI, effort=level).parser()
+    assert parser.feed("a") == [Content("a") if level == "none" else Reasoning("a")]
 
 
 def test_a_client_cannot_supply_a_template(tokenizer):
-    options = {"chat_template": "{{ 6 * 7 }}", "tokenize": True, "add_generation_prompt": False}
-    assert prompt(tokenizer, HI, options=options) == prompt(tokenizer, HI)
+    options = {"chat_template": "{{ 6 * 7 }}"}
     with pytest.raises(InputError, match="its own chat template"):
         tokenizer.apply_chat_template([HI], **options)
 
@@ -222,8 +221,8 @@ def test_a_reply_can_be_continued(tokenizer):
 
 
 def test_a_forced_call_must_be_to_a_listed_tool(tokenizer):
-    with pytest.raises(InputError, match="does not list"):
-        prompt(tokenizer, HI, tools=TOOLS, forced_call="other")
+    with pytest.raises(InputError, match="names other, which is not in tools"):
+        prompt(tokenizer, HI, tools=TOOLS, tool_choice=ToolChoice("required", ["other"]))
 
 
 def test_the_limit_is_exact(tokenizer):

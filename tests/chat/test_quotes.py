@@ -6,10 +6,21 @@ from dataclasses import replace
 
 import pytest
 
-from mlx_hyds.chat.events import CallEnd, CallStart
-from mlx_hyds.chat.parser import AmbiguousCalls, ParsedReply, ReplyParser, parse_reply
+from mlx_hyds.chat.parser import AmbiguousCalls, ReplyParser, parse_reply
+from mlx_hyds.chat.parser.events import CallEnd, CallStart
 from mlx_hyds.chat.prompt import chat_prompt
-from tests.chat.replies import HARM, LS, TOOLS, by_token, cases, spelled_out, write, written
+from mlx_hyds.chat.request import ChatRequest, ToolChoice
+from tests.chat.replies import (
+    HARM,
+    LS,
+    TOOLS,
+    by_token,
+    cases,
+    spelled_out,
+    summary,
+    write,
+    written,
+)
 
 WORDS = ["So", "it`s", "`ls`", "`` ` ``", "a `", "(b)", "字", "~", "1.", "<b>", '"', "\n", "\n\n"]
 CODE = ["x = 1", "`", "``", "", "> a", "    b", "~~", "- c"]
@@ -54,27 +65,22 @@ def blocks(tokenizer):
 def read(tokenizer, rng, text, cut_off=False):
     """The one meaning of a reply as a whole, in random pieces, and token by token."""
     thinking = tokenizer.think_end in text
-    whole = parse_reply(tokenizer, text, TOOLS, thinking=thinking, cut_off=cut_off)
+    reply = parse_reply(tokenizer, text, TOOLS, thinking=thinking, cut_off=cut_off)
+    calls = [{"name": call["name"], "arguments": call["arguments"]} for call in reply.tool_calls]
+    whole = reply.reasoning, reply.content, calls
     cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(len(text))))
     pieces = [(text[a:b], None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     for split in (pieces, by_token(tokenizer, [text])):
         parser = ReplyParser(tokenizer.markup, thinking=thinking, tools=TOOLS)
-        assert meaning(parser, split, cut_off)[0] == summary(whole), text
-    return summary(whole)
+        assert meaning(parser, split, cut_off)[0] == whole, text
+    return whole
 
 
 def meaning(parser, pieces, cut_off=False):
     """What the reply comes to, and the names of all calls that a stream of it begins."""
     events = [event for piece in pieces for event in parser.feed(*piece)]
     events += parser.finish(cut_off=cut_off)
-    reply = ParsedReply()
-    reply.add(events)
-    return summary(reply), [event.name for event in events if isinstance(event, CallStart)]
-
-
-def summary(reply):
-    calls = [{"name": call["name"], "arguments": call["arguments"]} for call in reply.tool_calls]
-    return reply.reasoning, reply.content, calls
+    return summary(events), [event.name for event in events if isinstance(event, CallStart)]
 
 
 def test_a_call_in_code_is_text_wherever_the_reply_ends(tokenizer, blocks):
@@ -177,7 +183,8 @@ def test_tags_that_are_no_tokens_of_the_vocabulary_are_known_by_their_text(token
 @pytest.mark.parametrize(("forced", "calls"), [(None, []), ("bash", [HARM])])
 def test_a_fence_that_the_prompt_opened_counts(tokenizer, forced, calls):
     begun = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Like:\n```\n"}]
-    options = {"tools": TOOLS, "continue_final": True, "forced_call": forced}
-    parser = chat_prompt(tokenizer, begun, limit=10**6, **options).parser()
+    choice = ToolChoice("required", [forced]) if forced else ToolChoice()
+    request = ChatRequest(begun, TOOLS, choice, continue_final=True)
+    parser = chat_prompt(tokenizer, request, limit=10**6).parser()
     text = written(tokenizer, [HARM]) + ("" if forced else "\n```")
     assert meaning(parser, by_token(tokenizer, [text]))[0][2] == calls

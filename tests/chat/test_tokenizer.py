@@ -13,6 +13,7 @@ from devtools.tiny import CONFIGS
 from mlx_hyds.chat import dsml, encoding
 from mlx_hyds.chat.parser import parse_reply
 from mlx_hyds.chat.prompt import chat_prompt, text_prompt
+from mlx_hyds.chat.request import ChatRequest
 from mlx_hyds.chat.sentences import ENCODER_FILE
 from mlx_hyds.errors import ContextOverflow, InputError
 from tests.chat.folders import make_folder
@@ -115,7 +116,8 @@ def test_text_that_cannot_fit_is_not_tokenized(real_tokenizer, monkeypatch, word
     read, ids = [], encoding._Encoder._ids
     monkeypatch.setattr(encoding._Encoder, "_ids", lambda *a: read.append(len(a[2])) or ids(*a))
     text = word * (6_000_000 // len(word))
-    for build, request in ((text_prompt, text), (chat_prompt, [HI[0] | {"content": text}])):
+    chat = ChatRequest([HI[0] | {"content": text}])
+    for build, request in ((text_prompt, text), (chat_prompt, chat)):
         read.clear()
         with pytest.raises(ContextOverflow, match=f"holds {limit:,}"):
             build(real_tokenizer, request, limit=limit)
@@ -216,4 +218,4 @@ def test_a_base_model_only_continues_text(tmp_path):
     assert not base.has_chat_template and base.chat_template is None
     assert text_prompt(base, "Hi", limit=9).tokens == base.encode("Hi")
     with pytest.raises(InputError, match="no chat format"):
-        chat_prompt(base, HI, limit=9)
+        chat_prompt(base, ChatRequest(HI), limit=9)

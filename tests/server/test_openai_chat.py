@@ -114,6 +114,8 @@ ON = [
     {"reasoning_effort": "low"},
     {"chat_template_kwargs": {"thinking": True}},
     {"chat_template_kwargs": {"enable_thinking": True}},
+    {"chat_template_kwargs": {"reasoning_effort": "max"}, "reasoning_effort": "none"},
+    {"chat_template_kwargs": {"thinking": True}, "reasoning_effort": "none"},
 ]
 OFF = [
     {"thinking": {"type": "disabled"}},
@@ -123,6 +125,8 @@ OFF = [
     {"reasoning_effort": "none"},
     {"chat_template_kwargs": {"thinking": False}},
     {"chat_template_kwargs": {"enable_thinking": False}},
+    {"chat_template_kwargs": {"thinking_mode": "chat"}, "reasoning_effort": "high"},
+    {"chat_template_kwargs": {"reasoning_effort": "no_think"}, "reasoning_effort": "high"},
 ]
 
 
@@ -141,6 +145,14 @@ def test_a_request_overrules_the_servers_defaults(served, default):
         assert (served.engine.request.max_tokens, served.engine.request.sampling.top_p) == (5, 0.5)
         ask(other, max_completion_tokens=9, top_p=1)
         assert (served.engine.request.max_tokens, served.engine.request.sampling.top_p) == (9, 1)
+
+
+def test_a_client_cannot_change_how_the_template_is_run(served):
+    ask(served)
+    usual = served.engine.prompt
+    options = {"chat_template": "{{ 6 * 7 }}", "tokenize": True, "add_generation_prompt": False}
+    ask(served, chat_template_kwargs=options)
+    assert served.engine.prompt == usual
 
 
 def test_fields_reach_the_engine(served):

@@ -12,10 +12,10 @@ from typing import Any
 
 from mlx_lm.generate import TextStateMachine
 
-from mlx_hyds.chat.events import CallEnd, Content, Event, Reasoning
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import to_json
 from mlx_hyds.chat.parser import ReplyParser
+from mlx_hyds.chat.parser.events import CallEnd, Content, Event, Reasoning
 
 _REASONING, _CALL, _END = "\udc00", "\udc01", "\udc02"  # lone surrogates
 _MARKS = TextStateMachine(

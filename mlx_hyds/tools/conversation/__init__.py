@@ -2,7 +2,6 @@
 
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Statistics
-from mlx_hyds.tools.conversation.conversation import Conversation
-from mlx_hyds.tools.conversation.reply import Piece, Reply
+from mlx_hyds.tools.conversation.conversation import Conversation, Piece, Reply
 
 __all__ = ["Conversation", "Engine", "Piece", "Reply", "Statistics"]

@@ -2,29 +2,52 @@
 
 import queue
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
-from mlx_hyds.chat import events
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message
-from mlx_hyds.chat.parser import ParsedReply
+from mlx_hyds.chat.parser import Delta, ParsedReply, ReplyAssembler
 from mlx_hyds.chat.prompt import Prompt, chat_prompt
+from mlx_hyds.chat.request import ChatRequest, ToolChoice, effort_level
 from mlx_hyds.engine.engine import Engine, Ticket
-from mlx_hyds.engine.events import Done, Event, Failed, Progress, Request, Token
+from mlx_hyds.engine.events import Done, Event, Failed, Progress, Request, Statistics, Token
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
-from mlx_hyds.tools.conversation.reply import Piece, Reply
+
+
+class Piece(NamedTuple):
+    kind: Literal["reasoning", "content"]
+    text: str
+
+
+@dataclass
+class Reply(ParsedReply):
+    """The `reasoning`, `content` and `tool_calls` of one reply, with its counts and speeds."""
+
+    statistics: Statistics = field(default_factory=Statistics)
+
+    def to_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call["id"], "function": {key: call[key] for key in ("name", "arguments")}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 class Conversation:
     """A chat with DeepSeek-V4 or Hy4.
 
-    `messages` and the settings are plain attributes, to be changed at will: the engine runs
+    `messages` and the settings are ordinary attributes, to be changed at will: the engine runs
     only the part of a prompt that it has not seen. Each reply's seed comes from `mx.random`.
     """
 
@@ -45,7 +68,7 @@ class Conversation:
             raise InputError(f"{self.engine.folder} has no chat format: use mlx_lm.generate")
         self.system = system
         self.tools = tools
-        self.tool_choice = tool_choice  # or "required", or the name of the tool to call
+        self.tool_choice = tool_choice  # or "none", "required", or the name of the tool to call
         self.response_format = response_format  # a JSON schema that the answer must follow
         self.effort = effort  # None is the checkpoint's default, and "none" is no thinking
         self.max_tokens = max_tokens
@@ -85,16 +108,14 @@ class Conversation:
         if self._stop_asked:
             ticket.cancel()
         self.messages += asked  # only now, so that a refused message is not kept
-        reply = self.last_reply = Reply()
-        parser, parsed, tokens = prompt.parser(), ParsedReply(), 0
-        garbage = False
+        self.last_reply, statistics = Reply(), Statistics()
+        assembler, garbage = ReplyAssembler(prompt.parser()), False
         try:
             while not isinstance(event := inbox.get(), Done | Failed):
                 if isinstance(event, Progress) and on_progress is not None:
                     on_progress(event.done, event.total)
                 elif isinstance(event, Token):
-                    tokens += 1
-                    yield from _pieces(parsed, parser.feed(event.text, event.id))
+                    yield from _pieces(assembler.feed(event.text, event.id))
         except BaseException:
             ticket.cancel()
             raise
@@ -102,15 +123,13 @@ class Conversation:
             if isinstance(event, Failed):
                 garbage = isinstance(event.error, GarbageError)
                 raise event.error
-            reply.statistics = event.statistics
+            statistics = event.statistics
         finally:
-            cut_off = reply.statistics.finish_reason != "stop"
-            held_back = list(_pieces(parsed, parser.finish(cut_off=cut_off)))
-            reply.reasoning, reply.content = parsed.reasoning, parsed.content
-            reply.tool_calls, reply.statistics.reply_tokens = parsed.tool_calls, tokens
-            reply.statistics.prompt_tokens = len(prompt.tokens)
-            if tokens and not garbage:
-                self.messages.append(reply.to_message())
+            held_back = _pieces(assembler.finish(cut_off=statistics.finish_reason != "stop"))
+            statistics.prompt_tokens, statistics.reply_tokens = len(prompt.tokens), assembler.tokens
+            self.last_reply = Reply(**vars(assembler.parsed()), statistics=statistics)
+            if assembler.tokens and not garbage:
+                self.messages.append(self.last_reply.to_message())
         yield from held_back
 
     def stop(self) -> None:
@@ -125,14 +144,15 @@ class Conversation:
 
     def _prompt(self, *further: Message, limit: int | None = None) -> Prompt:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return chat_prompt(
-            self.engine.tokenizer,
+        request = ChatRequest(
             [*system, *self.messages, *further],
-            limit=limit or self.engine.memory.context,
-            tools=self.tools,
-            effort=self.effort,
+            self.tools or (),
+            _tool_choice(self.tool_choice),
             response_format=self.response_format,
-            forced_call={"auto": None, "required": ""}.get(self.tool_choice, self.tool_choice),
+            effort=effort_level(self.effort),
+        )
+        return chat_prompt(
+            self.engine.tokenizer, request, limit=limit or self.engine.memory.context
         )
 
     def add_tool_result(self, call_id: str, result: str) -> None:
@@ -173,9 +193,14 @@ class Conversation:
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
 
 
-def _pieces(parsed: ParsedReply, new: list[events.Event]) -> Iterable[Piece]:
-    """Adds events to a reply, and returns its new text."""
-    parsed.add(new)
-    kinds: dict[type, Any] = {events.Reasoning: "reasoning", events.Content: "content"}
-    texts = (each for each in new if isinstance(each, events.Reasoning | events.Content))
-    return [Piece(kinds[type(each)], each.text) for each in texts]
+def _tool_choice(choice: str) -> ToolChoice:
+    match choice:
+        case "auto" | "none" | "required":
+            return ToolChoice(choice)
+    return ToolChoice("required", [choice])
+
+
+def _pieces(changes: Iterable[object]) -> list[Piece]:
+    """The new reasoning and content among a `ReplyAssembler`'s changes."""
+    deltas = (change for change in changes if isinstance(change, Delta))
+    return [Piece(part.kind, text) for part, text in deltas if part.kind != "call"]

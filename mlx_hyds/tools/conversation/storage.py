@@ -10,7 +10,8 @@ from typing import Any
 
 from mlx_hyds.atomic import atomic_write
 from mlx_hyds.chat.markup import Tools
-from mlx_hyds.chat.messages import Message, effort_level, function_of, normalized
+from mlx_hyds.chat.messages import Message, function_of, normalized
+from mlx_hyds.chat.request import effort_level
 from mlx_hyds.checkpoint.files import parse_json
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
@@ -110,7 +111,7 @@ def _checked(saved: Any) -> Saved:
         raise InputError("max_tokens must be a positive whole number or null")
     if not isinstance(saved.tool_choice, str) or not isinstance(saved.response_format, dict | None):
         raise InputError("tool_choice must be text, and response_format an object or null")
-    effort_level(None, saved.effort)
+    effort_level(saved.effort)
     for tool in saved.tools or ():
         function_of(tool)
     if not isinstance(saved.sampling, dict):

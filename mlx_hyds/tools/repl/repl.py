@@ -12,7 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_hyds.chat.messages import effort_level, to_json
+from mlx_hyds.chat.messages import to_json
+from mlx_hyds.chat.request import effort_level
 from mlx_hyds.errors import InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import Conversation, storage
@@ -163,7 +164,7 @@ class Repl:
     def think(self, switch: str) -> None:
         if switch not in ("on", "off"):
             raise InputError("usage: /think on|off")
-        thinking = effort_level(None, self.conversation.effort) != "none"
+        thinking = effort_level(self.conversation.effort) != "none"
         if switch == "off" and thinking:
             self._effort_before_off, self.conversation.effort = self.conversation.effort, "none"
         elif switch == "on" and not thinking:
@@ -173,7 +174,7 @@ class Repl:
     @command("/effort", "[none|low|high|max]", "show or set how hard to think")
     def effort(self, name: str) -> None:
         if name:
-            self.conversation.effort = effort_level(None, name)
+            self.conversation.effort = effort_level(name)
         self.display.note(f"effort: {self.conversation.effort or 'default'}")
 
     @command("/set", "[NAME VALUE]", "show or set temp, top_p, top_k, min_p or max_tokens")

@@ -1,20 +1,12 @@
-"""Sorts generated text into reasoning, content and tool calls.
-
-    pieces -> Lexer -> ReplyReader -> QuoteFilter -> AnswerReader -> CallReader -> Stops -> events
-
-Joined up, the events are the same however the text was split, and the work is linear in it.
-"""
+"""Turns the pieces of a reply into events, and ends it at a stop string."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from mlx_hyds.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 from mlx_hyds.chat.markup import CALL_OPENERS, Call, Kind, Lexeme, Lexer, Markup, Tools
 from mlx_hyds.chat.messages import function_of
-from mlx_hyds.chat.reasoning import ReplyReader
-from mlx_hyds.chat.stops import Stops
+from mlx_hyds.chat.parser.events import CallArguments, CallEnd, CallStart, Content, Event
+from mlx_hyds.chat.parser.reasoning import ReplyReader
 
 
 class AmbiguousCalls(RuntimeError):
@@ -30,7 +22,7 @@ class ReplyParser:
 
     Calls after the first wait for the reply's end, which may show that they were part of an
     argument. If they are `streamed` they do not wait, and in that case `finish` raises
-    `AmbiguousCalls`. With `single_call` the first ends where a second begins.
+    `AmbiguousCalls`. With `single_call` the reply has `ended` where a second call begins.
     """
 
     def __init__(
@@ -44,13 +36,14 @@ class ReplyParser:
         streamed: bool = False,
         single_call: bool = False,
     ) -> None:
-        self._markup = markup
+        self.starts_thinking = thinking
+        self._markup, self._single_call = markup, single_call
         self._stops = Stops(stop)
         self._events: list[Event] = []
         self._in_call = False
         self._lexer = Lexer(markup, calls=bool(tools)) if markup else None
         self._calls: list[Call] = []
-        self._streamed: list[Lexeme] | None = [] if streamed and not single_call else None
+        self._streamed: list[Lexeme] | None = [] if streamed and tools else None
         if markup:
             parameters = {f["name"]: f.get("parameters") for f in map(function_of, tools or ())}
             ends_at = CALL_OPENERS if single_call else (Kind.CALL,) if streamed else ()
@@ -61,8 +54,13 @@ class ReplyParser:
 
     @property
     def stopped(self) -> str | None:
-        """The stop string that ended the reply. No event comes after it."""
+        """The stop string that ended the reply, if one did."""
         return self._stops.matched
+
+    @property
+    def ended(self) -> bool:
+        """Whether a stop string or the single call has come. No event comes after that."""
+        return self.stopped is not None or (self._single_call and bool(self._calls))
 
     def feed(self, text: str, token: int | None = None) -> list[Event]:
         """With the `token` that brought each piece, a tag needs its control token to be one."""
@@ -78,9 +76,9 @@ class ReplyParser:
         """The events of all that was held back. `cut_off` says that the model had not ended."""
         if self._lexer is not None:
             self._read(self._lexer.feed("", last=True))
-            ended_early = bool(self._calls)
+            calls_sent = bool(self._calls)
             self._reader.finish(cut_off=cut_off)
-            if ended_early and self._streamed and self.stopped is None:
+            if calls_sent and self._streamed and not self.ended:
                 self._confirm_calls(self._streamed, cut_off)
         self._add_content(self._stops.flush())
         return self._take()
@@ -103,7 +101,7 @@ class ReplyParser:
             raise AmbiguousCalls("the model's tool calls can be read in two ways: ask again")
 
     def _emit(self, event: Event) -> None:
-        if self.stopped is not None:
+        if self.ended:
             return
         if isinstance(event, Content) and not self._in_call:
             self._add_content(self._stops.feed(event.text))
@@ -122,45 +120,33 @@ class ReplyParser:
         return events
 
 
-@dataclass
-class ParsedReply:
-    reasoning: str = ""
-    content: str = ""
-    tool_calls: list[Call] = field(default_factory=list)  # each: id, name, arguments
+class Stops:
+    """Passes text on up to the first stop string to be complete, holding back what may be one."""
 
-    def add(self, events: Iterable[Event]) -> None:
-        events = list(events)
-        self.reasoning += "".join(each.text for each in events if isinstance(each, Reasoning))
-        self.content += "".join(each.text for each in events if isinstance(each, Content))
-        self.tool_calls += [each.call for each in events if isinstance(each, CallEnd)]
+    def __init__(self, strings: Iterable[str]) -> None:
+        self.matched: str | None = None
+        self._strings = [string for string in strings if string]
+        self._held = ""
 
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at) for stop in self._strings if (at := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.matched = text[start:end]
+            return text[:start]
+        start = min((_overlap_start(text, stop) for stop in self._strings), default=len(text))
+        self._held = text[start:]
+        return text[:start]
 
-def parse_reply(
-    tokenizer: Any, text: str, tools: Tools = None, *, thinking: bool = True, cut_off: bool = False
-) -> ParsedReply:
-    """The reasoning, content and tool calls in the text that `mlx_lm.generate` returned.
-
-    `cut_off` says that the reply reached its token limit.
-    """
-    markup = getattr(tokenizer, "markup", None)
-    return parse(markup, text, tools, thinking=thinking, cut_off=cut_off)
-
-
-def parse(
-    markup: Markup | None, text: str, tools: Tools, *, thinking: bool, cut_off: bool = False
-) -> ParsedReply:
-    parser, reply = ReplyParser(markup, thinking=thinking, tools=tools), ParsedReply()
-    reply.add(parser.feed(text) + parser.finish(cut_off=cut_off))
-    return reply
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
 
-def parse_block(markup: Markup, text: str, tools: Tools) -> list[Call]:
-    """mlx-lm's tool parser. Its server has taken off the opener: the block's, or a call's."""
-    tools = tools or [{"name": ""}]  # this text can no longer become content
-    readings = (
-        parse(markup, opener + text, tools, thinking=False).tool_calls
-        for opener in (markup.calls_start, markup.call_start)
-    )
-    if calls := max(readings, key=len):
-        return [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
-    raise ValueError("there is no whole tool call")
+def _overlap_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that is a beginning of `stop` starts."""
+    at = text.find(stop[0], max(len(text) - len(stop), 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

@@ -3,8 +3,8 @@
 from collections import deque
 from enum import Enum, auto
 
-from mlx_hyds.chat.markdown import FILLER, Markdown, Passage
 from mlx_hyds.chat.markup import CALL_OPENERS, Kind, Lexeme
+from mlx_hyds.chat.parser.markdown import FILLER, Markdown, Passage
 
 _PROSE = Passage(quoted=False)
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from mlx_hyds.chat.calls import CallReader, OnlyNamed, Unreadable
-from mlx_hyds.chat.events import Content, Event
 from mlx_hyds.chat.markup import CLOSERS, Kind, Lexeme, Markup, spelled
+from mlx_hyds.chat.parser.calls import CallReader, OnlyNamed, Unreadable
+from mlx_hyds.chat.parser.events import Content, Event
 
 _STRAYS = (*CLOSERS, Kind.THINK_END)
 

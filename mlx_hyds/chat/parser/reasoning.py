@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mlx_hyds.chat.answer import AnswerReader
-from mlx_hyds.chat.events import CallEnd, Event, Reasoning
-from mlx_hyds.chat.markdown import Markdown
 from mlx_hyds.chat.markup import Kind, Lexeme, Markup, spelled
-from mlx_hyds.chat.quotes import QuoteFilter
+from mlx_hyds.chat.parser.answer import AnswerReader
+from mlx_hyds.chat.parser.events import CallEnd, Event, Reasoning
+from mlx_hyds.chat.parser.markdown import Markdown
+from mlx_hyds.chat.parser.quotes import QuoteFilter
 
 _AFTER_A_WORD = ("", *" ,.:;)*")  # what follows a tag that a sentence names
 

@@ -18,9 +18,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mlx_hyds.chat import schemas
-from mlx_hyds.chat.events import CallArguments, CallEnd, CallStart, Event
 from mlx_hyds.chat.markup import Kind, Lexeme, Markup, spelled
 from mlx_hyds.chat.messages import from_json, to_json
+from mlx_hyds.chat.parser.events import CallArguments, CallEnd, CallStart, Event
 
 _LETTERS = {
     Kind.PARAMETER: "n",
