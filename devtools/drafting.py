@@ -2,10 +2,8 @@
 
 import copy
 from functools import cache
-from random import Random
 
 import mlx.core as mx
-import mlx_lm
 
 from devtools.tiny import tiny_model
 from mlx_hyds.cache import Cache
@@ -14,8 +12,6 @@ from mlx_hyds.draft.proposer import Drafts, Proposer
 from mlx_hyds.models.draft_steps import Proposal
 from mlx_hyds.models.drafter import Chooser
 from mlx_hyds.plugin.cache import HydsCache
-from training.dialogues import dialogue
-from training.score import SEED
 
 DRAFTERS = [("deepseek_v4", "mtp"), ("deepseek_v4", "dspark"), ("hy_v4", "mtp")]
 SNAPSHOT_INTERVAL = 16
@@ -77,15 +73,3 @@ def script(monkeypatch, model, text, accepted):
     monkeypatch.setattr(Proposer, "__call__", propose)
     monkeypatch.setattr("mlx_hyds.draft.lookup.History.match", lambda *_: None)
     return rounds
-
-
-def sample_replies(model, tokenizer, count):
-    """A trained sample's greedy replies to `count` newly drawn questions."""
-    rng, replies = Random(SEED), []
-    for chat in (dialogue(rng, 1) for _ in range(count)):
-        asked = [message["role"] for message in chat.messages].index("user") + 1
-        prompt = tokenizer.apply_chat_template(
-            chat.messages[:asked], add_generation_prompt=True, **chat.options
-        )
-        replies.append(mlx_lm.generate(model, tokenizer, prompt, max_tokens=100))
-    return replies
