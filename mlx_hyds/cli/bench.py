@@ -6,10 +6,10 @@ import sys
 from dataclasses import asdict
 
 import mlx.core as mx
-from mlx_lm.utils import load
 
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.network import Network
+from mlx_hyds.plugin.load import load, load_lazily
 from mlx_hyds.runtime.folder import find_model
 from mlx_hyds.tables import render_table
 from mlx_hyds.tools.bench import (
@@ -23,7 +23,6 @@ from mlx_hyds.tools.bench import (
 )
 from mlx_hyds.tools.bench.drafts import DraftGain
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model
-from mlx_hyds.tools.tuner import load_lazily
 
 JSON_VERSION = 2
 
@@ -63,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         folder = find_model(args.model)[0]
         surveyed = look_at(load_lazily(folder))  # first, while the tuner has memory to itself
         mx.clear_cache()
-        name, (model, tokenizer) = args.model, load(str(folder))
+        name, (model, tokenizer) = args.model, load(folder)
     sizes = {"contexts": args.contexts, "tokens": args.tokens}
     report = bench(model, tokenizer, surveyed, announce=announce, **sizes)
     if args.json:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
-from mlx_lm import utils
 
 from mlx_hyds import settings
 from mlx_hyds.model_types import MODEL_TYPES
@@ -20,6 +19,7 @@ from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.checker import Undecided
 from mlx_hyds.ops.runtime.dispatch import Op, forget_verdicts, kernel_mode, plain
 from mlx_hyds.ops.runtime.launcher import Launcher
+from mlx_hyds.plugin.load import load_lazily
 from mlx_hyds.plugin.register import hook_active, register
 from mlx_hyds.tools.synthetic import CONFIGS, runnable_model, synthetic_model
 from mlx_hyds.tuning.self_check import launchers_of
@@ -50,7 +50,7 @@ def examine(folder: Path | None = None) -> Iterator[Finding]:
             yield tracing(runnable_model("flash"))
     elif settings.enabled():
         with plain():  # or loading would start a check of its own
-            model, _ = utils.load_model(folder, lazy=True)
+            model = load_lazily(folder)
         yield from kernels({folder.name: model})
 
 

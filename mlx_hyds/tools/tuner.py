@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
-from mlx_lm.utils import load_model
 
 from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.models import Config, budget
@@ -14,7 +13,7 @@ from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.plugin.register import register
+from mlx_hyds.plugin.load import load_lazily
 from mlx_hyds.tuning.jobs import MAX_LAYERS, Pass, find_jobs
 from mlx_hyds.tuning.timer import Clock
 from mlx_hyds.tuning.trials import Tuning, run_trials
@@ -74,11 +73,6 @@ def token_seconds(tuning: Tuning) -> float:
     steps = [each for each in tuning.times if each.rows == 1]
     shortest = min((each.context for each in steps), default=0)
     return sum(each.seconds for each in steps if each.context == shortest)
-
-
-def load_lazily(folder: Path) -> Network:
-    register()
-    return load_model(folder, lazy=True)[0]
 
 
 def tune_folder(folder: str | Path) -> None:

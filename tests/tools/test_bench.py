@@ -96,7 +96,7 @@ def test_json_with_drafts(folder, capsys, monkeypatch, tuned):
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1})
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
 
-    monkeypatch.setattr("mlx_hyds.cli.bench.load", lambda path: (model, load(path)[1]))
+    monkeypatch.setattr("mlx_hyds.cli.bench.load", lambda path: (model, load(str(path))[1]))
     options = ["--contexts", "9", "--tokens", "4", "--json"]
     assert main(["bench", "--model", folder, *options]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -16,7 +16,7 @@ from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.samples import Draw
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts
 from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
@@ -109,7 +109,7 @@ def _weight_counts(model: nn.Module) -> dict[str, int]:
 
 
 def bench(
-    model: Model,
+    model: LoadedModel,
     tokenizer: Any,
     surveyed: Survey,
     *,
@@ -120,9 +120,8 @@ def bench(
 ) -> Report:
     """Times `tokens` steps at each of `contexts`. Drafts need text, and so a `tokenizer`."""
     chip, weights, weight_bytes, tuning = surveyed
-    mx.eval(model.parameters())  # an unevaluated array belongs to this thread
-    memory = MemoryBudget.measure(model)
-    contexts, tokens = checked_sizes(contexts, tokens, memory.context)
+    mx.eval(model.parameters())  # the budget is what they leave
+    contexts, tokens = checked_sizes(contexts, tokens, MemoryBudget.measure(model).context)
     announce("memory bandwidth")
     report = Report(verdicts.machine(), kernel_mode(), measure_bandwidth(clock), chip)
     if tuning is not None:
@@ -151,7 +150,7 @@ def bench(
             mx.get_peak_memory(),
         )
 
-    with stopwatch(model, NoText(), memory, clock, drafts=False) as watch:
+    with stopwatch(model, NoText(), clock, drafts=False) as watch:
         announce("warming up")
         watch.reply(text(min(WARM_UP, contexts[0])), tokens + 1)
         for context in contexts:
@@ -159,7 +158,7 @@ def bench(
             report.speeds.append(speed(watch, context))
     if tokenizer is not None:
         announce("drafts")
-        report.drafts = measure_drafts(model, tokenizer, memory, 4 * tokens, clock)
+        report.drafts = measure_drafts(model, tokenizer, 4 * tokens, clock)
     return report
 
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_hyds.engine.memory import MemoryBudget
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tools.bench.timing import stopwatch
 from mlx_hyds.tuning.timer import Clock
 
@@ -24,16 +23,16 @@ class DraftGain:
 
 
 def measure_drafts(
-    model: Model, tokenizer: Any, memory: MemoryBudget, tokens: int, clock: Clock
+    model: LoadedModel, tokenizer: Any, tokens: int, clock: Clock
 ) -> DraftGain | None:
     """A greedy reply without drafts, then as MLX_HYDS_DRAFT says. None if it is too short."""
     prompt = tokenizer.encode(QUESTION)
     if tokenizer.has_chat_template:
         messages = [{"role": "user", "content": QUESTION}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-    tokens, replies = memory.reply_limit(len(prompt), tokens), []
+    replies = []
     for drafts in (False, True):
-        with stopwatch(model, tokenizer, memory, clock, drafts=drafts) as watch:
+        with stopwatch(model, tokenizer, clock, drafts=drafts) as watch:
             watch.reply(prompt, tokens)  # makes the traces, and lets `auto` find its depth
             replies.append(watch.reply(prompt, tokens))
     slow, fast = replies

@@ -1,17 +1,14 @@
 """Times replies as the engine makes them."""
 
-import itertools
 import queue
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
+from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Event, Failed, Request, Statistics, Token
-from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import Sampling
-from mlx_hyds.engine.scheduler import Scheduler
-from mlx_hyds.engine.worker import Close, Submit, Worker
-from mlx_hyds.plugin.model import Model
+from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tuning.timer import Clock
 
 
@@ -25,16 +22,14 @@ class TimedReply(NamedTuple):
 class Stopwatch:
     """Sends greedy requests to a running engine, one at a time."""
 
-    def __init__(self, worker: Worker, clock: Clock) -> None:
-        self._worker, self._clock, self._numbers = worker, clock, itertools.count()
+    def __init__(self, engine: Engine, clock: Clock) -> None:
+        self._engine, self._clock = engine, clock
 
     def reply(self, prompt: Sequence[int], max_tokens: int) -> TimedReply:
         events: queue.SimpleQueue[tuple[Event, float]] = queue.SimpleQueue()
         request = Request(list(prompt), Sampling(temp=0), max_tokens=max_tokens, seed=0)
         began, reply, times = self._clock(), [], []
-        self._worker.post(
-            Submit(next(self._numbers), request, lambda event: events.put((event, self._clock())))
-        )
+        self._engine.submit(request, lambda event: events.put((event, self._clock())))
         while True:
             match events.get():
                 case Token() as token, now:
@@ -67,15 +62,12 @@ class NoText:
 
 @contextmanager
 def stopwatch(
-    model: Model, tokenizer: Any, memory: MemoryBudget, clock: Clock, *, drafts: bool
+    model: LoadedModel, tokenizer: Any, clock: Clock, *, drafts: bool
 ) -> Iterator[Stopwatch]:
     """Runs an engine with an empty prefix cache. With `drafts`, it drafts as the model says."""
     depth, model.draft_depth = model.draft_depth, model.draft_depth if drafts else 0
-    worker = Worker(Scheduler(model, memory), tokenizer)
-    worker.start()
     try:
-        yield Stopwatch(worker, clock)
+        with closing(Engine.from_model(model, tokenizer)) as engine:
+            yield Stopwatch(engine, clock)
     finally:
-        worker.post(Close())
-        worker.join()
         model.draft_depth = depth
