@@ -10,6 +10,7 @@ from mlx_hyds.cache.buffers import packing_for
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.budget import cache_size
+from mlx_hyds.plugin import server
 from mlx_hyds.plugin.late_check import LateCheck
 from mlx_hyds.runtime.identity import Signer, version_1_identity
 from mlx_hyds.runtime.model import LoadedModel
@@ -97,7 +98,8 @@ class HydsCache(Cache):
     @classmethod
     def merge(cls, caches: Sequence[Self]) -> Self:
         batch = cls.joined(caches)
-        batch.check_logits = None  # an error in a batch would stop mlx-lm's server for good
+        if server.is_generating():  # each reply is checked where it is read
+            batch.check_logits = None
         return batch
 
     def extend(self, other: Self) -> None:

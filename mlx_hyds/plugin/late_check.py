@@ -17,23 +17,26 @@ class LateCheck:
 
     def __init__(self) -> None:
         self._recent: deque[mx.array] = deque()
-        self._sampled = True  # whether the caller computes the logits of this run
+        self._uncomputed = 0  # calls in a row whose logits the caller left
 
     def __call__(self, logits: mx.array) -> None:
         """Takes a call's `logits` [B, L, V], and raises if an earlier call's were garbage."""
         if logits.shape[1] > 1:
             self._recent.clear()
-            self._sampled = True
-        elif self._sampled:
+            self._uncomputed = 0
+        elif self._uncomputed <= 1:  # a prompt's last chunk may be one token too
             self._recent.append(logits)
         if len(self._recent) > CALLS_IN_FLIGHT:
             finished = self._recent.popleft()
-            self._sampled = _is_computed(finished)
-            if not self._sampled:  # reading them would run work that nobody asked for
-                self._recent.clear()
+            if not _is_computed(finished):  # reading them would run work that nobody asked for
+                self._uncomputed += 1
+                if self._uncomputed > 1:
+                    self._recent.clear()
             elif is_garbage(finished).any():
                 self._recent.clear()
                 raise GarbageError
+            else:
+                self._uncomputed = 0
 
 
 def _is_computed(array: mx.array) -> bool:

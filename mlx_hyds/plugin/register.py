@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.model_types import MODEL_TYPES, REFUSED_IN_MLX_LM
-from mlx_hyds.plugin import server
+from mlx_hyds.plugin import is_ours, server
 
 if TYPE_CHECKING:
     from mlx_hyds.checkpoint.shards import Shards
@@ -135,10 +135,6 @@ def _wrap(stock: Function, handler: Callable[[Function, BoundArguments], Any], *
     return wrapper
 
 
-def _is_ours(model: Any) -> bool:
-    return any(kind.__module__.startswith("mlx_hyds.") for kind in type(model).__mro__)
-
-
 def _download(stock: Function, call: BoundArguments) -> Any:
     """Fetch the shards that the index names too. mlx-lm fetches only `model*.safetensors`."""
     folder, given = stock(*call.args, **call.kwargs), call.arguments
@@ -175,7 +171,7 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
 
 
 def _load_adapters(stock: Function, call: BoundArguments) -> Any:
-    if not _is_ours(call.arguments["model"]):
+    if not is_ours(call.arguments["model"]):
         return stock(*call.args, **call.kwargs)
     from mlx_hyds.runtime.folder import require_adapter
 
@@ -200,7 +196,7 @@ def _load_tokenizer(stock: Function, call: BoundArguments) -> Any:
 def _sharded_load(stock: Function, call: BoundArguments) -> Any:
     """Refuse a checkpoint with tensors missing, where mlx-lm would run on random weights."""
     loaded = stock(*call.args, **call.kwargs)
-    if _is_ours(loaded[0]):
+    if is_ours(loaded[0]):
         loaded[0].require_loaded()
     return loaded
 
@@ -214,14 +210,14 @@ def _save(stock: Function, call: BoundArguments) -> Any:
 
 
 def _save_model(stock: Function, call: BoundArguments) -> Any:
-    if _is_ours(model := call.arguments["model"]) and model.pools:
+    if is_ours(model := call.arguments["model"]) and model.pools:
         raise InputError("cannot save a model whose experts stream from the disk")
     return stock(*call.args, **call.kwargs)
 
 
 def _make_prompt_cache(stock: Function, call: BoundArguments) -> Any:
     """Refuse `max_kv_size`, which mlx-lm silently drops when a model makes its own cache."""
-    if call.arguments["max_kv_size"] is not None and _is_ours(call.arguments["model"]):
+    if call.arguments["max_kv_size"] is not None and is_ours(call.arguments["model"]):
         raise InputError(
             "--max-kv-size does not apply: this model picks its keys from the whole context. "
             "--kv-bits shrinks its cache"
@@ -232,7 +228,7 @@ def _make_prompt_cache(stock: Function, call: BoundArguments) -> Any:
 def _save_prompt_cache(stock: Function, call: BoundArguments) -> Any:
     """Sign our caches. Their `state` cannot, since mlx-lm also reads it to generate."""
     if isinstance(caches := call.arguments["cache"], Sequence):
-        for cache in filter(_is_ours, caches):
+        for cache in filter(is_ours, caches):
             cache.sign()
     return stock(*call.args, **call.kwargs)
 

@@ -1,10 +1,11 @@
 """Garbage fails the request that met it, no other, and is never found again."""
 
 import itertools
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import mlx.core as mx
 import pytest
+from mlx_lm import server
 from mlx_lm.generate import BatchGenerator, generate_step
 
 from devtools.drafting import drafting_model
@@ -20,6 +21,7 @@ from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import GarbageError
+from mlx_hyds.tools.demo import SAMPLES
 
 POISON = 7
 TEXT = [token for token in random_tokens(120, seed=5)[0].tolist() if token != POISON]
@@ -156,8 +158,56 @@ def test_logits_that_the_caller_leaves_are_not_computed(monkeypatch):
     assert cache[0].offset == 4
 
 
-def test_the_batches_of_mlx_lm_s_server_are_not_stopped(monkeypatch):
-    spoil_logits(monkeypatch, 0)
-    with closing(BatchGenerator(drafting_model("hy_v4", "mtp", 0), max_tokens=4)) as batch:
-        batch.insert([TEXT[:3]])
-        assert sum(len(batch.next()[1]) for _ in range(8)) == 4
+@contextmanager
+def stock_generator(monkeypatch, folder):
+    """`mlx_lm.server` without its HTTP: a function from a prompt to its responses."""
+    started = []
+    monkeypatch.setattr("sys.argv", ["server", "--model", str(folder)])
+    monkeypatch.setattr(server, "_run_http_server", lambda _, __, each: started.append(each))
+    server.main()
+    (generator,) = started
+
+    def complete(prompt):
+        arguments = server.GenerationArguments(
+            server.ModelDescription("default_model", "default_model", None),
+            server.SamplingArguments(0.0, 1.0, 0, 0.0, 0.0, 0.0),
+            server.LogitsProcessorArguments(None, 0.0, 20, 0.0, 20, 0.0, 20),
+            stop_words=[],
+            max_tokens=4,
+            num_draft_tokens=0,
+            logprobs=False,
+            top_logprobs=0,
+            seed=None,
+            chat_template_kwargs=None,
+        )
+        request = server.CompletionRequest("text", prompt, [], None, None)
+        return list(generator.generate(request, arguments)[1])
+
+    try:
+        yield complete
+    finally:
+        generator.stop_and_join()
+
+
+def test_a_prompt_whose_last_chunk_is_one_token_is_checked_too(monkeypatch):
+    spoil_logits(monkeypatch, 4)
+    steps = generate_step(mx.array(TEXT[:2]), drafting_model("hy_v4", "mtp", 0))
+    with pytest.raises(GarbageError):
+        list(itertools.islice(steps, 8))
+
+
+def test_a_stock_batch_notices(monkeypatch):
+    spoil_logits(monkeypatch, 6)
+    with closing(BatchGenerator(drafting_model("hy_v4", "mtp", 0), max_tokens=8)) as batch:
+        batch.insert([TEXT[:3], TEXT[5:10]])
+        with pytest.raises(GarbageError):
+            for _ in range(8):
+                batch.next()
+
+
+def test_the_stock_server_fails_that_reply_alone(monkeypatch):
+    spoil_logits(monkeypatch, 12)
+    with stock_generator(monkeypatch, SAMPLES / "hy_v4") as complete:
+        with pytest.raises(GarbageError):
+            complete("one two three " * 8)
+        assert complete("one")[-1].finish_reason

@@ -1,16 +1,27 @@
-"""Wraps the method of stock `mlx_lm.server` that starts a reply, so that `replies` can read it.
+"""Wraps the method of stock `mlx_lm.server` that starts a reply, to check it and to parse it.
 
 Like `register`, this runs in every program that imports mlx-lm, and imports nothing until needed.
 """
 
 import functools
+import math
 import sys
+import threading
+from collections.abc import Iterable, Iterator
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from mlx_hyds.errors import GarbageError
+from mlx_hyds.plugin import is_ours
+
 _NAME = "mlx_lm.server"
+
+
+def is_generating() -> bool:
+    """Whether this is the server's thread of generation, which an error in a batch would end."""
+    return threading.current_thread().name.endswith("(_run_generate)")  # named for its target
 
 
 def watch() -> None:
@@ -36,7 +47,9 @@ def _wrap(server: ModuleType) -> None:
         context, responses = stock(self, request, generation_args, *more, **options)
         # Another request may have loaded another model since, but this method is of our tokenizer.
         tokenizer = getattr(context.tool_parser, "__self__", None)
-        if type(tokenizer).__module__.startswith("mlx_hyds.") and request.request_type == "chat":
+        if is_ours(tokenizer) or is_ours(self.model_provider.model):  # a Base model's is stock
+            responses = _until_garbage(responses)
+        if is_ours(tokenizer) and request.request_type == "chat":
             from mlx_hyds.plugin.server.replies import take_over
 
             stops = generation_args.stop_words
@@ -45,6 +58,14 @@ def _wrap(server: ModuleType) -> None:
 
     generate.hyds = True  # type: ignore[attr-defined]
     generator.generate = generate
+
+
+def _until_garbage(responses: Iterable[Any]) -> Iterator[Any]:
+    """Fails one request, on its own thread. Any NaN or +inf logit makes all its logprobs NaN."""
+    for response in responses:
+        if math.isnan(response.logprob):
+            raise GarbageError
+        yield response
 
 
 class _ServerFinder(MetaPathFinder):
