@@ -112,6 +112,19 @@ class Ring:
 Buffer = Tape | Ring
 
 
+def kind_of(buffer: Buffer) -> list[int] | None:
+    """How files describe a buffer: a tape's `per`, `rows` and `packable`, or None for a ring."""
+    return [buffer.per, buffer.rows, buffer.packable] if isinstance(buffer, Tape) else None
+
+
+def buffer_of(kind: list[int] | None, parts: list[mx.array], packing: Packing | None) -> Buffer:
+    """Undoes `kind_of`, in a cache with this `packing`."""
+    if kind is None:
+        return Ring(parts)
+    per, rows, packable = kind
+    return Tape(parts, per, rows, bool(packable), packing if packable else None)
+
+
 def mapped(buffer: Buffer, change: Callable[[mx.array], mx.array]) -> Buffer:
     return replace(buffer, parts=[change(part) for part in buffer.parts])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_hyds.cache.buffers import Buffer, Packing, Ring, Tape, cropped
+from mlx_hyds.cache.buffers import Packing, buffer_of, cropped, kind_of
 from mlx_hyds.cache.cache import Cache, Row, Signature
 from mlx_hyds.cache.step import Store
 from mlx_hyds.errors import InputError
@@ -21,12 +21,8 @@ _ROW_FIELDS = {
 }
 
 
-def _describe(buffer: Buffer) -> list[int] | None:
-    return [buffer.per, buffer.rows, buffer.packable] if isinstance(buffer, Tape) else None
-
-
 def flatten(cache: Cache) -> list[Any]:
-    store, longest = cache.store, max(row.length for row in cache.rows)
+    store, longest = cache.store, cache.offset
     header: dict[str, Any] = {
         "version": 2,  # its header comes back byte for byte, as a conversation's checksum needs
         "owner": cache.owner,
@@ -35,7 +31,7 @@ def flatten(cache: Cache) -> list[Any]:
         "rows": [
             {key: getattr(row, name) for key, name in _ROW_FIELDS.items()} for row in cache.rows
         ],
-        "buffers": {name: _describe(buffer) for name, buffer in store.buffers.items()},
+        "buffers": {name: kind_of(buffer) for name, buffer in store.buffers.items()},
     }
     if cache.signatures:
         header |= {"version": FORMAT_VERSION, "signatures": cache.signatures}
@@ -51,13 +47,10 @@ def restore(cache: Cache, state: list[Any]) -> None:
         )
     packing = Packing(*header["packing"]) if header["packing"] else None
     store = Store(header["snapshot_interval"], packing=packing)
-    for name, layout in header["buffers"].items():
-        if layout is None:
-            store.buffers[name] = Ring([mx.array(next(arrays))])
-        else:
-            per, rows, packable = layout
-            parts = [mx.array(next(arrays)) for _ in range(3 if packable and packing else 1)]
-            store.buffers[name] = Tape(parts, per, rows, packable, packing if packable else None)
+    for name, kind in header["buffers"].items():
+        packed = packing is not None and kind is not None and kind[-1]
+        parts = [mx.array(next(arrays)) for _ in range(3 if packed else 1)]
+        store.buffers[name] = buffer_of(kind, parts, packing)
     cache.store, cache.owner, cache.lookahead = store, header["owner"], None
     cache.signatures = tuple(Signature(*each) for each in header.get("signatures", ()))
     cache.rows = [

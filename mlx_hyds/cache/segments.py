@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.cache.buffers import Ring, Tape
+from mlx_hyds.cache.buffers import Tape, buffer_of, kind_of
 from mlx_hyds.cache.cache import Cache, Row
 from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.header import DTYPES, LABELS
@@ -26,11 +26,9 @@ def cut(cache: Cache, start: int, stop: int) -> Segment:
     with_rings = stop % cache.store.snapshot_interval != 0
     layout, arrays = [], []
     for name, buffer in cache.store.buffers.items():
+        kind, parts = kind_of(buffer), buffer.parts
         if isinstance(buffer, Tape):
-            kind = [buffer.per, buffer.rows, buffer.packable]
-            parts = [x[:, buffer.rows_for(start) : buffer.rows_for(stop)] for x in buffer.parts]
-        else:
-            kind, parts = None, buffer.parts
+            parts = [x[:, buffer.rows_for(start) : buffer.rows_for(stop)] for x in parts]
         stored = kind is not None or with_rings
         layout.append([name, kind, stored, [(x.shape, LABELS[x.dtype]) for x in parts]])
         arrays += [x.flatten().view(mx.uint8) for x in parts if stored and x.size]
@@ -54,12 +52,8 @@ class Assembly:
                     data = mx.array(segment.data[offset : (offset := offset + part.nbytes)])
                     part = data.view(part.dtype).reshape(shape)
                 parts.append(part)
-            if kind is None:
-                store.buffers[name] = Ring(parts)
-            else:
-                per, rows, packable = kind
-                packing = store.packing if packable else None
-                store.buffers[name] = Tape([], per, rows, packable, packing)
+            store.buffers[name] = buffer_of(kind, parts, store.packing)
+            if kind is not None:
                 self._tapes[name].append(parts)
 
     def finish(self, length: int, min_rewind: int | None) -> None:

@@ -38,7 +38,7 @@ class Run:
     """Consecutive one-token calls on a cache. Any other change to the cache ends it."""
 
     history: History
-    unread: list[mx.array] = field(default_factory=list)  # tokens that the GPU may still owe
+    unread: list[mx.array] = field(default_factory=list)  # tokens that are still on the GPU
     round: Round | None = None  # if the last pass was one
     steps: int = 0  # since the last wait for the GPU
     began: float = 0.0  # the last pass
@@ -70,7 +70,6 @@ class Lookahead(Speculator):
         return logits
 
     def _continue(self, network: Network, cache: Cache, token: mx.array, run: Run) -> mx.array:
-        self.policy.tokens += 1
         run.read()  # the last call's token, which the caller has waited for already
         run.unread.append(token)
         if (last := run.round) is not None:
@@ -102,5 +101,5 @@ class Lookahead(Speculator):
     def _step(self, network: Network, cache: Cache, token: mx.array, run: Run) -> mx.array:
         run.began, run.round = self.clock(), None
         run.steps += 1
-        self.stats.steps += 1
+        self.count_step()
         return Network.__call__(network, network.in_vocabulary(token), cache)

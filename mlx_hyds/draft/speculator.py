@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -10,7 +11,6 @@ from mlx_hyds.draft.lookup import LONG_MATCH, History
 from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
 from mlx_hyds.draft.proposer import Drafts, Proposer
-from mlx_hyds.draft.stats import Stats
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.settings import MAX_COPIED_DRAFTS, MAX_DRAFTS
@@ -21,17 +21,58 @@ UNSTEADY_STEPS = 2
 BLOCKS_PER_SUBMISSION = 4
 
 
+@dataclass
+class DraftStats:
+    """What drafting has achieved. A round counts once it is over, so a reply's last may not."""
+
+    steps: int = 0  # one-token passes, without drafts
+    rounds: int = 0  # passes that verified drafts
+    drafted: int = 0
+    accepted: int = 0
+    round_seconds: float = 0.0
+    step_seconds: float | None = None  # of one step; a fixed depth may leave it unmeasured
+
+    @property
+    def tokens(self) -> int:
+        return self.steps + self.rounds + self.accepted
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / max(self.steps + self.rounds, 1)
+
+    @property
+    def gain(self) -> float | None:
+        """The speed, over that of steps alone."""
+        if not self.rounds or not self.step_seconds:
+            return None
+        return self.tokens / (self.steps + self.round_seconds / self.step_seconds)
+
+    def __str__(self) -> str:
+        if not self.rounds:
+            return "no drafts"
+        text = f"{self.acceptance:.0%} of drafts accepted, {self.tokens_per_pass:.2f} tokens a pass"
+        return text if self.gain is None else f"{text}, {self.gain:.2f}x speed"
+
+
 class Speculator:
     """One model's draft policy, with the clock and the counts that it learns from."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock, self.policy, self.stats = clock, DraftPolicy(), Stats()
+        self.clock, self.policy, self.stats = clock, DraftPolicy(), DraftStats()
         self.proposer = Proposer()
 
-    def take_stats(self) -> Stats:
+    def take_stats(self) -> DraftStats:
         """Returns the counts since the last call of this, and starts new ones."""
-        stats, self.stats = self.stats, Stats(step_seconds=self.stats.step_seconds)
+        stats, self.stats = self.stats, DraftStats(step_seconds=self.stats.step_seconds)
         return stats
+
+    def count_into(self, stats: DraftStats) -> None:
+        """From now on adds to `stats`, which are one reply's."""
+        stats.step_seconds, self.stats = self.stats.step_seconds, stats
 
     def plan(
         self,
@@ -125,7 +166,12 @@ class Speculator:
             step.live = drafts.live
             return network.forward(step, watch=_submit)
 
+    def count_step(self) -> None:
+        self.policy.tokens += 1
+        self.stats.steps += 1
+
     def count_round(self, plan: DraftPlan, accepted: int, context: int, seconds: float) -> None:
+        self.policy.tokens += 1 + accepted
         self.policy.judged(plan, accepted)
         self.policy.timed(plan, context, seconds)
         self.stats.rounds += 1
@@ -134,6 +180,7 @@ class Speculator:
         self.stats.round_seconds += seconds
 
     def time_step(self, steps_in_a_row: int, context: int, seconds: float) -> None:
+        """Learns what a single step takes, from the `seconds` since the last one was queued."""
         if steps_in_a_row > UNSTEADY_STEPS:
             self.policy.timed(STEP, context, seconds)
             self.stats.step_seconds = self.policy.seconds(STEP, context)

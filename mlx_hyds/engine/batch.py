@@ -91,30 +91,12 @@ class Batch:
         # A drafter starts from the features that a pass has left it.
         drafting = len(self.generations) == 1 and self._passes and self.model.draft_depth != 0
         self._passes += 1
-        if not drafting:
-            self._step()
-            # These have been waiting since they were submitted.
-            if not all(each.statistics.reply_tokens for each in self.generations):
-                self.flush()
+        if drafting:
+            self._step_or_round()
             return
-
-        (generation,), speculator = self.generations, self.model.drafting
-        counts, context, now = generation.statistics.drafts, self.cache.offset, speculator.clock()
-        counts.step_seconds, speculator.stats = speculator.stats.step_seconds, counts
-        speculator.time_step(self._steps_in_a_row, context, now - self._step_began)
-        unread = self._unread is not None
-        wanted, wait = generation.remaining - 1 - unread, self.flush if unread else None
-        plan, found = speculator.plan(self.model, generation.history, context, wanted, wait)
-        if generation.ended:
-            return
-        ahead, self._ahead = self._ahead, None
-        if plan.depth:
-            self._round(generation, plan, found, ahead)
-        else:
-            self._step_began = now
-            self._step()
-            counts.steps += 1
-            speculator.policy.tokens += 1
+        self._step()
+        if not all(each.statistics.reply_tokens for each in self.generations):
+            self.flush()  # a reply's first token should not wait for the next step
 
     def flush(self) -> None:
         """Waits for the step in flight, and hands out its tokens."""
@@ -126,6 +108,23 @@ class Batch:
             self._unread = None
             for generation, choice in zip(self.generations, unread.read(), strict=True):
                 choice.give_to(generation)
+
+    def _step_or_round(self) -> None:
+        """Runs whichever the speculator expects to be faster, for the one generation."""
+        (generation,), speculator = self.generations, self.model.drafting
+        context, now, unread = self.cache.offset, speculator.clock(), self._unread is not None
+        speculator.count_into(generation.statistics.drafts)
+        speculator.time_step(self._steps_in_a_row, context, now - self._step_began)
+        wanted, wait = generation.remaining - 1 - unread, self.flush if unread else None
+        plan, found = speculator.plan(self.model, generation.history, context, wanted, wait)
+        if generation.ended:
+            return
+        if plan.depth:
+            self._round(generation, plan, found)
+        else:
+            self._ahead, self._step_began = None, now
+            self._step()
+            speculator.count_step()
 
     def _step(self) -> None:
         if self._unread is None:
@@ -144,56 +143,58 @@ class Batch:
         self._hand_out()
         self._unread = sampled
 
-    def _round(
-        self,
-        generation: Generation,
-        plan: DraftPlan,
-        found: Sequence[int],
-        ahead: tuple[DraftPlan, Drafts] | None,
-    ) -> None:
-        """Samples after the last token and after each draft, and keeps all up to a wrong draft.
-
-        The next round's drafts are queued before the host waits, so the GPU makes them while the
-        host hands out tokens and builds the next verify.
-        """
-        model, cache, speculator = self.model, self.cache, self.model.drafting
-        began, context, sampler = speculator.clock(), cache.offset, generation.sampler
-        if ahead is not None and ahead[0].source is plan.source and ahead[0].depth >= plan.depth:
-            drafts = ahead[1].first(plan.depth)
-        else:
-            token = mx.array([[generation.history.tokens[-1]]], mx.uint32)
-            noise = sampler.noise(range(context + 1, context + 1 + plan.depth))
-            drafts = speculator.draft(model, cache, token, plan, found, noise)
-        guesses = drafts.acceptable[0, 1:]
-        known: Any = [0] * plan.depth
-        if generation.request.grammar:
-            mx.async_eval(guesses)
-        logits = speculator.verify(model, cache, drafts)
-        if generation.request.grammar:
-            mx.async_eval(logits)
-            known = guesses.tolist()
-        sampled = self._sample(logits, [generation.allowed(logits.shape[-1], known)])
-        right = mx.concatenate([guesses == sampled.tokens[:-1], mx.array([False])])
-        first_wrong = mx.argmin(right, keepdims=True)
-        mx.async_eval(sampled, first_wrong)
-
-        assert plan.source is not None
-        if (
-            not plan.source.is_match
-            and drafts_ahead(model)
-            and generation.remaining > plan.depth + 2
-        ):
-            noise = sampler.noise(range(context + 2, context + 2 + 2 * plan.depth))
-            drafts = speculator.draft_ahead(model, cache, plan, sampled.tokens, first_wrong, noise)
-            mx.async_eval(drafts)
-            self._ahead = plan, drafts
+    def _round(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> None:
+        """Proposes drafts, verifies them in one pass, and keeps the tokens up to a wrong draft."""
+        speculator, context = self.model.drafting, self.cache.offset
+        began = speculator.clock()
+        drafts = self._propose(generation, plan, found)
+        sampled, first_wrong = self._verify(generation, drafts)
+        self._propose_ahead(generation, plan, sampled.tokens, first_wrong)
 
         accepted: Any = first_wrong.item()
-        speculator.policy.tokens += 1 + accepted
         speculator.count_round(plan, accepted, context, speculator.clock() - began)
         for choice in sampled.read()[: accepted + 1]:
             choice.give_to(generation)
-        cache.trim(cache.offset - min(generation.length, context + 1 + accepted))
+        self.cache.trim(self.cache.offset - min(generation.length, context + 1 + accepted))
+
+    def _propose(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> Drafts:
+        """The last token and its drafts: those queued by the last round, if they suit `plan`."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[0].source is plan.source and ahead[0].depth >= plan.depth:
+            return ahead[1].first(plan.depth)
+        token, first = mx.array([[generation.history.tokens[-1]]], mx.uint32), self.cache.offset + 1
+        noise = generation.sampler.noise(range(first, first + plan.depth))
+        return self.model.drafting.draft(self.model, self.cache, token, plan, found, noise)
+
+    def _verify(self, generation: Generation, drafts: Drafts) -> tuple[Sampled, mx.array]:
+        """Queues a choice after the token and each draft, and the count [1] of right drafts."""
+        guesses, grammar = drafts.acceptable[0, 1:], generation.request.grammar
+        on_host: Any = [0] * len(guesses)  # only a grammar reads them, while the pass runs
+        if grammar:
+            mx.async_eval(guesses)
+        logits = self.model.drafting.verify(self.model, self.cache, drafts)
+        if grammar:
+            mx.async_eval(logits)
+            on_host = guesses.tolist()
+        sampled = self._sample(logits, [generation.allowed(logits.shape[-1], on_host)])
+        right = mx.concatenate([guesses == sampled.tokens[:-1], mx.array([False])])
+        first_wrong = mx.argmin(right, keepdims=True)
+        mx.async_eval(sampled, first_wrong)
+        return sampled, first_wrong
+
+    def _propose_ahead(
+        self, generation: Generation, plan: DraftPlan, sampled: mx.array, accepted: mx.array
+    ) -> None:
+        """Queues the next round's drafts, for the GPU to make while the host hands out tokens."""
+        assert plan.source is not None
+        model, is_last = self.model, generation.remaining <= plan.depth + 2
+        if plan.source.is_match or is_last or not drafts_ahead(model):
+            return
+        first = self.cache.offset - plan.depth + 1  # the next round's first draft, if none is right
+        noise = generation.sampler.noise(range(first, first + 2 * plan.depth))
+        drafts = model.drafting.draft_ahead(model, self.cache, plan, sampled, accepted, noise)
+        mx.async_eval(drafts)
+        self._ahead = plan, drafts
 
     def _sample(self, logits: mx.array, allowed: Sequence[Sequence[np.ndarray | None]]) -> Sampled:
         """A choice from each row of `logits` [B, L, V], which end the cache's rows."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from mlx_hyds.draft import Stats
+from mlx_hyds.draft import DraftStats
 from mlx_hyds.engine.options import Penalties, Sampling, require_whole
 
 MAX_TOP_LOGPROBS = 20
@@ -43,11 +43,11 @@ class Statistics:
     prefill_speed: float = 0.0  # tokens a second
     decode_speed: float = 0.0
     finish_reason: FinishReason = "interrupted"
-    drafts: Stats = field(default_factory=Stats)
+    drafts: DraftStats = field(default_factory=DraftStats)
 
 
 class Logprobs(NamedTuple):
-    """A token's log-probability and its rivals', before penalties, filters and temperature."""
+    """Of a token and of the likeliest ones, before penalties, filters and temperature."""
 
     chosen: float
     top: list[tuple[int, float]]  # token ids and their logprobs, likeliest first

@@ -15,7 +15,8 @@ from mlx_hyds.parallel import ranks
 
 # The entries that share most with a prompt may differ in how far back they must rewind.
 NEIGHBOURS_TRIED = 4  # on each side
-# A past turn's opening is rendered with other tokens than a coming one's.
+# The last tokens of a chat prompt open the reply, and a template may render them differently once
+# that reply is history.
 OPENING_TOKENS = 4
 
 
@@ -43,10 +44,14 @@ class Entry:
 
 
 class Hit(NamedTuple):
-    """An entry that begins like a prompt."""
+    """An entry that begins like a prompt.
+
+    Sliding windows can go back only to a snapshot or a resume point, so some of the shared tokens
+    may have to be run again.
+    """
 
     reusable: int  # the tokens that need no run
-    shared: int  # more, if the rings cannot be put back to just there
+    shared: int  # the length of the common prefix
     entry: Entry
 
 

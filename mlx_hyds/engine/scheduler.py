@@ -6,10 +6,13 @@ Nothing here reads a clock to decide, so ranks that make the same calls stay in 
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.cache.buffers import Packing
@@ -20,13 +23,27 @@ from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.prefill import MIN_BRANCH, SHORT_CHUNK, Prefill
 from mlx_hyds.engine.prefix_cache import PrefixCache, shared_length
-from mlx_hyds.engine.reuse import best_reuse
 from mlx_hyds.parallel import ranks
 from mlx_hyds.runtime.model import LoadedModel
 
 MAX_RUNNING = 64
 CHECK_INTERVAL = 32  # decoding passes between two checks of memory
 HEADROOM = 512  # tokens that a running reply has room for, which outlast that interval
+
+
+class Reuse(NamedTuple):
+    """A cache that a prompt could start from. Nothing is copied until it is taken."""
+
+    reusable: int  # the tokens that need no run
+    shared: int  # as in `Hit`
+    source: Callable[[], Cache]
+
+    def take(self) -> Cache:
+        """A one-row cache of the `reusable` tokens."""
+        cache = self.source()
+        cache.trim(cache.offset - self.shared)
+        cache.rows[0].pending = 0  # prefill runs those, so that they are chunked and counted
+        return cache
 
 
 class Scheduler:
@@ -51,7 +68,7 @@ class Scheduler:
         self._chunks = ChunkSizes(model, prefill_step_size)
         self._joining: list[Batch] = []  # those of `batches` that have just been prefilled
         self._leaders: dict[Generation, Prefill] = {}  # prompts that a waiting one begins like
-        self._prefill_turns = self._decode_turns = 0
+        self._prefill_calls = self._decode_calls = 0
         self._changed = False  # whether a waiting request may have become able to start
 
     @property
@@ -96,9 +113,9 @@ class Scheduler:
 
     def prefill(self) -> None:
         """Runs a little of one prompt: the shortest, but every fourth time the oldest."""
-        self._prefill_turns += 1
+        self._prefill_calls += 1
         prefill = self.prefills[0]
-        if self._prefill_turns % 4:
+        if self._prefill_calls % 4:
             prefill = min(self.prefills, key=lambda each: each.left)
         with self._failure_boundary(prefill):
             if prefill.advance():
@@ -106,14 +123,14 @@ class Scheduler:
 
     def decode(self) -> None:
         """Gives each running reply a token or more."""
-        self._decode_turns += 1
+        self._decode_calls += 1
         if self._joining:
             self._join()
         for batch in list(self.batches):
             with self._failure_boundary(batch):
                 batch.advance()
                 self._retire_ended(batch)
-        if self._decode_turns % CHECK_INTERVAL == 0:
+        if self._decode_calls % CHECK_INTERVAL == 0:
             self._make_room()
 
     def flush(self) -> None:
@@ -128,7 +145,7 @@ class Scheduler:
 
     def _start(self, generation: Generation) -> None:
         tokens = generation.tokens()[: 0 if generation.needs_scores else -1]
-        reuse = best_reuse(tokens, self.prefix_cache, self.batches)
+        reuse = self._best_reuse(tokens)
         reusable, shared = (reuse.reusable, reuse.shared) if reuse else (0, 0)
         for other in self.prefills:
             gain = shared_length(tokens, other.tokens) - reusable
@@ -143,6 +160,21 @@ class Scheduler:
             Prefill(self.model, generation, cache, shared, self._chunk_size, self._disk)
         )
         generation.admitted = generation.admitted or time.perf_counter()
+
+    def _best_reuse(self, tokens: np.ndarray) -> Reuse | None:
+        """The best of the prefix cache and the running replies, if any begins like `tokens`."""
+        offers = []
+        if hit := self.prefix_cache.find(tokens):
+            take = partial(self.prefix_cache.take, hit, len(tokens))
+            offers.append(Reuse(hit.reusable, hit.shared, take))
+        for batch in self.batches if len(tokens) >= MIN_BRANCH else ():
+            cache = batch.cache
+            for row, generation in enumerate(batch.generations):
+                shared = shared_length(tokens[: cache.rows[row].length], generation.tokens())
+                if shared >= MIN_BRANCH:
+                    copy = partial(cache.select, [row])
+                    offers.append(Reuse(cache.reusable(shared, row), shared, copy))
+        return max(offers, key=lambda offer: (offer.reusable, offer.shared), default=None)
 
     def _new_cache(self) -> Cache:
         cache = self.model.new_cache()

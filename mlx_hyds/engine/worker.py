@@ -17,7 +17,7 @@ from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.engine.events import Done, Event, Failed, Listener, Request
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.scheduler import Scheduler
-from mlx_hyds.engine.turns import Turns
+from mlx_hyds.engine.time_slices import TimeSlices
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models import budget
 from mlx_hyds.parallel import ranks
@@ -50,7 +50,7 @@ class Close(NamedTuple):
 
 @dataclass
 class Tick:
-    """Rank 0's decisions for one turn of the loop."""
+    """Rank 0's decisions for one iteration of the loop."""
 
     arrivals: dict[int, Request] = field(default_factory=dict)
     cancelled: list[int] = field(default_factory=list)
@@ -97,14 +97,14 @@ class Worker(threading.Thread):
         mx.clear_streams()  # left to the thread's exit, this can race the program's and abort it
 
     def _loop(self) -> None:
-        scheduler, turns, distributed = self._scheduler, Turns(), ranks.is_distributed()
+        scheduler, slices, distributed = self._scheduler, TimeSlices(), ranks.is_distributed()
         wire = TypeAdapter(Tick) if distributed else None
-        patience = HEARTBEAT_SECONDS if distributed else None
+        timeout = HEARTBEAT_SECONDS if distributed else None
         while True:
             if idle := scheduler.idle:
                 self._awake.close()
-            tick = self._read_mail(patience if idle and ranks.is_first() else 0)
-            tick.decode = turns.decodes_next(scheduler, arriving=bool(tick.arrivals))
+            tick = self._read_mail(timeout if idle and ranks.is_first() else 0)
+            tick.decode = slices.decodes_next(scheduler, arriving=bool(tick.arrivals))
             if wire is not None:
                 tick = wire.validate_json(ranks.broadcast(wire.dump_json(tick)))
             if tick.closing:
@@ -120,14 +120,14 @@ class Worker(threading.Thread):
                     scheduler.cancel(self._generations[number])
             self._answer_calls()
             scheduler.admit()
-            turns.take(scheduler, tick.decode, PASSES_PER_TICK_ON_RANKS if distributed else 1)
+            slices.run(scheduler, tick.decode, PASSES_PER_TICK_ON_RANKS if distributed else 1)
 
-    def _read_mail(self, patience: float | None) -> Tick:
+    def _read_mail(self, timeout: float | None) -> Tick:
         """Takes all messages, waiting so many seconds for the first."""
         tick = Tick()
         with suppress(queue.Empty):
             while True:
-                match self._mail.get(timeout=patience):
+                match self._mail.get(timeout=timeout):
                     case Submit(number, request, listener):
                         tick.arrivals[number], self._listeners[number] = request, listener
                     case Cancel(number):
@@ -136,7 +136,7 @@ class Worker(threading.Thread):
                         self._calls.append(call)
                     case Close():
                         tick.closing = True
-                patience = 0
+                timeout = 0
         return tick
 
     def _answer_calls(self) -> None:

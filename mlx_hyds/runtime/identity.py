@@ -1,7 +1,8 @@
 """Whether a cache was filled by these very weights.
 
-Every cache names its model by an *identity*, which costs next to nothing because it samples each
-tensor. A saved cache also has a *signature*, which covers every byte, and so is made only then.
+Every cache names its model by an *identity*, which costs next to nothing because it reads only an
+excerpt of each tensor. A saved cache also has a *signature*, which covers every byte, and so is
+made only then.
 """
 
 import copy
@@ -27,9 +28,9 @@ from mlx_hyds.checkpoint.header import Tensor
 from mlx_hyds.checkpoint.shards import Shards
 from mlx_hyds.runtime.stable_repr import stable_repr
 
-SAMPLE_BYTES = 2048  # of each tensor
-# Each routed expert may be tuned alone, so its down projection is sampled. A release keeps each
-# in a tensor of its own, and a conversion stacks a layer's.
+EXCERPT_BYTES = 2048  # of each tensor
+# Each routed expert may be tuned alone, so each down projection has an excerpt. A release keeps
+# each in a tensor of its own, and a conversion stacks a layer's.
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 _EXPERTS_DOWN = re.compile(r"\.(experts|switch_mlp)\.(\d+\.)?(w2|down_proj)(\.weight)?$")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -125,10 +126,12 @@ class Signer:
 
 
 class _Seen(NamedTuple):
+    """A parameter as it was when the identity last looked."""
+
     array: weakref.ref
     edits: int
     stored_as: str | None  # its name, if it is the checkpoint's. Those may be unread
-    sample: bytes | None  # the digest of one, otherwise
+    excerpt: bytes | None  # otherwise, the digest of an excerpt
 
 
 class Identity:
@@ -136,7 +139,7 @@ class Identity:
 
     def __init__(self) -> None:
         self.latest: tuple[str, tuple[Signature, ...]] = "", ()  # what `signer` last marks with
-        self._files, self._samples = ShardFiles({}, []), b""
+        self._files, self._excerpts = ShardFiles({}, []), b""
         self._seen: dict[int, _Seen] = {}  # by `id`
 
     def __reduce__(self) -> tuple:
@@ -144,48 +147,48 @@ class Identity:
 
     def note_checkpoint(self, model: nn.Module, folder: Path, shards: Shards) -> None:
         """Records that the model's parameters are now those of the shards in `folder`."""
-        self._files, files, samples = ShardFiles.of(folder, shards), LocalFiles(folder), {}
+        self._files, files, excerpts = ShardFiles.of(folder, shards), LocalFiles(folder), {}
         for name, tensor in shards.tensors.items():
             if _EXPERTS_DOWN.search(name):
                 parts = tensor.shape[0] if len(tensor.shape) == 3 else 1
-                samples[name] = _stored_digest(files, tensor, parts)
+                excerpts[name] = _stored_digest(files, tensor, parts)
             elif not _LATER_EXPERT.search(name):
-                samples[name] = _stored_digest(files, tensor, 1)
-        self._samples = _digest(sorted(samples.items()))
+                excerpts[name] = _stored_digest(files, tensor, 1)
+        self._excerpts = _digest(sorted(excerpts.items()))
         parameters = _parameters(model).items()
         self._seen = {id(x): _Seen(weakref.ref(x), 0, name, None) for name, x in parameters}
 
     def signer(self, model: nn.Module, layers: range) -> Signer:
         """For a model that runs these `layers`. It takes a walk over the parameters."""
         parameters = _parameters(model)
-        self._sample_new(list(parameters.values()))
+        self._note_new(list(parameters.values()))
         seen = sorted((name, self._seen[id(x)]) for name, x in parameters.items())
-        samples = [(name, each.sample) for name, each in seen if each.sample]
+        excerpts = [(name, each.excerpt) for name, each in seen if each.excerpt]
         adapters = {name.rpartition(".")[0] for name in parameters if name.endswith(".lora_a")}
         modules = dict(model.named_modules()) if adapters else {}
         scales = sorted((name, getattr(modules[name], "scale", None)) for name in adapters)
-        facts = f"({stable_repr(model.config)}, {self._samples!r}, {samples}, {scales})"
+        facts = f"({stable_repr(model.config)}, {self._excerpts!r}, {excerpts}, {scales})"
         digest = hashlib.sha256(facts.encode()).hexdigest()[:24]
         signer = Signer(
             f"{model.config.model_type} {digest}, layers {layers[0]} to {layers[-1]}",
             self._files,
-            {name: copy.copy(parameters[name]) for name, _ in samples},  # shares their memory
+            {name: copy.copy(parameters[name]) for name, _ in excerpts},  # shares their memory
             [(name, each.stored_as) for name, each in seen if each.stored_as not in (None, name)],
         )
         self.latest = signer.identity, (signer.unhashed,)
         return signer
 
-    def _sample_new(self, arrays: list[mx.array]) -> None:
+    def _note_new(self, arrays: list[mx.array]) -> None:
         self._seen = {
             key: each
             for key, each in self._seen.items()
             if (x := each.array()) is not None and _edits(x) == each.edits
         }
-        new = [(x, _sample(x)) for x in arrays if id(x) not in self._seen]
+        new = [(x, _excerpt(x)) for x in arrays if id(x) not in self._seen]
         if new:
-            mx.eval([sample for _, sample in new])
-        for x, sample in new:
-            digest = _digest(x.shape, x.dtype, np.array(sample).tobytes())
+            mx.eval([excerpt for _, excerpt in new])
+        for x, excerpt in new:
+            digest = _digest(x.shape, x.dtype, np.array(excerpt).tobytes())
             self._seen[id(x)] = _Seen(weakref.ref(x), _edits(x), None, digest)
 
 
@@ -204,7 +207,7 @@ def _edits(array: mx.array) -> int:
 def _stored_digest(files: LocalFiles, tensor: Tensor, parts: int) -> bytes:
     """Of the bytes in the middle of each of so many equal parts of a tensor."""
     digest, stride = hashlib.sha256(repr(tensor.shape).encode()), tensor.nbytes // parts
-    size = min(stride, SAMPLE_BYTES)
+    size = min(stride, EXCERPT_BYTES)
     for part in range(parts):
         start = tensor.offset + part * stride + (stride - size) // 2
         digest.update(files.read(tensor.file, start, size))
@@ -215,10 +218,10 @@ def _parameters(model: nn.Module) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 
 
-def _sample(array: mx.array) -> mx.array:
+def _excerpt(array: mx.array) -> mx.array:
     """Bytes from all over an array. The stride is odd, so that it visits every column."""
     rows = array.reshape(-1, array.shape[-1] if array.size and array.ndim else 1)
-    stride = array.nbytes // SAMPLE_BYTES | 1
+    stride = array.nbytes // EXCERPT_BYTES | 1
     places = np.arange(0, array.size, stride)
     row, column = (mx.array(x.astype(np.uint32)) for x in np.divmod(places, rows.shape[1]))
     return rows[row, column].view(mx.uint8) if array.size else mx.zeros(0)

@@ -31,7 +31,7 @@ both_models = pytest.mark.parametrize("model_type", CONFIGS)
 @pytest.fixture(autouse=True)
 def short_thresholds(monkeypatch):
     """So that prompts of a few dozen tokens take the paths of long ones."""
-    for module in ("prefill", "reuse", "scheduler"):
+    for module in ("prefill", "scheduler"):
         monkeypatch.setattr(f"mlx_hyds.engine.{module}.MIN_BRANCH", 48)
     monkeypatch.setattr(prefill, "SHORT_CHUNK", 32)
     monkeypatch.setattr(prefill, "SCORED_CHUNK", 32)
@@ -274,7 +274,8 @@ def test_replies_that_outgrow_memory_take_turns_and_say_the_same(monkeypatch):
     clients = [Client(scheduler, prompt, 24, WARM) for prompt in prompts]
     while not scheduler.idle:
         tick(scheduler)
-        held = sum(each.cache.nbytes for each in (*scheduler.prefills, *scheduler.batches))
+        running = (*scheduler.prefills, *scheduler.batches)
+        held = sum(array.nbytes for each in running for array in each.cache.arrays())
         assert held + scheduler.prefix_cache.nbytes <= budget
         paused |= any(each.statistics.reply_tokens for each in scheduler.waiting)
     assert paused

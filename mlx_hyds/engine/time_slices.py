@@ -7,27 +7,27 @@ import mlx.core as mx
 from mlx_hyds.engine.command_buffers import large_command_buffers
 from mlx_hyds.engine.scheduler import Scheduler
 
-PREFILL_TURN_SECONDS = 0.25
+PREFILL_SLICE_SECONDS = 0.25
 
 
-class Turns:
-    """While both have work, prefill has a short turn, and then decoding has one as long."""
+class TimeSlices:
+    """While both have work, prefill has a short time slice, and then decoding one as long."""
 
     def __init__(self) -> None:
         self._decoding = False
-        self._owed_to_decoding = 0.0  # seconds
+        self._prefill_lead = 0.0  # the seconds that prefill has had more than decoding
 
     def decodes_next(self, scheduler: Scheduler, arriving: bool) -> bool:
-        """Whether the next turn is decoding's. The clock has a say, so rank 0 decides for all."""
+        """Whether decoding runs next. The clock has a say, so rank 0 decides for all."""
         prompts = bool(scheduler.prefills or arriving or scheduler.may_admit)
         if not prompts or not scheduler.batches:
-            self._owed_to_decoding = 0.0
+            self._prefill_lead = 0.0
             return not prompts
-        return self._owed_to_decoding > (0 if self._decoding else PREFILL_TURN_SECONDS)
+        return self._prefill_lead > (0 if self._decoding else PREFILL_SLICE_SECONDS)
 
-    def take(self, scheduler: Scheduler, decode: bool, passes: int) -> None:
+    def run(self, scheduler: Scheduler, decode: bool, passes: int) -> None:
         """Runs so many decoding `passes`, or a little of a prompt."""
-        if decode != self._decoding:  # what is in flight belongs to the turn that ends
+        if decode != self._decoding:  # what is in flight belongs to the time slice that ends
             began = time.perf_counter()
             scheduler.flush()
             if decode and scheduler.prefills:
@@ -45,4 +45,4 @@ class Turns:
 
     def _charge(self, began: float) -> None:
         seconds = time.perf_counter() - began
-        self._owed_to_decoding += -seconds if self._decoding else seconds
+        self._prefill_lead += -seconds if self._decoding else seconds
