@@ -18,11 +18,11 @@ import mlx.core as mx
 from devtools.graphcount.ours import hollow_conversion
 from devtools.metalsim import intercept
 from devtools.metalsim.translate import generated_source
-from devtools.releases import TRELLIS_RECIPE, load, sparse_release
+from devtools.releases import load, sparse_release
 from mlx_hyds.cache.buffers import Packing
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.converter.plan.ladder import LADDER
+from mlx_hyds.converter.plan.recipe import BUILT_IN
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime.dispatch import Call, Overrides, override, plain, recording
 from mlx_hyds.ops.runtime.gpu import Gpu
@@ -82,13 +82,9 @@ def _with_a_quantized_cache(network: Network) -> list[Call]:
 
 def _calls(scratch: Path) -> Iterator[Call]:
     yield from searches()
-    recipes = [*LADDER, "fast"]
-    for bits in trellis.BITS:
-        recipes.append(str(path := scratch / f"trellis{bits}.toml"))
-        path.write_text(Path(TRELLIS_RECIPE).read_text().replace("bits = 3", f"bits = {bits}"))
     for name, changes in RELEASES.items():
         release = sparse_release(scratch / name, name, num_hidden_layers=LAYERS, **changes)
-        for number, recipe in enumerate(recipes):
+        for number, recipe in enumerate(BUILT_IN):
             hollow_conversion(release, recipe, folder := scratch / f"{name}-{number}")
             with plain():
                 model = load(folder, lazy=True)

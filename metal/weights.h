@@ -1,4 +1,4 @@
-// Readers of the weight formats. `Format.reader` in ops/runtime/matrix.py builds one from a
+// Readers of the weight formats. `Format.reader` in checkpoint/formats.py builds one from a
 // kernel's inputs. A matrix is read as one run of values, in chunks that never span two groups:
 //
 //   skip(n)          the reader that starts n values later, n being whole rows

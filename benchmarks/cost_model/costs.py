@@ -92,7 +92,7 @@ class Passes:
             nbytes = copies * part.nbytes
             memory = nbytes / (share * self.chip.bandwidth)
             costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
-            if part.format.mode == "trellis" and part.kernel == "experts_down":
+            if part.format.hadamard and part.kernel == "experts_down":
                 layers = part.outputs / self.workload.config.hidden_size
                 launches = 2 + (1 < rows <= self.profile.matvec_rows)  # a verify must sort first
                 costs.add("rotate_choices", launches * layers * self.profile.launch_seconds)
@@ -146,7 +146,7 @@ class Passes:
         if matvec or rows <= profile.matvec_rows:
             return copies, self._matvec(part, choices / copies)
         long = choices >= LONG_ROWS_PER_EXPERT * config.n_routed_experts
-        left_to_mlx = long and self.chip.tensor_units and part.format.mode != "trellis"
+        left_to_mlx = long and self.chip.tensor_units and part.format.portable
         if profile.tiles_experts and not left_to_mlx:
             return copies, self._tiles(part, choices / copies)
         padding = profile.expert_padding[self.chip.tensor_units]

@@ -82,7 +82,7 @@ def our_profile(config: Config) -> Profile:
 
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
     table: Mapping[str, list] = counted()["experts" if routed else "project"]
-    name = {"plain": "bfloat16"}.get(form.mode, form.mode)
+    name = {"dense": "bfloat16"}.get(form.mode, form.mode)
     name += f" {form.bits}" if form.mode in ("affine", "trellis") else ""
     if name not in table:  # a format that was not counted is priced as the dearest that was
         name = max(table, key=table.__getitem__)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.checkpoint.formats import Format, Shape
+from mlx_hyds.checkpoint.formats import MODES, Dense, Format, Shape
 from mlx_hyds.models import Config
 from mlx_hyds.models.budget import in_drafter, is_routed
 
@@ -106,9 +106,9 @@ def _parameters(model: nn.Module) -> Iterator[tuple[str, tuple[Shape, Format]]]:
     for path, module in model.named_modules():
         if "scales" in module:
             *rows, words = module.weight.shape
-            form = Format(module.mode, module.scales.dtype, module.bits, module.group_size)
+            form = MODES[module.mode](module.scales.dtype, module.bits, module.group_size)
             yield f"{path}.weight", ((*rows, words * 32 // module.bits), form)
         else:
             for name, array in module.items():
                 if isinstance(array, mx.array):
-                    yield f"{path}.{name}", (array.shape, Format.plain(array.dtype))
+                    yield f"{path}.{name}", (array.shape, Dense(array.dtype))

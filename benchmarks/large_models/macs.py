@@ -2,9 +2,8 @@
 
 from devtools.releases import sparse_release
 from mlx_hyds.converter.plan.fit import plan_to_fit
-from mlx_hyds.converter.plan.ladder import LADDER
+from mlx_hyds.converter.plan.ladder import ladder
 from mlx_hyds.converter.plan.plan import Plan
-from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
@@ -27,13 +26,13 @@ def on_one_mac(source, mac):
 
 
 def in_a_pipeline(source, mac, macs):
-    for name in LADDER:
-        plan = Plan(source, load_recipe(name), source.dtype)
+    for recipe in ladder(source, portable=False):
+        plan = Plan(source, recipe, source.dtype)
         sizes = layer_bytes(source.config, plan.sizes)
         stages = divide_layers(source.config, [1] * macs, sizes)
         elsewhere = plan.total_bytes - max(sum(sizes[n] for n in stage) for stage in stages)
         if plan.needed_bytes - elsewhere <= budget.usable_bytes(mac.max_limit):
-            return f"`{name}`, {plan.total_bytes / 1e9:.0f} GB"
+            return f"`{recipe.name}`, {plan.total_bytes / 1e9:.0f} GB"
     return "no"
 
 

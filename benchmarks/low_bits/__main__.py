@@ -21,10 +21,9 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.low_bits.granite import PASSAGE, Granite, Rounded
-from benchmarks.low_bits.ours import fitted, round_dense, round_trellis
+from benchmarks.low_bits.ours import HEAD_BITS, fitted, round_dense, round_trellis
 from benchmarks.low_bits.peers import round_as_peer
 from mlx_hyds.converter.calibrate.default_text import default_passages
-from mlx_hyds.converter.plan.ladder import HEAD_BITS
 
 CALIBRATION_PASSAGES = 8
 PASSAGES_OF_A_KIND = 11

@@ -9,14 +9,17 @@ import numpy as np
 import torch
 
 from benchmarks.low_bits.granite import Rounded
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import Affine, Trellis
 from mlx_hyds.converter.calibrate.drift import Drift
 from mlx_hyds.converter.calibrate.experts import Rounding, round_experts
 from mlx_hyds.converter.calibrate.layerwise import Expert, Routed
-from mlx_hyds.converter.plan.ladder import TRELLIS_ATTENTION, outermost
+from mlx_hyds.converter.plan.ladder import TRELLIS, outermost
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.ops.hyper_connection import Streams
+
+HEAD_BITS = load_recipe("trellis3").bits_of("head")
 
 
 def to_mlx(tensor):
@@ -57,16 +60,20 @@ def fitted(granite, nbytes):
     layers = len(granite.blocks)
     shapes = {name: tuple(stack.shape) for name, stack in granite.experts(0).items()}
 
-    def formats(gate_up, down):
+    def formats(recipe):
+        gate_up, down = map(recipe.bits_of, ("expert_gate_up", "expert_down"))
         pairs = zip(shapes.items(), (gate_up, gate_up, down), strict=True)
-        return {name: Format.trellis(mx.bfloat16, bits, shape[-1]) for (name, shape), bits in pairs}
+        return {
+            name: Trellis(mx.bfloat16, bits, 512).for_width(shape[-1])
+            for (name, shape), bits in pairs
+        }
 
-    for better, rung in itertools.pairwise(TRELLIS_ATTENTION):
+    for better, rung in itertools.pairwise(map(load_recipe, TRELLIS)):
         for count in reversed(range(layers)):
             raised = outermost(count, layers)
-            mix = [formats(*(better if n in raised else rung)) for n in range(layers)]
+            mix = [formats(better if n in raised else rung) for n in range(layers)]
             if sum(f.nbytes(shapes[name]) for each in mix for name, f in each.items()) <= nbytes:
-                return mix, TRELLIS_ATTENTION[rung]
+                return mix, rung.bits_of("attention")
     raise ValueError(f"no trellis fits {nbytes:,} bytes")
 
 
@@ -102,9 +109,7 @@ def round_dense(granite, passages, attention_bits, head_bits):
     hidden, inputs = granite.embed(passages), {}
 
     def affine(linear, bits, moments):
-        return rounded_by_us(
-            to_mlx(linear.weight), Format("affine", mx.bfloat16, bits, 64), moments
-        )
+        return rounded_by_us(to_mlx(linear.weight), Affine(mx.bfloat16, bits, 64), moments)
 
     def note(linear, arguments):
         inputs[linear] = to_mlx(arguments[0].flatten(0, 1))

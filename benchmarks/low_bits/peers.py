@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.low_bits.granite import Rounded
 from benchmarks.low_bits.ours import rounded_by_us, to_mlx
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import Affine
 from mlx_hyds.converter.quantize.moments import Moments
 
 GGML_TYPES = {"iq2_xxs": 16, "q2_K": 10, "iq3_xxs": 18}
-AFFINE = Format("affine", mx.bfloat16, 2, 64)  # the `2bit` recipe of version 0.1
+AFFINE = Affine(mx.bfloat16, 2, 64)  # the `2bit` recipe of version 0.1
 
 
 def round_as_peer(granite, passages, peer, ggml):

@@ -18,7 +18,7 @@ from benchmarks.cost_model.profile import Profile
 from benchmarks.cost_model.projection import DSPARK_CODE, Projection
 from benchmarks.cost_model.workload import Workload
 from devtools.releases import RELEASES
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format
 from mlx_hyds.models import build, keeps_float32, read_config
 from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.weights import is_router
@@ -33,8 +33,8 @@ TOLERANCE = 0.15
 K = 1024
 M3_ULTRA_60 = replace(M3_ULTRA, name="M3 Ultra, 60 cores", cores=60)
 
-BF16, MXFP4, MXFP8 = Format.plain(mx.bfloat16), *map(Format.float_mode, ("mxfp4", "mxfp8"))
-Q2, Q4, Q8 = (Format("affine", mx.bfloat16, *size) for size in ((2, 128), (4, 64), (8, 64)))
+BF16 = Dense(mx.bfloat16)
+Q2, Q4, Q8 = (Affine(mx.bfloat16, *size) for size in ((2, 128), (4, 64), (8, 64)))
 
 
 class Checkpoint(NamedTuple):
@@ -59,7 +59,7 @@ HY4_Q4 = Checkpoint("hy4", Q4, Q4, Q4, Q4, Q4)
 def workload(checkpoint: Checkpoint) -> Workload:
     def format_of(name: str) -> Format:
         if keeps_float32(name) or is_router(name):
-            return BF16 if is_router(name) else Format.plain(mx.float32)
+            return BF16 if is_router(name) else Dense(mx.float32)
         if is_routed(name):
             return checkpoint.experts
         if "compressor" in name or "indexer" in name:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format, Trellis
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import project
 from mlx_hyds.ops.runtime.linears import Layout, MlpLayout, SampleLinear
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 
 from .counting import UNROLL, counting
@@ -19,14 +19,12 @@ from .instructions import Counts
 
 DTYPE = mx.bfloat16
 FORMATS = {
-    "bfloat16": MatrixFormat("dense", DTYPE),
-    "mxfp4": MatrixFormat("mxfp4", None, 4, 32),
-    "mxfp8": MatrixFormat("mxfp8", None, 8, 32),
-    **{f"affine {bits}": MatrixFormat("affine", DTYPE, bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
+    "bfloat16": Dense(DTYPE),
+    "mxfp4": MXFP4,
+    "mxfp8": MXFP8,
+    **{f"affine {bits}": Affine(DTYPE, bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
 }
-TRELLIS_FORMATS = {
-    f"trellis {bits}": MatrixFormat("trellis", DTYPE, bits, 512) for bits in (2, 3, 4)
-}
+TRELLIS_FORMATS = {f"trellis {bits}": Trellis(DTYPE, bits, 512) for bits in (2, 3, 4)}
 WIDTH = 1024  # of Flash's `wq_b`, the narrowest of the large matrices
 OUTPUTS = 1024
 HEADERS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
@@ -42,12 +40,12 @@ class PerWeight(NamedTuple):
     whole: Counts
 
 
-def sample_experts(draw: Draw, form: MatrixFormat, count: int, dims: int, hidden: int) -> nn.Module:
+def sample_experts(draw: Draw, form: Format, count: int, dims: int, hidden: int) -> nn.Module:
     wide, narrow = Layout(form, (hidden, dims)), Layout(form, (dims, hidden))
     return MlpLayout(wide, wide, narrow, 10.0).sample(draw, count)
 
 
-def of_project(form: MatrixFormat, rows: int, normed: bool = False) -> PerWeight:
+def of_project(form: Format, rows: int, normed: bool = False) -> PerWeight:
     def run(width: int) -> int:
         draw = Draw()
         norm = draw.norm(width, DTYPE, 1e-6) if normed else None
@@ -58,7 +56,7 @@ def of_project(form: MatrixFormat, rows: int, normed: bool = False) -> PerWeight
     return _per_weight(run)
 
 
-def of_experts(form: MatrixFormat, rows: int) -> PerWeight:
+def of_experts(form: Format, rows: int) -> PerWeight:
     """Of `experts_up`, for an expert that all the `rows` chose. `experts_down` has its loop."""
 
     def run(width: int) -> int:
@@ -72,7 +70,7 @@ def of_experts(form: MatrixFormat, rows: int) -> PerWeight:
     return _per_weight(run, "experts_up")
 
 
-def of_mlx(form: MatrixFormat) -> PerWeight:
+def of_mlx(form: Format) -> PerWeight:
     """Of `qmv_fast`, which multiplies one row by a quantized matrix."""
     affine = form.mode == "affine"
     function = "qmv_fast_impl" if affine else "fp_qmv_fast_impl"

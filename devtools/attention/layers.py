@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from mlx_hyds.checkpoint.formats import Dense, Format
 from mlx_hyds.ops.attend import Heads
 from mlx_hyds.ops.attend_keys import Entries, Window
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 
 
@@ -34,7 +34,7 @@ REAL = {
 
 
 def attend_arguments(
-    layer: Layer, dtype: mx.Dtype, positions: np.ndarray | list, form: MatrixFormat | None = None
+    layer: Layer, dtype: mx.Dtype, positions: np.ndarray | list, form: Format | None = None
 ) -> tuple:
     """For queries at `positions` [B, L], which see the entries before them or all that exist."""
     draw, positions = Draw(), np.array(positions, np.int32)
@@ -46,7 +46,7 @@ def attend_arguments(
     if layer.entries:
         shape = [batch, layer.entries + 9, layer.width]
         visible = np.minimum((positions + 1) // layer.ratio, layer.entries)
-        buffer = draw.matrix(shape, form or MatrixFormat("dense", dtype))
+        buffer = draw.matrix(shape, form or Dense(dtype))
         entries = Entries(buffer, mx.array(visible), int(visible.max()))
         if layer.top_k and entries.length > layer.top_k:
             chosen = np.full((batch, length, layer.top_k), -1, np.int32)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint.formats import Affine, Packed
 from mlx_hyds.errors import InputError
-from mlx_hyds.ops.runtime.matrix import Matrix
 
 # Rows that a ring keeps beyond what is read, so that taking back a draft only moves an offset.
 SLACK = 32
@@ -60,11 +60,11 @@ class Tape:
     packing: Packing | None = None
 
     @property
-    def matrix(self) -> Matrix:
+    def matrix(self) -> Packed:
         if self.packing is None:
-            return Matrix(self.parts[0])
-        codes, scales, biases = self.parts
-        return Matrix(codes, scales, biases, "affine", self.packing.bits, self.packing.group_size)
+            return Packed.dense(self.parts[0])
+        form = Affine(self.parts[1].dtype, self.packing.bits, self.packing.group_size)
+        return Packed(form, tuple(self.parts))
 
     def rows_for(self, positions: int) -> int:
         return positions // self.per * self.rows

@@ -8,10 +8,10 @@ import numpy as np
 
 from mlx_hyds.cache.buffers import SLACK, Buffer, Packing, Ring, Tape, capacity_for
 from mlx_hyds.cache.positions import Positions, Script, indices
+from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.runtime.dispatch import lazily_plain
-from mlx_hyds.ops.runtime.matrix import Matrix
 
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
@@ -130,7 +130,7 @@ class Step(Positions):
             ("visible", ratio), lambda at: indices(np.minimum(at.on_host + 1, at.ends) // ratio)
         )
         if self.store is None:
-            return Entries(Matrix(new), visible, self._entries(ratio))
+            return Entries(Packed.dense(new), visible, self._entries(ratio))
         tape = self.store.tape(name, new, ratio, 1, packable)
         if new.shape[1]:
             tape.reserve(self._extent + ratio)

@@ -65,7 +65,7 @@ class StoredParameters:
     def _slices(self, weight: Weight, cut: Cut) -> Iterator[Packed]:
         most = max(SLICE_BYTES // weight.lossless.nbytes((1, weight.shape[-1])), 1)
         rows = (1, *weight.shape)[-2]
-        if weight.lossless.mode == "trellis":
+        if weight.lossless.hadamard:
             most = rows  # so that each matrix's channel scales come once
         slices = (
             Slice(weight, first // rows, first, min(first + most, stop))

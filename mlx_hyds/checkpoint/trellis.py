@@ -2,7 +2,7 @@
 
 A weight is stored as a symbol of 2, 3 or 4 bits, and stands for one of twice as many levels. Which
 half of them it can name depends on the three symbols before it, and the encoder searches for the
-best sequence. Matrices are rotated first, which makes their weights near Gaussian.
+best sequence. Matrices are Hadamard-transformed first, which makes their weights near Gaussian.
 """
 
 import math
@@ -14,7 +14,7 @@ Bit = TypeVar("Bit", int, mx.array)
 
 VERSION = 1
 BITS = (2, 3, 4)
-GROUPS = (32, 64, 128, 256, 512)  # the weights that are rotated together and share a scale
+GROUPS = (32, 64, 128, 256, 512)  # the weights that are transformed together and share a scale
 MAX_RUN = 64
 STATES = 8
 # For Gaussian weights the best scale is this many times their root mean square.
@@ -96,13 +96,13 @@ def _places(bits: int) -> mx.array:
     return mx.array([[2 * i + span * (bits == 3) for i in range(16)] for span in (0, 1)], mx.uint32)
 
 
-def rotate(x: mx.array, group_size: int) -> mx.array:
+def hadamard(x: mx.array, group_size: int) -> mx.array:
     """The orthonormal Hadamard transform of each group of the last axis. It is its own inverse."""
     return mx.hadamard_transform(x.reshape(-1, group_size)).reshape(x.shape)
 
 
 def decode(words: mx.array, scales: mx.array, bits: int) -> mx.array:
-    """Rotated weights [..., width] in float32, to multiply `rotate(x * channel_scales)` by."""
+    """Float32 weights [..., width] as coded, to multiply `hadamard(x * channel_scales)` by."""
     symbols = unpack(words, bits)
     group_size = symbols.size // scales.size
     values = levels(symbols, bits, run_for(group_size))
@@ -125,6 +125,6 @@ def as_affine(words: mx.array, scales: mx.array, bits: int) -> tuple[mx.array, m
 def dequantize(words: mx.array, scales: mx.array, channel_scales: mx.array, bits: int) -> mx.array:
     """The float32 weights to multiply x itself by. Each matrix has a row of `channel_scales`."""
     width = channel_scales.shape[-1]
-    weights = rotate(decode(words, scales, bits), width // scales.shape[-1])
+    weights = hadamard(decode(words, scales, bits), width // scales.shape[-1])
     rows = channel_scales.reshape(-1, 1, width)
     return (weights.reshape(len(rows), -1, width) * rows).reshape(weights.shape)

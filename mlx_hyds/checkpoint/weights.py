@@ -11,12 +11,14 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import (
-    AFFINE_BITS,
-    AFFINE_GROUPS,
-    FLOAT_MODES,
     FLOATS,
+    MODES,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Dense,
+    FloatCodes,
     Format,
     Packed,
     Shape,
@@ -25,6 +27,8 @@ from mlx_hyds.checkpoint.formats import (
 from mlx_hyds.errors import InputError
 
 BLOCK = 128  # block-scaled FP8 has one scale per BLOCK x BLOCK weights
+# The modes that the name of their third array gives away.
+BY_THIRD_ARRAY = {each.ARRAYS[2]: each for each in MODES.values() if len(each.ARRAYS) > 2}
 
 
 class Described(Protocol):
@@ -51,7 +55,7 @@ class Stored:
     names: tuple[str, ...]
     format: Format
     block_scaled: bool = False
-    matrix_rows: int = 0  # in a trellis format, how many rows share their channel scales
+    matrix_rows: int = 0  # how many rows share their channel scales, if it has any
 
     def spans(self, start: int, stop: int) -> list[tuple[str, int, int]]:
         """Each tensor's name, and its rows that hold rows [start, stop), unless block-scaled."""
@@ -67,14 +71,14 @@ class Stored:
 
     def with_any_scales(self) -> "Stored":
         """Block-scaled FP8, read so that its scales need not be powers of two."""
-        return replace(self, format=Format.plain(mx.float32))
+        return replace(self, format=Dense(mx.float32))
 
     def read(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
         if self.block_scaled:
             return self._read_blocks(fetch, start, stop)
         codes, *scales = (fetch(*span) for span in self.spans(start, stop))
         # Released FP4 and FP8 codes are already in MLX's order: the low bits come first.
-        return (codes.view(mx.uint32) if self.format.mode in FLOAT_MODES else codes), *scales
+        return (codes.view(mx.uint32) if isinstance(self.format, FloatCodes) else codes), *scales
 
     def _read_blocks(self, fetch: Fetch, start: int, stop: int) -> tuple[mx.array, ...]:
         codes = fetch(self.names[0], start, stop).view(mx.uint8)
@@ -107,9 +111,9 @@ def recognize(names: tuple[str, ...], tensors: Mapping[str, Described], *shapes:
     """How a tensor and any scales and biases encode numbers of one of these shapes."""
     described = [tensors[name] for name in names]
     for shape in shapes:
-        if names[-1].endswith(".channel_scales"):
-            if form := _trellis_format(described, shape):
-                return Stored(names, form, matrix_rows=shape[-2])
+        if mode := BY_THIRD_ARRAY.get(names[-1].rpartition(".")[2]):
+            if form := mode.recognize(tuple((t.dtype, t.shape) for t in described), shape):
+                return Stored(names, form, matrix_rows=shape[-2] if form.hadamard else 0)
         elif described[0].shape[:-1] == shape[:-1] and (found := _encoding(described, shape)):
             return Stored(names, *found)
     held = " with ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in described)
@@ -119,38 +123,26 @@ def recognize(names: tuple[str, ...], tensors: Mapping[str, Described], *shapes:
     )
 
 
-def _trellis_format(described: list[Described], shape: Shape) -> Format | None:
-    held, dtype = [(tensor.dtype, tensor.shape) for tensor in described], described[-1].dtype
-    groups = [size for size in trellis.GROUPS if shape[-1] % size == 0 and dtype in FLOATS.values()]
-    formats = (Format("trellis", dtype, bits, size) for bits in trellis.BITS for size in groups)
-    return next((form for form in formats if [*form.arrays("", shape).values()] == held), None)
-
-
 def _encoding(described: list[Described], shape: Shape) -> tuple[Format, bool] | None:
+    """The format of a tensor and any scales, as MLX or a release has it, and if block-scaled."""
     (codes, *scales), (*rows, width) = described, shape
     if not scales:
         unpacked = codes.dtype in (*FLOATS.values(), mx.int32, mx.int64)
-        return (Format.plain(codes.dtype), False) if unpacked and codes.shape == shape else None
+        return (Dense(codes.dtype), False) if unpacked and codes.shape == shape else None
     if codes.dtype not in (mx.int8, mx.uint8, mx.uint32) or not codes.shape or not rows:
         return None
 
     bits = codes.shape[-1] * codes.dtype.size * 8 / width
     grid, dtype = scales[0].shape, scales[0].dtype
-    if len(scales) == 2:
-        group = next((size for size in AFFINE_GROUPS if grid == (*rows, width / size)), 0)
-        paired = (scales[1].shape, scales[1].dtype) == (grid, dtype) and dtype in FLOATS.values()
-        if group and paired and bits in AFFINE_BITS and codes.dtype == mx.uint32:
-            return Format("affine", dtype, int(bits), group), False
-        return None
     if codes.dtype == mx.int8 and bits != 4:  # signed bytes are only a container for FP4
         return None
-    for mode, (mode_bits, group) in FLOAT_MODES.items():
-        if bits == mode_bits and dtype == mx.uint8 and grid == (*rows, width / group):
-            return Format.float_mode(mode), False
+    for form in (MXFP4, MXFP8, NVFP4):
+        if (bits, dtype, grid) == (form.bits, form.dtype, (*rows, width / form.group_size)):
+            return form, False
     blocks = (*rows[:-1], math.ceil(rows[-1] / BLOCK), math.ceil(width / BLOCK))
     aligned = width % 32 == 0 and (len(rows) == 1 or rows[-1] % BLOCK == 0)
     if bits == 8 and grid == blocks and aligned and dtype in (mx.uint8, *FLOATS.values()):
-        return Format.float_mode("mxfp8"), True
+        return MXFP8, True
     return None
 
 
@@ -183,7 +175,7 @@ class Weight:
         return self.pieces[row * len(self.pieces) // self.rows][0].names[0]
 
     def read(self, fetch: Fetch, start: int = 0, stop: int | None = None) -> Packed:
-        """Rows [start, stop), as they are stored; transposed ones are plain."""
+        """Rows [start, stop), as they are stored; transposed ones are dense."""
         stop = self.rows if stop is None else stop
         each = self.rows // len(self.pieces)
         parts = []
@@ -192,7 +184,7 @@ class Weight:
             low, high = max(start - index * each, 0), min(stop - index * each, each)
             if self.transposed:
                 matrix = Packed(stored.format, stored.read(fetch, first, first + self.shape[-1]))
-                part = Packed.plain(mx.contiguous(matrix.values().T[low:high]))
+                part = Packed.dense(mx.contiguous(matrix.values().T[low:high]))
             else:
                 part = Packed(stored.format, stored.read(fetch, first + low, first + high))
             parts.append(part)

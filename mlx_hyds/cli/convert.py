@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from mlx_hyds.checkpoint.formats import FLOAT_MODES, FLOATS
+from mlx_hyds.checkpoint.formats import FLOATS, MODES
 from mlx_hyds.converter.convert import convert
 from mlx_hyds.converter.plan.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quantize", action="store_true", help="one format for every matrix")
     add("--q-bits", type=int, help="with -q: bits per weight (default: 4)")
     add("--q-group-size", type=int, help="with -q: weights per scale (default: 64)")
-    add("--q-mode", choices=["affine", *FLOAT_MODES], help="with -q (default: affine)")
+    modes = [name for name, mode in MODES.items() if mode.quantized and mode.portable]
+    add("--q-mode", choices=modes, help="with -q (default: affine)")
     add(
         "--calibration",
         metavar="FILE",

@@ -27,7 +27,7 @@ from mlx_hyds.converter.output import (
 )
 from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan
-from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe
+from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe, uniform_recipe
 from mlx_hyds.converter.small_files import card_section, small_files
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
@@ -86,7 +86,7 @@ def convert(
     if context is not None and context < 1:
         raise InputError(f"--context must be a positive number of tokens, not {context}")
     if quantize:
-        chosen = _uniform(Rule(("all",), q_mode or "affine", q_bits, q_group_size))
+        chosen = uniform_recipe(q_mode, q_bits, q_group_size)
     elif dequantize:
         chosen = Recipe("--dequantize", "every matrix unquantized", (Rule(("all",), "plain"),))
     else:
@@ -108,17 +108,6 @@ def convert(
         if not dry_run:
             job.carry_out(upload_repo, quiet)
     return job.plan
-
-
-def _uniform(rule: Rule) -> Recipe:
-    """The recipe of `-q`, with the sizes that `rule` leaves to their defaults spelled out."""
-    wanted = rule.format(FLOATS["bfloat16"])
-    if wanted is None or not wanted.quantized:
-        raise InputError(f"--q-mode {rule.mode} does not quantize")
-    spelled_out = Rule(rule.tensors, **wanted.options)
-    return Recipe(
-        "-q", f"every matrix as {wanted}, unless it is that small already", (spelled_out,)
-    )
 
 
 class Conversion:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
-from mlx_hyds.checkpoint.formats import dtype_name
+from mlx_hyds.checkpoint.formats import VERSIONS, dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.report import caveats, format_table
@@ -54,17 +53,17 @@ def _without(table: dict, *keys: str) -> dict:
 
 
 def _config(plan: Plan) -> dict:
-    formats = "quantization", "quantization_config", "trellis_version"
+    formats = "quantization", "quantization_config", *VERSIONS
     config = _without(plan.source.raw_config, *formats, *_CODE_KEYS)
-    if not plan.portable:
-        config["trellis_version"] = trellis.VERSION
+    for target in plan.formats.values():
+        config |= target.CONFIG
     config |= {key: dtype_name(plan.dtype) for key in ("dtype", "torch_dtype") if key in config}
     if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
     modules = {
         name.removesuffix(".weight"): target
         for name, target in plan.formats.items()
-        if target.mode not in ("plain", "trellis")  # mlx-lm would try to make a trellis module
+        if target.quantized and target.portable  # mlx-lm makes a module of each that is listed
     }
     if modules:
         usual = Counter(modules.values()).most_common(1)[0][0]

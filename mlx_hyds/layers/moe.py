@@ -7,8 +7,8 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlx_hyds.cache import Step
-from mlx_hyds.layers.trellis import TrellisLinear
-from mlx_hyds.ops.experts import mix_experts, mix_trellis_experts
+from mlx_hyds.checkpoint.formats import MODES
+from mlx_hyds.ops.experts import mix_experts, mix_on_our_kernels
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.route import Routing, route
 from mlx_hyds.ops.runtime.products import multiply_dense
@@ -56,11 +56,16 @@ class Experts(nn.Module):
         self.down_proj = ExpertLinear(hidden, dims, count, bias=False)
         self.limit = limit
 
+    @property
+    def portable(self) -> bool:
+        """Whether MLX has kernels for their format. A dense layer or an adapter has no `mode`."""
+        return MODES[getattr(self.gate_proj, "mode", "dense")].portable
+
     def __call__(
         self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
     ) -> mx.array:
         """The weighted sum [B, L, D] of each token's `experts` [B, L, k], plus the shared one."""
-        mix = mix_trellis_experts if isinstance(self.gate_proj, TrellisLinear) else mix_experts
+        mix = mix_experts if self.portable else mix_on_our_kernels
         return mix(x, experts, weights, self, shared)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_hyds.cache.buffers import SLACK, Packing, capacity_for
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import Affine
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TapeShape:
     def row_bytes(self, dtype: mx.Dtype, packing: Packing | None) -> int:
         dtype = self.dtype or dtype
         if self.packable and packing is not None:
-            return Format("affine", dtype, packing.bits, packing.group_size).nbytes((self.width,))
+            return Affine(dtype, packing.bits, packing.group_size).nbytes((self.width,))
         return self.width * dtype.size
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from mlx_hyds.cache.buffers import Tape, capacity_for
 from mlx_hyds.cache.positions import Positions, Rope, indices
 from mlx_hyds.cache.step import Step, Store
+from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.ops.attend import Entries
-from mlx_hyds.ops.runtime.matrix import Matrix
 
 
 class Proposal(Step):
@@ -80,7 +80,7 @@ class DraftStep(Step):
             return indices(np.where(cached, positions % rows, -1))
 
         chosen = self.proposal.derived(("latest", size, rows), slots)[:, self.own]
-        return Entries(Matrix(ring), indices(np.array([[rows]])), rows, chosen)
+        return Entries(Packed.dense(ring), indices(np.array([[rows]])), rows, chosen)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
         """Keeps `new` in `drafted`, and returns the cache's entries, which do not include it."""
@@ -129,4 +129,4 @@ class TeacherForcedStep(Step):
         return mx.roll(new, -1, axis=1)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
-        return Entries(Matrix(new[:, 1:]), indices(self.on_host), self.length - 1)
+        return Entries(Packed.dense(new[:, 1:]), indices(self.on_host), self.length - 1)

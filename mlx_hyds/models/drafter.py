@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Step
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import Affine
 from mlx_hyds.models.draft_steps import DraftStep, Proposal, TeacherForcedStep
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
@@ -22,7 +22,7 @@ from mlx_hyds.ops.runtime.transforms import transforming
 
 # A draft is only a guess, so it is made with a coarse copy of the head, and DSpark's Markov head
 # scores only the tokens that are best without it.
-DRAFT_HEAD = Format("affine", mx.bfloat16, 4, 64)
+DRAFT_HEAD = Affine(mx.bfloat16, 4, 64)
 MARKOV_CANDIDATES = 64
 _ROWS_AT_ONCE = 8192  # of the head, while it is requantized
 

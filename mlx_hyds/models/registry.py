@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from mlx_hyds.checkpoint import trellis
+from mlx_hyds.checkpoint.formats import require_known_versions
 from mlx_hyds.errors import InputError
 from mlx_hyds.model_types import LOOKALIKES, MODEL_TYPES
 from mlx_hyds.models.architecture import Architecture, Config
@@ -29,11 +29,7 @@ def keeps_float32(name: str) -> bool:
 def read_config(raw: Raw) -> Config:
     """The checked config of a parsed config.json."""
     model_type = raw.get("model_type")
-    if (version := raw.get("trellis_version", trellis.VERSION)) != trellis.VERSION:
-        raise InputError(
-            f"config.json: trellis_version is {version!r}, and this mlx_hyds reads only "
-            f"{trellis.VERSION}: upgrade it"
-        )
+    require_known_versions(raw)
     if str(model_type) in MODEL_TYPES:
         return architecture_named(str(model_type)).config.read(raw)
     lookalike = LOOKALIKES.get(str(model_type))

@@ -10,8 +10,15 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed, Shape
-from mlx_hyds.checkpoint.weights import Described, Stored, Weight, are_powers_of_two, recognize
+from mlx_hyds.checkpoint.formats import FLOATS, Dense, Format, Packed, Shape
+from mlx_hyds.checkpoint.weights import (
+    BY_THIRD_ARRAY,
+    Described,
+    Stored,
+    Weight,
+    are_powers_of_two,
+    recognize,
+)
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS
 from mlx_hyds.models import Config, architecture_of, keeps_float32
@@ -20,7 +27,7 @@ from mlx_hyds.models.registry import architectures
 
 EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
-THIRD_SUFFIXES = (".biases", ".channel_scales")  # of affine and of trellis formats
+THIRD_SUFFIXES = tuple(f".{array}" for array in BY_THIRD_ARRAY)
 
 Pieces = tuple[tuple[Stored, int], ...]
 ReadTensors = Callable[[list[str]], list[mx.array]]
@@ -87,15 +94,15 @@ def find_weights(
             raise InputError(f"tensor {stored.names[0]!r} should hold {kind}")
         quantizable = name in matrices and not is_router(name)
         if integer:
-            lossless = Format.plain(parameter.dtype)
+            lossless: Format = Dense(parameter.dtype)
         elif is_router(name):
-            lossless = Format.plain(mx.float32) if stored.format.quantized else stored.format
+            lossless = Dense(mx.float32) if stored.format.quantized else stored.format
         elif quantizable and stored.format.quantized and not transposed:
             lossless = stored.format.with_dtype(dtype)
         else:
-            lossless = Format.plain(mx.float32 if keeps_float32(name) else dtype)
+            lossless = Dense(mx.float32 if keeps_float32(name) else dtype)
         weights[name] = Weight(name, parameter.shape, pieces, transposed, quantizable, lossless)
-    _require_whole_trellis_layers(weights)
+    _require_whole_hadamard_layers(weights)
     return weights
 
 
@@ -116,19 +123,20 @@ def _without_mxfp8_form(
     return [name for name, x in zip(floats, arrays, strict=True) if not are_powers_of_two(x)]
 
 
-def _require_whole_trellis_layers(weights: Mapping[str, Weight]) -> None:
-    """Only the expert kernels rotate their inputs, and they do so for all projections or none."""
+def _require_whole_hadamard_layers(weights: Mapping[str, Weight]) -> None:
+    """Only the expert kernels transform their inputs, and for all projections or none."""
     for name, weight in weights.items():
-        if weight.stored_format.mode != "trellis":
+        if not weight.stored_format.hadamard:
             continue
+        said = f"tensor {weight.stored_name(0)!r} is {weight.stored_format.mode}"
         if not is_routed(name):
-            raise InputError(f"tensor {weight.stored_name(0)!r} is trellis, but no routed expert")
+            raise InputError(f"{said}, but no routed expert")
         for projection in PROJECTIONS:
             other = weights.get(f"{name.rsplit('.', 2)[0]}.{projection}.weight", weight)
-            if other.stored_format.mode != "trellis":
+            if not other.stored_format.hadamard:
                 raise InputError(
-                    f"tensor {weight.stored_name(0)!r} is trellis, so {other.stored_name(0)!r} "
-                    f"must be too, but it is {other.stored_format}"
+                    f"{said}, so {other.stored_name(0)!r} must be too, "
+                    f"but it is {other.stored_format}"
                 )
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import mlx.core as mx
 import numpy as np
 
-from mlx_hyds.checkpoint.formats import raw_bytes
+from mlx_hyds.checkpoint.formats import format_of, raw_bytes
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
 from mlx_hyds.errors import InputError
@@ -15,7 +15,6 @@ from mlx_hyds.layers.moe import PROJECTIONS, Experts
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.uncached import read_uncached
 
-ARRAYS = ("weight", "scales", "biases", "channel_scales")
 # Prefill needs nearly every expert once. Reading a few at a time keeps it from emptying the pool.
 WAVE = 16
 # For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
@@ -47,7 +46,7 @@ class Pool:
         self._memory = []
         for projection in PROJECTIONS:
             linear = self.experts[projection]
-            names = [name for name in ARRAYS if name in linear]
+            names = format_of(linear).ARRAYS
             for name in names:
                 linear[name] = mx.zeros((slots, *linear[name].shape[1:]), linear[name].dtype)
             self._memory.append([raw_bytes(linear[name]).reshape(slots, -1) for name in names])

@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise, product
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint.formats import Dense, Format
 from mlx_hyds.ops.attend_keys import Entries, Keys, Window, gather_keys, key_count
 from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.kernel import LANES, MIN_ON_DEVICE, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices, in_slices, slice_seq
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
@@ -88,7 +88,7 @@ class AttentionLayout:
     pairs: int  # of channels that RoPE turns
     heads: Heads
     window: int  # 0 without one
-    stored: MatrixFormat | None  # of the entries, None without any
+    stored: Format | None  # of the entries, None without any
 
 
 @attend.launcher
@@ -114,8 +114,8 @@ class Attend(Launcher):
             return None
         stored = None
         if entries is not None and entries.buffer.data.size:
-            stored = entries.buffer.format
-            if stored.dtype != q.dtype or entries.buffer.few_scales:
+            stored, (_, *scales) = entries.buffer
+            if stored.dtype != q.dtype or any(x.size < MIN_ON_DEVICE for x in scales):
                 return None
         size = 0 if window is None else window.size
         layout = AttentionLayout(q.dtype, count, width, rotation.shape[2], heads, size, stored)
@@ -127,7 +127,7 @@ class Attend(Launcher):
     def trial(layout: AttentionLayout, decoding: bool, shareable: bool) -> Trial:
         name = f"{layout.head_count}x{layout.width} window {layout.window}"
         if layout.stored is not None:
-            name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
+            name += f", {layout.stored} entries"
         if shareable:
             # Two queries halve the loads but cost registers and padding: only tuning picks them.
             ours = [*tile_variants(layout.dtype), *tile_variants(layout.dtype, queries=2)]
@@ -151,9 +151,9 @@ class Attend(Launcher):
     ) -> None:
         self.layout, self.span, self.queries = layout, span, queries
         dtype, heads = layout.dtype, layout.heads
-        stored = layout.stored or MatrixFormat("dense", dtype)
+        stored = layout.stored or Dense(dtype)
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
-        reader = "entries" if stored.mode == "dense" else stored.reader("entries")
+        reader = stored.reader("entries") if stored.quantized else "entries"
         self.kernel = Kernel(
             "attend",
             ["q", "rotation", "sinks", *keys],

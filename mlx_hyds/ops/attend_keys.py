@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_hyds.ops.runtime.matrix import Matrix
+from mlx_hyds.checkpoint.formats import Packed
 
 
 class Window(NamedTuple):
@@ -19,7 +19,7 @@ class Window(NamedTuple):
 class Entries(NamedTuple):
     """Each query sees its `chosen` entries or, without a choice, the first `visible` ones."""
 
-    buffer: Matrix  # [B, N, D], N >= length
+    buffer: Packed  # [B, N, D], N >= length
     visible: mx.array  # int32 [B, L]
     length: int  # no less than any of `visible`
     chosen: mx.array | None = None  # int32 [B, L, k], -1 for none
@@ -61,10 +61,6 @@ def gather_keys(window: Window | None, entries: Entries | None, queries: slice) 
     return keys
 
 
-def _unpacked(buffer: Matrix, index: tuple[mx.array | slice, ...]) -> mx.array:
+def _unpacked(buffer: Packed, index: tuple[mx.array | slice, ...]) -> mx.array:
     """The rows at `index` in float32. Packed ones are not rounded to their scales' type first."""
-    data, *factors = (array[index] for array in buffer.arrays)
-    if not factors:
-        return data.astype(mx.float32)
-    scales, biases = (factor.astype(mx.float32) for factor in factors)
-    return mx.dequantize(data, scales, biases, buffer.group_size, buffer.bits)
+    return buffer.mapped(lambda array: array[index]).values().astype(mx.float32)

@@ -37,19 +37,19 @@ def mix_experts(
     return sorted_experts(tokens, experts, weights.flatten(0, 1), routed, always).reshape(x.shape)
 
 
-def mix_trellis_experts(
+def mix_on_our_kernels(
     x: mx.array, experts: mx.array, weights: mx.array, routed: nn.Module, shared: nn.Module | None
 ) -> mx.array:
-    """`mix_experts`, kept on our kernels as long as any works, since MLX has none for trellis."""
+    """`mix_experts` for a format that MLX has no kernels for. It uses any of ours that works."""
     if shared and not mlp_layout_of(shared):  # an adapter, which the decode kernel cannot take
-        return mix_trellis_experts(x, experts, weights, routed, None) + feed_forward(shared, x)
+        return mix_on_our_kernels(x, experts, weights, routed, None) + feed_forward(shared, x)
     rows = x.shape[0] * x.shape[1]
     size = rows > 1 and rows_on_kernels(x, experts, weights, routed, shared)
     if not size or size == rows:
         return mix_experts(x, experts, weights, routed, shared)
     x_rows, experts, weights = (each.flatten(0, 1)[None] for each in (x, experts, weights))
     parts = [
-        mix_trellis_experts(x_rows[:, span], experts[:, span], weights[:, span], routed, shared)
+        mix_on_our_kernels(x_rows[:, span], experts[:, span], weights[:, span], routed, shared)
         for span in (slice(start, start + size) for start in range(0, rows, size))
     ]
     return mx.concatenate(parts, axis=1).reshape(x.shape)

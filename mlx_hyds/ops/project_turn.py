@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.checkpoint.formats import Dense
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
@@ -34,7 +35,7 @@ def project_turn(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
 def _in_float32(linear: nn.Module, x: mx.array) -> mx.array:
     """MLX would first copy all of a dense layer to float32, and a head then takes gigabytes."""
     layout, x = layout_of(linear), x.astype(mx.float32)
-    if layout and layout.format.mode == "dense" and linear.weight.size > slices.BULKY_ELEMENTS:
+    if layout and not layout.format.quantized and linear.weight.size > slices.BULKY_ELEMENTS:
         return multiply_in_float32(x, linear.weight)
     return linear(x)
 
@@ -42,7 +43,7 @@ def _in_float32(linear: nn.Module, x: mx.array) -> mx.array:
 def _factor_type(dtype: mx.Dtype, results: tuple[Result, ...]) -> mx.Dtype:
     """The inputs' type if it holds every weight of a float32 result exactly, or else float32."""
     forms = [layout.format for result in results if isinstance(result, tuple) for layout in result]
-    exact = all(form.mode == "dense" and form.dtype == dtype for form in forms)
+    exact = all(form == Dense(dtype) for form in forms)
     return dtype if exact else mx.float32
 
 

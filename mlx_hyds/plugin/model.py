@@ -14,6 +14,7 @@ from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.errors import InputError
+from mlx_hyds.layers.trellis import install_trellis_layers
 from mlx_hyds.models import Config, keeps_float32, read_config
 from mlx_hyds.models.budget import BASE_CHUNK, is_routed
 from mlx_hyds.models.weights import drafter_kind, find_weights
@@ -26,7 +27,6 @@ from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
     as_indexed,
     as_parameters,
-    install_trellis_layers,
     prepare_config,
     quantize_like,
 )

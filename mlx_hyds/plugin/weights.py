@@ -8,14 +8,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_unflatten
 from mlx_lm.utils import infer_quant_config
 
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import MXFP8
 from mlx_hyds.checkpoint.shards import Shards
 from mlx_hyds.checkpoint.weights import Weight, scale_bytes
 from mlx_hyds.errors import InputError
-from mlx_hyds.layers.trellis import TrellisLinear
 from mlx_hyds.models import Config
 from mlx_hyds.models.weights import require_known_experts
 
@@ -28,7 +26,7 @@ def prepare_config(config: dict) -> None:
     """
     released = config.pop("quantization_config", None)
     if config.get("quantization") is None and released:
-        config["quantization"] = Format.float_mode("mxfp8").options
+        config["quantization"] = MXFP8.options
     if settings := config.get("quantization"):
         # A router that a conversion quantized is dequantized by `sanitize`.
         config["quantization"] = {k: v for k, v in settings.items() if not k.endswith(".gate")}
@@ -60,21 +58,6 @@ def as_parameters(
             require_known_experts(config, weight, stored)
             parameters |= weight.parameters(stored.cast(weight.lossless))
     return parameters
-
-
-def install_trellis_layers(model: nn.Module, parameters: dict[str, mx.array]) -> None:
-    """Replace the modules whose weights are trellis-coded, which mlx-lm would take for affine."""
-    paths = [name.rpartition(".")[0] for name in parameters if name.endswith(".channel_scales")]
-    layers = {
-        path: TrellisLinear(*(parameters[f"{path}.{name}"] for name in TrellisLinear.ARRAYS))
-        for path in paths
-    }
-    for path, up in layers.items():
-        gate = layers.get(path.replace(".up_proj", ".gate_proj"), up)
-        if gate is not up and not gate.rotates_like(up):
-            raise InputError(f"{path} must have the channel scales and the groups of its gate_proj")
-    if layers:
-        model.update_modules(tree_unflatten(layers))
 
 
 def quantize_like(model: nn.Module, weights: dict[str, mx.array]) -> None:

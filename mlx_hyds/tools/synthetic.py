@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
+from mlx_hyds.checkpoint.formats import Dense, format_of
 from mlx_hyds.models import keeps_float32, read_config
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.plugin.model import Model
 
@@ -91,16 +91,12 @@ def runnable_model(name: str) -> Model:
         if "weight" not in module or module.weight.ndim < 2:
             continue
         *shape, width = module.weight.shape
-        form = MatrixFormat("dense", mx.bfloat16)
-        if "scales" in module:
-            form, width = (
-                MatrixFormat(module.mode, None, module.bits, 32),
-                width * 32 // module.bits,
-            )
+        form = format_of(module) if "scales" in module else Dense(mx.bfloat16)
+        width = width * 32 // form.bits if form.quantized else width
         scale = 1.0 if path.endswith("embed_tokens") else width**-0.5
         rows = draw.matrix([_DISTINCT_ROWS, width], form, scale).arrays
         index = mx.arange(math.prod(shape)).reshape(shape) % _DISTINCT_ROWS
-        module.update({key: x[index] for key, x in zip(("weight", "scales"), rows, strict=False)})
+        module.update({key: x[index] for key, x in zip(form.ARRAYS, rows, strict=True)})
         if "tid2eid" in module:
             tokens, chosen = module.tid2eid.shape
             module.tid2eid = (mx.arange(tokens)[:, None] + mx.arange(chosen)) % shape[0]

@@ -6,7 +6,6 @@ import mlx.core as mx
 
 from mlx_hyds import settings
 from mlx_hyds.layers.moe import MoE
-from mlx_hyds.layers.trellis import TrellisLinear
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.experts import mix_experts, rows_on_kernels
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, lazily_plain
@@ -24,7 +23,7 @@ def warn_if_crawling(network: Network) -> None:
     modules = (module for layer in network.model.layers for module in layer.modules())
     if any(
         isinstance(moe, MoE)
-        and isinstance(moe.switch_mlp.gate_proj, TrellisLinear)
+        and not moe.switch_mlp.portable
         and not rows_on_kernels(x, experts, experts * 1.0, moe.switch_mlp, moe.shared_experts)
         for moe in modules
     ):

@@ -11,13 +11,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.checkpoint.formats import Format, Shape
+from mlx_hyds.checkpoint.formats import Affine, Format, Shape, Trellis
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, Layout, MlpLayout
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
@@ -46,7 +45,7 @@ def check_trellis(
     """
     weights, others = Counter[tuple[mx.Dtype, int]](), {}
     for name, (shape, form) in parameters.items():
-        if form.mode != "trellis":
+        if not isinstance(form, Trellis):
             others[name] = form.nbytes(shape)
         elif not budget.in_drafter(name):
             weights[form.dtype, form.bits] += math.prod(shape[1:])  # of one expert
@@ -58,26 +57,24 @@ def check_trellis(
     other_bytes = budget.bytes_per_token(config, others)
     ours = affine = estimate.token_seconds(config, other_bytes, this_chip() or M3_ULTRA)
     for (dtype, bits), count in weights.items():
-        routed = _random_experts(config, "trellis", dtype, bits)
+        routed = _random_experts(config, Trellis.sized(dtype, bits, None))
         if failure := next(_failures(config, routed, dtype, bits), None):
             return TrellisCheck(failure)
         layers = count / (3 * config.hidden_size * config.moe_intermediate_size)
         ours += layers * _seconds(config, routed, dtype, clock)
-        routed = _random_experts(config, "affine", dtype, bits)
+        routed = _random_experts(config, Affine.sized(dtype, bits, None))
         affine += layers * _seconds(config, routed, dtype, clock)
     if (slowdown := ours / affine) < MAX_SLOWDOWN:
         return TrellisCheck(None, slowdown)
     return TrellisCheck(f"trellis experts decode {slowdown:.1f} times slower on this Mac", slowdown)
 
 
-def _random_experts(config: Config, mode: str, dtype: mx.Dtype, bits: int) -> nn.Module:
+def _random_experts(config: Config, form: Format) -> nn.Module:
     """As many as a token chooses. The timer gives each call its own copy."""
     dims, hidden = config.hidden_size, config.moe_intermediate_size
 
     def layout(rows: int, width: int) -> Layout:
-        group = trellis.group_for(width)
-        form = MatrixFormat(mode, dtype, bits, group if mode == "trellis" else min(group, 64))
-        return Layout(form, (rows, width))
+        return Layout(form.for_width(width) or form, (rows, width))
 
     mlp = MlpLayout(layout(hidden, dims), layout(hidden, dims), layout(dims, hidden), LIMIT)
     return mlp.sample(Draw(), config.num_experts_per_tok)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from devtools.releases import published
-from mlx_hyds.checkpoint.formats import FLOATS, Format, Packed
+from mlx_hyds.checkpoint.formats import FLOATS, MODES, MXFP4, MXFP8, NVFP4, Affine, Packed
 from mlx_hyds.checkpoint.weights import Weight, recognize, scale_bytes
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -100,13 +100,13 @@ def test_non_finite_floats_are_found_whatever_their_sign(dtype):
     largest = mx.finfo(dtype).max
     for value in (largest, -largest, 0.0, float("inf"), -float("inf"), float("nan"), -float("nan")):
         rows = mx.array([[1.0, value, -1.0]]).astype(dtype)
-        assert Packed.plain(rows).is_finite() == np.isfinite(value)
+        assert Packed.dense(rows).is_finite() == np.isfinite(value)
 
 
 def test_non_finite_fp8_codes_and_scales_are_found():
     def finite(mode, code, scale):
         arrays = mx.full((1, 32), code, mx.uint8).view(mx.uint32), mx.array([[scale]], mx.uint8)
-        return Packed(Format.float_mode(mode), arrays).is_finite()
+        return Packed(MODES[mode].sized(mx.uint8, None, None), arrays).is_finite()
 
     assert [code for code in range(256) if not finite("mxfp8", code, 127)] == [127, 255]
     assert all(finite("mxfp4", code, 254) for code in range(256))
@@ -116,8 +116,8 @@ def test_non_finite_fp8_codes_and_scales_are_found():
 
 @pytest.mark.parametrize(
     "target",
-    [Format("affine", mx.bfloat16, b, g) for b, g in [(2, 128), (3, 64), (5, 32), (6, 64), (8, 32)]]
-    + [Format.float_mode(mode) for mode in ("mxfp4", "mxfp8", "nvfp4")],
+    [Affine(mx.bfloat16, b, g) for b, g in [(2, 128), (3, 64), (5, 32), (6, 64), (8, 32)]]
+    + [MXFP4, MXFP8, NVFP4],
     ids=str,
 )
 def test_formats_describe_and_recognize_what_mlx_makes(target):

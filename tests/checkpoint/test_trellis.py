@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.checkpoint.formats import Format, Packed
+from mlx_hyds.checkpoint.formats import Packed, Trellis
 from mlx_hyds.checkpoint.weights import Weight, recognize
 from mlx_hyds.errors import InputError
 
@@ -47,7 +47,7 @@ def random_tensors(form, shape):
 @pytest.mark.parametrize("width", [32, 192, 256])
 @pytest.mark.parametrize("bits", trellis.BITS)
 def test_stored_experts_read_as_specified(bits, width):
-    form, shape = Format.trellis(mx.bfloat16, bits, width), (3, 2, width)
+    form, shape = Trellis(mx.bfloat16, bits, trellis.group_for(width)), (3, 2, width)
     tensors = random_tensors(form, shape)
     stored = recognize(tuple(tensors), tensors, shape)
     assert stored.format == form
@@ -70,12 +70,12 @@ def test_stored_experts_read_as_specified(bits, width):
 @pytest.mark.parametrize("shape", [(2048, 4096), (4096, 2048), (3072, 7168), (6144, 2048)])
 @pytest.mark.parametrize("bits", trellis.BITS)
 def test_scales_add_little_at_real_widths(bits, shape):
-    form = Format.trellis(mx.bfloat16, bits, shape[-1])
+    form = Trellis(mx.bfloat16, bits, trellis.group_for(shape[-1]))
     assert bits < 8 * form.nbytes((8, *shape)) / (8 * np.prod(shape)) <= bits + 0.04
 
 
 def test_misshapen_or_infinite_channel_scales_are_noticed():
-    form, shape = Format.trellis(mx.float16, 2, 64), (3, 2, 64)
+    form, shape = Trellis(mx.float16, 2, 64), (3, 2, 64)
     tensors = random_tensors(form, shape)
     codes, scales, channels = tensors.values()
     assert Packed(form, (codes, scales, channels)).is_finite()

@@ -3,9 +3,9 @@
 import mlx.core as mx
 
 from devtools.tiny import relative_error
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import plain
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 
 # Of the largest value: float32's summation order, and two steps of the narrow types.
 TOLERANCES = {mx.float32: 2e-5, mx.float16: 2**-9, mx.bfloat16: 2**-6}
@@ -15,10 +15,10 @@ def formats(dtype):
     """Every kind of weight that kernels read, as a model of `dtype` would hold it."""
     affine = [(2, 32), (3, 128), (4, 64), (5, 32), (6, 64), (8, 128)]
     return [
-        MatrixFormat("dense", dtype),
-        MatrixFormat("mxfp4", None, 4, 32),
-        MatrixFormat("mxfp8", None, 8, 32),
-        *(MatrixFormat("affine", dtype, bits, group) for bits, group in affine),
+        Dense(dtype),
+        MXFP4,
+        MXFP8,
+        *(Affine(dtype, bits, group) for bits, group in affine),
     ]
 
 

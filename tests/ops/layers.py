@@ -8,9 +8,7 @@ import numpy as np
 
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 
-MXFP4, MXFP8 = MatrixFormat("mxfp4", None, 4, 32), MatrixFormat("mxfp8", None, 8, 32)
 DTYPES = [mx.bfloat16, mx.float32]
 
 

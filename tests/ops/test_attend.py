@@ -7,11 +7,11 @@ import pytest
 from devtools.attention.layers import REAL, Layer, attend_arguments
 from devtools.metalsim import simulate
 from devtools.metalsim.intercept import HAS_GPU
+from mlx_hyds.checkpoint.formats import Affine, Packed
 from mlx_hyds.ops.attend import attend
 from mlx_hyds.ops.attend_keys import Entries, Window
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import forcing
-from mlx_hyds.ops.runtime.matrix import Matrix, MatrixFormat
 from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 
 pytestmark = pytest.mark.usefixtures("metal")
@@ -76,7 +76,7 @@ def test_float16_in_reverse_order(length):
 def test_packed_caches(bits, group, length):
     layer = Layer(2, 192, 128, 32, window=4 * (bits % 3), entries=40, top_k=11)
     layer = replace(layer, values=192) if layer.window else layer
-    form = MatrixFormat("affine", mx.float32, bits, group)
+    form = Affine(mx.float32, bits, group)
     assert_matches_definition(
         attend, *attend_arguments(layer, mx.float32, runs([2, 30], length), form)
     )
@@ -85,7 +85,7 @@ def test_packed_caches(bits, group, length):
 def test_a_packed_cache_at_real_width():
     layer, form = (
         replace(REAL["hy4"], heads=2, top_k=300),
-        MatrixFormat("affine", mx.bfloat16, 4, 64),
+        Affine(mx.bfloat16, 4, 64),
     )
     assert_variants_match_definition(attend, *attend_arguments(layer, mx.bfloat16, [[9000]], form))
 
@@ -119,7 +119,7 @@ def test_random_choices_of_keys_that_keep_raising_the_maximum(seed, length):
     empty = (host.random((1, length, count)) < 0.4).repeat(host.integers(1, 70), axis=2)
     growth = mx.linspace(0.1, 6, entries.buffer.data.shape[1])[:, None]
     entries = entries._replace(
-        buffer=Matrix(entries.buffer.data * growth),
+        buffer=Packed.dense(entries.buffer.data * growth),
         chosen=mx.array(np.where(empty[..., :count], -1, chosen), mx.int32),
     )
     assert_matches_definition(attend, *queries, None, entries)
@@ -136,7 +136,7 @@ def test_neighbours_that_share_keys_see_only_their_own(layer, bits, dtype, tenso
     positions = runs([0, layer.window + 22, 90, 0], 17)
     positions[2, 7:] = -1
     positions[3] = np.random.default_rng(0).integers(0, 3 * layer.window, 17)
-    form = MatrixFormat("affine", dtype, bits, 32) if bits else None
+    form = Affine(dtype, bits, 32) if bits else None
     args = attend_arguments(layer, dtype, positions, form)
     with forcing(tensor_units=tensor_units, queries=2):
         assert attend.launcher_for(*args).queries == 2
@@ -168,7 +168,7 @@ def alone(args, b, n):
         window = Window(window.ring[rows], window.last[query], window.size)
     visible, chosen = entries.visible[query], entries.chosen
     chosen = chosen[query] if chosen is not None and visible.item() > chosen.shape[2] else None
-    entries = Entries(Matrix(entries.buffer.data[rows]), visible, visible.item(), chosen)
+    entries = Entries(Packed.dense(entries.buffer.data[rows]), visible, visible.item(), chosen)
     return q[query], rotation[query], sinks, heads, window, entries
 
 

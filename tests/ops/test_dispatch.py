@@ -5,6 +5,7 @@ import mlx.core as mx
 import pytest
 
 from devtools.metalsim import CompileError
+from mlx_hyds.checkpoint.formats import MXFP4
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, Streams, hyper_connect
 from mlx_hyds.ops.route import Route, Routing, route
@@ -19,7 +20,7 @@ from mlx_hyds.ops.runtime.dispatch import (
 )
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.samples import Draw
-from tests.ops.layers import MXFP4, feed_forward
+from tests.ops.layers import feed_forward
 from tests.ops.planting import plant
 
 RULE = Routing(2, "sigmoid", True, 1.5)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from devtools.metalsim import simulate
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.samples import Draw
@@ -15,7 +16,7 @@ from tests.ops.compare import (
     assert_variants_match_definition,
     formats,
 )
-from tests.ops.layers import DTYPES, MXFP4, MXFP8, REAL, assert_rows_stand_alone, feed_forward
+from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone, feed_forward
 
 
 def choices(draw, rows, top_k, count):

@@ -31,9 +31,6 @@ def test_every_code_is_decoded_exactly_and_offsets_have_64_bits(metal, form):
     arrays = dict(zip(form.inputs("w"), matrix.arrays, strict=True))
     out = run(source, header=HEADER, threads=4096, size=4096, **arrays)
     assert out[0].item() == FAR * (form.bits or 32) // 32
-    expected, scales, biases, mode, bits, group_size = matrix.mapped(lambda part: part[1:])
-    if scales is not None:
-        expected = mx.dequantize(expected, scales, biases, group_size, bits, mode)
-    expected = expected.flatten()
+    expected = matrix.mapped(lambda part: part[1:]).values().flatten()
     # An affine value is a product and a sum, which a GPU may fuse.
     assert mx.allclose(out[1:], expected[1:], rtol=0, atol=1e-6 if form.mode == "affine" else 0)

@@ -6,17 +6,17 @@ from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear
 
 from devtools.metalsim import simulate
+from mlx_hyds.checkpoint.formats import MXFP8, Affine, Dense
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.project_turn import project_turn
 from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import (
     assert_matches_definition,
     assert_variants_match_definition,
     formats,
 )
-from tests.ops.layers import DTYPES, MXFP8, REAL, assert_rows_stand_alone
+from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, mx.float16], ids=str)
@@ -41,7 +41,7 @@ def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
 def test_real_widths(metal, model, dtype):
     draw, (dims, latent, *_) = Draw(), REAL[model]
     down = SampleLinear(draw, (latent, dims), MXFP8)
-    router = Float32(SampleLinear(draw, (64, dims), MatrixFormat("dense", mx.bfloat16)))
+    router = Float32(SampleLinear(draw, (64, dims), Dense(mx.bfloat16)))
     x, _ = assert_matches_definition(project, draw.normal([1, 1, dims], dtype), down, router)
     up = SampleLinear(draw, (1024, latent), MXFP8)
     assert_matches_definition(project, x, up, norm=draw.norm(latent, dtype, 1e-6))
@@ -50,7 +50,7 @@ def test_real_widths(metal, model, dtype):
 @pytest.mark.parametrize("rows", [2, 8])
 def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
     draw = Draw()
-    linear = SampleLinear(draw, (37, 96), MatrixFormat("affine", mx.float32, 3, 32))
+    linear = SampleLinear(draw, (37, 96), Affine(mx.float32, 3, 32))
     norm = draw.norm(96, mx.float32, 0.5)
     x = draw.normal([1, rows, 96]) * mx.arange(1, rows + 1)[:, None]
     assert_matches_definition(project, x, linear, norm=norm)
@@ -61,7 +61,7 @@ def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
 @pytest.mark.parametrize("normed", [False, True])
 def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed):
     draw, width = Draw(), 544  # a whole step of the lanes, and a ragged one
-    linear = SampleLinear(draw, (1027, width), MatrixFormat("affine", mx.float32, 5, 32))
+    linear = SampleLinear(draw, (1027, width), Affine(mx.float32, 5, 32))
     norm = draw.norm(width, mx.float32, 1e-6) if normed else None
     x = draw.normal([1, 16, width])
     with simulate(checked=False):
@@ -81,7 +81,7 @@ def test_mlx_own_layers(metal):
 
 def test_a_router_spreads_over_the_gpu(metal):
     draw = Draw()
-    router = SampleLinear(draw, (256, 64), MatrixFormat("dense", mx.float32))
+    router = SampleLinear(draw, (256, 64), Dense(mx.float32))
     project(draw.normal([1, 1, 64]), Float32(router))
     assert metal.log[0].threadgroups == 128
 
@@ -117,9 +117,7 @@ def test_prefill_is_left_to_mlx(metal):
     assert not metal.launches
 
 
-@pytest.mark.parametrize(
-    "form", [MatrixFormat("dense", mx.bfloat16), MatrixFormat("affine", mx.bfloat16, 6, 32)]
-)
+@pytest.mark.parametrize("form", [Dense(mx.bfloat16), Affine(mx.bfloat16, 6, 32)])
 def test_a_turn_casts_no_weight_to_float32_and_loses_no_precision(metal, form):
     draw, width = Draw(), 352  # some simdgroups take two steps, and the last is ragged
     a, b, c = (SampleLinear(draw, (outputs, width), form) for outputs in (37, 64, 5))

@@ -2,12 +2,12 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.mla import MultiLinear
 
+from mlx_hyds.checkpoint.formats import MXFP8, Dense
 from mlx_hyds.ops.project_groups import project_groups
 from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
-from tests.ops.layers import DTYPES, MXFP8, assert_rows_stand_alone
+from tests.ops.layers import DTYPES, assert_rows_stand_alone
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -15,7 +15,7 @@ from tests.ops.layers import DTYPES, MXFP8, assert_rows_stand_alone
     ("shape", "form", "bypass", "gated"),
     [
         ((2, 1024, 4096), MXFP8, 0, False),
-        ((4, 512, 192), MatrixFormat("dense", mx.bfloat16), 64, False),
+        ((4, 512, 192), Dense(mx.bfloat16), 64, False),
         ((4, 256, 512), MXFP8, 0, True),
     ],
     ids=["wo_a", "embed_q", "unembed_out"],

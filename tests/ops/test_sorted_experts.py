@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from devtools.metalsim import simulate
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8
 from mlx_hyds.layers.moe import MLP, Experts
 from mlx_hyds.ops import sorted_experts as module
 from mlx_hyds.ops.experts import mix_experts
@@ -17,7 +18,7 @@ from tests.ops.compare import (
     assert_variants_match_definition,
     formats,
 )
-from tests.ops.layers import MXFP4, MXFP8, REAL, feed_forward
+from tests.ops.layers import REAL, feed_forward
 from tests.ops.planting import plant
 
 

@@ -7,20 +7,20 @@ import pytest
 
 from devtools.graphcount.scratch import rejecting
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.ops.experts import mix_experts, mix_trellis_experts
+from mlx_hyds.checkpoint.formats import MXFP8, Trellis
+from mlx_hyds.ops.experts import mix_experts, mix_on_our_kernels
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import plain
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
 from tests.ops.compare import assert_close, assert_matches_definition
-from tests.ops.layers import MXFP8, assert_rows_stand_alone, feed_forward
+from tests.ops.layers import assert_rows_stand_alone, feed_forward
 
 
 def experts_of(draw, dtype, dims, hidden, bits):
     groups = map(trellis.group_for, (dims, dims, hidden))
-    forms = [MatrixFormat("trellis", dtype, *sizes) for sizes in zip(bits, groups, strict=True)]
+    forms = [Trellis(dtype, *sizes) for sizes in zip(bits, groups, strict=True)]
     routed = feed_forward(draw, dims, hidden, forms, 0.8, 4)
     routed.up_proj.channel_scales = routed.gate_proj.channel_scales
     return routed
@@ -58,7 +58,7 @@ def test_each_kernel_stands_in_for_the_other(metal, lost, rows, kernel, launches
     experts = draw.integers([2, rows, 2], -1, 4)
     arguments = draw.normal([2, rows, dims], dtype), experts, draw.normal(experts.shape)
     with rejecting([lost]):
-        actual = mix_trellis_experts(*arguments, routed, None)
+        actual = mix_on_our_kernels(*arguments, routed, None)
     with plain():
         assert_close(actual, mix_experts(*arguments, routed, None))
     assert metal.launches[kernel] == launches

@@ -15,6 +15,7 @@ from devtools.metalsim import simulate
 from devtools.releases import load, read_checkpoint, save_checkpoint, small_release
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.checkpoint import trellis
+from mlx_hyds.checkpoint.formats import Trellis
 from mlx_hyds.checkpoint.parameters import Cut
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
@@ -23,7 +24,6 @@ from mlx_hyds.ops.route import route
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, recording
 from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.samples import Draw
 
 SMALL = {"num_hidden_layers": 2, "compress_ratios": [0, 0], "num_hash_layers": 1}
@@ -45,7 +45,7 @@ def folders(tmp_path_factory):
     coded, floats, draw = *(dict(tree_flatten(model.parameters())) for _ in range(2)), Draw()
     for layer, (projection, bits) in itertools.product(range(2), BITS.items()):
         path = f"model.layers.{layer}.ffn.switch_mlp.{projection}"
-        form = MatrixFormat("trellis", mx.float32, bits, 32)
+        form = Trellis(mx.float32, bits, 32)
         linear = SampleLinear(draw, floats[f"{path}.weight"].shape, form)
         if projection == "up_proj":
             linear.channel_scales = coded[f"{path.replace('up_', 'gate_')}.channel_scales"]
@@ -172,7 +172,7 @@ def test_what_the_kernels_would_misread_is_refused(folders, tmp_path):
     (config, coded), (_, floats) = map(read_checkpoint, folders)
     up, down = f"{EXPERTS}.up_proj.channel_scales", f"{EXPERTS}.down_proj"
     mixed = {name: array for name, array in coded.items() if not name.startswith(down)}
-    form = MatrixFormat("trellis", mx.float32, 2, 32)
+    form = Trellis(mx.float32, 2, 32)
     head = SampleLinear(Draw(), floats["lm_head.weight"].shape, form)
     cases = {
         "trellis_version is 2": (config | {"trellis_version": 2}, coded),

@@ -105,7 +105,7 @@ def test_an_interrupted_first_run_continues_without_asking_again(hub, monkeypatc
 
 def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypatch, capsys):
     source = open_source(SAMPLE)
-    smallest = Plan(source, ladder(source, portable=False)[-1].recipe(), source.dtype)
+    smallest = Plan(source, ladder(source, portable=False)[-1], source.dtype)
     limit = budget.limit_for(smallest.needed_bytes + 1, step=1)
     monkeypatch.setattr(mac.Mac, "this", lambda: mac.Mac(limit, limit, limit))
     monkeypatch.setattr(first_run, "tune_folder", lambda _: None)

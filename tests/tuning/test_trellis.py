@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from devtools.tiny import tiny_model
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint.formats import Trellis
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.tuning import timer, trellis
@@ -22,7 +22,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(timer, "CACHE_BYTES", 2**16)
     config = tiny_model("hy_v4").config
     shape = (config.n_routed_experts, config.hidden_size, config.moe_intermediate_size)
-    each = shape, Format.trellis(mx.bfloat16, 3, 32)
+    each = shape, Trellis(mx.bfloat16, 3, 32)
     names = (f"model.layers.1.mlp.switch_mlp.{x}_proj.weight" for x in ("gate", "up", "down"))
     return config, dict.fromkeys(names, each)
 

@@ -34,7 +34,7 @@ DRAFTER_TOKENS = 512  # of each passage: DSpark makes five rows of every token
 def calibration_for(plan: Plan, given: str | Path | None) -> "Calibration | None":
     """The calibration that the plan needs or the user asked for, if any."""
     targets = [plan.formats[name] for name, w in plan.weights.items() if plan.quantizes(w)]
-    bits = [target.bits for target in targets if target.mode in ("affine", "trellis")]
+    bits = [target.bits for target in targets if target.calibrated]
     if given is not None and not bits:
         raise InputError(
             "--calibration is for affine and trellis codes: this conversion makes none"

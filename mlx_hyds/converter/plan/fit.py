@@ -2,14 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_hyds.converter.plan.ladder import LADDER, Rung, ladder, outermost
+from mlx_hyds.converter.plan.ladder import ladder, outermost
 from mlx_hyds.converter.plan.plan import Plan
-from mlx_hyds.converter.plan.recipe import load_recipe
+from mlx_hyds.converter.plan.recipe import Recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
@@ -28,7 +27,7 @@ def plan_to_fit(
     """
     rungs, room = ladder(source, portable), budget.usable_bytes(mac.max_limit)
     least = context or budget.SHORT_CONTEXT
-    start = Plan(source, rungs[0].recipe(), dtype, least, mac, keeps_trellis=not portable)
+    start = Plan(source, rungs[0], dtype, least, mac, only_portable=portable)
     best = _best_resident(start, rungs, room)
     if best is None and source.drafter:
         start = replace(start, recipe=replace(start.recipe, drafter=False))
@@ -54,25 +53,11 @@ def with_spare_memory_as_context(plan: Plan, mac: Mac) -> Plan:
     return replace(plan, context=plan.cache_size.max_tokens(spare), mac=mac)
 
 
-def earlier_plans(plan: Plan, mac: Mac) -> Iterator[Plan]:
-    """What the `--fit` of version 0.1 may have chosen for `mac` in place of `plan`."""
-    least, rungs = 0.9 * plan.total_bytes, [Rung(load_recipe(name)) for name in LADDER]
-    start = replace(plan, recipe=rungs[0].base, streaming_limit=None)
-    for better, rung in itertools.pairwise([rungs[0], *rungs]):
-        if (
-            _on(start, better).total_bytes >= least
-            and _on(start, rung).total_bytes <= mac.max_limit
-        ):
-            layers = tuple(range(plan.source.config.num_hidden_layers))
-            mixes = (_on(start, rung, layers[n:], better) for n in range(len(layers), -1, -1))
-            yield from (mix for mix in mixes if least <= mix.total_bytes <= mac.max_limit)
+def _on(plan: Plan, recipe: Recipe) -> Plan:
+    return replace(plan, recipe=replace(recipe, drafter=plan.recipe.drafter))
 
 
-def _on(plan: Plan, rung: Rung, layers: tuple[int, ...] = (), better: Rung | None = None) -> Plan:
-    return replace(plan, recipe=replace(rung.recipe(layers, better), drafter=plan.recipe.drafter))
-
-
-def _best_resident(start: Plan, rungs: list[Rung], room: int) -> Plan | None:
+def _best_resident(start: Plan, rungs: list[Recipe], room: int) -> Plan | None:
     """The best rung that fits in `room`, with as many layers of the next better as fit too."""
     for better, rung in itertools.pairwise([None, *rungs]):
         assert rung is not None
@@ -81,11 +66,11 @@ def _best_resident(start: Plan, rungs: list[Rung], room: int) -> Plan | None:
     return None
 
 
-def _filled(plan: Plan, rung: Rung, better: Rung, room: int) -> Plan:
+def _filled(plan: Plan, rung: Recipe, better: Recipe, room: int) -> Plan:
     layers = plan.source.config.num_hidden_layers
 
     def mix(count: int) -> Plan:
-        return _on(plan, rung, outermost(count, layers), better)
+        return _on(plan, rung.with_layers(outermost(count, layers), better))
 
     mixed = mix(bisect.bisect_right(range(1, layers + 1), room, key=lambda n: mix(n).needed_bytes))
     return plan if mixed.formats == plan.formats else mixed

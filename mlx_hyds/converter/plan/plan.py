@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlx_hyds.checkpoint import trellis
-from mlx_hyds.checkpoint.formats import AFFINE_GROUPS, FLOAT_MODES, Format
+from mlx_hyds.checkpoint.formats import FloatCodes, Format, Trellis
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.plan.classes import class_of, layer_of
 from mlx_hyds.converter.plan.recipe import Recipe
@@ -30,7 +29,7 @@ class Plan:
     context: int = budget.SHORT_CONTEXT
     mac: Mac | None = None
     streaming_limit: int | None = None  # the working set, if it was fitted to stream experts
-    keeps_trellis: bool = True  # false makes a source's trellis experts affine under any recipe
+    only_portable: bool = False  # true requantizes even what the recipe keeps, unless MLX reads it
     notes: tuple[str, ...] = ()  # on how it was chosen
 
     def __post_init__(self) -> None:
@@ -54,7 +53,7 @@ class Plan:
         formats = {name: self._choose(weight) for name, weight in self.weights.items()}
         layers: dict[str, bool] = {}
         for name in filter(budget.is_routed, formats):
-            path, coded = name.rsplit(".", 2)[0], formats[name].mode == "trellis"
+            path, coded = name.rsplit(".", 2)[0], formats[name].hadamard
             if layers.setdefault(path, coded) != coded:
                 raise InputError(f"either all projections of {path} must be trellis, or none")
         return formats
@@ -65,21 +64,13 @@ class Plan:
         kept = weight.lossless.with_dtype(self.dtype)
         layers = self.source.config.num_hidden_layers
         rule = self.recipe.rule_for(class_of(weight), layer_of(weight), layers)
-        wanted = rule.format(self.dtype, weight.shape[-1]) if rule else None
-        if kept.mode == "trellis" and (
-            wanted.mode != "trellis" if wanted else not self.keeps_trellis
-        ):
-            # A second rounding adds its error to the first, and one more bit makes it the smaller.
-            kept = Format("affine", self.dtype, kept.bits + 1, min(kept.group_size, 64))
-        if wanted is None or (wanted.mode == "trellis" and wanted.group_size not in trellis.GROUPS):
+        wanted = rule.format(self.dtype) if rule else None
+        if wanted.portable if wanted else self.only_portable:
+            kept = kept.made_portable()
+        if wanted is None or (wanted := wanted.for_width(weight.shape[-1])) is None:
             return kept
         if not wanted.quantized:
             return wanted
-        smaller = AFFINE_GROUPS if wanted.mode == "affine" else ()
-        groups = {wanted.group_size, *(size for size in smaller if size < wanted.group_size)}
-        if not (dividing := [size for size in groups if weight.shape[-1] % size == 0]):
-            return kept
-        wanted = replace(wanted, group_size=max(dividing))
         # Rounding again always loses something, so it has to save something.
         return wanted if wanted.nbytes(weight.shape) < kept.nbytes(weight.shape) else kept
 
@@ -91,17 +82,16 @@ class Plan:
     def feeds_back(self, weight: Weight) -> bool:
         """Whether calibration would give this weight error feedback."""
         target = self.formats[weight.name]
-        searched = self.quantizes(weight) and target.mode in ("affine", "trellis")
-        return searched and target.bits <= FEEDBACK_BITS
+        return self.quantizes(weight) and target.calibrated and target.bits <= FEEDBACK_BITS
 
     def is_exact(self, weight: Weight) -> bool:
         """Whether every number survives. Scaled FP4 and FP8 values all exist in bfloat16."""
         stored, target = weight.stored_format, self.formats[weight.name]
         if self.quantizes(weight):
             return False
-        if stored.mode in ("affine", "trellis") and not target.quantized:
-            return target.dtype == mx.float32
-        held = mx.bfloat16 if stored.dtype == mx.uint8 and not target.quantized else stored.dtype
+        held = stored.dtype
+        if stored.quantized and not target.quantized:
+            held = mx.bfloat16 if isinstance(stored, FloatCodes) else mx.float32
         return target.dtype in (held, mx.float32, mx.int32)
 
     def nbytes(self, weight: Weight) -> int:
@@ -155,18 +145,18 @@ class Plan:
     @property
     def portable(self) -> bool:
         """Whether every format is one of MLX's own, which other programs read too."""
-        return all(each.mode in ("plain", "affine", *FLOAT_MODES) for each in self.formats.values())
+        return all(each.portable for each in self.formats.values())
 
     def made_portable(self) -> "Plan":
         """This plan with affine codes in place of any trellis ones."""
         if self.portable:
             return self
-        return replace(self, recipe=self.recipe.without_trellis(), keeps_trellis=False)
+        return replace(self, recipe=self.recipe.made_portable(), only_portable=True)
 
     @property
     def trellis_weights(self) -> int:
         """How many weights the trellis search has to code."""
-        coded = (w for name, w in self.weights.items() if self.formats[name].mode == "trellis")
+        coded = (w for name, w in self.weights.items() if isinstance(self.formats[name], Trellis))
         return sum(math.prod(weight.shape) for weight in coded if self.quantizes(weight))
 
     @property

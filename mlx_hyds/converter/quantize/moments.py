@@ -77,13 +77,12 @@ class Moments:
         """
         key, group = (target.mode, target.group_size, target.dtype), target.group_size
         if key not in self._feedback:
-            moments, run = self._estimate(group), group
-            if target.mode == "trellis":
+            moments = self._estimate(group)
+            if target.hadamard:
                 scales = self.channel_scales(target.dtype).reshape(len(moments), 1, -1)
                 for _ in range(2):
-                    moments = trellis.rotate(moments * scales, group).swapaxes(1, 2)
-                run = trellis.run_for(group)
-            self._feedback[key] = Feedback.of(moments, run)
+                    moments = trellis.hadamard(moments * scales, group).swapaxes(1, 2)
+            self._feedback[key] = Feedback.of(moments, target.run)
         return self._feedback[key]
 
     def _squares(self) -> mx.array:

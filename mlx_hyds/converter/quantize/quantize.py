@@ -1,9 +1,11 @@
 """Choose the codes and scales of matrices, so that their outputs change least."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.checkpoint.formats import Format, Packed
+from mlx_hyds.checkpoint.formats import Affine, Format, Mxfp4, Mxfp8, Nvfp4, Packed, Trellis
 from mlx_hyds.converter.quantize.feedback import Feedback
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.search import pack, searcher
@@ -22,30 +24,24 @@ def quantize(values: mx.array, target: Format, moments: Moments | None = None) -
     `moments` are those of each matrix's inputs, or one for all. No row affects another, so a large
     matrix may come in slices. If a value is too large for `target`, the result is not finite.
     """
-    width = values.shape[-1]
-    if target.mode == "trellis":
-        arrays = _trellis(values, target, moments or Moments.diagonal(mx.ones(width)))
-    elif target.mode == "affine" and moments:
-        arrays = _affine(values, target, moments)
-    elif target.mode == "affine":  # its scales take the dtype of the values
-        arrays = list(mx.quantize(values.astype(target.dtype), **target.options))
-    else:
-        arrays = _float_mode(values, target)
+    arrays = ROUNDERS[type(target)](values, target, moments)
     rows = tuple(mx.contiguous(array.reshape(-1, array.shape[-1])) for array in arrays)
     mx.eval(rows)
     return Packed(target, rows)
 
 
-def _float_mode(values: mx.array, target: Format) -> list[mx.array]:
+def _float_codes(values: mx.array, target: Format, _: Moments | None) -> list[mx.array]:
     """Tiny values become 0: in MLX the exponent of their scale would wrap around to a huge one."""
     sizes = mx.abs(values)
-    codes, scales, *_ = mx.quantize(mx.where(sizes < _TINY, 0, values), **target.options)
+    codes, scales = mx.quantize(mx.where(sizes < _TINY, 0, values), **target.options)[:2]
     overflows = sizes.max(-1, keepdims=True).astype(mx.float32) > _LARGEST[target.mode]
     return [codes, mx.where(overflows, _NAN_SCALE, scales)]
 
 
-def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+def _affine(values: mx.array, target: Format, moments: Moments | None) -> list[mx.array]:
     """Packed codes, scales and biases, with error feedback if the moments have correlations."""
+    if moments is None:  # the scales take the dtype of the values
+        return list(mx.quantize(values.astype(target.dtype), **target.options))
     search, count = searcher(target, mx.default_device() == mx.gpu), len(moments)
     values = values.reshape(count, -1, values.shape[-1]).astype(mx.float32)
 
@@ -65,12 +61,13 @@ def _affine(values: mx.array, target: Format, moments: Moments) -> list[mx.array
     return [pack(codes.flatten(0, 1), target.bits), scales, biases]
 
 
-def _trellis(values: mx.array, target: Format, moments: Moments) -> list[mx.array]:
+def _trellis(values: mx.array, target: Format, moments: Moments | None) -> list[mx.array]:
     """Packed symbols, group scales and channel scales."""
+    moments = moments or Moments.diagonal(mx.ones(values.shape[-1]))
     group, count, width = target.group_size, len(moments), values.shape[-1]
     feedback, channel_scales = moments.feedback(target), moments.channel_scales(target.dtype)
     balanced = values.reshape(count, -1, width).astype(mx.float32) / channel_scales[:, None]
-    transformed = _split(trellis.rotate(balanced, group), feedback)
+    transformed = _split(trellis.hadamard(balanced, group), feedback)
     rms = mx.sqrt(mx.square(mx.unflatten(transformed, -1, (-1, group))).mean(-1))
     scales = rms * trellis.SCALE_PER_RMS[target.bits]
 
@@ -86,6 +83,16 @@ def _trellis(values: mx.array, target: Format, moments: Moments) -> list[mx.arra
         _join(scales, count),
         mx.broadcast_to(channel_scales, (values.size // values.shape[-2] // width, width)),
     ]
+
+
+# For each quantized mode: from values to its arrays.
+ROUNDERS: dict[type[Format], Callable[[mx.array, Format, Moments | None], list[mx.array]]] = {
+    Affine: _affine,
+    Mxfp4: _float_codes,
+    Mxfp8: _float_codes,
+    Nvfp4: _float_codes,
+    Trellis: _trellis,
+}
 
 
 def _gain(values: mx.array, rounded: mx.array, moments: mx.array) -> mx.array:

@@ -9,6 +9,7 @@ import numpy as np
 from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.cache.positions import Positions
 from mlx_hyds.cache.step import DRAFTER, Step
+from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.models import config_fields
 from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
@@ -19,7 +20,6 @@ from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.ops.runtime.matrix import Matrix
 from mlx_hyds.ops.top_k import top_k
 
 
@@ -96,7 +96,7 @@ class BlockAttention(SlidingAttention):
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
         window = Window(step.contexts[self.name], step.before, self.window_size)
         return self.output(
-            q, window, Entries(Matrix(kv), step.everything, step.length, step.own), step
+            q, window, Entries(Packed.dense(kv), step.everything, step.length, step.own), step
         )
 
 

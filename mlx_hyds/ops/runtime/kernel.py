@@ -15,19 +15,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_hyds.checkpoint.formats import METAL_TYPES
+
 _PACKAGE = Path(__file__).parents[2]
 SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
 
 LANES = 32
 MAX_THREADS = 384  # in a threadgroup: M1 and M2 allow more only to kernels with few registers
 MIN_ON_DEVICE = 8  # MLX passes an input of fewer elements in the `constant` address space
-TYPE_NAMES = {
-    mx.float32: "float",
-    mx.float16: "float16_t",
-    mx.bfloat16: "bfloat16_t",
-    mx.int32: "int",
-    mx.uint32: "uint",
-}
 
 Constant = bool | int | float | str | mx.Dtype
 Shape = tuple[int, ...]
@@ -123,7 +118,7 @@ def _declare(name: str, value: Constant) -> str:
     if isinstance(value, float):
         literal = f"{value!r}f" if math.isfinite(value) else repr(value).replace("inf", "INFINITY")
         return f"constant constexpr float {name} = {literal};"
-    return f"using {name} = {value if isinstance(value, str) else TYPE_NAMES[value]};"
+    return f"using {name} = {value if isinstance(value, str) else METAL_TYPES[value]};"
 
 
 @cache

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, TYPE_NAMES, Shape
+from mlx_hyds.checkpoint.formats import MODES, Format, format_of
+from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, Shape
 from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
-from mlx_hyds.ops.runtime.matrix import MatrixFormat
 from mlx_hyds.ops.runtime.products import multiply_trellis
 from mlx_hyds.ops.runtime.samples import Draw
 
@@ -37,16 +37,14 @@ _PRODUCTS = {
 class Layout:
     """A linear layer's format and shape. Equal ones are one object, which is quick to look up."""
 
-    def __init__(self, form: MatrixFormat, shape: Shape) -> None:
+    def __init__(self, form: Format, shape: Shape) -> None:
         self.format, self.shape = form, shape
         self.outputs, self.width = shape[-2:]
-        names = ("weight", "scales", "biases")[: len(form.inputs(""))]
+        names = form.reader_arrays
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
     def __str__(self) -> str:
-        mode, bits = self.format.mode, self.format.bits
-        name = mode + str(bits) if mode in ("affine", "trellis") else mode
-        return f"{name} {self.outputs}x{self.width}"
+        return f"{self.format} {self.outputs}x{self.width}"
 
     def sample(self, draw: Draw, *shape: int) -> "SampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""
@@ -60,20 +58,20 @@ def layout_of(linear: nn.Module) -> Layout | None:
     kind: type = type(linear)
     if "scales" not in linear:
         return _layout(kind, weight.shape, "dense", weight.dtype, 0, 0)
-    dtype = linear["scales"].dtype if linear.mode in ("affine", "trellis") else None
+    dtype = linear["scales"].dtype
     return _layout(kind, weight.shape, linear.mode, dtype, linear.bits, linear.group_size)
 
 
 @cache
 def _layout(
-    kind: type, stored: Shape, mode: str, dtype: mx.Dtype | None, bits: int, group_size: int
+    kind: type, stored: Shape, mode: str, dtype: mx.Dtype, bits: int, group_size: int
 ) -> Layout | None:
-    if kind.__name__ not in _PRODUCTS and not vars(kind).get("is_product"):
+    if mode not in MODES or not (kind.__name__ in _PRODUCTS or vars(kind).get("is_product")):
         return None
-    form = MatrixFormat(mode, dtype, bits, group_size)
+    form = MODES[mode](dtype, bits, group_size)
     width = stored[-1] * 32 // bits if bits else stored[-1]
     few_scales = bits and math.prod(stored[:-1]) * width < MIN_ON_DEVICE * group_size
-    if not form.readable or (dtype and dtype not in TYPE_NAMES) or width % 32 or few_scales:
+    if not form.readable or width % 32 or few_scales:
         return None
     return Layout(form, (*stored[:-1], width))
 
@@ -92,7 +90,7 @@ class MlpLayout(NamedTuple):
     @property
     def rotated(self) -> bool:
         """Whether they are trellis experts, whose inputs take a launch of `RotateChoices`."""
-        return self.gate.format.mode == "trellis"
+        return self.gate.format.hadamard
 
     def up_inputs(self, prefix: str = "") -> list[str]:
         """Names for the kernel inputs that `up_arrays` fills."""
@@ -156,17 +154,15 @@ class SampleLinear(nn.Module):
 
     is_product = True
 
-    def __init__(self, draw: Draw, shape: Shape, form: MatrixFormat) -> None:
+    def __init__(self, draw: Draw, shape: Shape, form: Format) -> None:
         super().__init__()
-        matrix = draw.matrix(shape, form, shape[-1] ** -0.5)
-        for name, array in zip(("weight", "scales", "biases"), matrix.arrays, strict=False):
+        arrays = draw.matrix(shape, form, shape[-1] ** -0.5).arrays
+        for name, array in zip(form.ARRAYS, arrays, strict=True):
             self[name] = array
         self.mode, self.bits, self.group_size = form.mode, form.bits, form.group_size
-        if form.mode == "trellis":
-            self.channel_scales = draw.normal((*shape[:-2], 1, shape[-1]), self.scales.dtype)
 
     def __call__(self, x: mx.array, experts: mx.array | None = None, **options: bool) -> mx.array:
-        if self.mode == "trellis" and experts is not None:
+        if "channel_scales" in self and experts is not None:
             return multiply_trellis(x, experts, self.weight, self.scales, self.channel_scales)
         wide = x.astype(mx.float32)  # on the CPU, MLX would sum in the narrow type
         if "scales" not in self:
@@ -174,7 +170,7 @@ class SampleLinear(nn.Module):
             y = wide @ weight if experts is None else mx.gather_mm(wide, weight, None, experts)
             return y.astype(x.dtype)
         packed = wide, self.weight, self.scales, self.get("biases")
-        form: Any = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+        form = format_of(self).options
         if experts is None:
             return mx.quantized_matmul(*packed, **form).astype(x.dtype)
         return mx.gather_qmm(*packed, rhs_indices=experts, **form).astype(x.dtype)

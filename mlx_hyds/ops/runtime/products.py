@@ -66,7 +66,7 @@ def multiply_trellis(
 
     def rotate(x: mx.array, span: slice, channel_scales: mx.array) -> mx.array:
         scaled = x.astype(mx.float32) * channel_scales[experts.reshape(1, -1)[:, span], 0]
-        return trellis.rotate(scaled, group_size).astype(dtype)
+        return trellis.hadamard(scaled, group_size).astype(dtype)
 
     rows = mx.broadcast_to(x, shape := (*experts.shape, 1, width)).reshape(1, -1, width)
     rotated = in_plain_slices(rotate, rows, channel_scales, scratch=4 * width).reshape(shape)

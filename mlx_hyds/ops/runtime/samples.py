@@ -1,6 +1,5 @@
 """Random arguments for checking a kernel against its definition."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_hyds.checkpoint.trellis import SCALE_PER_RMS
-from mlx_hyds.ops.runtime.matrix import Matrix, MatrixFormat
-
-TYPICAL_CODE = {"mxfp4": 4, "mxfp8": 128}
+from mlx_hyds.checkpoint.formats import Format, Packed, normal
 
 
 class Sample:
@@ -30,7 +26,7 @@ class Draw:
     def normal(
         self, shape: Sequence[int], dtype: mx.Dtype = mx.float32, scale: float = 1.0
     ) -> mx.array:
-        return mx.array(self.host.standard_normal(shape, np.float32) * scale).astype(dtype)
+        return normal(self.host, shape, scale).astype(dtype)
 
     def integers(self, shape: Sequence[int], low: int, high: int) -> mx.array:
         """Int32, from `low` up to but not including `high`."""
@@ -41,24 +37,6 @@ class Draw:
         norm.weight = (1 + self.normal([width], scale=0.2)).astype(dtype)
         return norm
 
-    def matrix(self, shape: Sequence[int], form: MatrixFormat, scale: float = 1.0) -> Matrix:
+    def matrix(self, shape: Sequence[int], form: Format, scale: float = 1.0) -> Packed:
         """Values of about `scale`. Packed ones are random bits, so every code occurs."""
-        if form.mode == "dense":
-            return Matrix(self.normal(shape, form.dtype or mx.float32, scale))
-        *rows, width = shape
-        words = self.host.integers(0, 2**32, (*rows, width * form.bits // 32), np.uint32)
-        groups, biases = (*rows, width // form.group_size), None
-        if form.dtype is not None and form.mode == "trellis":
-            spread = 1 + self.normal(groups, scale=0.2)
-            scales = (scale * SCALE_PER_RMS[form.bits] * spread).astype(form.dtype)
-        elif form.dtype is not None:
-            step = 3.5 * scale / 2**form.bits * (1 + self.normal(groups, scale=0.2))
-            middle = (1 - 2**form.bits) / 2 + self.normal(groups, scale=0.3)
-            scales, biases = step.astype(form.dtype), (step * middle).astype(form.dtype)
-        else:
-            if form.mode == "mxfp8":
-                codes = words.view(np.uint8)
-                codes -= codes & 0x7F == 0x7F  # that one is not a number
-            exponent = 127 + round(math.log2(scale / TYPICAL_CODE[form.mode]))
-            scales = self.integers(groups, exponent - 1, exponent + 2).astype(mx.uint8)
-        return Matrix(mx.array(words), scales, biases, form.mode, form.bits, form.group_size)
+        return Packed(form, tuple(form.random(self.host, tuple(shape), scale)))

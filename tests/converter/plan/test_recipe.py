@@ -55,9 +55,9 @@ def test_a_recipe_survives_being_written_out(name, tmp_path):
     ("old", "new", "cause"),
     [
         ("version = 1", "version = 2", "version must be 1, not 2"),
-        ("version = 1", "", "version must be 1, not None"),
-        ("bits = 4", "bit = 4", "not 'bit'"),
-        ("bits = 4", "", "needs bits or a mode"),
+        ("version = 1", "", "version is missing"),
+        ("bits = 4", "bit = 4", "rule 1: a key must be tensors, mode, .* not 'bit'"),
+        ("bits = 4", "", "rule 1: mode affine needs bits: 2, 3, "),
         ("bits = 4", 'bits = "4"', "not '4'"),
         ("bits = 4", "bits = 4.0", "not 4.0"),
         ("bits = 4", "bits: 4", "line 6"),
@@ -66,7 +66,7 @@ def test_a_recipe_survives_being_written_out(name, tmp_path):
         ('["all"]', '["router"]', "not 'router'"),
         ('["all"]', '[["all"]]', r"not \['all'\]"),
         ('"keep"', '"keep"\nbits = 8', "takes neither"),
-        ('"mxfp8"', '"trellis"', "bits of mode trellis must be 2, 3 or 4, not None"),
+        ('"mxfp8"', '"trellis"', "rule 2: mode trellis needs bits: 2, 3 or 4"),
         (
             '"mxfp8"',
             '"trellis"\nbits = 3',

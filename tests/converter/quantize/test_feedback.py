@@ -4,14 +4,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hyds.checkpoint.formats import Format
+from mlx_hyds.checkpoint import trellis
+from mlx_hyds.checkpoint.formats import Affine, Trellis
 from mlx_hyds.converter.quantize import moments as moments_module
 from mlx_hyds.converter.quantize.feedback import Feedback
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
 
 WIDTH = 192
-TRELLIS, AFFINE = Format.trellis(mx.bfloat16, 2, WIDTH), Format("affine", mx.bfloat16, 4, 32)
+TRELLIS, AFFINE = Trellis(mx.bfloat16, 2, trellis.group_for(WIDTH)), Affine(mx.bfloat16, 4, 32)
 both_modes = pytest.mark.parametrize("target", [TRELLIS, AFFINE], ids=str)
 
 
@@ -71,7 +72,7 @@ def test_more_statistics_give_less_error_on_other_tokens(target, tokens):
 @pytest.mark.parametrize(("bits", "gaussian"), [(2, 0.092), (3, 0.025), (4, 0.0068)])
 def test_trellis_rows_reach_the_codes_error_and_do_not_shrink(bits, gaussian):
     values = weights(2, 64)
-    rounded = quantize(values, Format.trellis(mx.bfloat16, bits, WIDTH)).values()
+    rounded = quantize(values, Trellis(mx.bfloat16, bits, trellis.group_for(WIDTH))).values()
     power = mx.square(values).sum().item()
     assert mx.square(rounded - values).sum().item() / power < 1.1 * gaussian / (1 - gaussian)
     assert (rounded * values).sum().item() / power == pytest.approx(1, abs=0.003)
@@ -95,7 +96,7 @@ def test_a_stack_in_blocks_is_its_matrices_one_by_one(target, shared, monkeypatc
 def test_gate_and_up_get_the_same_channel_scales_whatever_their_bits():
     moments = Moments.of(inputs(4, 100))
     gate = quantize(weights(4, 4), TRELLIS, moments)
-    up = quantize(weights(5, 4), Format.trellis(mx.bfloat16, 3, WIDTH), moments)
+    up = quantize(weights(5, 4), Trellis(mx.bfloat16, 3, trellis.group_for(WIDTH)), moments)
     assert mx.array_equal(gate.arrays[2], up.arrays[2])
 
 

@@ -3,7 +3,7 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from mlx_hyds.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, FLOATS, Format
+from mlx_hyds.checkpoint.formats import FLOATS, MXFP4, MXFP8, NVFP4, Affine, Trellis
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.converter.quantize.search import searcher
@@ -23,11 +23,11 @@ def error(packed, values, importance):
     return (mx.square(packed.values() - values) * importance).sum().item()
 
 
-@pytest.mark.parametrize(("bits", "group"), list(itertools.product(AFFINE_BITS, AFFINE_GROUPS)))
+@pytest.mark.parametrize(("bits", "group"), list(itertools.product(Affine.BITS, Affine.GROUPS)))
 def test_mlx_reads_it_and_the_weighted_error_is_lower_than_its_own(bits, group):
     values, importance = matrix_and_importance(bits * group)
     for dtype in FLOATS.values():
-        target = Format("affine", dtype, bits, group)
+        target = Affine(dtype, bits, group)
         ours, stock = quantize_weighted(values, importance, target), quantize(values, target)
         assert [(x.shape, x.dtype) for x in ours.arrays] == [
             (x.shape, x.dtype) for x in stock.arrays
@@ -35,19 +35,19 @@ def test_mlx_reads_it_and_the_weighted_error_is_lower_than_its_own(bits, group):
         assert error(ours, values, importance) < 0.9 * error(stock, values, importance)
 
 
-@pytest.mark.parametrize("bits", AFFINE_BITS)
+@pytest.mark.parametrize("bits", Affine.BITS)
 def test_values_on_a_grid_come_back_exactly(bits):
     codes = mx.random.randint(0, 2**bits, (8, 4, 32), key=mx.random.key(bits))
     codes[..., 0], codes[..., 1] = 0, 2**bits - 1
     values = (codes * 0.125 - 3).flatten(1)
     _, importance = matrix_and_importance(0, width=128)
-    packed = quantize_weighted(values, importance, Format("affine", mx.bfloat16, bits, 32))
+    packed = quantize_weighted(values, importance, Affine(mx.bfloat16, bits, 32))
     assert mx.array_equal(packed.values(), values)
 
 
 def test_the_inputs_that_matter_get_the_precision():
     values, _ = matrix_and_importance(1)
-    target, favoured = Format("affine", mx.bfloat16, 3, 64), mx.arange(384) % 32 == 0
+    target, favoured = Affine(mx.bfloat16, 3, 64), mx.arange(384) % 32 == 0
     weighted = quantize_weighted(values, mx.where(favoured, 1000.0, 1.0), target)
     flat = quantize_weighted(values, mx.ones(384), target)
     assert error(weighted, values, favoured) < 0.2 * error(flat, values, favoured)
@@ -56,7 +56,7 @@ def test_the_inputs_that_matter_get_the_precision():
 def test_groups_keep_their_variance():
     """Least squares alone leaves 2-bit groups about 15% short of it."""
     values, _ = matrix_and_importance(2)
-    packed = quantize_weighted(values, mx.ones(384), Format("affine", mx.float32, 2, 64))
+    packed = quantize_weighted(values, mx.ones(384), Affine(mx.float32, 2, 64))
     assert packed.values().var().item() == pytest.approx(
         values.astype(mx.float32).var().item(), 0.01
     )
@@ -64,7 +64,7 @@ def test_groups_keep_their_variance():
 
 def test_slicing_and_the_scale_of_the_importance_change_no_bit():
     values, importance = matrix_and_importance(3)
-    target = Format("affine", mx.bfloat16, 3, 64)
+    target = Affine(mx.bfloat16, 3, 64)
     whole = quantize_weighted(values, importance, target)
     parts = [quantize_weighted(rows, importance * 1024, target) for rows in values.split([5, 6])]
     for number, array in enumerate(whole.arrays):
@@ -73,7 +73,7 @@ def test_slicing_and_the_scale_of_the_importance_change_no_bit():
 
 def test_the_fused_search_of_the_gpu_can_be_traced():
     """Nothing is evaluated: on a CPU that would compile C++. On a Mac every test here runs it."""
-    target = Format("affine", mx.bfloat16, 2, 64)
+    target = Affine(mx.bfloat16, 2, 64)
     codes, scales, biases = searcher(target, True)(mx.ones((5, 3, 64)), mx.ones((3, 64)))
     assert (codes.shape, scales.shape, biases.dtype) == ((5, 3, 64), (5, 3, 1), mx.bfloat16)
 
@@ -92,7 +92,7 @@ def test_degenerate_groups_stay_finite_and_close(dtype, importance):
             5 + noise / 99,
         ]
     )
-    result = quantize_weighted(values, importance, Format("affine", dtype, 3, 64)).values()
+    result = quantize_weighted(values, importance, Affine(dtype, 3, 64)).values()
     assert mx.array_equal(result[:2], values[:2])
     assert (mx.abs(result - values).max(axis=1) <= 0.3 * mx.abs(values).max(axis=1) + 1e-7).all()
 
@@ -100,9 +100,11 @@ def test_degenerate_groups_stay_finite_and_close(dtype, importance):
 @pytest.mark.parametrize(
     "target",
     [
-        *map(Format.float_mode, FLOAT_MODES),
-        *(Format("affine", dtype, 4, 32) for dtype in FLOATS.values()),
-        Format.trellis(mx.float16, 3, 32),
+        MXFP4,
+        MXFP8,
+        NVFP4,
+        *(Affine(dtype, 4, 32) for dtype in FLOATS.values()),
+        Trellis(mx.float16, 3, 32),
     ],
     ids=repr,
 )
