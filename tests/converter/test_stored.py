@@ -1,7 +1,7 @@
 """What version 0.1.0 (commit ab8792d) wrote still opens. The files in `stored/` are its own.
 
-They come from DeepSeek's sample, with `--recipe 3bit --calibration text.txt` and an interruption
-after 60 slices. `fit-128.toml` comes from a sparse Flash-0731.
+They come from DeepSeek's sample model, with `--recipe 3bit --calibration text.txt` and an
+interruption after 60 slices. `fit-128.toml` comes from a sparse Flash-0731.
 """
 
 import hashlib

@@ -45,7 +45,7 @@ def held_out_text() -> str:
     return "\n\n".join(_written("held_out"))
 
 
-def _excerpt(chance: random.Random, lines: int) -> tuple[str, int, list[str]]:
+def _library_lines(chance: random.Random, lines: int) -> tuple[str, int, list[str]]:
     """A file of Python's library, a line number, and the lines from there."""
     file = f"{chance.choice(MODULES)}.py"
     source = Path(sysconfig.get_path("stdlib"), file).read_text(encoding="utf-8").splitlines()
@@ -55,7 +55,7 @@ def _excerpt(chance: random.Random, lines: int) -> tuple[str, int, list[str]]:
 
 def _code(chance: random.Random) -> Iterator[str]:
     for written in itertools.chain(_written("code"), itertools.repeat("")):
-        yield "\n".join([written, *_excerpt(chance, 40)[2]])
+        yield "\n".join([written, *_library_lines(chance, 40)[2]])
 
 
 def _english(chance: random.Random) -> Iterator[str]:
@@ -102,7 +102,7 @@ def _dialogues(chance: random.Random, model_type: str, added_tokens: list[str]) 
 
 
 def _read_file(chance: random.Random, dialogue: dict) -> dict:
-    path, start, lines = _excerpt(chance, 12)
+    path, start, lines = _library_lines(chance, 12)
     result = "\n".join(f"{number}\t{line}" for number, line in enumerate(lines, start))
     return {"path": path, "start": start, "result": result, "longest": max(lines, key=len).strip()}
 
@@ -117,7 +117,7 @@ def _get_weather(chance: random.Random, dialogue: dict) -> dict:
 
 
 def _search(chance: random.Random, dialogue: dict) -> dict:
-    path, start, lines = _excerpt(chance, 60)
+    path, start, lines = _library_lines(chance, 60)
     text = chance.choice(dialogue["texts"])
     hits = [{"line": n, "text": x.strip()} for n, x in enumerate(lines, start) if text in x]
     result = to_json({"matches": hits[:4], "truncated": len(hits) > 4})

@@ -125,21 +125,21 @@ class Plan:
 
     @property
     def needed_bytes(self) -> int:
-        """The memory to run it in. If it is made to stream, its pool takes all that there is."""
+        """The memory for weights, scratch and `context`. A plan that streams takes all it may."""
         if self.streaming_limit is not None:
             return budget.usable_bytes(self.streaming_limit)
         return self.fixed_bytes + self.cache_size(self.context)
 
     def streams(self, limit: int) -> bool:
-        """Whether the loader would leave the experts on the SSD, under this working set."""
+        """Whether the loader would leave the experts on the SSD, under this Metal memory limit."""
         return budget.least_bytes(self.source.config, self.total_bytes) > budget.usable_bytes(limit)
 
     def pool_bytes(self, limit: int) -> int:
-        """The memory that streamed experts would then get. It is negative if nothing is left."""
+        """The memory left for streamed experts under this Metal limit, negative if none is."""
         return budget.pool_bytes(self.source.config, self.sizes, budget.usable_bytes(limit))
 
     def share_held(self, limit: int) -> float:
-        """The share of the routed experts that this pool holds."""
+        """The share of the routed experts that stay in memory if they stream under this limit."""
         return min(max(self.pool_bytes(limit), 0) / self.expert_bytes, 1)
 
     @property
