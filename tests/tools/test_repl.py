@@ -191,6 +191,7 @@ def test_a_pipe_gets_the_model_s_text_exactly(piped, monkeypatch):
             listener(event)
 
     monkeypatch.setattr(Engine, "submit", submit)
+    assert piped("", "-p", "Hi")[2].startswith("\nstopped")  # on a line of its own, under 2>&1
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert piped("", "-p", "Hi")[1] == "".join(pieces)
     assert piped("Hi\nHo")[1] == 2 * ("".join(pieces) + "\n")

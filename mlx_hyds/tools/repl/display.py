@@ -54,7 +54,7 @@ class Display:
                     _write(map(visible, texts), sys.stderr, "\n")
                 else:
                     _write(texts, sys.stdout, end)
-                    if not end and self.notes.is_terminal:  # the pipe may lead there too
+                    if not end:  # both streams may lead to one terminal or file
                         self.notes.line()
 
     def past_message(self, role: str, text: str) -> None:
@@ -66,15 +66,15 @@ class Display:
             text = f"{text[: _MAX_SHOWN // 2]}\n[...]\n{text[-_MAX_SHOWN // 2 :]}"
         self.note(f"> {text}\n" if role == "user" else f"{role}: {text}\n", "cyan")
 
-    def statistics(self, turn: Statistics, context: int) -> None:
-        parts = [_ENDINGS[turn.finish_reason]] if turn.finish_reason in _ENDINGS else []
-        if turn.reply_tokens:
-            new = turn.prompt_tokens - turn.reused_tokens
+    def statistics(self, reply: Statistics, context: int) -> None:
+        parts = [_ENDINGS[reply.finish_reason]] if reply.finish_reason in _ENDINGS else []
+        if reply.reply_tokens:
+            new = reply.prompt_tokens - reply.reused_tokens
             parts += [
-                f"{turn.reply_tokens:,} tokens at {turn.decode_speed:,.1f}/s",
-                *([str(turn.drafts)] if turn.drafts.rounds else []),
-                f"read {new:,} at {turn.prefill_speed:,.0f}/s",
-                f"context {turn.prompt_tokens + turn.reply_tokens:,} of {context:,}",
+                f"{reply.reply_tokens:,} tokens at {reply.decode_speed:,.1f}/s",
+                *([str(reply.drafts)] if reply.drafts.rounds else []),
+                f"read {new:,} at {reply.prefill_speed:,.0f}/s",
+                f"context {reply.prompt_tokens + reply.reply_tokens:,} of {context:,}",
                 f"{mx.get_active_memory() / GIB:.1f} GiB",
             ]
         self.note(" · ".join(parts))
