@@ -28,7 +28,7 @@ _SPLIT = re.compile(r"(?<=[^\W\d_])[ 0-9,.;:(){}\u3001\u3002\uff0c]|(?<=\S\n)[^\
 
 
 def valid(text: str) -> str:
-    """A client that cuts an emoji in half sends a lone surrogate, which no tokenizer takes."""
+    """The text with "?" for each lone surrogate, as a client sends that cuts an emoji in half."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
@@ -61,7 +61,7 @@ class PromptText(str):
         return self
 
     def __getitem__(self, part: SupportsIndex | slice) -> "PromptText":
-        """mlx_lm.generate slices off what a saved cache holds."""
+        """A slice remembers too: mlx_lm.generate slices off what a saved cache holds."""
         return PromptText(self.masked[part])
 
 
@@ -72,7 +72,7 @@ def control_tokens(tokenizer: Any) -> dict[str, int]:
 
 
 def encode(tokenizer: Any, text: str, limit: int | None = None) -> list[int]:
-    """The tokens of `text`, with no BOS added. In a plain `str`, control tokens are real.
+    """The tokens of `text`, with no BOS added. Control tokens in an ordinary `str` are real.
 
     Raises `ContextOverflow` as soon as they must number over `limit`. Other threads run meanwhile.
     """
@@ -80,6 +80,8 @@ def encode(tokenizer: Any, text: str, limit: int | None = None) -> list[int]:
 
 
 class _Encoder:
+    """`encode` for one tokenizer, with the tables that it needs of the vocabulary."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
@@ -118,6 +120,7 @@ class _Encoder:
         return max(len(text) // self._longest, int(np.count_nonzero(self._apart[_pairs(text)])))
 
     def _spans(self, text: str) -> Iterator[slice]:
+        """The pieces in which to tokenize the text."""
         start = 0
         while len(text) - start > 2 * _PIECE:
             split = _SPLIT.search(text, start + _PIECE, start + 2 * _PIECE)
@@ -142,6 +145,7 @@ class _Encoder:
         return ids
 
     def _spell(self, text: str) -> list[int]:
+        """A control token's text in ordinary tokens."""
         ids = self._backend.encode(text, add_special_tokens=False).ids
         if len(text) > 1 and not self._controls.isdisjoint(ids):
             return self._spelled(text[0]) + self._spelled(text[1:])
@@ -152,7 +156,7 @@ _encoder = lru_cache(maxsize=4)(_Encoder)
 
 
 def _pairs(text: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each byte of the text, and the byte after it."""
+    """Each byte of the text [N - 1], and the byte after it [N - 1]."""
     data = np.frombuffer(text.encode(), np.uint8)
     return data[:-1], data[1:]
 

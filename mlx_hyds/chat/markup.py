@@ -34,6 +34,8 @@ CLOSERS = (Kind.PARAMETER_END, Kind.CALL_END, Kind.BLOCK_END)
 
 
 class Lexeme(NamedTuple):
+    """A tag, or the text between two."""
+
     kind: Kind
     text: str
     name: str = ""  # of the tool or the parameter
@@ -50,6 +52,8 @@ def spelled(lexemes: Iterable[Lexeme]) -> str:
 
 @dataclass(frozen=True)
 class Markup:
+    """How one model writes its reasoning and its calls, and the slips that it is known for."""
+
     think_start: str
     think_end: str
     calls_start: str
@@ -68,14 +72,17 @@ class Markup:
     controls: Mapping[int, str] = field(default_factory=dict, compare=False)  # by token id
 
     def with_controls(self, added: Mapping[str, int]) -> Self:
-        """For a tokenizer with these added tokens. If it lacks one, tags are known by text."""
+        """A copy that knows its control tokens' ids, if all are among the `added` tokens.
+
+        Without them a tag is known by its text alone.
+        """
         tokens = (self.think_start, self.think_end, *self.call_tokens)
         if not all(token in added for token in tokens):
             return self
         return replace(self, controls={added[token]: token for token in tokens})
 
     def masked(self, text: str, token: int | None) -> str:
-        """The text that came with a token, in which only that token can be a control token."""
+        """The text that came with `token`, all masked but for that token if it is a control."""
         if not self.controls:
             return text
         control = "" if token is None else self.controls.get(token, "")
@@ -84,7 +91,7 @@ class Markup:
 
 
 class Lexer:
-    """Splits text into tags and plain text. The tags are the same however the text arrives."""
+    """Splits text into tags and what lies between. The tags are the same however it arrives."""
 
     def __init__(self, markup: Markup, *, calls: bool) -> None:
         patterns = [

@@ -54,7 +54,7 @@ def as_turns(messages: list[Message]) -> list[Message]:
 
 
 def developer_as_system(messages: list[Message]) -> list[Message]:
-    """OpenAI's newer name for system text. DeepSeek's role of that name is soon forgotten."""
+    """Reads `developer` as OpenAI means it. DeepSeek's format drops earlier turns of that role."""
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
@@ -66,7 +66,7 @@ def with_system(messages: list[Message]) -> list[Message]:
 
 
 def in_call_order(results: Iterable[Message], calls: Iterable[Message]) -> list[Message]:
-    """The models see no ids, so tools' results must stand in the order of the calls."""
+    """Tools' results in the order of their calls, since the models see no ids."""
     order = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
     return sorted(results, key=lambda result: order.get(str(result.get("tool_call_id")), 0))
 
@@ -84,7 +84,7 @@ def to_json(value: Any) -> str:
 
 
 def from_json(text: str) -> Any:
-    """Strict JSON, of a kind that can be written out again. Raises ValueError."""
+    """Parses strict JSON to a value that can be written out again. Raises ValueError."""
 
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not JSON")
@@ -170,7 +170,7 @@ def _result(content: Any) -> str:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """A past call, even one that was cut off: refusing it would end its conversation for good."""
+    """A past call in one form. A cut-off one is kept, or its conversation could never go on."""
     match call:
         case {"custom": {"name": str(name), "input": text}}:
             function = {"name": name, "arguments": {"input": text}}

@@ -74,9 +74,10 @@ def surely_string(types: set[str], is_string: bool | None) -> bool:
 
 
 def read_value(text: str, types: set[str], is_string: bool | None) -> Any:
-    """Strings are written raw, and the rest as JSON. The schema overrules what the tag says.
+    """The value of an argument. Strings are written raw, and the rest as JSON.
 
-    What should have been JSON stays text: the tool can then tell the model what is wrong.
+    The schema's `types` overrule the tag's `is_string`. Invalid JSON stays text, so that the tool
+    can tell the model what is wrong.
     """
     if surely_string(types, is_string):
         return text

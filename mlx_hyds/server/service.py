@@ -1,4 +1,4 @@
-"""Turns jobs into prompts, and submits them to the engine."""
+"""Makes the prompts of jobs, and submits them to the engine."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -26,18 +26,24 @@ class Inexpressible(Exception):
 
 
 class CallGrammar:
+    """Adds the rules for calls in one markup to a `Lark`."""
+
     def __init__(self, lark: Lark, markup: Markup) -> None:
         self._lark, self._markup = lark, markup
         self._tags_tell_types = "{string}" in markup.parameter_tags[0]
 
     def call(self, function: dict[str, Any]) -> str:
-        """A strict tool's schema is kept whole. Of another's, what cannot be kept is let go."""
+        """The expression for one call to this function.
+
+        A strict tool's schema is enforced whole, or refused. For any other tool, a parameter whose
+        schema cannot be enforced takes any value.
+        """
         name, strict = function["name"], function.get("strict") is True
         schema = function.get("parameters") or {}
         opener, closer = self._markup.call_tags
         opener, gap = opener.format(name=name), self._markup.between_tags
         if not self._reads_back(opener + gap + closer, name) or not isinstance(schema, dict):
-            raise InputError(f"the tool {name!r:.80} needs a plainer name, or a schema")
+            raise InputError(f"the tool {name!r:.80} needs a simpler name, or a schema")
         try:
             body = self._parameters(schema, strict)
         except Inexpressible:
@@ -52,8 +58,9 @@ class CallGrammar:
         return f"{self._lark.literal(opener + gap)} {body} {self._lark.literal(closer + gap)}"
 
     def _parameters(self, root: Schema, strict: bool) -> str:
+        """The expression for the parameters as tags, in any order. Raises `Inexpressible`."""
         properties, required = root.get("properties", {}), root.get("required", [])
-        plain = (
+        fits_tags = (
             isinstance(properties, dict)
             and isinstance(required, list)
             and len(properties) <= MAX_PARAMETERS
@@ -61,7 +68,7 @@ class CallGrammar:
             and _constraints(root).keys() <= _OF_OBJECTS
             and (properties or not root.get("additionalProperties"))
         )
-        if not plain:
+        if not fits_tags:
             raise Inexpressible
         if not properties:  # DSML writes an empty line
             gap = self._markup.between_tags
@@ -124,6 +131,7 @@ class CallGrammar:
                 raise Inexpressible
 
     def _reads_back(self, tag: str, name: str) -> bool:
+        """Whether the parser would find `name` in a tag that was written with it."""
         lexemes = Lexer(self._markup, calls=True).feed(valid(tag), last=True)
         spells_token = any(token in name for token in self._markup.call_tokens)
         return lexemes[0].name == valid(name) and not spells_token
@@ -134,7 +142,7 @@ def _constraints(schema: Schema) -> Schema:
 
 
 def _alternatives(schema: Any, root: Schema, depth: int) -> list[Schema]:
-    """Schemas of one type each, as far as it can be told, whose union is this one."""
+    """Splits a union into schemas of one type each, following up to `depth` levels."""
     if not isinstance(schema, dict):
         if schema is not True:
             raise Inexpressible
@@ -168,7 +176,7 @@ def _alternatives(schema: Any, root: Schema, depth: int) -> list[Schema]:
 
 
 def _standing_alone(schema: Schema, root: Schema) -> Schema:
-    """A part of a schema, with the whole inside it for its references to point at."""
+    """A part of `root` as a schema of its own, with a copy of `root` for its `$ref`s."""
     referring = False
 
     def moved(value: Any) -> Any:

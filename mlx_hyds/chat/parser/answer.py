@@ -12,11 +12,12 @@ _STRAYS = (*CLOSERS, Kind.THINK_END)
 
 
 class AnswerReader:
-    """Tags that make a call are markup, and closers that close nothing are dropped.
+    """Emits the content and the calls of an answer.
 
-    All else is content, letter for letter: a tag that the prose names, a block with no call in
-    it, and a call that cannot be read. Nothing tells where the values of such a call end, so all
-    that follows it is content too. Quoted tags must come as text.
+    Tags that make a call are markup, and closers that close nothing are dropped. All else is
+    content, letter for letter: a tag that the prose names, a block with no call in it, and a call
+    that cannot be read. Nothing tells where the values of such a call end, so all that follows it
+    is content too. Quoted tags must come as text.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class AnswerReader:
             self._write(spelled(self._gap))
 
     def _read_text(self, text: str) -> None:
-        """White space around prose is held if it may lead up to a call."""
+        """Writes prose, and holds the white space around it, which may lead up to a call."""
         prose = text.strip() if self._parameters else text
         before, _, after = text.partition(prose) if prose else (text, "", "")
         self._gap += [Lexeme(Kind.TEXT, before)] if before else []

@@ -130,7 +130,7 @@ class CallReader:
         return self._read(lexeme)
 
     def finish(self, *, cut_off: bool) -> list[Lexeme]:
-        """Returns the lexemes that came after the call. If `cut_off`, no closer may be missing."""
+        """Ends the call, and returns the lexemes after it. If `cut_off`, it needs every closer."""
         guesses = []
         while not cut_off and (names := self._close_before_parameter()):
             guesses.append(names)
@@ -236,13 +236,16 @@ class CallReader:
         return tail.parameter.name, parameter.name
 
     def _is_sure(self, unclosed: str, following: str) -> bool:
-        """Whether the tool rules out that one value only named the other's tag."""
+        """Whether the schema rules out that `following`'s tag was text in `unclosed`'s value."""
         values = (self._arguments.get(name) for name in (unclosed, following))
         strings = all(isinstance(value, str) for value in values)
         return not strings or schemas.is_required(self._schema, following)
 
     def _end_arguments(self, then: str, cut_off: bool) -> list[Lexeme]:
-        """`then` is the letter that comes next, if any. Returns what was held beyond them."""
+        """Ends the last argument, and returns the lexemes held beyond it.
+
+        `then` is the letter of the lexeme that comes next, if one does.
+        """
         tail, shape = self._tail, "".join(self._tail.letters) + then
         if tail.parameter is None:
             end = len(shape) - len(shape.lstrip("t"))

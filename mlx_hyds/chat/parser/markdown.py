@@ -1,7 +1,7 @@
 """Follows the Markdown of streamed prose, far enough to tell whether it quotes some markup.
 
 A Markdown library would need the whole text, and takes a slip at its word: one stray backtick
-turns every later span inside out. Here a slip only puts the markup in doubt, until what follows
+would invert every later span. Here a slip only puts the markup in doubt, until what follows
 decides.
 """
 
@@ -15,10 +15,10 @@ _MARGIN = r"(?:[ \t>]|[-+*][ \t]|\d{1,9}[.)][ \t])*+"  # of lists and block quot
 _FENCE = re.compile(rf"(?P<margin>{_MARGIN})(?P<run>`{{3,}}+(?!.*`)|~{{3,}}+)(?P<info>.*)")
 # A code span that can be nothing else. A backtick after a space more likely opens the next one.
 _SPAN = re.compile(r"(?<![`\\])(`++)[^`]*+(?<![\s(])\1(?!`)")
-# The first run of backticks, unless it plainly opens a span.
+# The first run of backticks, unless it clearly opens a span.
 _CLOSER = re.compile(r"[^`]*+(?!(?<![^\s(])`++\w)(?P<run>`++)")
 _LATE_FENCE = re.compile(r"(?:```|~~~)[\w+-]*$")  # it opens in mid-line
-# Languages in which a call would be shown. What such a fence holds is no code, nor is a comment.
+# Languages in which a call would be shown. Their lines do not count as code, nor do comments.
 _FOR_MARKUP = re.compile(r"\s*(?:xml|html|dsml|text|txt|plain\w*|md|markdown)\b", re.IGNORECASE)
 _MARKDOWN = re.compile(r"\s*(?:md|markdown)\b", re.IGNORECASE)
 _COMMENT = re.compile(r"[\s>]*(?:<!--|#|//|/\*)")
@@ -47,7 +47,7 @@ class _Fence:
 
 
 class Markdown:
-    """Is told of prose and markup in turn, and decides each `Passage` as early as it can.
+    """Takes prose and tags as they come, and decides each `Passage` as early as it can.
 
     | The passage stands | It is quoted |
     |---|---|
@@ -111,7 +111,7 @@ class Markdown:
         return self._read_line().endswith("`") and self._hanging
 
     def finish(self, *, cut_off: bool) -> None:
-        """A reply that was cut off might have gone on to close its quote."""
+        """Decides what is in doubt. A reply that was cut off might have closed its quote later."""
         self._read_line()
         _decide(self._unless_last, quoted=cut_off)
         _decide(self._if_closed, quoted=cut_off)

@@ -1,4 +1,4 @@
-"""Turns the pieces of a reply into events, and ends it at a stop string."""
+"""Reads the pieces of a reply as events, and ends it at a stop string."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -14,7 +14,7 @@ class AmbiguousCalls(RuntimeError):
 
 
 class ReplyParser:
-    """Turns the pieces of one reply into events.
+    """Takes the pieces of one reply, and returns their events.
 
     `thinking` says that the prompt opened the reasoning, and `begun` is the prose at its end.
     Without `markup` all text is content, and without `tools` the markup of calls is. Stop strings
@@ -63,7 +63,7 @@ class ReplyParser:
         return self.stopped is not None or (self._single_call and bool(self._calls))
 
     def feed(self, text: str, token: int | None = None) -> list[Event]:
-        """With the `token` that brought each piece, a tag needs its control token to be one."""
+        """The events of one more piece. Given its `token`, only control tokens make a tag."""
         if self._markup is not None and token is not None:
             text = self._markup.masked(text, token)
         if self._lexer is None:

@@ -1,4 +1,4 @@
-"""Turns the markup that a reply only quotes into text."""
+"""Passes on as text the markup that a reply only quotes."""
 
 from collections import deque
 from enum import Enum, auto

@@ -17,7 +17,7 @@ MAX_KEPT = 100  # of each kind, so that no script pushes out what was typed
 
 
 class ChatKind(IntEnum):
-    """How a chat is held. It continues the last of its own kind or a greater, if there is one."""
+    """Where a chat's input comes from. `--continue` prefers chats of its kind or a greater."""
 
     PROMPT = 0  # `-p`
     PIPED = 1
@@ -38,7 +38,7 @@ class Autosave:
         self._stamp: tuple[int, int] | None = None  # as this chat last saw the file
 
     def take_over(self, file: Path) -> None:
-        """Goes on in an earlier chat's file, unless that would hide it from this kind."""
+        """Saves to an earlier chat's file from now on, unless that is of a lesser kind."""
         if _kind_of(file) >= self._kind:
             self.file, self._stamp = file, _stamp(file)
 
