@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.low_bits.granite import PASSAGE, Granite, Rounded
-from benchmarks.low_bits.ours import HEAD_BITS, fitted, round_dense, round_trellis
+from benchmarks.low_bits.ours import fitted, round_dense, round_trellis
 from benchmarks.low_bits.peers import round_as_peer
 from mlx_hyds.converter.calibrate.default_text import default_passages
 
@@ -38,6 +38,7 @@ class Row(NamedTuple):
     our_bits: float
     ours: np.ndarray
     attention_bits: int
+    head_bits: int
     with_dense: np.ndarray
 
 
@@ -66,16 +67,17 @@ class Bench:
     def against(self, peer):
         granite, text = self.granite, self.calibration
         theirs = self._rounded(peer, round_as_peer(granite, text, peer, self.ggml))
-        formats, bits = fitted(granite, sum(each.nbytes for each in _matrices(theirs)))
+        recipe, formats = fitted(granite, sum(each.nbytes for each in _matrices(theirs)))
+        bits, head_bits = map(recipe.bits_of, ("attention", "head"))
         ours = self._rounded(f"trellis-{peer}", round_trellis(granite, text, formats))
         *attention, head = self._rounded(
-            f"dense-{bits}", round_dense(granite, text, bits, HEAD_BITS)
+            f"dense-{bits}", round_dense(granite, text, bits, head_bits)
         )
         both = [a | b for a, b in zip(ours, attention, strict=True)]
         return Row(
             *(_bits(theirs), self._kl(peer, theirs)),
             *(_bits(ours), self._kl(f"trellis-{peer}", ours)),
-            *(bits, self._kl(f"trellis-{peer}-dense-{bits}", both, head["head"])),
+            *(bits, head_bits, self._kl(f"trellis-{peer}-dense-{bits}", both, head["head"])),
         )
 
     def _rounded(self, name, layers):
@@ -147,7 +149,7 @@ def report(rows, kinds):
         cells = peer, f"{row.their_bits:.3f}", mean(row.theirs), size, mean(row.ours)
         by_kind = (f"{x:.2f}" for x in row.ours.sum(0) / row.theirs.sum(0))
         experts.add_row(*cells, *compared(row.ours, row.theirs), *by_kind)
-        cells = size, str(row.attention_bits), str(HEAD_BITS), mean(row.with_dense)
+        cells = size, str(row.attention_bits), str(row.head_bits), mean(row.with_dense)
         dense.add_row(*cells, *compared(row.with_dense, row.ours))
     Console(width=140).print(experts, dense)
 

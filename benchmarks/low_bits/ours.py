@@ -1,6 +1,5 @@
 """Granite's matrices, rounded by the converter's own code."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -9,17 +8,17 @@ import numpy as np
 import torch
 
 from benchmarks.low_bits.granite import Rounded
-from mlx_hyds.checkpoint.formats import Affine, Trellis
+from mlx_hyds.checkpoint.formats import Affine
 from mlx_hyds.converter.calibrate.drift import Drift
 from mlx_hyds.converter.calibrate.experts import Rounding, round_experts
 from mlx_hyds.converter.calibrate.layerwise import Expert, Routed
-from mlx_hyds.converter.plan.ladder import TRELLIS, outermost
+from mlx_hyds.converter.plan.ladder import TRELLIS, best_that_fits
 from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.quantize.moments import Moments
 from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.ops.hyper_connection import Streams
 
-HEAD_BITS = load_recipe("trellis3").bits_of("head")
+CLASSES = {"gate": "expert_gate_up", "up": "expert_gate_up", "down": "expert_down"}
 
 
 def to_mlx(tensor):
@@ -56,25 +55,20 @@ class Waiting(NamedTuple):
 
 
 def fitted(granite, nbytes):
-    """`--fit`'s trellis formats for experts in `nbytes`, by layer, and its bits for attention."""
+    """`--fit`'s trellis recipe for experts in `nbytes`, and their formats by layer."""
     layers = len(granite.blocks)
     shapes = {name: tuple(stack.shape) for name, stack in granite.experts(0).items()}
 
-    def formats(recipe):
-        gate_up, down = map(recipe.bits_of, ("expert_gate_up", "expert_down"))
-        pairs = zip(shapes.items(), (gate_up, gate_up, down), strict=True)
-        return {
-            name: Trellis(mx.bfloat16, bits, 512).for_width(shape[-1])
-            for (name, shape), bits in pairs
-        }
+    def formats(recipe, layer):
+        rules = {name: recipe.rule_for(CLASSES[name], layer, layers) for name in shapes}
+        return {n: rule.format(mx.bfloat16).for_width(shapes[n][-1]) for n, rule in rules.items()}
 
-    for better, rung in itertools.pairwise(map(load_recipe, TRELLIS)):
-        for count in reversed(range(layers)):
-            raised = outermost(count, layers)
-            mix = [formats(better if n in raised else rung) for n in range(layers)]
-            if sum(f.nbytes(shapes[name]) for each in mix for name, f in each.items()) <= nbytes:
-                return mix, rung.bits_of("attention")
-    raise ValueError(f"no trellis fits {nbytes:,} bytes")
+    def fits(recipe):
+        each = (pair for layer in range(layers) for pair in formats(recipe, layer).items())
+        return sum(form.nbytes(shapes[name]) for name, form in each) <= nbytes
+
+    _, recipe = best_that_fits([*map(load_recipe, TRELLIS)], layers, fits)
+    return recipe, [formats(recipe, layer) for layer in range(layers)]
 
 
 def round_trellis(granite, passages, formats):

@@ -1,12 +1,10 @@
 """`--fit`: the best plan that a given Mac can run."""
 
-import bisect
-import itertools
 from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_hyds.converter.plan.ladder import ladder, outermost
+from mlx_hyds.converter.plan.ladder import best_that_fits, ladder
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import Recipe
 from mlx_hyds.converter.source import Source
@@ -58,21 +56,12 @@ def _on(plan: Plan, recipe: Recipe) -> Plan:
 
 
 def _best_resident(start: Plan, rungs: list[Recipe], room: int) -> Plan | None:
-    """The best rung that fits in `room`, with as many layers of the next better as fit too."""
-    for better, rung in itertools.pairwise([None, *rungs]):
-        assert rung is not None
-        if (plan := _on(start, rung)).needed_bytes <= room:
-            return plan if better is None else _filled(plan, rung, better, room)
-    return None
-
-
-def _filled(plan: Plan, rung: Recipe, better: Recipe, room: int) -> Plan:
-    layers = plan.source.config.num_hidden_layers
-
-    def mix(count: int) -> Plan:
-        return _on(plan, rung.with_layers(outermost(count, layers), better))
-
-    mixed = mix(bisect.bisect_right(range(1, layers + 1), room, key=lambda n: mix(n).needed_bytes))
+    """The best plan that fits in `room`. It names a mix of rungs only if that changes a format."""
+    layers = start.source.config.num_hidden_layers
+    found = best_that_fits(rungs, layers, lambda recipe: _on(start, recipe).needed_bytes <= room)
+    if found is None:
+        return None
+    plan, mixed = (_on(start, recipe) for recipe in found)
     return plan if mixed.formats == plan.formats else mixed
 
 

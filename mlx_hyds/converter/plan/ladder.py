@@ -6,6 +6,9 @@ all have one, and down goes first. Among layers, the first buy most there, and p
 Flash favour the last, so `outermost` takes from both ends.
 """
 
+import bisect
+from collections.abc import Callable, Sequence
+
 from mlx_hyds.converter.plan.recipe import Recipe, load_recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.models.budget import is_routed
@@ -20,6 +23,21 @@ TRELLIS = ("trellis4", "trellis3.3", "trellis3", "trellis2.3", "trellis2")
 def outermost(count: int, layers: int) -> tuple[int, ...]:
     """The `count` of so many `layers` that get more bits first, in ascending order."""
     return (*range((count + 1) // 2), *range(layers - count // 2, layers))
+
+
+def best_that_fits(
+    rungs: Sequence[Recipe], layers: int, fits: Callable[[Recipe], bool]
+) -> tuple[Recipe, Recipe] | None:
+    """The first rung that `fits`, alone and with as many layers of the rung above as fit too."""
+    index = next((n for n, rung in enumerate(rungs) if fits(rung)), None)
+    if index is None:
+        return None
+
+    def mix(count: int) -> Recipe:
+        return rungs[index].with_layers(outermost(count, layers), rungs[index - 1])
+
+    counts = range(1, layers + 1) if index else ()
+    return rungs[index], mix(bisect.bisect_left(counts, True, key=lambda n: not fits(mix(n))))
 
 
 def ladder(source: Source, portable: bool) -> list[Recipe]:
