@@ -9,7 +9,7 @@ from mlx_hyds.models import keeps_float32, read_config
 from mlx_hyds.plugin.model import Model
 
 # A low clamp and a small top-k, so that short tests reach them. With fewer than 16 indexer
-# heads, scores tie at zero.
+# heads, scores tie at zero. With few Sinkhorn rounds each of them shows, and steps are short.
 DEEPSEEK = {
     "model_type": "deepseek_v4",
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -18,6 +18,7 @@ DEEPSEEK = {
     "num_hidden_layers": 4,
     "compress_ratios": [0, 4, 128, 4, 0],
     "num_hash_layers": 1,
+    "hc_sinkhorn_iters": 3,
     "num_attention_heads": 4,
     "head_dim": 64,
     "qk_rope_head_dim": 16,

@@ -102,7 +102,7 @@ def random_walk(model_type, seed, actions, folder):
 
 
 @both_models
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_any_sequence_gives_cold_logits(model_type, seed, tmp_path):
     random_walk(model_type, seed, 45, tmp_path)
 
@@ -134,12 +134,13 @@ def positions_computed(model, tokens, cache):
 
 @pytest.mark.parametrize(
     ("model_type", "trimmed", "replayed"),
-    [("deepseek_v4", SLACK, 0), ("deepseek_v4", 100, 200), ("hy_v4", 1000, 0)],
+    [("deepseek_v4", SLACK, 0), ("deepseek_v4", 100, 200), ("hy_v4", 400, 0)],
 )
 def test_a_trim_replays_no_more_than_since_the_last_snapshot(model_type, trimmed, replayed):
     model = tiny_model(model_type, num_hidden_layers=2)
-    cache = model.make_cache()
-    model(random_tokens(SNAPSHOT_INTERVAL + 300), cache)
+    assert model.make_cache()[0].store.snapshot_interval == SNAPSHOT_INTERVAL
+    cache = [HydsCache(256)]
+    model(random_tokens(256 + 300), cache)
     trim_prompt_cache(cache, trimmed)
     assert positions_computed(model, random_tokens(1), cache) == replayed + 1
 

@@ -15,8 +15,8 @@ from mlx_hyds.plugin.model import Model
 class Machine(Model):
     """A step takes one second. The text counts upward, unless it is given."""
 
-    def __init__(self, first_row, per_row, acceptance, *, text=range(10**6), has_drafter=True):
-        super().__init__(read_config(HY4 | {"vocab_size": 10**6, "tie_word_embeddings": True}))
+    def __init__(self, first_row, per_row, acceptance, *, text=range(4096), has_drafter=True):
+        super().__init__(read_config(HY4 | {"vocab_size": 4096, "tie_word_embeddings": True}))
         self.costs = lambda depth: 1 + (depth and first_row + per_row * (depth - 1))
         self.acceptance, self.has_drafter, self.token_at = acceptance, has_drafter, text.__getitem__
         self.now, self.chance = 0.0, random.Random(0)

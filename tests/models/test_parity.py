@@ -18,7 +18,8 @@ LENGTH = 270  # past top-k, and past two heavily compressed groups
 CHUNKS = {
     "one pass": [LENGTH],
     "ragged chunks": [1, 3, 41, 7, 2, 70, 5, 33, 1, 107],
-    "token by token": [1] * LENGTH,
+    # Until the rings have wrapped, and around the end of each heavily compressed group.
+    "token by token": [*[1] * 44, 78, *[1] * 12, 116, *[1] * 20],
 }
 both_models = pytest.mark.parametrize("model_type", CONFIGS)
 
@@ -55,13 +56,26 @@ def test_plain_path(model_type, chunks):
 
 
 @both_models
-@pytest.mark.parametrize("chunks", CHUNKS)
-def test_kernels(model_type, chunks, metal):
-    logits = in_chunks(tiny_model(model_type), random_tokens(LENGTH), CHUNKS[chunks])
-    assert relative_error(logits, expected(model_type)) < TOLERANCE
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param([30, 1, 1], id="a short prompt"),
+        *(pytest.param(sizes, id=name, marks=pytest.mark.slow) for name, sizes in CHUNKS.items()),
+    ],
+)
+def test_kernels(model_type, sizes, metal):
+    logits = in_chunks(tiny_model(model_type), random_tokens(LENGTH)[:, : sum(sizes)], sizes)
+    assert relative_error(logits, expected(model_type)[:, : sum(sizes)]) < TOLERANCE
     launched = " ".join(metal.launches)
     for kernel in ("attend", "index_scores", "top_k", "route", "hyper"):
         assert kernel in launched
+
+
+def test_as_many_sinkhorn_rounds_as_the_releases_have():
+    twenty, tokens = {"hc_sinkhorn_iters": 20}, random_tokens(20)
+    model = tiny_model("deepseek_v4", **twenty)
+    theirs = transformers_logits(model, CONFIGS["deepseek_v4"] | twenty, tokens)
+    assert relative_error(model(tokens), theirs) < TOLERANCE
 
 
 def bfloat16_errors(model_type, index_topk=4096):

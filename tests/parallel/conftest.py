@@ -1,3 +1,7 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,7 +15,6 @@ DEEPSEEK = WIDE | {
     "o_groups": 4,
     "num_hash_layers": 2,
     "dspark_target_layer_ids": [3],
-    "hc_sinkhorn_iters": 2,
 }
 HY4 = WIDE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2}
 SIX_BITS = {"quantize": True, "q_bits": 6, "q_group_size": 32}
@@ -35,3 +38,15 @@ def folders(tmp_path_factory):
         with mock.patch("mlx_hyds.converter.output.SHARD_BYTES", 100_000):
             mlx_hyds.convert(release, root / name, dtype="float32", quiet=True, **options)
     return root
+
+
+@pytest.fixture(autouse=True, scope="module")
+def ranks_wait_asleep(tmp_path_factory):
+    """It only saves time, so a machine without the means does without."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and shutil.which("g++"):
+            source = Path(__file__).with_name("patient_recv.cpp")
+            library = tmp_path_factory.mktemp("preload") / "patient_recv.so"
+            subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library], check=True)
+            patch.setenv("LD_PRELOAD", str(library), prepend=":")
+        yield

@@ -17,7 +17,10 @@ from mlx_hyds.settings import GIB
 from tests.server.serving import client_for
 
 STOCK, OURS = ("mlx_lm", "server"), ("mlx_hyds", "serve")
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's text completions
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:deprecated"),  # OpenAI's text completions
+]
 PROMPTS = ["one", "two and three", "four, " * 9, "five is the last of these"]
 
 

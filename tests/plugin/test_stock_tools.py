@@ -21,6 +21,9 @@ from devtools.tiny import random_tokens, relative_error
 
 GREEDY = ["--max-tokens", "12", "--temp", "0"]
 PROMPT = "The quick brown fox jumps over the lazy dog"
+pytestmark = pytest.mark.slow
+# For commands that only call the model, as `generate` does for both.
+one_model = pytest.mark.parametrize("release", ["fp4"], indirect=True)
 
 
 def stock(tool, *args, typed=None):
@@ -93,6 +96,7 @@ def test_generate_with_kv_bits(folder):
     assert stock_reply(folder, *packed) not in ("\n", reply(folder))
 
 
+@one_model
 def test_chat(folder):
     model, tokenizer = load(str(folder))
     first = tokenizer.apply_chat_template(
@@ -102,11 +106,13 @@ def test_chat(folder):
     assert generate(model, tokenizer, first, max_tokens=12).strip()[:4] in printed
 
 
+@one_model
 def test_benchmark(folder):
     printed = stock("benchmark", "--model", folder, "-p", 40, "-g", 4, "-b", 2, "-n", 1)
     assert float(re.findall(r"generation_tps=([\d.]+)", printed)[-1]) > 0
 
 
+@one_model
 def test_perplexity(folder, data):
     sizes = ["--sequence-length", 32, "--num-samples", 4]
     printed = stock("perplexity", "--model", folder, "--data-path", data, *sizes)
