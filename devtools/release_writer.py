@@ -13,7 +13,12 @@ from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, mak
 from mlx_hyds.checkpoint.weights import BLOCK
 from mlx_hyds.models import architecture_named
 
-LAYOUTS = {"deepseek_v4": ("fp4", "base"), "hy_v4": ("mxfp8", "bf16")}
+LAYOUTS = {
+    "deepseek_v4": ("fp4", "base"),
+    "hy_v4": ("mxfp8", "bf16"),
+    "hy_v4_vl": ("block-fp8", "bf16"),
+}
+_PER_EXPERT = ("fp4", "base", "block-fp8")  # the others stack a layer's experts
 MAX_FP8 = 448
 _BLOCK_FP8 = {
     "activation_scheme": "dynamic",
@@ -27,6 +32,7 @@ _CONFIG_KEYS: dict[str, dict] = {
     "fp4": {"expert_dtype": "fp4", "quantization_config": _BLOCK_FP8},
     "base": {"expert_dtype": "fp8", "quantization_config": _BLOCK_FP8},
     "mxfp8": {"quantization_config": _MODELOPT},
+    "block-fp8": {"quantization_config": {k: v for k, v in _BLOCK_FP8.items() if k != "scale_fmt"}},
     "bf16": {},
 }
 
@@ -75,10 +81,10 @@ def write_shards(folder: Path, shards: list[dict[str, Labelled]], *, hollow: boo
 
 
 def _shard_key(name: str, layout: str) -> str:
-    """What the tensors of one shard share: DeepSeek's a layer, Hy4's a kind of module."""
+    """What the tensors of one shard share: a layer, or a kind of module if experts are stacked."""
     layer = re.match(r"(.*?\.\d+\.)?", name)
     assert layer is not None
-    if layout in LAYOUTS["deepseek_v4"]:
+    if layout in _PER_EXPERT:
         return layer[0]
     return name if name.endswith("_proj") else name.removeprefix(layer[0]).partition(".")[0]
 
@@ -87,7 +93,7 @@ def _released(
     model_type: str, weights: Mapping[str, mx.array], layout: str
 ) -> Iterator[tuple[str, Labelled]]:
     table = architecture_named(model_type).names
-    for name, array in (_fuse_hy4(weights) if model_type == "hy_v4" else weights).items():
+    for name, array in _fused(weights, experts=layout not in _PER_EXPERT).items():
         if ".wo_a." in name:
             array = array.flatten(0, 1)
         quantized = layout != "bf16" and re.fullmatch(table.released_quantized, name)
@@ -100,7 +106,9 @@ def _released(
             parts = {name: (LABELS[dtype], array.astype(dtype))}
         for part, (label, data) in parts.items():
             released = table.as_released(part)
-            if model_type == "deepseek_v4" and ".experts." in released:
+            if layout in _PER_EXPERT and released.endswith(".experts.down_proj"):
+                released += ".weight"  # which only the stacked tensor lacks
+            if layout in _PER_EXPERT and ".experts." in released:
                 for expert in range(len(data)):
                     yield (
                         released.replace(".experts.", f".experts.{expert}."),
@@ -110,14 +118,15 @@ def _released(
                 yield released, (label, data)
 
 
-def _fuse_hy4(weights: Mapping[str, mx.array]) -> dict[str, mx.array]:
+def _fused(weights: Mapping[str, mx.array], experts: bool) -> dict[str, mx.array]:
+    """With Hy4's `kv_b_proj`, and with `gate_up_proj` if `experts` are fused too."""
     fused = dict(weights)
     for name in weights:
         if name.endswith("embed_q.weight"):
             keys, values = fused.pop(name), fused.pop(name.replace("embed_q", "unembed_out"))
             both = mx.concatenate([keys.swapaxes(1, 2), values], axis=1)
             fused[name.replace("embed_q", "kv_b_proj")] = both.flatten(0, 1)
-        elif name.endswith("switch_mlp.gate_proj.weight"):
+        elif experts and name.endswith("switch_mlp.gate_proj.weight"):
             halves = [fused.pop(name), fused.pop(name.replace("gate_proj", "up_proj"))]
             fused[name.replace("gate_proj", "gate_up_proj")] = mx.concatenate(halves, axis=1)
     return fused
@@ -139,6 +148,9 @@ def _quantize(name: str, array: mx.array, layout: str) -> dict[str, Labelled]:
     largest = mx.maximum(mx.abs(blocks).max(axis=(-3, -1), keepdims=True), 1e-4)
     exponents = (mx.ceil(mx.log2(largest / MAX_FP8)) + 127).astype(mx.uint32)
     powers = (exponents << 23).view(mx.float32)
-    codes = mx.to_fp8(blocks / powers).reshape(padded.shape)[..., :rows, :width]
+    factors = largest / MAX_FP8 if layout == "block-fp8" else powers
+    codes = mx.to_fp8(blocks / factors).reshape(padded.shape)[..., :rows, :width]
+    if layout == "block-fp8":
+        return {name: ("F8_E4M3", codes), f"{name}_scale": ("F32", factors.squeeze((-3, -1)))}
     label, scales = ("F32", powers) if layout == "base" else ("F8_E8M0", exponents.astype(mx.uint8))
     return {name: ("F8_E4M3", codes), scale_name: (label, scales.squeeze((-3, -1)))}

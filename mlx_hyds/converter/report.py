@@ -10,10 +10,11 @@ from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter import timing
 from mlx_hyds.converter.calibrate.calibrate import Calibration
+from mlx_hyds.converter.licence import licence_in_words
 from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
-from mlx_hyds.models import budget
+from mlx_hyds.models import architecture_of, budget
 from mlx_hyds.settings import GIB
 from mlx_hyds.tables import render_table
 from mlx_hyds.tuning import estimate
@@ -26,7 +27,7 @@ def format_table(plan: Plan) -> list[list[str]]:
     """A heading, a row for each class of tensor and pair of formats, and the total."""
     groups: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
     for name, weight in plan.weights.items():
-        formats = str(weight.stored_format), str(plan.formats[name])
+        formats = str(weight.stored), str(plan.formats[name])
         numbers = "unchanged" if plan.is_exact(weight) else "rounded"
         groups[class_of(weight), *formats, numbers].append(weight)
 
@@ -42,7 +43,7 @@ def format_table(plan: Plan) -> list[list[str]]:
 
 
 def caveats(plan: Plan) -> list[str]:
-    notes = []
+    notes = list(filter(None, [architecture_of(plan.source.config).caveat, _rounded_fp8(plan)]))
     if not plan.portable:
         notes.append(
             "Only mlx_hyds reads trellis experts. `mlx_hyds convert --portable` keeps to the "
@@ -58,6 +59,22 @@ def caveats(plan: Plan) -> list[str]:
     return notes
 
 
+def _rounded_fp8(plan: Plan) -> str | None:
+    """Names the FP8 matrices that even the lossless recipe must round."""
+    modules = {
+        "routed experts" if budget.is_routed(name) else name.split(".")[-2]
+        for name, weight in plan.weights.items()
+        if weight.stored.multiplied_out and not plan.is_exact(weight)
+    }
+    if not modules:
+        return None
+    return (
+        f"Not bit for bit: {', '.join(sorted(modules))}. Their FP8 has block scales that are not "
+        "powers of two, which no quantized MLX format holds. They are read exactly, and rounded "
+        "once to the output's format."
+    )
+
+
 def summary(
     plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
 ) -> dict:
@@ -66,6 +83,7 @@ def summary(
     return {
         "version": JSON_VERSION,
         "source": plan.source.checkpoint.files.name,
+        "licence": licence_in_words(plan.source),
         "recipe": plan.recipe.name,
         "drafter": plan.drafter,
         "weight_bytes": plan.total_bytes,
@@ -95,6 +113,7 @@ def describe(
         "Source": f"{source.checkpoint.files.name}: {source.config.model_type}, "
         f"{source.config.num_hidden_layers} layers, drafter {drafter}, "
         f"{len(tensors):,} tensors, {decimal(sum(tensor.nbytes for tensor in tensors))}",
+        "Licence": licence_in_words(source),
         "Recipe": f"{plan.recipe.name}: {plan.recipe.description}",
         "Codes": calibration and f"calibrated with {calibration}",
     }

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCardData
 from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import VERSIONS, dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
+from mlx_hyds.converter.licence import licence_in_words, licence_metadata
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.report import caveats, format_table
 from mlx_hyds.models import architecture_of
@@ -52,12 +53,19 @@ def _without(table: dict, *keys: str) -> dict:
     return {key: value for key, value in table.items() if key not in keys}
 
 
+def _inherited(source: dict, dtype: str) -> dict:
+    """The source's config, without what describes tensors that the output does not have."""
+    outdated = "quantization", "quantization_config", "vision_config", *VERSIONS
+    config = _without(source, *outdated, *_CODE_KEYS)
+    if isinstance(nested := config.get("text_config"), dict):
+        config["text_config"] = _inherited(nested, dtype)
+    return config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+
+
 def _config(plan: Plan) -> dict:
-    formats = "quantization", "quantization_config", *VERSIONS
-    config = _without(plan.source.raw_config, *formats, *_CODE_KEYS)
+    config = _inherited(plan.source.raw_config, dtype_name(plan.dtype))
     for target in plan.formats.values():
         config |= target.CONFIG
-    config |= {key: dtype_name(plan.dtype) for key in ("dtype", "torch_dtype") if key in config}
     if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
     modules = {
@@ -74,9 +82,10 @@ def _config(plan: Plan) -> dict:
 
 def _card(plan: Plan) -> str:
     files = plan.source.checkpoint.files
-    metadata = ModelCardData(
-        library_name="mlx", pipeline_tag="text-generation", tags=["mlx"], license=_licence(files)
-    )
+    metadata = ModelCardData(library_name="mlx", pipeline_tag="text-generation", tags=["mlx"])
+    for key, value in licence_metadata(plan.source).items():
+        metadata[key] = value
+    terms = f"\nLicence: {words}\n" if (words := licence_in_words(plan.source)) else ""
     if isinstance(files, HubFiles):
         metadata.base_model = name = files.name
         origin = f"[{name}](https://huggingface.co/{name}), revision `{files.commit}`"
@@ -95,7 +104,7 @@ def _card(plan: Plan) -> str:
 # {name} for MLX
 
 Converted by mlx_hyds from {origin}.
-
+{terms}
 ## Run it
 
 Install mlx_hyds (see its README), which adds this architecture to mlx-lm. Then:
@@ -120,8 +129,3 @@ To repeat the conversion, save this as a file and pass it to `mlx_hyds convert -
 def card_section(title: str, text: str) -> bytes:
     """A section to append to the model card, for what is known only after the work."""
     return f"\n## {title}\n\n{text}\n".encode()
-
-
-def _licence(files: Files) -> str | None:
-    match = re.search(rb"(?m)^license: *([\w.-]+)\s*$", files.read_small("README.md") or b"")
-    return match[1].decode() if match else None

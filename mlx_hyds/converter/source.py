@@ -12,8 +12,8 @@ from mlx_hyds.checkpoint.read_ahead import Slice
 from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
-from mlx_hyds.models import Config, build, read_config
-from mlx_hyds.models.weights import drafter_kind, find_weights, require_known_experts
+from mlx_hyds.models import Config, architecture_of, build, read_config
+from mlx_hyds.models.weights import find_weights, require_known_experts
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def open_source(path_or_repo: str | Path, revision: str | None = None) -> Source
             f"config.json has {config.num_hidden_layers} layers, "
             f"but the checkpoint only {len(checkpoint.tensors)} tensors"
         )
-    drafter = drafter_kind(checkpoint.tensors)
+    drafter = architecture_of(config).names.drafter_kind(checkpoint.tensors)
     model = build(config, drafter)
     with blaming_a_foreign_format(files):
         weights = find_weights(model, config, checkpoint.tensors, checkpoint.read_tensors)

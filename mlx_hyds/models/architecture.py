@@ -89,6 +89,14 @@ class HeadSlice(NamedTuple):
     transposed: bool
 
 
+class Licence(NamedTuple):
+    """A release's own terms, which pass on to every conversion and fine-tune of it."""
+
+    title: str
+    hub_name: str  # a model card's `license_name`
+    link: str
+
+
 @dataclass(frozen=True)
 class Architecture(Generic[C]):
     """All that the converter, the hook, the engine and the server know of one `model_type`."""
@@ -113,3 +121,6 @@ class Architecture(Generic[C]):
     borrowed_keys: Callable[[C, int], int] = lambda config, block: 0
     # For loading: the per-head matrices that the release stores together, by module name.
     head_slices: Callable[[C], Mapping[str, HeadSlice]] = lambda config: {}
+    # For the plan and the model card: such a licence, and what of the release is not run.
+    licence: Licence | None = None
+    caveat: str | None = None

@@ -44,6 +44,11 @@ def table(key: str, value: Any) -> Raw:
     return value or {}
 
 
+def text_config(raw: Raw) -> Raw:
+    """The language model's keys. A model that also sees has them nested."""
+    return {**raw, **table("text_config", raw.get("text_config"))}
+
+
 def scalars(config: type, raw: Raw) -> dict[str, Any]:
     """The dataclass's numbers and flags that `raw` gives, checked. The others keep defaults."""
     values: dict[str, Any] = {}

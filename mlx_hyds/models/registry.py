@@ -33,7 +33,7 @@ def read_config(raw: Raw) -> Config:
     if str(model_type) in MODEL_TYPES:
         return architecture_named(str(model_type)).config.read(raw)
     lookalike = LOOKALIKES.get(str(model_type))
-    ours = " and ".join(f"{each.config.model_type} ({each.title})" for each in architectures())
+    ours = ", ".join(f"{each.config.model_type} ({each.title})" for each in architectures())
     raise InputError(
         f"config.json: model_type {model_type!r} is "
         + (f"{lookalike}, a different architecture" if lookalike else "not supported")

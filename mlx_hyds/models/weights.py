@@ -111,16 +111,17 @@ def _without_mxfp8_form(
     tensors: Mapping[str, Described],
     read: ReadTensors | None,
 ) -> list[str]:
-    """The parameters whose block scales are not powers of two, which no header shows.
+    """The parameters with float block scales, unless those are powers of two.
 
-    The first expert speaks for its layer: a release has 60,000, and the hub takes a request each.
+    No header shows that. Of a layer's experts only the first is read, since the hub takes a request
+    for each of 60,000. Its scales may be powers of two by chance, so all are judged together.
     """
     first = {name: pieces[0][0] for name, (pieces, _) in found.items()}
     blocks = {name: stored.names[1] for name, stored in first.items() if stored.block_scaled}
     floats = {name: scales for name, scales in blocks.items() if tensors[scales].dtype != mx.uint8}
     names = list(floats.values())
     arrays = read(names) if read else [cast(mx.array, tensors[name]) for name in names]
-    return [name for name, x in zip(floats, arrays, strict=True) if not are_powers_of_two(x)]
+    return [] if all(map(are_powers_of_two, arrays)) else list(floats)
 
 
 def _require_whole_hadamard_layers(weights: Mapping[str, Weight]) -> None:

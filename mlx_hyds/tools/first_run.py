@@ -30,6 +30,7 @@ ALIASES = {
     "flash": "deepseek-ai/DeepSeek-V4-Flash-0731",
     "pro": "deepseek-ai/DeepSeek-V4-Pro-0813",
     "hy4": "tencent/Hy4-preview-FP8",  # half the download of the BF16 release
+    "hy4-final": "tencent/Hy4-FP8",
 }
 TERMINAL = "/dev/tty"
 

@@ -103,7 +103,7 @@ def test_other_rope_types_are_refused(model_type, kind):
         read_config(CONFIGS[model_type] | {"rope_scaling": {"type": kind, "factor": 2}})
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v41", "hy_v4_vl", "hy_v4_flash"])
+@pytest.mark.parametrize("model_type", ["deepseek_v41", "hy_v4_flash"])
 def test_neighbours_are_refused(model_type):
     with pytest.raises(InputError, match=f"'{model_type}' is .*different architecture"):
         read_config({"model_type": model_type})

@@ -193,10 +193,10 @@ def test_beside_another_import_hook_both_run_once(python, search, place):
 
 def test_when_mlx_lm_gains_the_types(python, tmp_path):
     (tmp_path / "mlx_lm/models/hy_v4.py").touch()
-    (tmp_path / "mlx_lm/models/hy_v4_vl.py").touch()
+    (tmp_path / "mlx_lm/models/hy_v4_flash.py").touch()
     ours = "import sys; sys.modules['mlx_hyds.plugin.model'] = sys"
     done = python(f"{ours}; {REMAPPED}; import mlx_lm.models.hyds_hy_v4")
-    assert "hy_v4_vl" not in done.stdout
+    assert "hy_v4_flash" not in done.stdout
     assert done.stderr.count("MLX_HYDS=off") == 1
 
 
@@ -219,8 +219,8 @@ def test_stock_load_builds_our_model_and_tells_it_the_folder(tmp_path, model_typ
 
 
 def test_a_neighbouring_type_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "hy_v4_vl"}))
-    with pytest.raises(InputError, match="vision"):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "hy_v4_flash"}))
+    with pytest.raises(InputError, match="Hy4-flash, a different architecture"):
         utils.load_model(tmp_path, strict=False)
     assert "deepseek_v41" not in utils.MODEL_REMAPPING
 

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from mlx_hyds.checkpoint.files import Files
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
+from mlx_hyds.models.config_fields import text_config
 from mlx_hyds.paths import user_path
 
 # More than any tokenizer packs into a token on average, so the rest of a file need not be read.
@@ -46,7 +47,7 @@ class Encoder:
 
     @staticmethod
     def of(source: Source) -> "Encoder":
-        bos = source.raw_config.get("bos_token_id")
+        bos = text_config(source.raw_config).get("bos_token_id")
         return Encoder(source.checkpoint.files, source.config.vocab_size, bos)
 
     @property

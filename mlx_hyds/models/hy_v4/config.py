@@ -1,7 +1,7 @@
 """Hy4-Preview's config.json, in the released spelling or in transformers'."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from mlx_hyds.cache import SNAPSHOT_INTERVAL
 from mlx_hyds.layers.rope import Rope
@@ -57,7 +57,7 @@ class HyV4Config:
     hc_eps: float = 1e-6
 
     @classmethod
-    def read(cls, raw: Raw) -> "HyV4Config":
+    def read(cls, raw: Raw) -> Self:
         released = ["enable_ihc", "gated_mla", "learnable_sink", "use_dsa", "use_mla"]
         config_fields.require(
             raw,
