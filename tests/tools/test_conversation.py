@@ -188,12 +188,22 @@ class TestSaved:
             ({"sampling": {"temp": "hot"}}, "temp must be"),
             ({"sampling": None}, "sampling"),
             ({"effort": []}, "effort must be"),
-            ({"max_tokens": 0}, "max_tokens"),
+            ({"sampling": {"temperature": 0}}, "must be temp, .* not 'temperature'"),
+            ({"max_tokens": -1}, "max_tokens"),
+            ({"tools": [{"type": "web_search"}]}, "function name"),
         ]:
             saved.write_text(json.dumps(stored | change))
             with pytest.raises(InputError, match=cause):
                 chat.resume(saved)
         assert chat.messages == before
+
+    def test_settings_that_mean_none_open_again(self, chat, tmp_path):
+        chat.system, chat.max_tokens, chat.tools = None, 0, ()
+        chat.messages = [{"role": "user", "content": "Hi"}]
+        before = chat.prompt()
+        chat.save(tmp_path / "chat")
+        chat.resume(tmp_path / "chat")
+        assert (chat.max_tokens, chat.prompt()) == (0, before)
 
     def test_what_was_taken_back_is_not_saved(self, chat, saved):
         cache = saved.with_name("chat.json.cache.safetensors")

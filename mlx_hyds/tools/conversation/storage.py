@@ -6,10 +6,11 @@ The cache is only a shortcut. It carries its own tokens, so the JSON may be edit
 import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mlx_hyds.atomic import atomic_write
-from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import Message, function_of, normalized
 from mlx_hyds.chat.request import effort_level
 from mlx_hyds.checkpoint.files import parse_json
@@ -23,23 +24,26 @@ from mlx_hyds.tools.conversation.cache_file import (
     restore_cache,
     save_cache,
 )
+from mlx_hyds.validation import no_other_keys, validated
 
 VERSION_KEY, VERSION = "mlx_hyds_conversation", 2
 
 
+@no_other_keys
 @dataclass
 class Saved:
-    system: str
+    """The attributes of a `Conversation` that its file holds."""
+
+    system: str | None
     effort: str | None
-    max_tokens: int | None
+    max_tokens: Annotated[int, Field(ge=0, strict=True)] | None
     sampling: Sampling
-    tools: Tools
-    tool_choice: str
-    response_format: Any
+    tools: list[dict[str, Any]] | None
     messages: list[Message]
+    tool_choice: str = "auto"  # from format 2 on, as is the next
+    response_format: dict[str, Any] | None = None
 
 
-_NEW_IN_VERSION_2: dict[str, Any] = {"tool_choice": "auto", "response_format": None}
 FIELDS = [field.name for field in fields(Saved)]
 
 
@@ -63,13 +67,17 @@ def save(path: Path, saved: Saved, engine: Engine, tokens: list[int]) -> None:
 
 
 def read(path: Path) -> Saved:
-    stored = _NEW_IN_VERSION_2 | _read_json(path)
+    """Checks the whole file, so that a damaged one changes nothing."""
+    stored = _read_json(path)
     try:
-        return _checked(Saved(**{name: stored[name] for name in FIELDS}))
-    except KeyError as missing:
-        raise InputError(f"{path} has no {missing}") from None
-    except (InputError, TypeError) as error:
-        raise InputError(f"{path}: {error}") from None
+        saved = validated(Saved, {name: stored[name] for name in FIELDS if name in stored})
+        effort_level(saved.effort)
+        for tool in saved.tools or ():
+            function_of(tool)
+        saved.messages = saved.messages and normalized(saved.messages)
+    except InputError as error:
+        raise InputError(f"{path}: {error!s:.300}") from None
+    return saved
 
 
 def offer_cache(path: Path, engine: Engine) -> str | None:
@@ -100,22 +108,3 @@ def _read_json(path: Path) -> dict[str, Any]:
     if stored[VERSION_KEY] not in (1, VERSION):
         raise InputError(f"{path} has format {stored[VERSION_KEY]!r}; this reads up to {VERSION}")
     return stored
-
-
-def _checked(saved: Any) -> Saved:
-    if not isinstance(saved.system, str) or not isinstance(saved.messages, list):
-        raise InputError("system must be text, and messages a list")
-    if saved.max_tokens is not None and not (
-        type(saved.max_tokens) is int and saved.max_tokens > 0
-    ):
-        raise InputError("max_tokens must be a positive whole number or null")
-    if not isinstance(saved.tool_choice, str) or not isinstance(saved.response_format, dict | None):
-        raise InputError("tool_choice must be text, and response_format an object or null")
-    effort_level(saved.effort)
-    for tool in saved.tools or ():
-        function_of(tool)
-    if not isinstance(saved.sampling, dict):
-        raise InputError("sampling must be an object")
-    saved.sampling = Sampling(**saved.sampling)
-    saved.messages = normalized(saved.messages) if saved.messages else []
-    return saved
