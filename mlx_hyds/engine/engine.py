@@ -9,17 +9,18 @@ from concurrent.futures import Future
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import mlx.core as mx
+from pydantic import Field
 
+from mlx_hyds import validation
 from mlx_hyds.cache.buffers import Packing, packing_for
 from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
 from mlx_hyds.engine.memory import MemoryBudget
-from mlx_hyds.engine.options import require_whole
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
 from mlx_hyds.errors import InputError
@@ -29,6 +30,7 @@ from mlx_hyds.plugin.load import load
 from mlx_hyds.runtime.model import LoadedModel
 
 T = TypeVar("T")
+StepSize = Annotated[int | None, Field(ge=1, le=2**16)]
 
 
 class Ticket(NamedTuple):
@@ -170,8 +172,7 @@ def _stop(worker: Worker) -> None:
 
 def _checked_options(kv_bits: int | None, prefill_step_size: int | None) -> Packing | None:
     """Refuses a bad value, and returns the caches' format."""
-    if prefill_step_size is not None:
-        require_whole("prefill_step_size", prefill_step_size, 1, 2**16)
+    validation.check("prefill_step_size", StepSize, prefill_step_size)
     return None if kv_bits is None else packing_for(kv_bits)
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
 
 from mlx_hyds.draft import DraftStats
-from mlx_hyds.engine.options import Penalties, Sampling, require_whole
+from mlx_hyds.engine.options import Penalties, Sampling
+from mlx_hyds.validation import check_fields
 
 MAX_TOP_LOGPROBS = 20
 
@@ -19,18 +22,16 @@ class Request:
     tokens: Sequence[int]
     sampling: Sampling = field(default_factory=Sampling)
     penalties: Penalties = field(default_factory=Penalties)
-    max_tokens: int | None = None  # None for the rest of the context, 0 for the prompt alone
-    seed: int | None = None  # None for a fresh one
-    top_logprobs: int | None = None  # None for no logprobs, 0 for the sampled token's alone
+    # None for the rest of the context, 0 for the prompt alone
+    max_tokens: Annotated[int | None, Field(ge=0, le=2**63)] = None
+    seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64)] = None  # None for a fresh one
+    # None for no logprobs, 0 for the sampled token's alone
+    top_logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS)] = None
     score_prompt: bool = False  # asks for `PromptLogprobs`, which needs the whole prompt run
     grammar: str | None = None  # a `Prompt`'s, which the reply must follow
 
     def __post_init__(self) -> None:
-        for name, most in (("max_tokens", 2**63), ("top_logprobs", MAX_TOP_LOGPROBS)):
-            if (value := getattr(self, name)) is not None:
-                require_whole(name, value, 0, most)
-        if self.seed is not None:
-            require_whole("seed", self.seed, -(2**63), 2**64 - 1)
+        check_fields(self)
 
 
 @dataclass

@@ -1,44 +1,35 @@
 """How a request chooses its tokens. Each value is checked here, so that none can fail a batch."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import Field
 
 from mlx_hyds.checkpoint.files import parse_json
 from mlx_hyds.errors import InputError
+from mlx_hyds.validation import check_fields
 
 MAX_PENALTY = 1e4  # far beyond any that is useful, and far from overflowing a float32 logit
-MAX_PENALTY_CONTEXT = 2**20
 
-
-def require_number(name: str, value: Any, least: float, most: float = math.inf) -> None:
-    if type(value) not in (int, float) or not (least <= value <= most and value < 1e38):
-        span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
-        raise InputError(f"{name} must be a number {span}, not {value!r:.40}")
-
-
-def require_whole(name: str, value: Any, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise InputError(
-            f"{name} must be a whole number from {least:,} to {most:,}, not {value!r:.40}"
-        )
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
+ContextSize = Annotated[int, Field(ge=0, le=2**20)]
+Bias = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 @dataclass(frozen=True)
 class Sampling:
     """The temperature and the filters, named as mlx-lm's command lines name them."""
 
-    temp: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 for none
-    min_p: float = 0.0
+    temp: Annotated[float, Field(ge=0, lt=1e38)] = 1.0
+    top_p: Probability = 1.0
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0  # 0 for none
+    min_p: Probability = 0.0
 
     def __post_init__(self) -> None:
-        for name, most in (("temp", math.inf), ("top_p", 1), ("min_p", 1)):
-            require_number(name, getattr(self, name), 0, most)
-        require_whole("top_k", self.top_k, 0, 2**31 - 1)
+        check_fields(self)
 
     @classmethod
     def of_checkpoint(cls, folder: Path) -> Self:
@@ -61,26 +52,17 @@ class Sampling:
 class Penalties:
     """Changes to the logits before sampling, with the names and defaults of mlx-lm's server."""
 
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 0.0  # 0 for none
-    repetition_context_size: int = 20
-    presence_penalty: float = 0.0
-    presence_context_size: int = 20
-    frequency_penalty: float = 0.0
-    frequency_context_size: int = 20
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.0
+    logit_bias: Annotated[Mapping[int, Bias], Field()] = field(default_factory=dict)
+    repetition_penalty: Annotated[float, Field(ge=0, le=MAX_PENALTY)] = 0.0  # 0 for none
+    repetition_context_size: ContextSize = 20
+    presence_penalty: Penalty = 0.0
+    presence_context_size: ContextSize = 20
+    frequency_penalty: Penalty = 0.0
+    frequency_context_size: ContextSize = 20
+    xtc_probability: Probability = 0.0
+    xtc_threshold: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
     def __post_init__(self) -> None:
-        for bias in self.logit_bias.values():
-            require_number("a logit_bias", bias, -1e30, 1e30)
-        if self.repetition_penalty != 0:
-            penalty = self.repetition_penalty
-            require_number("repetition_penalty", penalty, 1 / MAX_PENALTY, MAX_PENALTY)
-        for name in ("presence_penalty", "frequency_penalty"):
-            require_number(name, getattr(self, name), -MAX_PENALTY, MAX_PENALTY)
-        for kind in ("repetition", "presence", "frequency"):
-            name = f"{kind}_context_size"
-            require_whole(name, getattr(self, name), 0, MAX_PENALTY_CONTEXT)
-        require_number("xtc_probability", self.xtc_probability, 0, 1)
-        require_number("xtc_threshold", self.xtc_threshold, 0, 0.5)
+        check_fields(self)
+        if 0 < self.repetition_penalty < 1 / MAX_PENALTY:  # it divides logits
+            raise InputError(f"repetition_penalty must be 0 or at least {1 / MAX_PENALTY:g}")
