@@ -25,7 +25,7 @@ def _trunk_losses(network: Network, batch: Batch, **phase: bool) -> Losses:
     step = Step([0] * len(batch.tokens), batch.tokens.shape[1], mx.array(batch.tokens))
 
     def reply_loss() -> mx.array:
-        *_, streams = network.model.walk(network.model.embed(step.token_ids), step)
+        *_, (streams, _) = network.model.walk(network.model.embed(step.token_ids), step)
         hidden, targets = batch.at_replies(network.model.collapse(streams))
         return nn.losses.cross_entropy(network.logits(hidden), targets, reduction="mean")
 

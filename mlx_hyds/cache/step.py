@@ -74,7 +74,7 @@ class Step(Positions):
 
     @property
     def replayable(self) -> bool:
-        """Whether its writes are the plain kind: short, without padding, and no snapshot."""
+        """Whether a trace can make its writes: it is short, unpadded, and takes no snapshot."""
         if self.store is None or self.length > MAX_TRACED_TOKENS or not self._fits_slack:
             return False
         return not self.closing(self.store.snapshot_interval).length

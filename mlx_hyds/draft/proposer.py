@@ -3,13 +3,13 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Store
-from mlx_hyds.draft.noise import Noise
 from mlx_hyds.models.draft_steps import Proposal
 from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser, low_bit_copy
 from mlx_hyds.models.network import Network
@@ -20,6 +20,20 @@ from mlx_hyds.ops.runtime.dispatch import kernel_choice
 # A verified row costs about a fifth of the time of a token, so a less likely draft does not pay.
 MIN_SURVIVAL = 0.2
 NO_TOKEN = 2**32 - 1
+
+
+class Noise(NamedTuple):
+    """Gumbel noise for N positions, which a sampler and its drafter share.
+
+    The argmax of logits plus it is a draw from softmax(logits / temp).
+    """
+
+    keys: mx.array  # uint32 [N, 2]: a random key for each position
+    temp: mx.array
+
+    def values(self, vocabulary: int) -> mx.array:
+        """Float32 [N, vocabulary]."""
+        return self.temp * mx.vmap(lambda key: mx.random.gumbel((vocabulary,), key=key))(self.keys)
 
 
 class Drafts(NamedTuple):
@@ -95,15 +109,17 @@ class Proposer:
         span = network.drafter.span(depth)
         step = Proposal(positions, span, token, replace(store, buffers=own), outcome)
         weights, choice = self.prepare(network), kernel_choice()
-        # Only the shape of this matters: it tells a trace the depth, and whether to mask.
-        inputs = (mx.zeros((depth, int(masked))), *(noise or ()))
-        if choice is None or network.replays is None:
-            return Drafts(*_propose(weights, step, *inputs))
-        return Drafts(*self._replays(weights, _propose, step, choice, *inputs))
+        propose: Callable[..., list[mx.array]] = partial(_propose, weights, step)
+        if choice is not None and network.replays is not None:
+            propose = partial(self._replays, weights, _propose, step, choice)
+        return Drafts(*propose(*(noise or ()), depth=depth, masked=masked))
 
 
-def _propose(weights: _DraftWeights, step: Proposal, form: mx.array, *noise: mx.array) -> list:
-    (depth, masked), network = form.shape, weights.network()
+def _propose(
+    weights: _DraftWeights, step: Proposal, *noise: mx.array, depth: int, masked: bool
+) -> list[mx.array]:
+    """The arrays of `Drafts`."""
+    network = weights.network()
     values = Noise(*noise).values(network.config.vocab_size)[None] if noise else None
     chooser = Chooser(weights.logits, values, MARKOV_CANDIDATES)
     drafts, confidence = network.drafter.propose(step, depth, chooser)

@@ -6,9 +6,8 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookahead import Lookahead
-from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
-from mlx_hyds.draft.proposer import Drafts
+from mlx_hyds.draft.proposer import Drafts, Noise
 from mlx_hyds.models.network import Network
 from mlx_hyds.parallel.pipeline import Group, from_first_rank
 

@@ -8,9 +8,8 @@ import mlx.core as mx
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookup import LONG_MATCH, History
-from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
-from mlx_hyds.draft.proposer import Drafts, Proposer
+from mlx_hyds.draft.proposer import Drafts, Noise, Proposer
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.settings import MAX_COPIED_DRAFTS, MAX_DRAFTS

@@ -20,7 +20,7 @@ from mlx_lm.sample_utils import (
     make_logits_processors,
 )
 
-from mlx_hyds.draft.noise import Noise
+from mlx_hyds.draft.proposer import Noise
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.options import Penalties, Sampling
 

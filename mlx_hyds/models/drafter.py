@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Step
-from mlx_hyds.checkpoint.formats import Affine
+from mlx_hyds.checkpoint.formats import Affine, format_of
 from mlx_hyds.models.draft_steps import DraftStep, Proposal, TeacherForcedStep
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
@@ -103,7 +103,7 @@ class Drafter(ABC):
         """The features of whole sequences [B, L], without a cache."""
         with plain(when=self.network.training or transforming()):
             step = Step([0] * len(tokens), tokens.shape[1], tokens)
-            outputs = list(self.trunk.walk(self.trunk.embed(tokens), step))
+            outputs = [streams for streams, _ in self.trunk.walk(self.trunk.embed(tokens), step)]
             return self.features(dict(enumerate(outputs)), self.trunk.collapse(outputs[-1]))
 
     def __call__(self, features: mx.array, tokens: mx.array, depth: int = 1) -> list[mx.array]:
@@ -164,6 +164,13 @@ class Mtp(Drafter):
         return logits
 
 
+def weight_rows(linear: Any, rows: slice | mx.array) -> mx.array:
+    """These rows of a linear layer's weight, dequantized if need be: [..., width]."""
+    form = format_of(linear)
+    arrays = [linear[name][rows] for name in form.ARRAYS]
+    return mx.dequantize(*arrays, **form.options) if form.quantized else arrays[0]
+
+
 def low_bit_copy(head: Any, *, lazy: bool = False) -> nn.Module | None:
     """The head in the `DRAFT_HEAD` format. None if it is as small, has an adapter, or is split."""
     if type(head) not in (nn.Linear, nn.QuantizedLinear):
@@ -174,10 +181,7 @@ def low_bit_copy(head: Any, *, lazy: bool = False) -> nn.Module | None:
         return None
     pieces = []
     for start in range(0, len(head.weight), _ROWS_AT_ONCE):
-        names = ("weight", "scales", "biases")
-        rows = [head[name][start : start + _ROWS_AT_ONCE] for name in names if name in head]
-        form = {"group_size": head.group_size, "bits": bits, "mode": head.mode} if bits else {}
-        values = mx.dequantize(*rows, **form) if bits else rows[0]
+        values = weight_rows(head, slice(start, start + _ROWS_AT_ONCE))
         pieces.append(mx.quantize(values, DRAFT_HEAD.group_size, DRAFT_HEAD.bits))
         if not lazy:
             mx.eval(pieces[-1])

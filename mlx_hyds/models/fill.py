@@ -1,7 +1,7 @@
 """A pass over a chunk of a prompt that fills the cache, and computes nothing else."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -19,18 +19,18 @@ def fill_cache(network: Network, step: Step) -> Iterator[Streams]:
     trunk, drafter = network.model, network.drafter if network.draft_depth != 0 else None
     embeddings = trunk.embed(step.token_ids)
     streams, chosen, outputs = trunk.spread(embeddings), None, {}
-    *blocks, last = trunk.layers
-    for number, block in enumerate(blocks):
-        streams, chosen = run_block(block, streams, chosen, step)
+    last = len(trunk.layers) - 1
+    for number, passed in enumerate(islice(trunk.walk(embeddings, step), last)):
+        streams, chosen = passed
         if drafter is not None and number in drafter.blocks:
             outputs[number] = streams
         yield streams
 
     for span, observed in _spans(step, None if drafter is None else drafter.memory):
         part, keys = step.part(span), None if chosen is None else chosen[:, span]
-        output, _ = run_block(last, _sliced(streams, span), keys, part)
+        output, _ = run_block(trunk.layers[last], _sliced(streams, span), keys, part)
         if drafter is not None and observed:
-            read = {n: _sliced(each, span) for n, each in outputs.items()} | {len(blocks): output}
+            read = {n: _sliced(each, span) for n, each in outputs.items()} | {last: output}
             features = drafter.features(read, trunk.collapse(output))
             drafter.observe(features, embeddings[:, span], part)
 

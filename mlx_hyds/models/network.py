@@ -50,12 +50,12 @@ class Trunk(nn.Module):
         # MLX repeats by strides, and each kernel that read those would make its own copy.
         return Streams(mx.contiguous(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2)))
 
-    def walk(self, embeddings: mx.array, step: Step) -> Iterator[Streams]:
-        """The streams after each block."""
+    def walk(self, embeddings: mx.array, step: Step) -> Iterator[tuple[Streams, mx.array | None]]:
+        """The streams after each block, and the latest choice of keys. It builds as it is read."""
         streams, chosen = self.spread(embeddings), None
         for layer in self.layers:
             streams, chosen = run_block(layer, streams, chosen, step)
-            yield streams
+            yield streams, chosen
 
     def collapse(self, streams: Streams) -> mx.array:
         """The final hidden state [B, L, D]."""
@@ -151,7 +151,7 @@ class Network(nn.Module):
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None
         outputs = {}  # only those that the drafter reads: each takes memory once evaluated
-        for block, streams in enumerate(self.model.walk(embeddings, step)):
+        for block, (streams, _) in enumerate(self.model.walk(embeddings, step)):
             if watch is not None:
                 watch(block, streams)
             if drafter is not None and block in drafter.blocks:

@@ -75,22 +75,29 @@ class Replays:
         return Replays, ()  # a copy of a model starts afresh
 
     def __call__(
-        self, model: nn.Module, forward: Forward, step: Step, setting: Hashable, *inputs: mx.array
+        self,
+        model: nn.Module,
+        forward: Forward,
+        step: Step,
+        setting: Hashable,
+        *inputs: mx.array,
+        **constants: Hashable,
     ) -> Any:
-        """`forward(model, step, *inputs)`, for a `step.replayable`.
+        """`forward(model, step, *inputs, **constants)`, for a `step.replayable`.
 
         `forward` is the same function at every call, and `setting` holds whatever else its graph
         depends on. It may be called twice for one step, so it writes only through the step.
         """
+        build = partial(forward, **constants)
         if not self._watch(model).traceable or self.verdicts.get(forward) is False:
-            return forward(model, step, *inputs)
+            return build(model, step, *inputs)
         store, function = step.store, self._functions[forward]
         assert store is not None
         arrays, facts = step.prepare(function.script)
         buffers = {name: buffer for name, buffer in store.buffers.items() if name != TOKENS}
         parts = [buffer.parts for buffer in buffers.values()]
         sizes = (*[group[0].size for group in parts], *[x.shape for x in inputs])
-        key = setting, facts, (*buffers,), sizes, store.packing
+        key = setting, (*constants.values(),), facts, (*buffers,), sizes, store.packing
         # It goes back only after a step that ends well: MLX keeps an interrupted trace, half made.
         kind = function.kinds.pop(key, None) or _Kind()
         if kind.bulky:
@@ -101,17 +108,17 @@ class Replays:
             count = len(store.buffers)
             kind.bulky = False  # an earlier build may have run definitions for the self-check
             with on_bulky(partial(setattr, kind, "bulky", True)):
-                result = forward(model, step, *inputs)
+                result = build(model, step, *inputs)
             if step.note(function.script) or len(store.buffers) > count:
                 return result  # it needed more than the key says
             kind.builds += 1
             if kind.builds == BUILDS_BEFORE_TRACING:
                 own = replace(store, buffers=buffers)
-                kind.trace = _trace(model, forward, type(step), own, function.script, facts)
+                kind.trace = _trace(model, build, type(step), own, function.script, facts)
         elif forward not in self.verdicts and kernel_mode() == "auto":
             result, self.verdicts[forward] = _check(
                 lambda: trace(model, parts, arrays, step.tokens, inputs)[0],
-                lambda: forward(model, step, *inputs),
+                lambda: build(model, step, *inputs),
             )
         else:
             result, written = trace(model, parts, arrays, step.tokens, inputs)

@@ -9,8 +9,8 @@ import pytest
 from devtools.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
 from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.draft import proposer
-from mlx_hyds.draft.noise import Noise
 from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.draft.proposer import Noise
 from mlx_hyds.models.drafter import DRAFT_HEAD
 from mlx_hyds.models.fill import fill_cache
 from mlx_hyds.ops.runtime.dispatch import recording

@@ -15,7 +15,7 @@ from mlx_hyds.models.deepseek_v4.attention import SlidingAttention
 from mlx_hyds.models.deepseek_v4.block import Block, hyper_head
 from mlx_hyds.models.deepseek_v4.config import DSPARK_STAGES, DeepseekV4Config
 from mlx_hyds.models.draft_steps import BlockStep, DraftStep, Proposal
-from mlx_hyds.models.drafter import Chooser, Drafter, Mtp, Proposed
+from mlx_hyds.models.drafter import Chooser, Drafter, Mtp, Proposed, weight_rows
 from mlx_hyds.ops.attend import Entries, Window
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.norm_rope import norm_rope
@@ -115,13 +115,7 @@ class MarkovHead(nn.Module):
     def rows(self, tokens: mx.array) -> mx.array | None:
         """Float32 [..., rank]: the output matrix's rows for `tokens`. None under an adapter."""
         table = self.markov_w2
-        if "weight" not in table:
-            return None
-        rows = [table[name][tokens] for name in ("weight", "scales", "biases") if name in table]
-        if len(rows) == 1:
-            return rows[0].astype(mx.float32)
-        form = {"group_size": table.group_size, "bits": table.bits, "mode": table.mode}
-        return mx.dequantize(*rows, **form).astype(mx.float32)
+        return weight_rows(table, tokens).astype(mx.float32) if "weight" in table else None
 
 
 class ConfidenceHead(nn.Module):
