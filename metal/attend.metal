@@ -8,7 +8,7 @@
 //   3. Each simdgroup adds weights x keys to its channels of the result.
 //
 // With QUERIES = 2, for calls without a choice, it owns those heads of two neighbouring queries,
-// which take turns at each step's keys. That saves loads, and costs half as many registers again.
+// which share each step's keys. That saves loads, and costs half as many registers again.
 //
 // A few queries would leave most of the GPU idle, so with SPAN > 0 a threadgroup takes only that
 // many slots, and attend_merge.metal joins the spans. A key's place in the sums depends on its
@@ -47,7 +47,7 @@ threadgroup Value weights[TILE][PITCH];
 DotTile<Value> query[QUERIES][4];
 float scale[QUERIES][SOFTMAXES], top[QUERIES][SOFTMAXES], total[QUERIES][SOFTMAXES];
 UNROLL for (int m = 0; m < QUERIES; m++) {
-  const auto turns = rotation + tokens[m] * 2 * PAIRS;
+  const auto cos_sin = rotation + tokens[m] * 2 * PAIRS;
   const device Value* heads = q + tokens[m] * HEADS * WIDTH;
 
   // Heads past the last repeat it, and are not stored.
@@ -56,7 +56,7 @@ UNROLL for (int m = 0; m < QUERIES; m++) {
       const int head = metal::min(first_head + query[m][t].row(lane, i, j), HEADS - 1);
       const int channel = simd * CHANNELS + run_channel(t, query[m][t].column(lane, i, j));
       query[m][t].at[i][j] = static_cast<Value>(
-          channel < WIDTH ? turned_channel<WIDTH, PAIRS>(heads + head * WIDTH, channel, turns) : 0.0f);
+          channel < WIDTH ? rotated_channel<WIDTH, PAIRS>(heads + head * WIDTH, channel, cos_sin) : 0.0f);
     }
   }
 
@@ -163,7 +163,7 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 // A span leaves float32 sums that are not yet divided, and after them its maximum and total.
 UNROLL for (int m = 0; m < QUERIES; m++) {
   if (m >= queries) break;
-  const auto turns = rotation + tokens[m] * 2 * PAIRS;
+  const auto cos_sin = rotation + tokens[m] * 2 * PAIRS;
   UNROLL for (int i = 0; i < 2; i++) {
     const int head = first_head + tile_row(lane, i);
     if (head >= HEADS || at >= VALUE_WIDTH) continue;
@@ -173,7 +173,7 @@ UNROLL for (int m = 0; m < QUERIES; m++) {
     const auto to = out + place * (SPAN ? VALUE_WIDTH + 2 : VALUE_WIDTH);
     UNROLL for (int c = 0; c < RUN; c += 2) {
       const float2 pair = load_pair(mixed[m][c / 4].at[i] + c % 4) * share;
-      store_pair(to + at + c, turned<VALUE_WIDTH, UNROTATE ? PAIRS : 0, true>(pair, at + c, turns));
+      store_pair(to + at + c, rotated_pair<VALUE_WIDTH, UNROTATE ? PAIRS : 0, true>(pair, at + c, cos_sin));
     }
     if (SPAN && at == 0) store_pair(to + VALUE_WIDTH, softmax);
   }

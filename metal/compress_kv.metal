@@ -38,6 +38,6 @@ if (at < WIDTH) {
 }
 pooled = rms_normed<WIDTH>(pooled, at, weight, EPS, sums);
 if (at < WIDTH) {
-  pooled = turned<WIDTH, PAIRS>(pooled, at, rotation + entry * 2 * PAIRS);
+  pooled = rotated_pair<WIDTH, PAIRS>(pooled, at, rotation + entry * 2 * PAIRS);
   store_pair<Out>(out + entry * WIDTH + at, pooled);
 }

@@ -1,6 +1,6 @@
 // The second half of the experts, for a few rows each: down, weight and sum.
 //
-// A threadgroup owns OUTS output channels of all tokens. Its SIMDGROUPS take the tiles in turn, and
+// A threadgroup owns OUTS output channels of all tokens. Its SIMDGROUPS share out the tiles, and
 // leave each choice's output, rounded to T as in the definition, in threadgroup memory. Each token
 // then adds its own up in the order of its choices, the shared expert last.
 #include "experts.h"

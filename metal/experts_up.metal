@@ -5,7 +5,7 @@
 // order of expert. With GROUPING, the tiles and places go to `experts_down`, as sort_choices.metal
 // would leave them. Gate, up and their product are rounded to T, as in the definition.
 //
-// Trellis experts are sorted beforehand, and read `rotated`, a row for each choice.
+// Trellis experts are sorted beforehand, and read `transformed`, a row for each choice.
 #include "experts.h"
 #include "matvec.h"
 #include "swiglu.h"
@@ -68,9 +68,9 @@ if (tile < shared_tiles) {
 }
 #endif
 
-#if ROTATED
+#if HADAMARD
 const Choices choices = choices_of<(TILE > 1)>(chosen, tile - shared_tiles);
-const Inputs<T> inputs = {rotated + choices.start * DIMS, DIMS};
+const Inputs<T> inputs = {transformed + choices.start * DIMS, DIMS};
 #elif GROUPING
 const int choice = tile - shared_tiles;
 GatheredInputs inputs;

@@ -97,7 +97,7 @@ UNROLL for (int n = 0; n < PER_THREAD; n++) {
   }
   square = metal::fma(collapsed[n], collapsed[n], square);
 #if NORMED
-  gain[n] = static_cast<float>(gains[channel]);  // among the stores, each would wait its turn
+  gain[n] = static_cast<float>(gains[channel]);  // among the stores, each load would wait
 #endif
 }
 

@@ -35,7 +35,7 @@ if (first < seen) {
 
 for (int n = begin; n < end; n++) {
   const size_t token = batch * q_shape[1] + n;
-  const auto turns = rotation + token * 2 * PAIRS;
+  const auto cos_sin = rotation + token * 2 * PAIRS;
   const int limit = metal::min(int(visible[token]), length);
   float4 sums[2] = {float4(0.0f), float4(0.0f)};
 
@@ -57,7 +57,7 @@ for (int n = begin; n < end; n++) {
         const int at = t * TILE + column + j;
         query.at[i][j] = rows[i][at];
         if (turning) {
-          query.at[i][j] = static_cast<Value>(turned_channel<WIDTH, PAIRS>(rows[i], at, turns));
+          query.at[i][j] = static_cast<Value>(rotated_channel<WIDTH, PAIRS>(rows[i], at, cos_sin));
         }
       }
       multiply_add(dots, query, held[t]);

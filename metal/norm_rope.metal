@@ -18,6 +18,6 @@ if (CENTRED) {
 pair = rms_normed<NORMED>(pair, at, weight, EPS, sums[1]);
 if (BIASED && at < NORMED) pair += load_pair(bias + at);
 if (at < WIDTH) {
-  pair = turned<WIDTH, PAIRS>(pair, at, rotation + token * 2 * PAIRS);
+  pair = rotated_pair<WIDTH, PAIRS>(pair, at, rotation + token * 2 * PAIRS);
   store_pair(out + token * WIDTH + at, pair);
 }

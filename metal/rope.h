@@ -1,5 +1,5 @@
-// Rotary position embedding. The last 2 x PAIRS of WIDTH channels turn, in adjacent pairs.
-// `turns` points at one position's cosines and sines, and `at` is the first channel's number.
+// Rotary position embedding. The last 2 x PAIRS of WIDTH channels rotate, in adjacent pairs.
+// `cos_sin` points at one position's cosines and sines, and `at` is the first channel's number.
 #pragma once
 
 #include "common.h"
@@ -15,18 +15,19 @@ METAL_FUNC void store_pair(device Value* to, float2 pair) {
   to[1] = static_cast<Value>(pair.y);
 }
 
-template <int WIDTH, int PAIRS, bool INVERSE = false, typename Turns>
-METAL_FUNC float2 turned(float2 pair, int at, Turns turns) {
+template <int WIDTH, int PAIRS, bool INVERSE = false, typename Floats>
+METAL_FUNC float2 rotated_pair(float2 pair, int at, Floats cos_sin) {
   const int n = at - (WIDTH - 2 * PAIRS);
   if (n < 0) return pair;
-  const float cosine = turns[n], sine = INVERSE ? -turns[n + 1] : turns[n + 1];
+  const float cosine = cos_sin[n], sine = INVERSE ? -cos_sin[n + 1] : cos_sin[n + 1];
   return float2(
       metal::fma(pair.x, cosine, -pair.y * sine), metal::fma(pair.y, cosine, pair.x * sine));
 }
 
-// One channel of `row`, turned.
-template <int WIDTH, int PAIRS, typename Value, typename Turns>
-METAL_FUNC float turned_channel(const device Value* row, int channel, Turns turns) {
-  const float2 pair = turned<WIDTH, PAIRS>(load_pair(row + (channel & ~1)), channel & ~1, turns);
+// One channel of `row`, rotated_pair.
+template <int WIDTH, int PAIRS, typename Value, typename Floats>
+METAL_FUNC float rotated_channel(const device Value* row, int channel, Floats cos_sin) {
+  const int at = channel & ~1;
+  const float2 pair = rotated_pair<WIDTH, PAIRS>(load_pair(row + at), at, cos_sin);
   return channel % 2 == 0 ? pair.x : pair.y;
 }

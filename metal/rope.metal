@@ -5,8 +5,8 @@
 
 // KERNEL
 const size_t token = threadgroup_position_in_grid.x, start = token * HEADS * WIDTH;
-const auto turns = rotation + token * 2 * PAIRS;
+const auto cos_sin = rotation + token * 2 * PAIRS;
 for (int at = 2 * int(thread_index_in_threadgroup); at < HEADS * WIDTH; at += 2 * THREADS) {
-  const float2 pair = turned<WIDTH, PAIRS>(load_pair(q + start + at), at % WIDTH, turns);
+  const float2 pair = rotated_pair<WIDTH, PAIRS>(load_pair(q + start + at), at % WIDTH, cos_sin);
   store_pair<Value>(out + start + at, pair);
 }

@@ -2,7 +2,7 @@
 //
 // A simdgroup owns 16 hidden channels (x) of one tile of sorted choices (y), whose inputs it reads
 // where they lie. A launch makes the `columns` channels from `first_column` on. Gate, up and their
-// product are rounded to T, as in the definition. If ROTATED, x has a row for each choice.
+// product are rounded to T, as in the definition. If HADAMARD, x has a row for each choice.
 #include "experts.h"
 #include "gemm.h"
 #include "swiglu.h"
@@ -21,12 +21,12 @@ const Choices choices = choices_of<true>(tiles, threadgroup_position_in_grid.y);
 if (choices.rows == 0 || first >= columns) return;
 
 const size_t offset = size_t(metal::max(choices.expert, 0)) * HIDDEN * DIMS;
-#if ROTATED
+#if HADAMARD
 const Consecutive<DIMS> starts = {};
 #else
 const Gathered<decltype(sources + 0)> starts = {sources + choices.start};
 #endif
-const device T* inputs = x + size_t(ROTATED * choices.start) * DIMS;
+const device T* inputs = x + size_t(HADAMARD * choices.start) * DIMS;
 DotTile<float> sums[2 * ROWS / TILE];
 gemm<DIMS, ROWS, T>(
     weight_rows<DIMS>(GATE.skip(offset), first_column + first, HIDDEN, lane),

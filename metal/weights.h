@@ -124,7 +124,7 @@ struct Microscaled {
 using Mxfp4 = Microscaled<4>;
 using Mxfp8 = Microscaled<8>;
 
-// The code of docs/trellis.md, whose weights multiply rotated inputs. Every step works on the 2-bit
+// The code of docs/trellis.md, for Hadamard-transformed inputs. Every step works on the 2-bit
 // fields of 16 weights at once. A level is an E2M float with one more mantissa bit, always set, and
 // moves into a half as the microscaled codes do.
 template <typename Scale, int BITS, int GROUP>

@@ -18,7 +18,7 @@ def test_every_kernel_is_written_whole_in_each_back_end(tmp_path):
     write_sources(chain(searches(), calls_of(synthetic_model("flash"))), tmp_path)
     written = {path.name.partition("-")[0] for path in tmp_path.glob("metal3/*")}
     assert {path.stem for path in SOURCES.glob("*.metal")} - written == {
-        "rotate_choices"
+        "hadamard_choices"
     }  # trellis
 
     for place, macro in (("metal3", "FLOAT_FACTORS"), ("metal4", "TENSOR_UNITS")):

@@ -36,7 +36,7 @@ def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):
         tasks.test_it_calls_a_tool_and_uses_the_result(engine)
         assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
     halves = [metal.launches[name] for name in ("experts_up", "sorted_experts_up")]
-    assert all(halves) and metal.launches["rotate_choices"] == 2 * sum(halves)
+    assert all(halves) and metal.launches["hadamard_choices"] == 2 * sum(halves)
 
     for lost in (["mix_experts"], ["sorted_experts"], OPS):
         crawling = pytest.warns(KernelWarning, match="crawl") if lost is OPS else nullcontext()

@@ -95,7 +95,7 @@ class Passes:
             if part.format.hadamard and part.kernel == "experts_down":
                 layers = part.outputs / self.workload.config.hidden_size
                 launches = 2 + (1 < rows <= self.profile.matvec_rows)  # a verify must sort first
-                costs.add("rotate_choices", launches * layers * self.profile.launch_seconds)
+                costs.add("hadamard_choices", launches * layers * self.profile.launch_seconds)
         return costs
 
     def attention(self, keys: KeysSeen, rows: int) -> Costs:

@@ -11,10 +11,10 @@ import numpy as np
 from devtools.metalsim import simulate
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import forcing, plain
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 
-from .matvecs import DTYPE, FORMATS, sample_experts
+from .matvecs import DTYPE, FORMATS, example_experts
 
 EXPERTS, DIMS = 256, 64
 
@@ -29,7 +29,7 @@ def of_chunk(tokens: int, top_k: int, skew: float = 0.0, **variant: object) -> E
     draw = Draw()
     noise = draw.host.gumbel(size=(1, tokens, EXPERTS)) + skew * draw.host.normal(size=EXPERTS)
     chosen = np.argsort(-noise)[..., :top_k].astype(np.int32)
-    routed = sample_experts(draw, FORMATS["mxfp4"], EXPERTS, DIMS, DIMS)
+    routed = example_experts(draw, FORMATS["mxfp4"], EXPERTS, DIMS, DIMS)
     x = draw.normal([1, tokens, DIMS], DTYPE)
     arrays = x, mx.array(chosen), mx.ones(chosen.shape)
     with simulate() as record, plain(), forcing(**variant):

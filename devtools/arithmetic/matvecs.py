@@ -11,8 +11,8 @@ import mlx.nn as nn
 from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format, Trellis
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import project
-from mlx_hyds.ops.runtime.linears import Layout, MlpLayout, SampleLinear
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.runtime.linears import ExampleLinear, Layout, MlpLayout
 
 from .counting import UNROLL, counting
 from .instructions import Counts
@@ -40,16 +40,19 @@ class PerWeight(NamedTuple):
     whole: Counts
 
 
-def sample_experts(draw: Draw, form: Format, count: int, dims: int, hidden: int) -> nn.Module:
+def example_experts(draw: Draw, form: Format, count: int, dims: int, hidden: int) -> nn.Module:
     wide, narrow = Layout(form, (hidden, dims)), Layout(form, (dims, hidden))
-    return MlpLayout(wide, wide, narrow, 10.0).sample(draw, count)
+    return MlpLayout(wide, wide, narrow, 10.0).example(draw, count)
 
 
 def of_project(form: Format, rows: int, normed: bool = False) -> PerWeight:
     def run(width: int) -> int:
         draw = Draw()
         norm = draw.norm(width, DTYPE, 1e-6) if normed else None
-        arguments = draw.normal([1, rows, width], DTYPE), SampleLinear(draw, (OUTPUTS, width), form)
+        arguments = (
+            draw.normal([1, rows, width], DTYPE),
+            ExampleLinear(draw, (OUTPUTS, width), form),
+        )
         project.launcher_for(*arguments, norm=norm)(*arguments, norm=norm)
         return OUTPUTS * width
 
@@ -61,7 +64,7 @@ def of_experts(form: Format, rows: int) -> PerWeight:
 
     def run(width: int) -> int:
         draw, hidden = Draw(), max(128, form.group_size)
-        mlp = sample_experts(draw, form, 1, width, hidden)
+        mlp = example_experts(draw, form, 1, width, hidden)
         x, experts = draw.normal([1, rows, width], DTYPE), mx.zeros((1, rows, 1), mx.int32)
         arguments = x, experts, mx.ones(experts.shape), mlp, None
         mix_experts.launcher_for(*arguments)(*arguments)
@@ -84,7 +87,7 @@ def of_mlx(form: Format) -> PerWeight:
 
     def run(width: int) -> int:
         draw, outputs = Draw(), 64
-        x, linear = draw.normal([1, width], DTYPE), SampleLinear(draw, (outputs, width), form)
+        x, linear = draw.normal([1, width], DTYPE), ExampleLinear(draw, (outputs, width), form)
         arrays = [linear[name] for name in ("weight", "scales", "biases") if name in linear]
         kernel(
             inputs=[x, mx.array(width), mx.array(outputs), *arrays],

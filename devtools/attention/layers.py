@@ -9,7 +9,7 @@ from mlx_hyds.checkpoint.formats import Dense, Format
 from mlx_hyds.ops.attend import Heads
 from mlx_hyds.ops.attend_keys import Entries, Window
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 
 
 @dataclass(frozen=True)

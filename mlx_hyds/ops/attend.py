@@ -10,9 +10,9 @@ from mlx_hyds.checkpoint.formats import Dense, Format
 from mlx_hyds.ops.attend_keys import Entries, Keys, Window, gather_keys, key_count
 from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, MIN_ON_DEVICE, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices, in_slices, slice_seq
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
@@ -22,7 +22,7 @@ STEP = LANES  # keys that the kernel takes at a time
 
 @dataclass(frozen=True)
 class Heads:
-    """What a layer does to each head, around the softmax."""
+    """A layer's settings for each head: what comes before the softmax, and what after it."""
 
     scale: float  # of the logits
     value_dims: int  # a value is the first channels of its key
@@ -33,7 +33,7 @@ class Heads:
 def attention_weights(
     q: mx.array, rotation: mx.array, sinks: mx.array, heads: Heads, keys: list[Keys]
 ) -> list[mx.array]:
-    """[B, L, H, K] for each of `keys`, from one softmax over all of them and the sink."""
+    """The weights [B, L, H, K] of each of `keys`, from one softmax over them all and the sink."""
     q = q.astype(mx.float32)
     if heads.query_eps is not None:
         q = mx.fast.rms_norm(q, None, heads.query_eps)
@@ -85,7 +85,7 @@ class AttentionLayout:
     dtype: mx.Dtype
     head_count: int
     width: int
-    pairs: int  # of channels that RoPE turns
+    pairs: int  # of channels that RoPE rotates
     heads: Heads
     window: int  # 0 without one
     stored: Format | None  # of the entries, None without any
@@ -93,8 +93,9 @@ class AttentionLayout:
 
 @attend.launcher
 class Attend(Launcher):
-    """With a `span`, for decoding, each threadgroup takes that many keys, and a merge follows.
+    """Attention in one pass over each query's keys, with an online softmax.
 
+    With a `span`, for decoding, each threadgroup takes that many keys, and a second launch merges.
     With `queries=2`, for prefill with a window and no choice, neighbours share each load of keys.
     """
 
@@ -127,7 +128,7 @@ class Attend(Launcher):
     def trial(layout: AttentionLayout, decoding: bool, shareable: bool) -> Trial:
         name = f"{layout.head_count}x{layout.width} window {layout.window}"
         if layout.stored is not None:
-            name += f", {layout.stored} entries"
+            name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
         if shareable:
             # Two queries halve the loads but cost registers and padding: only tuning picks them.
             ours = [*tile_variants(layout.dtype), *tile_variants(layout.dtype, queries=2)]
@@ -206,7 +207,7 @@ class Attend(Launcher):
         scratch = count * values * (slots // self.span + 1) if self.span else 1
         return in_slices(launch, q, scratch=scratch, flops=2 * count * (width + values) * slots + 1)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         layout, dtype = self.layout, self.layout.dtype
         decode_sizes = [(1, 1, self.span + 45), (2, 4, 21)]
         sizes = decode_sizes if self.span else [(1, MAX_DECODE_QUERIES + 1, 45)]
@@ -225,7 +226,7 @@ class Attend(Launcher):
                 entries = Entries(buffer, visible, count, chosen)
             elif choosing:
                 continue
-            yield Sample(
+            yield Example(
                 draw.normal([batch, length, layout.head_count, layout.width], dtype, scale=2.0),
                 draw_rotation(draw, batch, length, layout.pairs),
                 draw.normal([layout.head_count], scale=3.0),

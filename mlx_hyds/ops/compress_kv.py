@@ -7,9 +7,9 @@ import mlx.nn as nn
 
 from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 
 @Op
@@ -98,7 +98,7 @@ class CompressKv(Launcher):
         shape, threads = (batch, count, self.dims), threads_for_pairs(self.dims)
         return self.kernel(inputs, [shape], [dtype], (count, batch, 1), threads)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         norm = draw.norm(self.dims, self.dtype, self.eps)
         bias = draw.normal([self.ratio, self.width])
         for groups in ([[3]], [[0, 1, 2, 3], [5, 6, 7, 8]]):  # the first, and some that wrap round
@@ -107,4 +107,4 @@ class CompressKv(Launcher):
             shape = [batch, 2 * self.ratio + 3, self.first + 2 * self.width]
             rotation = draw_rotation(draw, batch, count, self.pairs)
             kv_gate = draw.normal(shape, scale=3.0)
-            yield Sample(kv_gate, starts, bias, norm, rotation, self.dtype, self.first)
+            yield Example(kv_gate, starts, bias, norm, rotation, self.dtype, self.first)

@@ -6,14 +6,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.rotation import RotateChoices
+from mlx_hyds.ops.choices import HadamardChoices, SortChoices
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, SIMDGROUPS, MlpLayout, mlp_layout_of, tile_for
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.sorted_experts import sorted_experts
-from mlx_hyds.ops.sorting import SortChoices
 from mlx_hyds.ops.swiglu import feed_forward
 
 # The outputs that `experts_down` can hold in threadgroup memory, the shared expert's included.
@@ -79,10 +78,10 @@ def rows_on_kernels(
 
 @mix_experts.launcher
 class MixExperts(Launcher):
-    """Matvecs, for decoding, verifying and short turns: two launches.
+    """Matvecs, for decoding, verifying and short chunks: two launches.
 
-    An expert is read once for every 8 rows that chose it. Trellis experts take two more launches,
-    and a sort if there are several rows.
+    An expert is read once for every 8 rows that chose it. A Hadamard format takes two more
+    launches, and a sort if there are several rows.
     """
 
     @staticmethod
@@ -104,7 +103,7 @@ class MixExperts(Launcher):
 
     @staticmethod
     def trial(shape: Shape, dtype: mx.Dtype, routed: MlpLayout, shared: MlpLayout | None) -> Trial:
-        plain = [] if routed.rotated else [PLAIN]  # MLX has no trellis kernels
+        plain = [PLAIN] if routed.gate.format.portable else []  # if MLX has kernels too
         return Trial(f"decode {routed} {shared}", [Variant(outs=4), Variant(outs=2), *plain])
 
     def __init__(
@@ -114,7 +113,7 @@ class MixExperts(Launcher):
         self.top_k, self.dtype, self.routed, self.shared = top_k, dtype, routed, shared
         rows, dims, extra = batch * length, routed.gate.width, int(shared is not None)
         self.tile = tile_for(rows)
-        self.sorter = SortChoices(top_k, self.tile) if rows > 1 and routed.rotated else None
+        self.sorter = SortChoices(top_k, self.tile) if rows > 1 and routed.hadamard else None
         self.grouping, tiles = rows > 1 and not self.sorter, rows * top_k
         if self.sorter:
             tiles = self.sorter.max_tiles(tiles, routed.gate.shape[0])
@@ -122,7 +121,7 @@ class MixExperts(Launcher):
 
         constants: dict[str, Any] = {"T": dtype, "DIMS": dims, "TOP_K": top_k}
         constants |= {"TILE": self.tile, "OUTS": outs}
-        macros: dict[str, str | int] = {"SHARED": extra, "ROTATED": int(routed.rotated)}
+        macros: dict[str, str | int] = {"SHARED": extra, "HADAMARD": int(routed.hadamard)}
         ups, downs, between = [], [], []
         for prefix, mlp in (("", routed), ("shared_", shared)):
             if mlp is not None:
@@ -133,10 +132,10 @@ class MixExperts(Launcher):
                 constants[f"{prefix.upper()}LIMIT"] = float(mlp.limit)
                 between.append(f"{prefix}hidden")
 
-        if routed.rotated:
-            self.before_up = RotateChoices(routed.gate, dtype, self.tile, by_token=True)
-            self.before_down = RotateChoices(routed.down, dtype, self.tile, by_token=False)
-            ups.append("rotated")
+        if routed.hadamard:
+            self.before_up = HadamardChoices(routed.gate, dtype, self.tile, by_token=True)
+            self.before_down = HadamardChoices(routed.down, dtype, self.tile, by_token=False)
+            ups.append("transformed")
 
         macros["GROUPING"] = int(self.grouping)
         inputs = ["x", "chosen", "tokens", *ups]
@@ -180,20 +179,20 @@ class MixExperts(Launcher):
         if shared and self.shared:
             ups += self.shared.up_arrays(shared)
             downs += self.shared.down_arrays(shared)
-        if self.routed.rotated:
-            ups.append(self.before_up.rotate(x, routed["gate_proj"], tiles, sources))
+        if self.routed.hadamard:
+            ups.append(self.before_up.transform(x, routed["gate_proj"], tiles, sources))
         hidden = self.up(ups, *self.up_launch)
         if self.grouping:
             *hidden, tiles, places = hidden
-        if self.routed.rotated:
-            hidden[0] = self.before_down.rotate(hidden[0], routed["down_proj"], tiles, sources)
+        if self.routed.hadamard:
+            hidden[0] = self.before_down.transform(hidden[0], routed["down_proj"], tiles, sources)
         return self.down([*hidden, tiles, places, *downs], *self.down_launch)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         count = 3  # real ones are large. So few also make rows share experts and overflow tiles
-        routed, shared = self.routed.sample(draw, count), self.shared and self.shared.sample(draw)
+        routed, shared = self.routed.example(draw, count), self.shared and self.shared.example(draw)
         rows = min({1: 1, 4: 3, 8: 11}[self.tile], MAX_CHOICES // (self.top_k + 1))
         experts = draw.integers([1, rows, self.top_k], -1, count)
         experts[0, 0, 0] = count - 1
         x = draw.normal([1, rows, self.routed.gate.width], self.dtype, min(self.routed.limit, 10))
-        yield Sample(x, experts, draw.normal(experts.shape), routed, shared)
+        yield Example(x, experts, draw.normal(experts.shape), routed, shared)

@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, MAX_THREADS, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import BULKY_ELEMENTS, wait_for
 
 MAX_STREAMS = 4  # Sinkhorn runs on 4 x 4 lanes
@@ -52,7 +52,7 @@ class Mixing:
 
 
 def sinkhorn(logits: mx.array, rounds: int, eps: float) -> mx.array:
-    """Divides columns and rows in turn by their sums plus `eps`, from a softmax of the rows.
+    """Divides columns and then rows by their sums plus `eps`, repeatedly, after a row softmax.
 
     Trained weights have not converged after the last round, so count and order matter. Only the
     divisors are updated, since at this size time goes by the number of operations: a row that has
@@ -106,7 +106,7 @@ def hyper_connect(
 
 @hyper_connect.launcher
 class HyperConnect(Launcher):
-    """Two launches for any number of tokens, each of which gets the bits that it would alone."""
+    """Two launches for any number of tokens. A token's result does not depend on the others."""
 
     @staticmethod
     def key(
@@ -204,7 +204,7 @@ class HyperConnect(Launcher):
         )
         return x, Streams(values, *writing)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         count, dims, dtype = self.count, self.dims, self.dtype
         fn = draw.normal([self.mixes, count * dims], scale=(count * dims) ** -0.5)
         base, scale = draw.normal([self.mixes]), 1 + draw.normal([self.parts], scale=0.2)
@@ -215,4 +215,4 @@ class HyperConnect(Launcher):
                 comb = draw.normal([1, rows, count, count]) if self.pending > 1 else None
                 post, branch = draw.normal([1, rows, count]), draw.normal([1, rows, dims], dtype)
                 streams = Streams(streams.values, post, comb, branch)
-            yield Sample(streams, fn, base, scale, self.rule, norm)
+            yield Example(streams, fn, base, scale, self.rule, norm)

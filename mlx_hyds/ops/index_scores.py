@@ -8,9 +8,9 @@ import mlx.core as mx
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.norm_rope import draw_rotation, rotate
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
@@ -113,12 +113,12 @@ class IndexScores(Launcher):
         shape = (batch, count, length)
         return self.kernel(inputs, [shape], [mx.float32], groups, SIMDGROUPS * LANES)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         sizes = [(1, 1, 203), (2, 4, 70)] if self.decoding else [(1, RUN + 3, 41)]
         for batch, count, length in sizes:
             visible = draw.integers([batch, count], 0, length)
             visible[-1, -1] = length
-            yield Sample(
+            yield Example(
                 draw.normal([batch, count, self.heads, self.width], self.dtype),
                 draw_rotation(draw, batch, count, self.pairs),
                 draw.normal([batch, count, self.heads]),

@@ -6,15 +6,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, MAX_THREADS, Kernel, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 MAX_WIDTH = 2 * MAX_THREADS  # a thread takes a pair of channels
 
 
 def rotate(x: mx.array, rotation: mx.array, *, inverse: bool = False) -> mx.array:
-    """Turns adjacent pairs among the last channels of x, which is [B, L, D] or [B, L, H, D].
+    """Rotates adjacent pairs among the last channels of x, which is [B, L, D] or [B, L, H, D].
 
     `rotation` is float32 [B, L, pairs, 2]: each pair's cosine and sine.
     """
@@ -88,7 +88,7 @@ class NormRope(Launcher):
         groups = (shape[0] * shape[1], 1, 1)
         return self.kernel(inputs, [shape], [self.dtype], groups, self.threads)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         norm: nn.Module = draw.norm(self.normed, self.dtype, self.eps)
         if self.centred:
             weight, norm = norm.weight, nn.LayerNorm(self.normed, self.eps, bias=self.biased)
@@ -97,4 +97,4 @@ class NormRope(Launcher):
             norm.bias = draw.normal([self.normed], self.dtype)
         for batch, length in ((1, 1), (2, 19)):
             x = draw.normal([batch, length, self.width], self.dtype) + 0.5
-            yield Sample(x, draw_rotation(draw, batch, length, self.pairs), norm)
+            yield Example(x, draw_rotation(draw, batch, length, self.pairs), norm)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.project_turn import project_turn
+from mlx_hyds.ops.project_chunk import project_chunk
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher, Trial
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
@@ -15,11 +16,10 @@ from mlx_hyds.ops.runtime.linears import (
     MAX_OUTS,
     MAX_ROWS,
     SIMDGROUPS,
-    sample_rows,
+    example_rows,
     sharers_for,
     tile_for,
 )
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 __all__ = ["Float32", "project"]
 
@@ -34,7 +34,7 @@ def project(
     x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
 ) -> list[mx.array]:
     """`linear(norm(x))` for each of `linears`. x is [B, L, D]."""
-    return project_turn(x if norm is None else norm(x).astype(x.dtype), *linears)
+    return project_chunk(x if norm is None else norm(x).astype(x.dtype), *linears)
 
 
 @project.launcher
@@ -103,8 +103,8 @@ class Project(Launcher):
             inputs.append(norm["weight"])
         return self.kernel(inputs, *self.launch)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
-        linears = self.table.sample(draw, FEW_OUTPUTS + 3)
+    def examples(self, draw: Draw) -> Iterator[Example]:
+        linears = self.table.example(draw, FEW_OUTPUTS + 3)
         norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
-        for rows in sample_rows(self.tile):
-            yield Sample(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)
+        for rows in example_rows(self.tile):
+            yield Example(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

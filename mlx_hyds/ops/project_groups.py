@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher, Trial
 from mlx_hyds.ops.runtime.linears import (
@@ -14,12 +15,11 @@ from mlx_hyds.ops.runtime.linears import (
     MAX_ROWS,
     SIMDGROUPS,
     Layout,
+    example_rows,
     layout_of,
-    sample_rows,
     sharers_for,
     tile_for,
 )
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 
 @Op
@@ -99,10 +99,10 @@ class ProjectGroups(Launcher):
             inputs.append(gate)
         return self.kernel(inputs, self.shapes, [self.dtype], self.groups, self.threads)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         groups, outputs, bypass = 3, 67, self.bypass
-        linear = self.layout.sample(draw, groups, outputs)
-        for rows in sample_rows(self.tile):
+        linear = self.layout.example(draw, groups, outputs)
+        for rows in example_rows(self.tile):
             x = draw.normal([1, rows, groups, self.layout.width + bypass], self.dtype)
             gate = draw.normal([1, rows, groups, outputs + bypass], self.dtype)
-            yield Sample(x, linear, bypass=bypass, gate=gate if self.gated else None)
+            yield Example(x, linear, bypass=bypass, gate=gate if self.gated else None)

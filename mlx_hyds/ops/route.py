@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 # In the order of metal/route.metal's constants.
 SCORES: dict[str, Callable[[mx.array], mx.array]] = {
@@ -104,7 +104,7 @@ class Route(Launcher):
         )
         return experts, weights
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         # Near -12 a softplus is the log of almost 1, which only the precise log gets right.
         for rows, centre in ((1, 0), (4, 0), (37, 0), (37, -12)):
             # Few distinct values, so that ranks either tie or differ by more than any rounding.
@@ -113,8 +113,8 @@ class Route(Launcher):
             if self.hashed:
                 fixed = draw.integers([1, rows, self.rule.top_k], 0, self.count)
                 fixed[0, 0, 0] = self.count - 1
-                yield Sample(logits, self.rule, fixed=fixed, live=live)
+                yield Example(logits, self.rule, fixed=fixed, live=live)
             else:
                 bias = draw.integers([self.count], 0, 3) * 0.31
                 bias[-1] = 4.0
-                yield Sample(logits, self.rule, bias=bias, live=live)
+                yield Example(logits, self.rule, bias=bias, live=live)

@@ -6,20 +6,19 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.rotation import RotateChoices
+from mlx_hyds.ops.choices import HadamardChoices, SortChoices
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, MlpLayout, mlp_layout_of
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
-from mlx_hyds.ops.sorting import SortChoices
 from mlx_hyds.ops.sum_experts import sum_experts
 from mlx_hyds.ops.swiglu import feed_forward
 
 # MLX shares an expert's weights between rows only if the rows are sorted, which pays from here.
 MIN_SORTED_CHOICES = 64
-LONG_ROWS_PER_EXPERT = 32  # from here a step is a chunk of a long prompt, and not a turn
+LONG_ROWS_PER_EXPERT = 32  # from here a step is a long chunk, which is tuned apart from short ones
 MAX_MULTIPLY_ADDS = 2**39  # of one launch, since macOS pre-empts long ones
 SIMDGROUPS = 4
 UP_COLUMNS, DOWN_COLUMNS = 16 * SIMDGROUPS, 32 * SIMDGROUPS  # of a threadgroup
@@ -49,8 +48,8 @@ def sorted_experts(
 class SortedExperts(Launcher):
     """Four launches: sort; gate, up and clamp; down; sum. Long ones are cut by output columns.
 
-    An expert is read and decoded once for every `rows` rows that chose it. Trellis experts take
-    two more launches.
+    An expert is read and decoded once for every `rows` rows that chose it. A Hadamard format
+    takes two more launches.
     """
 
     @staticmethod
@@ -63,7 +62,7 @@ class SortedExperts(Launcher):
     ) -> tuple | None:
         if x.size >= 2**32 or (layout := mlp_layout_of(routed)) is None:
             return None
-        if len(x) <= MAX_ROWS and not layout.rotated:  # MLX's matvecs stand in better for ours
+        if len(x) <= MAX_ROWS and layout.gate.format.portable:  # MLX's matvecs do better
             return None
         long = experts.size >= LONG_ROWS_PER_EXPERT * layout.gate.shape[0]
         return x.dtype, experts.shape[1], layout, long
@@ -77,7 +76,7 @@ class SortedExperts(Launcher):
         ours = [*tile_variants(dtype, rows=32), tile_variants(dtype, rows=64)[0]]
         variants = [PLAIN, *ours] if long and ours[0].options["tensor_units"] else [*ours, PLAIN]
         name = f"{'long' if long else 'short'} prefill {layout.gate.shape[0]} x {layout}"
-        return Trial(name, ours if layout.rotated else variants)  # MLX has no trellis kernels
+        return Trial(name, variants if layout.gate.format.portable else ours)
 
     def __init__(
         self,
@@ -91,10 +90,10 @@ class SortedExperts(Launcher):
         self.dtype, self.top_k, self.layout, self.rows = dtype, top_k, layout, rows
         self.hidden, self.dims = layout.gate.outputs, layout.gate.width
         self.sorter = SortChoices(top_k, rows)
-        if layout.rotated:
-            self.before_up = RotateChoices(layout.gate, dtype, rows, by_token=True)
-            self.before_down = RotateChoices(layout.down, dtype, rows, by_token=False)
-        switches = {**tile_macros(**tiles), "ROTATED": int(layout.rotated)}
+        if layout.hadamard:
+            self.before_up = HadamardChoices(layout.gate, dtype, rows, by_token=True)
+            self.before_down = HadamardChoices(layout.down, dtype, rows, by_token=False)
+        switches = {**tile_macros(**tiles), "HADAMARD": int(layout.hadamard)}
         macros: dict[str, str | int] = {**layout.readers(), **switches}
         constants: dict[str, Any] = {"T": dtype, "DIMS": self.dims, "HIDDEN": self.hidden}
         constants |= {"ROWS": rows, "LIMIT": float(layout.limit)}
@@ -121,15 +120,15 @@ class SortedExperts(Launcher):
             shapes = [(experts.size, columns)]
             return kernel(arguments, shapes, [self.dtype], groups, SIMDGROUPS * LANES)[0]
 
-        if self.layout.rotated:
-            x = self.before_up.rotate(x, routed["gate_proj"], tiles, sources)
+        if self.layout.hadamard:
+            x = self.before_up.transform(x, routed["gate_proj"], tiles, sources)
         parts = [
             launch(self.up, span, UP_COLUMNS, x, sources, *self.layout.up_arrays(routed))
             for span in _spans(self.hidden, UP_COLUMNS, 2 * work)
         ]
         hidden, totals = mx.concatenate(parts, axis=1), []
-        if self.layout.rotated:
-            hidden = self.before_down.rotate(hidden, routed["down_proj"], tiles, sources)
+        if self.layout.hadamard:
+            hidden = self.before_down.transform(hidden, routed["down_proj"], tiles, sources)
         for span in _spans(self.dims, DOWN_COLUMNS, work):
             outputs = launch(
                 self.down, span, DOWN_COLUMNS, hidden, *self.layout.down_arrays(routed)
@@ -138,13 +137,13 @@ class SortedExperts(Launcher):
             totals.append(sum_experts(outputs, places, weights, always))
         return mx.concatenate(totals, axis=1)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         # Real experts are large, so there are three. The last overflows a tile by 3 rows.
         ids = [2] * (self.rows + 3) + [0] * 9 + [1]
         ids += [-1] * (self.top_k * max(len(ids) // self.top_k + 1, MAX_ROWS + 1) - len(ids))
         experts = mx.array(draw.host.permutation(ids).tolist()).reshape(-1, self.top_k)
         x = draw.normal([len(experts), self.dims], self.dtype, min(self.layout.limit, 10))
-        yield Sample(x, experts, draw.normal(experts.shape), self.layout.sample(draw, 3), None)
+        yield Example(x, experts, draw.normal(experts.shape), self.layout.example(draw, 3), None)
 
 
 def _spans(columns: int, multiple: int, multiply_adds: int) -> list[slice]:

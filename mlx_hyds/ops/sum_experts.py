@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS, PER_THREAD = 128, 4
 
@@ -48,11 +48,11 @@ class SumExperts(Launcher):
         groups = ceil_div(self.dims, THREADS * PER_THREAD), len(places), 1
         return self.kernel(inputs, [(len(places), self.dims)], [self.dtype], groups, THREADS)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         for tokens in (1, 11):
             choices = [tokens, self.top_k]
             outputs = draw.normal([tokens * self.top_k, self.dims], self.dtype)
             shared = draw.normal([tokens, self.dims], self.dtype) if self.shared else None
-            yield Sample(
+            yield Example(
                 outputs, draw.integers(choices, -1, len(outputs)), draw.normal(choices), shared
             )

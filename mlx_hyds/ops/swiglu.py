@@ -6,9 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS, PER_THREAD = 256, 4
 
@@ -44,6 +44,6 @@ class Swiglu(Launcher):
         inputs = [gate, up, scalar(gate.size)]
         return self.kernel(inputs, [gate.shape], [self.dtype], groups, THREADS)[0]
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         gate, up = (draw.normal([37, 96], self.dtype, min(self.limit, 10)) for _ in range(2))
-        yield Sample(gate, up, self.limit)
+        yield Example(gate, up, self.limit)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import in_plain_slices
 
 THREADS = 256
@@ -73,7 +73,7 @@ class TopK(Launcher):
         shapes, groups = [(batch, count, segments * self.k)] * 2, (segments, batch * count, 1)
         return kernel([scores, labels], shapes, [mx.int32, mx.float32], groups, THREADS)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         k = self.k
         lengths = (k + 1, k + 4099) if self.second is None else (4 * k + MAX_WHOLE_ROW + 1,)
         for length in lengths:
@@ -82,4 +82,4 @@ class TopK(Launcher):
                 mx.float32
             )
             too_few = mx.where(mx.arange(length) < k // 2, distinct, -mx.inf)
-            yield Sample(mx.stack([distinct, tied, -mx.abs(tied), too_few])[None], k)
+            yield Example(mx.stack([distinct, tied, -mx.abs(tied), too_few])[None], k)

@@ -7,9 +7,9 @@ import mlx.core as mx
 
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 THREADS = 64
 
@@ -81,7 +81,7 @@ class TrellisSearch(Launcher):
         symbols, levels = self.kernel(inputs, [targets.shape] * 2, dtypes, groups, THREADS)
         return symbols, levels
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         # On this grid every sum is exact, so the kernel must break each tie as the definition does.
         targets = draw.integers([2, THREADS + 3, self.run], -128, 129) / 16
-        yield Sample(targets, draw.integers([2, self.run], 0, 5).astype(mx.float32), self.bits)
+        yield Example(targets, draw.integers([2, self.run], 0, 5).astype(mx.float32), self.bits)

@@ -106,7 +106,7 @@ def kernels(networks: Mapping[str, Network]) -> Iterator[Finding]:
         if (subject, op) in deadly:
             yield Finding(subject, True, f"trying again, though {strikes.BANNED}")
         yield _checked(subject, op, groups[subject, op])
-        mx.clear_cache()  # samples of real width would add up on a small Mac
+        mx.clear_cache()  # examples of real width would add up on a small Mac
     forget_verdicts()
 
 

@@ -10,7 +10,7 @@ from mlx.utils import tree_map_with_path
 
 from mlx_hyds.checkpoint.formats import Dense, format_of
 from mlx_hyds.models import keeps_float32, read_config
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.plugin.model import Model
 
 # One layer of each kind, and otherwise what differs from transformers' defaults.

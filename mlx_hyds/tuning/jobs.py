@@ -15,8 +15,8 @@ from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime.dispatch import Call, Key, Op, recording
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.slices import sketching
 
 MAX_LAYERS = 5
@@ -43,7 +43,7 @@ class Job:
     op: Op
     key: Key
     rows: int
-    calls: list[Sample] = field(default_factory=list)  # with different values
+    calls: list[Example] = field(default_factory=list)  # with different values
     counts: Counter[Pass] = field(default_factory=Counter)  # how many each pass makes, in all
 
 
@@ -63,7 +63,7 @@ def find_jobs(network: Network, passes: Sequence[Pass]) -> list[Job]:
                         continue
                     job = jobs.setdefault(kind, Job(call.op, kind[1], each.rows))
                     if len(job.calls) < len(steps):
-                        job.calls.append(Sample(*call.args, **call.kwargs))
+                        job.calls.append(Example(*call.args, **call.kwargs))
         for known in counts.keys() & jobs.keys():
             jobs[known].counts[each] = counts[known]
     return [job for job in jobs.values() if job.counts]

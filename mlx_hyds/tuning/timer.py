@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten
 
 from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.examples import Example
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.ops.runtime.samples import Sample
 from mlx_hyds.ops.runtime.slices import on_bulky
 from mlx_hyds.tuning.jobs import Job
 
@@ -71,7 +71,7 @@ def map_arrays(value: Any, change: Callable[[mx.array], mx.array]) -> Any:
     return value
 
 
-def _copy(call: Sample) -> tuple[Sample, list[mx.array]]:
+def _copy(call: Example) -> tuple[Example, list[mx.array]]:
     """The call with its arrays at new addresses, but for those too large to stay in a cache."""
     copies = []
 
@@ -83,7 +83,7 @@ def _copy(call: Sample) -> tuple[Sample, list[mx.array]]:
 
     args, kwargs = map_arrays((call.args, call.kwargs), move)
     mx.eval(copies)
-    return Sample(*args, **kwargs), copies
+    return Example(*args, **kwargs), copies
 
 
 def _after(results: list[Any], argument: Any) -> Any:

@@ -16,8 +16,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, Layout, MlpLayout
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
 from mlx_hyds.tuning import estimate
@@ -77,7 +77,7 @@ def _random_experts(config: Config, form: Format) -> nn.Module:
         return Layout(form.for_width(width) or form, (rows, width))
 
     mlp = MlpLayout(layout(hidden, dims), layout(hidden, dims), layout(dims, hidden), LIMIT)
-    return mlp.sample(Draw(), config.num_experts_per_tok)
+    return mlp.example(Draw(), config.num_experts_per_tok)
 
 
 def _failures(config: Config, routed: nn.Module, dtype: mx.Dtype, bits: int) -> Iterator[str]:
@@ -110,7 +110,7 @@ def _failures(config: Config, routed: nn.Module, dtype: mx.Dtype, bits: int) -> 
 def _seconds(config: Config, routed: nn.Module, dtype: mx.Dtype, clock: Clock) -> float:
     """For one token in one layer."""
     x, chosen = Draw().normal([1, 1, config.hidden_size], dtype), config.num_experts_per_tok
-    call = Sample(x, mx.arange(chosen).reshape(1, 1, -1), mx.ones((1, 1, chosen)), routed, None)
+    call = Example(x, mx.arange(chosen).reshape(1, 1, -1), mx.ones((1, 1, chosen)), routed, None)
     mx.eval(call.args)
     timer = Timer(Job(mix_experts, (), 1, [call]), clock)
     return min(timer.seconds(mix_experts) for _ in range(ROUNDS))

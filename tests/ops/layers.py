@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_hyds.ops.runtime.agreement import arrays_in
-from mlx_hyds.ops.runtime.linears import SampleLinear
+from mlx_hyds.ops.runtime.linears import ExampleLinear
 
 DTYPES = [mx.bfloat16, mx.float32]
 
@@ -31,7 +31,7 @@ def feed_forward(draw, dims, hidden, forms, limit, *stack):
     mlp = nn.Module()
     shapes = [(hidden, dims), (hidden, dims), (dims, hidden)]
     mlp.gate_proj, mlp.up_proj, mlp.down_proj = (
-        SampleLinear(draw, (*stack, *shape), form)
+        ExampleLinear(draw, (*stack, *shape), form)
         for shape, form in zip(shapes, forms, strict=True)
     )
     mlp.limit = limit

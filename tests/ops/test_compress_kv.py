@@ -3,7 +3,7 @@ import pytest
 
 from mlx_hyds.ops.compress_kv import compress_kv
 from mlx_hyds.ops.norm_rope import draw_rotation
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from tests.ops.compare import assert_matches_definition
 
 # An entry's width, the ratio, a slot's values, rotated pairs, and the first channel in the ring.

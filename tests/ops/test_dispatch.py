@@ -18,8 +18,8 @@ from mlx_hyds.ops.runtime.dispatch import (
     read_kernel_mode,
     recording,
 )
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.kernel import Kernel
-from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.layers import feed_forward
 from tests.ops.planting import plant
 
@@ -121,13 +121,13 @@ def connect(rows, scale=1.0):
 
 
 @pytest.fixture
-def only_long_samples(monkeypatch):
+def only_long_examples(monkeypatch):
     """They never pass `post` in the `constant` address space, as a call of one row does."""
-    samples = HyperConnect.samples
-    monkeypatch.setattr(HyperConnect, "samples", lambda *args: list(samples(*args))[-1:])
+    examples = HyperConnect.examples
+    monkeypatch.setattr(HyperConnect, "examples", lambda *args: list(examples(*args))[-1:])
 
 
-def test_a_pipeline_that_no_sample_reaches_is_checked_once(unchecked_mac, only_long_samples):
+def test_a_pipeline_that_no_example_reaches_is_checked_once(unchecked_mac, only_long_examples):
     connect(9)
     assert [launches(unchecked_mac, lambda: connect(1)) for _ in range(2)] == [4, 2]
     forget_verdicts()
@@ -139,7 +139,7 @@ def test_a_pipeline_that_no_sample_reaches_is_checked_once(unchecked_mac, only_l
     [("Caused GPU Timeout Error", 2), ("source:9:3: error: no", 1), ("Insufficient Memory", None)],
 )
 def test_a_first_use_is_judged_as_a_sample_is(
-    unchecked_mac, only_long_samples, monkeypatch, cause, loads
+    unchecked_mac, only_long_examples, monkeypatch, cause, loads
 ):
     def fail(*_, **__):
         raise RuntimeError(cause)
@@ -155,14 +155,14 @@ def test_a_first_use_is_judged_as_a_sample_is(
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_first_use_on_nan_is_not_held_against_a_kernel(unchecked_mac, only_long_samples):
+def test_a_first_use_on_nan_is_not_held_against_a_kernel(unchecked_mac, only_long_examples):
     connect(9)
     assert launches(unchecked_mac, lambda: connect(1, math.nan)) == 0
     assert [launches(unchecked_mac, lambda: connect(1)) for _ in range(2)] == [4, 2]
 
 
 def test_a_fault_in_one_address_space_is_found(
-    unchecked_mac, only_long_samples, monkeypatch, tmp_path
+    unchecked_mac, only_long_examples, monkeypatch, tmp_path
 ):
     fault = "const float added", "const device float* weights = post; const float added"
     plant(monkeypatch, tmp_path, "hyper_mix.metal", *fault)
@@ -174,7 +174,7 @@ def test_a_fault_in_one_address_space_is_found(
         assert mx.array_equal(actual, connect(1))
 
 
-def test_an_unchecked_pipeline_is_left_out_of_a_users_trace(unchecked_mac, only_long_samples):
+def test_an_unchecked_pipeline_is_left_out_of_a_users_trace(unchecked_mac, only_long_examples):
     connect(9)
     fn, rule = Draw().normal([2, 128]), Mixing(1e-6, 1e-6)
 
@@ -207,9 +207,11 @@ def test_without_a_writable_home_a_new_length_is_not_checked_again(unchecked_mac
     assert launches(unchecked_mac, lambda: mix(6)) == 2
 
 
-def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypatch):
+def test_examples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypatch):
     other = Route(40, RULE, False)
-    monkeypatch.setattr(Route, "samples", lambda self, draw, real=Route.samples: real(other, draw))
+    monkeypatch.setattr(
+        Route, "examples", lambda self, draw, real=Route.examples: real(other, draw)
+    )
     assert route.check(Route(8, RULE, False)) != verdicts.PASSED
 
 
@@ -222,7 +224,7 @@ def test_samples_that_miss_their_instance_prove_nothing(unchecked_mac, monkeypat
     ],
     ids=["last expert", "clamp", "second tile"],
 )
-def test_the_samples_of_experts_are_hard_enough(unchecked_mac, monkeypatch, tmp_path, fault):
+def test_the_examples_of_experts_are_hard_enough(unchecked_mac, monkeypatch, tmp_path, fault):
     draw = Draw()
     routed = feed_forward(draw, 64, 32, [MXFP4] * 3, 10.0, 16)
     arguments = draw.normal([1, 4, 64], mx.bfloat16), mx.zeros((1, 4, 6), mx.int32), None
@@ -231,7 +233,7 @@ def test_the_samples_of_experts_are_hard_enough(unchecked_mac, monkeypatch, tmp_
     assert "wrong" in mix_experts.check(mix_experts.launcher_for(*arguments, routed, None))
 
 
-def test_the_samples_notice_a_missing_sinkhorn_round(unchecked_mac, monkeypatch, tmp_path):
+def test_the_examples_notice_a_missing_sinkhorn_round(unchecked_mac, monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "hyper_collapse.metal", "done < ROUNDS", "done < 2")
     launcher = HyperConnect(4, 64, mx.bfloat16, 2, 3, Mixing(1e-6, 1e-6, sinkhorn_rounds=20), 1e-6)
     assert "wrong" in hyper_connect.check(launcher)

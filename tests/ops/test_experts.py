@@ -6,10 +6,10 @@ import pytest
 
 from devtools.metalsim import simulate
 from mlx_hyds.checkpoint.formats import MXFP4, MXFP8
+from mlx_hyds.ops.choices import SortChoices
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import plain
-from mlx_hyds.ops.runtime.samples import Draw
-from mlx_hyds.ops.sorting import SortChoices
+from mlx_hyds.ops.runtime.examples import Draw
 from tests.ops.compare import (
     assert_close,
     assert_matches_definition,

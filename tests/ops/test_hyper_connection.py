@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_hyds.ops.hyper_connection import Mixing, Streams, hyper_connect, sinkhorn
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from tests.ops.compare import assert_close, assert_matches_definition
 from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone
 

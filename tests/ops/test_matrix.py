@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from devtools.metalsim.kernels import run
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.kernel import SOURCES
-from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import formats
 
 HEADER = "".join(

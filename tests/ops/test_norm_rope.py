@@ -3,7 +3,7 @@ import mlx.nn as nn
 import pytest
 
 from mlx_hyds.ops.norm_rope import draw_rotation, norm_rope
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from tests.ops.compare import assert_matches_definition
 
 # Width, normed channels, rotated pairs and the kind of norm.

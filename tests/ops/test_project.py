@@ -8,9 +8,9 @@ from mlx_lm.tuner.lora import LoRALinear
 from devtools.metalsim import simulate
 from mlx_hyds.checkpoint.formats import MXFP8, Affine, Dense
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.ops.project_turn import project_turn
-from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.project_chunk import project_chunk
+from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.runtime.linears import ExampleLinear
 from tests.ops.compare import (
     assert_matches_definition,
     assert_variants_match_definition,
@@ -23,7 +23,7 @@ from tests.ops.layers import DTYPES, REAL, assert_rows_stand_alone
 @pytest.mark.parametrize("part", [slice(0, 5), slice(5, None)], ids=["first", "rest"])
 def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
     draw, width = Draw(), 640  # the lanes' last step is not full
-    linears = [SampleLinear(draw, (261 + n, width), f) for n, f in enumerate(formats(dtype)[part])]
+    linears = [ExampleLinear(draw, (261 + n, width), f) for n, f in enumerate(formats(dtype)[part])]
     arguments = [linears[0], Float32(*linears[1:3]), *linears[3:]]
     x = draw.normal([2, 3, width], dtype)
     assert_matches_definition(project, x, *arguments)
@@ -40,17 +40,17 @@ def test_every_format_in_one_launch_at_ragged_sizes(metal, dtype, part):
 @pytest.mark.parametrize("model", REAL)
 def test_real_widths(metal, model, dtype):
     draw, (dims, latent, *_) = Draw(), REAL[model]
-    down = SampleLinear(draw, (latent, dims), MXFP8)
-    router = Float32(SampleLinear(draw, (64, dims), Dense(mx.bfloat16)))
+    down = ExampleLinear(draw, (latent, dims), MXFP8)
+    router = Float32(ExampleLinear(draw, (64, dims), Dense(mx.bfloat16)))
     x, _ = assert_matches_definition(project, draw.normal([1, 1, dims], dtype), down, router)
-    up = SampleLinear(draw, (1024, latent), MXFP8)
+    up = ExampleLinear(draw, (1024, latent), MXFP8)
     assert_matches_definition(project, x, up, norm=draw.norm(latent, dtype, 1e-6))
 
 
 @pytest.mark.parametrize("rows", [2, 8])
 def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
     draw = Draw()
-    linear = SampleLinear(draw, (37, 96), Affine(mx.float32, 3, 32))
+    linear = ExampleLinear(draw, (37, 96), Affine(mx.float32, 3, 32))
     norm = draw.norm(96, mx.float32, 0.5)
     x = draw.normal([1, rows, 96]) * mx.arange(1, rows + 1)[:, None]
     assert_matches_definition(project, x, linear, norm=norm)
@@ -61,7 +61,7 @@ def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
 @pytest.mark.parametrize("normed", [False, True])
 def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed):
     draw, width = Draw(), 544  # a whole step of the lanes, and a ragged one
-    linear = SampleLinear(draw, (1027, width), Affine(mx.float32, 5, 32))
+    linear = ExampleLinear(draw, (1027, width), Affine(mx.float32, 5, 32))
     norm = draw.norm(width, mx.float32, 1e-6) if normed else None
     x = draw.normal([1, 16, width])
     with simulate(checked=False):
@@ -81,7 +81,7 @@ def test_mlx_own_layers(metal):
 
 def test_a_router_spreads_over_the_gpu(metal):
     draw = Draw()
-    router = SampleLinear(draw, (256, 64), Dense(mx.float32))
+    router = ExampleLinear(draw, (256, 64), Dense(mx.float32))
     project(draw.normal([1, 1, 64]), Float32(router))
     assert metal.log[0].threadgroups == 128
 
@@ -120,10 +120,10 @@ def test_prefill_is_left_to_mlx(metal):
 @pytest.mark.parametrize("form", [Dense(mx.bfloat16), Affine(mx.bfloat16, 6, 32)])
 def test_a_turn_casts_no_weight_to_float32_and_loses_no_precision(metal, form):
     draw, width = Draw(), 352  # some simdgroups take two steps, and the last is ragged
-    a, b, c = (SampleLinear(draw, (outputs, width), form) for outputs in (37, 64, 5))
+    a, b, c = (ExampleLinear(draw, (outputs, width), form) for outputs in (37, 64, 5))
     x = draw.normal([3, 15, width], mx.bfloat16)
-    linears = Float32(a, b), SampleLinear(draw, (40, width), MXFP8), Float32(c)
-    assert_variants_match_definition(project_turn, x, *linears)
+    linears = Float32(a, b), ExampleLinear(draw, (40, width), MXFP8), Float32(c)
+    assert_variants_match_definition(project_chunk, x, *linears)
     metal.launches.clear()
     project(x, *linears)
-    assert metal.launches == {"project_turn": 1}
+    assert metal.launches == {"project_chunk": 1}

@@ -4,8 +4,8 @@ from mlx_lm.models.mla import MultiLinear
 
 from mlx_hyds.checkpoint.formats import MXFP8, Dense
 from mlx_hyds.ops.project_groups import project_groups
-from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.runtime.linears import ExampleLinear
 from tests.ops.compare import assert_matches_definition
 from tests.ops.layers import DTYPES, assert_rows_stand_alone
 
@@ -24,7 +24,7 @@ def test_real_sizes(metal, shape, form, bypass, gated, dtype):
     draw, (groups, outputs, width) = Draw(), shape
     x = draw.normal([1, 1, groups, width + bypass], dtype)
     gate = draw.normal([1, 1, groups, outputs], dtype) if gated else None
-    linear = SampleLinear(draw, shape, form)
+    linear = ExampleLinear(draw, shape, form)
     assert_matches_definition(project_groups, x, linear, bypass=bypass, gate=gate)
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from devtools.releases import published
 from mlx_hyds.ops.route import SCORES, Routing, route
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.kernel import SOURCES
-from mlx_hyds.ops.runtime.samples import Draw
 from tests.ops.compare import assert_matches_definition
 
 FLASH = Routing(6, "sqrtsoftplus", True, 1.5)

@@ -10,7 +10,7 @@ from mlx_hyds.ops import sorted_experts as module
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import plain
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from tests.ops.compare import (
     assert_close,

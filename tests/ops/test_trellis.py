@@ -11,7 +11,7 @@ from mlx_hyds.checkpoint.formats import MXFP8, Trellis
 from mlx_hyds.ops.experts import mix_experts, mix_on_our_kernels
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import plain
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from mlx_hyds.ops.trellis_search import trellis_search
 from tests.ops.compare import assert_close, assert_matches_definition
@@ -71,7 +71,7 @@ def test_decode_and_verify_give_a_row_the_same_bits(metal):
     experts = mx.array([[[3, 0], [-1, 3], [1, 2]]])
     arguments = draw.normal([1, 3, dims], dtype), experts, draw.normal(experts.shape)
     assert_matches_definition(mix_experts, *arguments, routed, shared)
-    assert metal.launches["rotate_choices"] == 2 and metal.launches.total() == 5
+    assert metal.launches["hadamard_choices"] == 2 and metal.launches.total() == 5
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, routed, shared), *arguments)
 
 
@@ -81,7 +81,7 @@ def test_prefill(metal):
     experts = mx.array(draw.host.permutation([3] * 35 + [0] * 9 + [-1] * 4).tolist()).reshape(-1, 2)
     x, weights = draw.normal([24, dims], dtype), draw.normal(experts.shape)
     assert_matches_definition(sorted_experts, x, experts, weights, routed, None)
-    assert metal.launches["rotate_choices"] == 2
+    assert metal.launches["hadamard_choices"] == 2
 
 
 @pytest.mark.parametrize(("bits", "length"), [(2, 7), (3, 5), (4, 4)])
@@ -107,5 +107,5 @@ def test_the_error_on_gaussian_weights(bits, bar):
 @pytest.mark.parametrize(("bits", "run"), [(2, 64), (3, 32), (4, 64)])
 def test_the_search_kernel_finds_the_same_symbols(metal, bits, run):
     launcher = trellis_search.launcher_for(mx.zeros((1, 1, run)), mx.ones((1, run)), bits)
-    for sample in launcher.samples(Draw()):
-        assert_matches_definition(trellis_search, *sample.args)
+    for example in launcher.examples(Draw()):
+        assert_matches_definition(trellis_search, *example.args)

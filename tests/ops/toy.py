@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import OPS, Op, forget_verdicts
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 VARIANTS = [Variant(tile="units", optional=True), Variant(tile="wide"), Variant(tile="narrow")]
 
@@ -37,8 +37,8 @@ class Toy:
                 drift = 1e-6 * x.shape[1] * (self.tile in toy.uneven)
                 return x * (3 if self.tile in toy.broken else 2 + drift)
 
-            def samples(self, draw):
-                yield Sample(draw.normal([1, 3 if self.phase == "decode" else 9, 4]))
+            def examples(self, draw):
+                yield Example(draw.normal([1, 3 if self.phase == "decode" else 9, 4]))
 
         self.op = doubled
 

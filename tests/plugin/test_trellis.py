@@ -23,8 +23,8 @@ from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.route import route
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, recording
-from mlx_hyds.ops.runtime.linears import SampleLinear
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.runtime.linears import ExampleLinear
 
 SMALL = {"num_hidden_layers": 2, "compress_ratios": [0, 0], "num_hash_layers": 1}
 EXPERTS = "model.layers.1.ffn.switch_mlp"
@@ -46,7 +46,7 @@ def folders(tmp_path_factory):
     for layer, (projection, bits) in itertools.product(range(2), BITS.items()):
         path = f"model.layers.{layer}.ffn.switch_mlp.{projection}"
         form = Trellis(mx.float32, bits, 32)
-        linear = SampleLinear(draw, floats[f"{path}.weight"].shape, form)
+        linear = ExampleLinear(draw, floats[f"{path}.weight"].shape, form)
         if projection == "up_proj":
             linear.channel_scales = coded[f"{path.replace('up_', 'gate_')}.channel_scales"]
         coded |= {f"{path}.{name}": array for name, array in linear.items()}
@@ -173,7 +173,7 @@ def test_what_the_kernels_would_misread_is_refused(folders, tmp_path):
     up, down = f"{EXPERTS}.up_proj.channel_scales", f"{EXPERTS}.down_proj"
     mixed = {name: array for name, array in coded.items() if not name.startswith(down)}
     form = Trellis(mx.float32, 2, 32)
-    head = SampleLinear(Draw(), floats["lm_head.weight"].shape, form)
+    head = ExampleLinear(Draw(), floats["lm_head.weight"].shape, form)
     cases = {
         "trellis_version is 2": (config | {"trellis_version": 2}, coded),
         "channel scales": (config, coded | {up: -coded[up]}),

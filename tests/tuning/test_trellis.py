@@ -39,11 +39,13 @@ def test_sound_kernels_are_refused_only_if_slow(tiny, unchecked_mac):
     assert lasting(1.25, 1) == (None, pytest.approx(1.25, abs=0.01))
     assert "1.4 times slower" in lasting(1.4, 1).problem
     assert lasting(2e-6, 1e-6).problem is None  # the rest of a token takes far longer
-    assert {"trellis_search", "sorted_experts_up", "rotate_choices"} <= set(unchecked_mac.launches)
+    assert {"trellis_search", "sorted_experts_up", "hadamard_choices"} <= set(
+        unchecked_mac.launches
+    )
 
 
 def test_a_wrong_kernel_is_reported(tiny, unchecked_mac, monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, "rotate_choices.metal", "first - second", "second - first")
+    plant(monkeypatch, tmp_path, "hadamard_choices.metal", "first - second", "second - first")
     assert "mix_experts fails its self-check" in check_trellis(*tiny).problem
 
 

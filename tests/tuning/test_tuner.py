@@ -12,7 +12,7 @@ from devtools.tiny import tiny_model
 from mlx_hyds import settings
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts, recording
-from mlx_hyds.ops.runtime.samples import Draw, Sample
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.synthetic import synthetic_model
 from mlx_hyds.tuning import jobs, timer, trials
@@ -51,7 +51,7 @@ def tune(toy, monkeypatch):
 
         def job(each):
             x = Draw().normal([1, each.rows, 4])
-            return Job(toy.op, toy.op.key(x), each.rows, [Sample(x)], Counter({each: 10}))
+            return Job(toy.op, toy.op.key(x), each.rows, [Example(x)], Counter({each: 10}))
 
         with monkeypatch.context() as patch:
             patch.setattr(mx, "eval", timed)
@@ -159,7 +159,7 @@ def test_each_call_of_a_chain_has_its_own_weights_and_reads_the_last_result():
         return mx.sin(x)
 
     mx.eval(mlp, large)
-    timer.Timer(Job(None, (), 1, [Sample(x, mlp, large)]), itertools.count().__next__).seconds(run)
+    timer.Timer(Job(None, (), 1, [Example(x, mlp, large)]), itertools.count().__next__).seconds(run)
     assert all(mx.array_equal(a, x) and mx.array_equal(b, mlp.up_proj.weight) for a, b, _ in seen)
     assert len({address(mlp.up_proj.weight), *(address(weight) for _, weight, _ in seen)}) == 3
     assert {address(array) for *_, array in seen} == {address(large)}

@@ -1,10 +1,10 @@
 """The self-check: runs a launcher beside its op's definition, and keeps the verdict.
 
 Metal compiles one pipeline for each `Signature` that a kernel is launched with. A launcher is
-judged by its samples, and a pipeline that they do not reach by the first call that does.
+judged by its examples. A pipeline that they do not reach is judged by the first real call to it.
 
-Only what a kernel itself has done is held against it. A check that something else spoils, such as
-a lack of memory or an outage of Apple's compiler, is `Undecided`, and nothing of it is stored.
+A kernel fails only by its own fault. If something else breaks a check, such as a lack of memory or
+an outage of Apple's compiler, the result is `Undecided`, and it is not stored.
 """
 
 import hashlib
@@ -16,11 +16,11 @@ import mlx.core as mx
 
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in, disagreement
+from mlx_hyds.ops.runtime.examples import Example
 from mlx_hyds.ops.runtime.kernel import Kernel, Signature, gate
 from mlx_hyds.ops.runtime.launcher import Launcher
-from mlx_hyds.ops.runtime.samples import Sample
 
-Comparison = tuple[Launcher, Sample, Any]  # a launcher, a call, and the result that it must give
+Comparison = tuple[Launcher, Example, Any]  # a launcher, a call, and the result that it must give
 
 ATTEMPTS = 2  # at a check that something else spoils
 # Errors that will recur: the compiler names a line, or the pipeline is more than this GPU takes.
@@ -75,14 +75,14 @@ class Checker:
                 raise UncheckedPipeline
             self._pipelines.add(pipeline)
 
-    def check_samples(self, launcher: Launcher, cases: Callable[[], Iterable[Comparison]]) -> str:
-        """Judges `launcher` by its samples."""
+    def check_examples(self, launcher: Launcher, cases: Callable[[], Iterable[Comparison]]) -> str:
+        """Judges `launcher` by its examples."""
         verdict = self._judge(launcher, cases)
         if not isinstance(verdict, Undecided):
             verdicts.write(self._name(launcher), verdict)
         return verdict
 
-    def check_call(self, launcher: Launcher, call: Sample, expected: Any) -> str:
+    def check_call(self, launcher: Launcher, call: Example, expected: Any) -> str:
         """Judges the pipelines of a real call. A mismatch is not stored: its values may be odd."""
         verdict = self._judge(launcher, lambda: [(launcher, call, expected)])
         if isinstance(verdict, _Refused):
@@ -94,7 +94,7 @@ class Checker:
             try:
                 verdict = self._first_failure(cases())
                 break
-            except Exception as error:  # of the samples, the definition or the Mac
+            except Exception as error:  # of the examples, the definition or the Mac
                 verdict = Undecided(str(error) or type(error).__name__)
                 mx.clear_cache()
         if not isinstance(verdict, Undecided):
@@ -103,13 +103,13 @@ class Checker:
         return verdict
 
     def _first_failure(self, cases: Iterable[Comparison]) -> str:
-        verdict = "none of its samples reaches it"
+        verdict = "none of its examples reaches it"
         for case in cases:
             if (verdict := self._compare(*case)) != verdicts.PASSED:
                 break
         return verdict
 
-    def _compare(self, launcher: Launcher, call: Sample, expected: Any) -> str:
+    def _compare(self, launcher: Launcher, call: Example, expected: Any) -> str:
         """The verdict of one comparison. Raises any error that is not the kernel's."""
         mx.eval(arrays_in(expected))  # so that only our kernels run under the mark
         launched = set()
@@ -135,7 +135,7 @@ class Checker:
         return f"{self._op}-{launcher.digest}"
 
 
-def gated(guard: Callable[[Kernel, Signature], None], launcher: Launcher, call: Sample) -> Any:
+def gated(guard: Callable[[Kernel, Signature], None], launcher: Launcher, call: Example) -> Any:
     """The result of `call`, with `guard` called ahead of each launch."""
     token = gate.set(guard)
     try:

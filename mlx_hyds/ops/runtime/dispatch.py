@@ -16,10 +16,10 @@ from mlx_hyds import settings
 from mlx_hyds.ops.runtime import strikes, verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.checker import Checker, Comparison, UncheckedPipeline, Undecided, gated
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.gpu import Gpu, this_gpu
 from mlx_hyds.ops.runtime.kernel import sources_digest
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -112,7 +112,7 @@ class Op(Generic[P, R]):
         elif mode == "on":
             result = launcher(*args, **kwargs)
         else:
-            result = self._run_checked(launcher, Sample(*args, **kwargs))
+            result = self._run_checked(launcher, Example(*args, **kwargs))
         if (calls := _calls.get()) is not None:
             calls.append(Call(self, args, kwargs, result))
         return result
@@ -173,9 +173,9 @@ class Op(Generic[P, R]):
         return [self.plan(key, each) for each in self.trial(key).variants if each is not PLAIN]
 
     def check(self, launcher: Launcher) -> str:
-        """Compares a launcher with the definition on its samples, and returns the verdict."""
-        with plain(), recording():  # the samples are no part of anyone's recording
-            return self.checker.check_samples(launcher, lambda: self._comparisons(launcher))
+        """Compares a launcher with the definition on its examples, and returns the verdict."""
+        with plain(), recording():  # the examples are no part of anyone's recording
+            return self.checker.check_examples(launcher, lambda: self._comparisons(launcher))
 
     def trusts(self, launcher: Launcher) -> bool:
         """Whether `auto` may run this launcher. Checks it first, if this Mac never has."""
@@ -206,12 +206,12 @@ class Op(Generic[P, R]):
         )
 
     def _comparisons(self, launcher: Launcher) -> Iterator[Comparison]:
-        for sample in launcher.samples(Draw()):
-            for twin in self.launchers_for(*sample.args, **sample.kwargs):
+        for example in launcher.examples(Draw()):
+            for twin in self.launchers_for(*example.args, **example.kwargs):
                 if (twin.digest, twin.variant.name) == (launcher.digest, launcher.variant.name):
-                    yield twin, sample, self.definition(*sample.args, **sample.kwargs)
+                    yield twin, example, self.definition(*example.args, **example.kwargs)
 
-    def _run_checked(self, launcher: Launcher, call: Sample) -> R:
+    def _run_checked(self, launcher: Launcher, call: Example) -> R:
         """Launches, after a comparison on this very call if it needs a new pipeline."""
         try:
             return gated(self.checker.require_checked, launcher, call)
@@ -232,7 +232,7 @@ class Op(Generic[P, R]):
 
 
 class plain:
-    """Runs every op by its definition, `when` asked. Kernels have no gradients: training must.
+    """A block in which every op runs by its definition, if `when`. Kernels have no gradients.
 
     The definitions stay `lazy`, so the caller may differentiate their graph or never evaluate it.
     Elsewhere a large one computes as it goes, which takes less memory.
@@ -283,9 +283,9 @@ def forcing(**options: Hashable) -> Iterator[None]:
 
 
 def kernel_choice() -> Hashable | None:
-    """Equal whenever ops choose alike, so that a traced graph can stand for their calls.
+    """A key for traced graphs, which changes whenever an op may choose another kernel.
 
-    None if it must not: they run plainly, or someone is recording them.
+    None if nothing may be traced: ops run by their definitions, or their calls are being recorded.
     """
     mode = kernel_mode()
     return None if mode == "off" or _calls.get() is not None else (mode, _epoch)

@@ -1,4 +1,4 @@
-"""Turns a file in metal/ into a kernel, specialised by compile-time constants.
+"""Makes a kernel of a file in metal/, specialised by compile-time constants.
 
 A file holds `#include "header.h"` lines, any helper functions, the line `// KERNEL`, and then the
 kernel's body. MLX writes the signature. The helpers and the body see the constants.
@@ -88,7 +88,7 @@ class Kernel:
 
 
 def sources_digest() -> str:
-    """Names all the files in metal/ as they are now."""
+    """A hash of all the files in metal/ as they are now."""
     texts = (path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in _SUFFIXES)
     return hashlib.sha256(b"".join(texts)).hexdigest()
 
@@ -138,6 +138,6 @@ def _read(path: Path) -> tuple[str, str, str]:
 
 
 def _squeeze(text: str) -> str:
-    """MLX copies and hashes the source at every launch, so comments and indents cost time."""
+    """The source without comments and indents, since MLX copies and hashes it at every launch."""
     lines = (line.partition("//")[0].strip() for line in text.splitlines())
     return "\n".join(line for line in lines if line and line != "#pragma once")

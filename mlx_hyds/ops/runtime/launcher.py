@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import Kernel
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 
 
 class Variant:
@@ -58,8 +58,8 @@ class Launcher:
     __call__: Callable[..., Any]
     variant: Variant = UNTUNED.variants[0]  # the one that it was made for
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
-        """Hard calls for the self-check. Sizes may be smaller if the kernels stay the same."""
+    def examples(self, draw: Draw) -> Iterator[Example]:
+        """Arguments for the self-check, with edge cases. They must reach the same kernels."""
         raise NotImplementedError
 
     @property
@@ -68,6 +68,6 @@ class Launcher:
 
     @cached_property
     def digest(self) -> str:
-        """Names the compiled code. Launchers that share it share their verdict."""
+        """A hash of its kernels' sources. Launchers that share it share their verdict."""
         digests = "".join(kernel.digest for kernel in self.kernels)
         return hashlib.sha256(digests.encode()).hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""How one launch is told about several linear layers on one input, each in its own format."""
+"""Describes several linear layers on one input to one launch. Each has its own format."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,9 +6,9 @@ from itertools import accumulate
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.kernel import Shape, ceil_div
 from mlx_hyds.ops.runtime.linears import Layout, layout_of
-from mlx_hyds.ops.runtime.samples import Draw
 
 MAX_BUFFERS = 31  # Metal's
 
@@ -16,14 +16,14 @@ Result = Layout | tuple[Layout, ...]  # of a linear layer, or of the layers of a
 
 
 class Float32:
-    """Linear layers whose outputs are joined end to end and never rounded below float32."""
+    """Marks linear layers whose outputs `project` concatenates and keeps in float32."""
 
     def __init__(self, *linears: nn.Module) -> None:
         self.linears = linears
 
 
 def results_of(linears: Sequence[nn.Module | Float32]) -> list[Result] | None:
-    """The layouts of these layers, or None if one launch cannot take them."""
+    """A `Result` for each of these layers, or None if one launch cannot take them."""
     results: list = []
     buffers = 4  # the rows, their number, `sizes` and a norm
     for linear in linears:
@@ -65,7 +65,7 @@ class LayerTable:
         return [(batch, length, width) for width in self.widths]
 
     def threadgroups(self, owned: int) -> int:
-        """How many it takes if each owns `owned` outputs of one layer."""
+        """How many threadgroups it takes if each owns `owned` outputs of one layer."""
         return sum(ceil_div(layout.outputs, owned) for layout in self.layouts)
 
     def arrays(self, linears: Sequence[nn.Module | Float32]) -> list[mx.array]:
@@ -76,10 +76,10 @@ class LayerTable:
                 arrays += next(layouts).arrays(part)
         return arrays
 
-    def sample(self, draw: Draw, max_outputs: int) -> list[nn.Module | Float32]:
+    def example(self, draw: Draw, max_outputs: int) -> list[nn.Module | Float32]:
         """Random layers like these, cut to `max_outputs` each."""
 
         def like(layout: Layout) -> nn.Module:
-            return layout.sample(draw, min(layout.outputs, max_outputs))
+            return layout.example(draw, min(layout.outputs, max_outputs))
 
         return [Float32(*map(like, r)) if isinstance(r, tuple) else like(r) for r in self.results]

@@ -9,10 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import MODES, Format, format_of
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.kernel import MIN_ON_DEVICE, Shape
 from mlx_hyds.ops.runtime.launcher import PLAIN, Variant
 from mlx_hyds.ops.runtime.products import multiply_trellis
-from mlx_hyds.ops.runtime.samples import Draw
 
 MAX_ROWS = 16  # of a decode step, a verify or a batch
 SIMDGROUPS = 2  # in a threadgroup that shares no inputs, as in MLX's qmv_fast
@@ -44,11 +44,12 @@ class Layout:
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
     def __str__(self) -> str:
-        return f"{self.format} {self.outputs}x{self.width}"
+        form = self.format  # this names a trial, whose winner is stored
+        return f"{form.mode}{form.bits if len(form.BITS) > 1 else ''} {self.outputs}x{self.width}"
 
-    def sample(self, draw: Draw, *shape: int) -> "SampleLinear":
+    def example(self, draw: Draw, *shape: int) -> "ExampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""
-        return SampleLinear(draw, (*(shape or self.shape[:-1]), self.width), self.format)
+        return ExampleLinear(draw, (*(shape or self.shape[:-1]), self.width), self.format)
 
 
 def layout_of(linear: nn.Module) -> Layout | None:
@@ -88,8 +89,8 @@ class MlpLayout(NamedTuple):
         return f"{self.gate}, {self.up}, {self.down}"
 
     @property
-    def rotated(self) -> bool:
-        """Whether they are trellis experts, whose inputs take a launch of `RotateChoices`."""
+    def hadamard(self) -> bool:
+        """Whether their inputs need a launch of `HadamardChoices` first."""
         return self.gate.format.hadamard
 
     def up_inputs(self, prefix: str = "") -> list[str]:
@@ -100,7 +101,7 @@ class MlpLayout(NamedTuple):
         return self.down.format.inputs(f"{prefix}down")
 
     def readers(self, prefix: str = "") -> dict[str, str]:
-        """The macros GATE, UP and DOWN, which wrap those inputs."""
+        """The macros GATE, UP and DOWN: the readers of `up_inputs` and `down_inputs`."""
         names = (prefix + name for name in self._fields[:3])
         return {
             n.upper(): layout.format.reader(n) for n, layout in zip(names, self[:3], strict=True)
@@ -112,13 +113,13 @@ class MlpLayout(NamedTuple):
     def down_arrays(self, mlp: nn.Module) -> tuple[mx.array, ...]:
         return self.down.arrays(mlp["down_proj"])
 
-    def sample(self, draw: Draw, *stack: int) -> nn.Module:
+    def example(self, draw: Draw, *stack: int) -> nn.Module:
         """A random module of these formats and widths."""
         mlp = nn.Module()
         mlp.gate_proj, mlp.up_proj, mlp.down_proj = (
-            layout.sample(draw, *stack, layout.outputs) for layout in self[:3]
+            layout.example(draw, *stack, layout.outputs) for layout in self[:3]
         )
-        if self.rotated:
+        if self.hadamard:
             mlp.up_proj.channel_scales = mlp.gate_proj.channel_scales
         mlp.limit = self.limit
         return mlp
@@ -144,12 +145,12 @@ def sharers_for(rows: int, normed: bool = False) -> int:
     return 8 if normed else 4 if rows > 1 else 0
 
 
-def sample_rows(tile: int) -> list[int]:
+def example_rows(tile: int) -> list[int]:
     """Numbers of rows that take this tile: a full one, a ragged one, and two of the largest."""
     return {1: [1], 4: [3, 4], 8: [5, 8, 11]}[tile]
 
 
-class SampleLinear(nn.Module):
+class ExampleLinear(nn.Module):
     """Stands in for a linear layer of any kind in the self-check, on MLX's own matmuls."""
 
     is_product = True

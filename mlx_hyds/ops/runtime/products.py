@@ -1,6 +1,6 @@
-"""Plain products with weights that MLX must first widen or decode.
+"""Matrix products without our kernels, for weights that MLX must first widen or decode.
 
-Either takes several times the weights' own memory, so each goes by a few outputs at a time.
+That takes several times the weights' own memory, so it is done for a few outputs at a time.
 """
 
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def multiply_trellis(
 ) -> mx.array:
     """Rows x [..., 1, width] times the transposed matrices that `experts` [...] name.
 
-    The rotated rows are rounded to x's type. Gradients do not reach `scales`.
+    The transformed rows are rounded to x's type. Gradients do not reach `scales`.
     """
     width, dtype = channel_scales.shape[-1], x.dtype
     bits, group_size = 32 * words.shape[-1] // width, width // scales.shape[-1]
@@ -64,13 +64,13 @@ def multiply_trellis(
             sorted_indices=is_sorted,
         ).astype(dtype)
 
-    def rotate(x: mx.array, span: slice, channel_scales: mx.array) -> mx.array:
+    def transform(x: mx.array, span: slice, channel_scales: mx.array) -> mx.array:
         scaled = x.astype(mx.float32) * channel_scales[experts.reshape(1, -1)[:, span], 0]
         return trellis.hadamard(scaled, group_size).astype(dtype)
 
     rows = mx.broadcast_to(x, shape := (*experts.shape, 1, width)).reshape(1, -1, width)
-    rotated = in_plain_slices(rotate, rows, channel_scales, scratch=4 * width).reshape(shape)
-    return _by_chosen(product, rotated.astype(mx.float32), experts, words, scales)
+    transformed = in_plain_slices(transform, rows, channel_scales, scratch=4 * width).reshape(shape)
+    return _by_chosen(product, transformed.astype(mx.float32), experts, words, scales)
 
 
 def _by_chosen(

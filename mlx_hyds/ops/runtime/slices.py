@@ -44,7 +44,7 @@ def report_bulky() -> None:
 
 @contextmanager
 def sketching() -> Iterator[None]:
-    """`plain`, for a graph that will never be evaluated. Unsliced, it is built sooner."""
+    """A `plain` block for a graph that is never evaluated. It skips slicing, to be built sooner."""
     token = _sketching.set(True)
     try:
         with plain():

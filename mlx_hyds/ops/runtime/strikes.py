@@ -90,7 +90,7 @@ def _noting_an_orderly_end(mark: BinaryIO) -> Iterator[None]:
 
 
 def _count_death(name: str) -> None:
-    """Turns the mark of a process that has ended into a strike, if it deserves one."""
+    """Adds a strike if a process left its mark because it hung, crashed or was killed."""
     with suppress(OSError), open(verdicts.folder() / (name + _MARK), "r+b") as mark:
         fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its maker lives
         began, _, orderly_end = mark.read().partition(b"\n")

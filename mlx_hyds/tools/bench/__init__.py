@@ -15,7 +15,7 @@ from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
-from mlx_hyds.ops.runtime.samples import Draw
+from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts

@@ -1,4 +1,4 @@
-"""Several linear layers on more rows than a decode step has."""
+"""Several linear layers on a short chunk of a prompt: more rows than a decode step has."""
 
 from collections.abc import Iterator
 
@@ -8,21 +8,21 @@ import mlx.nn as nn
 from mlx_hyds.checkpoint.formats import Dense
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.layer_table import Float32, LayerTable, Result, layouts_in, results_of
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, layout_of
 from mlx_hyds.ops.runtime.products import multiply_in_float32
-from mlx_hyds.ops.runtime.samples import Draw, Sample
 from mlx_hyds.ops.runtime.tensor_units import tile_macros, tile_variants
 
-MAX_TURN = 1024  # in a longer step, copies and launches are small beside the products
+MAX_CHUNK = 1024  # in a longer step, copies and launches are small beside the products
 MAX_OUTPUTS = 2048  # a wider layer fills the GPU by itself, so MLX's matmul takes it
 ROWS, OWNED, SIMDGROUPS = 32, 32, 4  # of a threadgroup
 
 
 @Op
-def project_turn(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
+def project_chunk(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
     """`linear(x)` for each of `linears`. x is [B, L, D]."""
     return [
         mx.concatenate([_in_float32(part, x) for part in linear.linears], axis=-1)
@@ -33,7 +33,7 @@ def project_turn(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
 
 
 def _in_float32(linear: nn.Module, x: mx.array) -> mx.array:
-    """MLX would first copy all of a dense layer to float32, and a head then takes gigabytes."""
+    """`linear(x)` in float32, without the gigabytes of MLX's float32 copy of a dense head."""
     layout, x = layout_of(linear), x.astype(mx.float32)
     if layout and not layout.format.quantized and linear.weight.size > slices.BULKY_ELEMENTS:
         return multiply_in_float32(x, linear.weight)
@@ -47,16 +47,16 @@ def _factor_type(dtype: mx.Dtype, results: tuple[Result, ...]) -> mx.Dtype:
     return dtype if exact else mx.float32
 
 
-@project_turn.launcher
-class ProjectTurn(Launcher):
-    """One launch for a router, or for the narrow layers that open an attention.
+@project_chunk.launcher
+class ProjectChunk(Launcher):
+    """One launch for a router, or for the narrow first projections of an attention layer.
 
-    For a `Float32`, MLX copies the inputs and each weight to float32 and then joins the results.
+    It saves MLX's float32 copies of the inputs and weights of a `Float32`, and the concatenation.
     """
 
     @staticmethod
     def key(x: mx.array, *linears: nn.Module | Float32) -> tuple | None:
-        if not MAX_ROWS < x.shape[0] * x.shape[1] <= MAX_TURN or Float32 not in map(type, linears):
+        if not MAX_ROWS < x.shape[0] * x.shape[1] <= MAX_CHUNK or Float32 not in map(type, linears):
             return None
         results = results_of(linears)
         if not results or any(
@@ -74,7 +74,7 @@ class ProjectTurn(Launcher):
         self.dtype, self.table = dtype, LayerTable(dtype, results)
         self.width = self.table.layouts[0].width
         self.kernel = Kernel(
-            "project_turn",
+            "project_chunk",
             ["x", "tokens", *self.table.inputs],
             self.table.outputs,
             {"LAYERS": self.table.macro, **tile_macros(**tiles)},
@@ -92,6 +92,6 @@ class ProjectTurn(Launcher):
         shapes = table.shapes(batch, length)
         return self.kernel(inputs, shapes, table.dtypes, groups, SIMDGROUPS * LANES)
 
-    def samples(self, draw: Draw) -> Iterator[Sample]:
+    def examples(self, draw: Draw) -> Iterator[Example]:
         x = draw.normal([1, ROWS + 5, self.width], self.dtype, 3.0)
-        yield Sample(x, *self.table.sample(draw, OWNED + 11))
+        yield Example(x, *self.table.example(draw, OWNED + 11))

@@ -1,4 +1,4 @@
-// Several linear layers on the rows of a turn, with no copy of a weight for results in float32.
+// Several linear layers on the rows of a short chunk. Float32 results need no copy of a weight.
 //
 // A threadgroup owns 32 outputs of one layer (y) for ROWS rows (x). These layers are narrow, so to
 // fill the GPU its SIMDGROUPS split the channels, and add their sums up in threadgroup memory.

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_hyds.checkpoint.formats import Format, Packed, normal
 
 
-class Sample:
+class Example:
     """The arguments of one call of an op."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -18,7 +18,7 @@ class Sample:
 
 
 class Draw:
-    """Seeded, and apart from MLX's global generator: a check must not change what is sampled."""
+    """Draws seeded random arrays on the host, so that a check never moves MLX's own generator."""
 
     def __init__(self, seed: int = 0) -> None:
         self.host = np.random.default_rng(seed)
@@ -38,5 +38,5 @@ class Draw:
         return norm
 
     def matrix(self, shape: Sequence[int], form: Format, scale: float = 1.0) -> Packed:
-        """Values of about `scale`. Packed ones are random bits, so every code occurs."""
+        """Rows in `form` whose values are about `scale`."""
         return Packed(form, tuple(form.random(self.host, tuple(shape), scale)))

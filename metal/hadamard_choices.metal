@@ -1,7 +1,7 @@
-// The inputs of trellis experts: each choice's row times its expert's channel scales, rotated.
+// The Hadamard transform of each choice's row times its expert's channel scales.
 //
 // A threadgroup is one simdgroup, and owns one GROUP of channels (x) of one row (y) of a tile of
-// choices (z). `rotated` is in the choices' order. So is `x`, unless it is BY_TOKEN.
+// choices (z). `transformed` is in the choices' order. So is `x`, unless it is BY_TOKEN.
 #include "experts.h"
 
 constant constexpr int HELD = GROUP / LANES;
@@ -38,5 +38,5 @@ UNROLL for (int apart = 1; apart < HELD; apart *= 2) {
   }
 }
 UNROLL for (int i = 0; i < HELD; i++) {
-  rotated[size_t(place) * WIDTH + channel + i * LANES] = static_cast<T>(values[i] * NORM);
+  transformed[size_t(place) * WIDTH + channel + i * LANES] = static_cast<T>(values[i] * NORM);
 }
