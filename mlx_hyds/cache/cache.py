@@ -173,7 +173,10 @@ class Cache:
         return {name: ring for name, ring in self.store.buffers.items() if isinstance(ring, Ring)}
 
     def rewinds(self) -> bool:
-        """Whether a long trim must restore rings. A drafter's stale row only spoils a draft."""
+        """Whether it has rings that a long trim must restore.
+
+        A drafter's do not count: its stale rows can spoil a draft, but never a token.
+        """
         return any(not name.startswith(DRAFTER) for name in self._rings())
 
     def reusable(self, target: int, index: int = 0) -> int:

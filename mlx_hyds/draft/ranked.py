@@ -9,7 +9,7 @@ from mlx_hyds.draft.lookahead import Lookahead
 from mlx_hyds.draft.policy import STEP, DraftPlan, DraftPolicy, DraftSource
 from mlx_hyds.draft.proposer import Drafts, Noise
 from mlx_hyds.models.network import Network
-from mlx_hyds.parallel.pipeline import Group, from_first_rank
+from mlx_hyds.parallel.ranks import Group, from_first_rank
 
 # Asking rank 0 waits for the step in flight, so its "no drafts" stands for this many tokens.
 STEPS_UNASKED = 8

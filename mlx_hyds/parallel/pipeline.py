@@ -19,8 +19,8 @@ from mlx_hyds.models.network import Network
 from mlx_hyds.models.weights import EMBEDDING
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.parallel.ranks import Group
 
-Group = mx.distributed.Group
 Passed = tuple[Streams, mx.array | None]
 
 
@@ -171,8 +171,3 @@ class Stage:
             layers[start - 1] = Receive(config, start, self.group)
         if (stop := self.layers.stop) < len(layers):
             layers[stop] = Send(config, stop, self.group)
-
-
-def from_first_rank(array: mx.array, group: Group) -> mx.array:
-    """Rank 0's `array`. The others' is never evaluated."""
-    return mx.distributed.all_sum(mx.zeros_like(array) if group.rank() else array, group=group)

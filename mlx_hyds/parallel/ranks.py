@@ -1,7 +1,12 @@
-"""Decisions that every rank must take alike. With one process they cost nothing."""
+"""How ranks exchange what they need to decide alike."""
+
+import json
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
+Group = mx.distributed.Group
 
 
 def is_distributed() -> bool:
@@ -13,7 +18,7 @@ def is_first() -> bool:
 
 
 def all_min(number: int) -> int:
-    """The least of all ranks' numbers."""
+    """The least of all ranks' numbers. With one process it costs nothing."""
     if not is_distributed():
         return number
     mx.synchronize()  # collectives on two streams would mix on the sockets
@@ -25,3 +30,19 @@ def broadcast(data: bytes) -> bytes:
     size = -all_min(-len(data) if is_first() else 0)
     mine = mx.array(np.frombuffer(data, np.uint8)) if is_first() else mx.zeros(size, mx.uint8)
     return np.array(mx.distributed.all_sum(mine, stream=mx.cpu)).tobytes()
+
+
+def from_all_ranks(value: Any, group: Group) -> list[Any]:
+    """Every rank's `value`, by way of JSON."""
+
+    def gathered(numbers: list[int]) -> Any:
+        return mx.distributed.all_gather(mx.array([numbers]), group=group, stream=mx.cpu).tolist()
+
+    text = json.dumps(value).encode()
+    (longest,) = max(gathered([len(text)]))
+    return [json.loads(bytes(padded)) for padded in gathered(list(text.ljust(longest)))]
+
+
+def from_first_rank(array: mx.array, group: Group) -> mx.array:
+    """Rank 0's `array`, without a wait on the host. The others' is never evaluated."""
+    return mx.distributed.all_sum(mx.zeros_like(array) if group.rank() else array, group=group)

@@ -19,8 +19,7 @@ from mlx_hyds.layers.moe import MLP, PROJECTIONS, MoE
 from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.project import Float32, project
-
-Group = mx.distributed.Group
+from mlx_hyds.parallel.ranks import Group
 
 HEAD = "lm_head.weight"
 

@@ -13,7 +13,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.offload.pool import Pool
-from mlx_hyds.parallel.pipeline import Stage, from_first_rank
+from mlx_hyds.parallel.pipeline import Stage
+from mlx_hyds.parallel.ranks import from_first_rank
 from mlx_hyds.runtime.identity import Identity, Signer
 
 

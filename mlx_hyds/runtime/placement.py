@@ -3,6 +3,7 @@
 import atexit
 import sys
 from decimal import ROUND_CEILING, Context
+from functools import partial
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -15,7 +16,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
-from mlx_hyds.parallel.pipeline import Group, Stage, divide_layers, layer_bytes
+from mlx_hyds.parallel.pipeline import Stage, divide_layers, layer_bytes
+from mlx_hyds.parallel.ranks import Group, from_all_ranks
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.settings import GIB
@@ -54,6 +56,7 @@ def _keep_wired(limit: int) -> None:
 
 
 def split_by_tensor(model: LoadedModel, group: Group, whole_experts: bool | None) -> None:
+    """Keeps this rank's share of each tensor, and reads no more than that."""
     if (source := model.source) is None:
         raise InputError("only a model that mlx-lm has loaded with lazy=True can be split")
     model.require_loaded()
@@ -70,8 +73,8 @@ def split_by_layer(model: LoadedModel, group: Group) -> None:
     sizes = None
     if model.source and not model.unloaded:
         sizes = layer_bytes(model.config, model.source.sizes)
-    mine = [model.memory_limit // 1024 + 1, sum(sizes or ())]
-    memories, totals = zip(*_from_all_ranks(mine, group), strict=True)
+    mine = [model.memory_limit, sum(sizes or ())]
+    memories, totals = zip(*from_all_ranks(mine, group), strict=True)
     if len(set(totals)) > 1:  # a rank that downloads only its own shards cannot know the sizes
         sizes = None
     layers = divide_layers(model.config, memories, sizes)[group.rank()]
@@ -108,27 +111,22 @@ def _require_installed(held: int) -> None:
 
 def _agree(model: LoadedModel, group: Group) -> None:
     """Makes all ranks run the same kernels, and refuses ranks that differ in their draft depth."""
-    depths = _from_all_ranks([-1 if model.draft_depth is None else model.draft_depth], group)
-    if min(depths) != max(depths):
+    if len(set(from_all_ranks(model.draft_depth, group))) > 1:
         raise InputError("MLX_HYDS_DRAFT must be the same on every rank")
-    agree_on_kernels(None if model.unloaded else model, lambda mine: _from_all_ranks(mine, group))
+    agree_on_kernels(None if model.unloaded else model, partial(from_all_ranks, group=group))
     if not model.unloaded:
         warn_if_crawling(model)
 
 
 def _join(model: LoadedModel, group: Group, *, pipeline: bool) -> None:
+    """Makes this rank draft, sample and exit in step with the others."""
     model.drafting = ranked_lookahead(group, pipeline=pipeline)
     # All must sample alike. A common seed is not enough: building a layer draws from it, and
     # which layers are built depends on the shards that a rank has downloaded.
-    (seed,), *_ = _from_all_ranks([int(mx.random.randint(0, 2**31 - 1))], group)
+    seed, *_ = from_all_ranks(int(mx.random.randint(0, 2**31 - 1)), group)
     mx.random.seed(seed)
     # Generation runs a step ahead. A rank that left before finishing it would break the others'.
     atexit.register(mx.synchronize, generation_stream)
-
-
-def _from_all_ranks(values: list[int], group: Group) -> list[list[int]]:
-    mine = mx.array([values], mx.int64)
-    return mx.distributed.all_gather(mine, group=group, stream=mx.cpu).tolist()  # type: ignore[return-value]
 
 
 def _gib(size: int) -> str:

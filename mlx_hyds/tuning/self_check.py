@@ -1,6 +1,5 @@
 """Finds the kernels that a network will run, so that they can be checked before it does."""
 
-import json
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,8 +35,6 @@ from mlx_hyds.settings import MAX_DRAFTS
 # (tokens, the context that they end): decode, short and long verifies, a turn and a chunk of a
 # prompt. Each ends on a multiple of 128, so that every compressor closes a group.
 STEPS = ((1, 128), (1, 2**17), (4, 2**13), (8, 2**17), (64, 2**17), (1024, 2**13))
-
-AllGather = Callable[[list[int]], list[list[int]]]  # each rank's list, all of one length
 
 
 def calls_of(network: Network) -> Iterator[Call]:
@@ -105,7 +102,7 @@ def check_kernels(network: Network) -> None:
         op.choose(key, "auto")  # warns of earlier failures now, not in the middle of a reply
 
 
-def agree_on_kernels(network: Network | None, all_gather: AllGather) -> None:
+def agree_on_kernels(network: Network | None, from_all_ranks: Callable[[Any], list[Any]]) -> None:
     """Makes all ranks run the same variants: rank 0's winners, less any that a rank cannot run.
 
     What ranks compute alike must round alike, or they would choose different experts. A rank
@@ -115,7 +112,7 @@ def agree_on_kernels(network: Network | None, all_gather: AllGather) -> None:
     override(Overrides())
     mode = kernel_mode()
     mine = mode, verdicts.winners() if mode == "auto" else {}, usable_gpu()
-    modes, (winners, *_), gpus = zip(*_exchange(mine, all_gather), strict=True)
+    modes, (winners, *_), gpus = zip(*from_all_ranks(mine), strict=True)
     if "off" in modes:
         override(Overrides(off=True))
         return
@@ -124,7 +121,7 @@ def agree_on_kernels(network: Network | None, all_gather: AllGather) -> None:
     refused: frozenset[tuple[str, str]] = frozenset()
     while True:  # a refusal brings in the next variant, which some rank may refuse in turn
         override(Overrides(gpu=common, winners=winners, refused=refused))
-        lists = _exchange([name for op, key in keys for name in _refused(op, key)], all_gather)
+        lists = from_all_ranks([name for op, key in keys for name in _refused(op, key)])
         if not (more := {(op, variant) for names in lists for op, variant in names}):
             return
         refused |= more
@@ -136,10 +133,3 @@ def _refused(op: Op, key: Key) -> list[tuple[str, str]]:
     if first is None or first is op.choose(key, kernel_mode()):
         return []
     return [(op.name, first.variant.name)]
-
-
-def _exchange(value: Any, all_gather: AllGather) -> list[Any]:
-    """Every rank's `value`, by way of JSON."""
-    text = json.dumps(value).encode()
-    (longest,) = max(all_gather([len(text)]))
-    return [json.loads(bytes(padded)) for padded in all_gather(list(text.ljust(longest)))]

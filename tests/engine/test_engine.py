@@ -16,8 +16,10 @@ from mlx_hyds.engine import disk_cache, prefill
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Failed, Request, Token
+from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.worker import RunFunction
 from mlx_hyds.errors import InputError
+from mlx_hyds.plugin.cache import ForeignCache
 from mlx_hyds.tools.conversation import Conversation, cache_file
 
 TEXT = random_tokens(40, seed=3)[0].tolist()
@@ -84,6 +86,14 @@ def test_caches_of_both_formats_share_a_batch(engine, tmp_path):
         return [(each.statistics.reused_tokens, each.generation.alone) for each in clients]
 
     assert engine.call(together) == [(10, False)] * 2
+    # Format 1 goes by the files alone, and a model that was handed over may have been changed.
+    with pytest.raises(ForeignCache):
+        cache_file.restore_cache(Engine.from_model(*mlx_lm.load(str(engine.folder))), old)
+
+
+def test_a_model_keeps_the_memory_limit_that_it_was_loaded_with(engine, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "1e-6")
+    assert MemoryBudget.measure(engine.model).context == engine.memory.context
 
 
 def test_a_grammar_is_compiled_once_and_not_on_the_engine_s_thread(engine, monkeypatch):

@@ -98,12 +98,11 @@ def join(toy, monkeypatch):
 
     def agree(mode, winners, *refusals, gpu=(True, True)):
         theirs = iter([(mode, winners, gpu), *refusals])
-        monkeypatch.setattr(self_check, "_exchange", lambda mine, _: [next(theirs, []), mine])
         monkeypatch.setattr(
             self_check, "keys_of", lambda _: [(toy.op, toy.op.key(mx.ones((1, 1))))]
         )
         forget_verdicts()
-        self_check.agree_on_kernels("a network", None)
+        self_check.agree_on_kernels("a network", lambda mine: [next(theirs, []), mine])
 
     return agree
 
@@ -124,15 +123,3 @@ def test_ranks_run_rank_zeros_winners_if_all_can(toy, join):
 def test_ranks_use_only_what_every_gpu_has(toy, join):
     join("auto", {}, gpu=(False, False))
     assert usable_gpu() == Gpu(tensor_units=False, native_bfloat=False)
-
-
-def test_ranks_exchange_values_of_different_lengths():
-    longer = b'["a longer one"]'
-    answers = iter([[len(longer)], list(longer)])
-
-    def all_gather(mine):
-        theirs = next(answers)
-        assert len(theirs) == len(mine)
-        return [theirs, mine]
-
-    assert self_check._exchange({}, all_gather) == [["a longer one"], {}]

@@ -21,6 +21,7 @@ from mlx_hyds.models import read_config
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.parallel.pipeline import Send, divide_layers
+from mlx_hyds.parallel.ranks import from_all_ranks
 from mlx_hyds.parallel.tensor import Split
 from mlx_hyds.runtime import placement
 from mlx_hyds.settings import GIB
@@ -146,12 +147,21 @@ def test_a_pipeline_is_divided_by_its_layers_real_sizes(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "33")
     monkeypatch.setattr("mlx_hyds.settings.installed_memory", lambda: 48 * GIB)
-    monkeypatch.setattr(placement, "_from_all_ranks", lambda values, group: [values] * 4)
+    monkeypatch.setattr(placement, "from_all_ranks", lambda values, group: [values] * 4)
     monkeypatch.setattr(placement, "_join", mock.Mock())
     model = load(tmp_path / "mlx", lazy=True)
     total = sum(nbytes(model).values())
     model.model.pipeline(mock.Mock(**{"rank.return_value": 0, "size.return_value": 4}))
     assert sum(nbytes(model).values()) == pytest.approx(total / 4, rel=0.1)
+
+
+def test_ranks_exchange_values_of_different_lengths(monkeypatch):
+    longer = b'["a longer one"]'
+    answers = iter([[len(longer)], list(longer)])
+    monkeypatch.setattr(
+        mx.distributed, "all_gather", lambda mine, **_: mx.stack([mx.array(next(answers)), mine[0]])
+    )
+    assert from_all_ranks({}, None) == [["a longer one"], {}]
 
 
 def test_real_splits(tmp_path):
