@@ -8,12 +8,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import anthropic
+import openai
 import pytest
 from mlx_lm import server as stock
 
 from mlx_hyds.tools.conversation import Conversation, conversation
 from mlx_hyds.tools.demo import SAMPLES, TITLES
-from tests.chat.replies import TOOLS, by_token, cases
+from tests.chat.replies import HARM, TOOLS, by_token, cases, write, written
 from tests.server.scripted import ScriptedEngine
 from tests.server.serving import DIRECT, client_for, serving, user
 
@@ -105,6 +106,18 @@ def test_messages(served, stream):
         return *texts, calls if message.stop_reason == "tool_use" or not stream else []
 
     check(served.engine, ask)
+
+
+def test_an_argument_that_may_hold_the_next_call_is_text_or_fails_its_stream(served):
+    tokenizer = served.engine.tokenizer
+    before, after = written(tokenizer, [write("\0")]).split("\0")
+    closers = tokenizer.markup.parameter_tags[1] + tokenizer.markup.call_tags[1]
+    harm = written(tokenizer, [HARM]).removeprefix(tokenizer.markup.calls_start)
+    text = before + "a" + closers + harm + after
+    served.engine.say(tokenizer.think_end, text)
+    assert chat_completion(served.openai, False, 999) == ("", text, [])
+    with pytest.raises(openai.APIError, match="two ways"):
+        chat_completion(served.openai, True, 999)
 
 
 def test_conversation(served, monkeypatch):

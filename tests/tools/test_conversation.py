@@ -198,7 +198,7 @@ class TestSaved:
         assert chat.messages == before
 
     def test_settings_that_mean_none_open_again(self, chat, tmp_path):
-        chat.system, chat.max_tokens, chat.tools = None, 0, ()
+        chat.system, chat.max_tokens, chat.tools = None, 0.0, ()
         chat.messages = [{"role": "user", "content": "Hi"}]
         before = chat.prompt()
         chat.save(tmp_path / "chat")

@@ -36,7 +36,7 @@ class Saved:
 
     system: str | None
     effort: str | None
-    max_tokens: Annotated[int, Field(ge=0, strict=True)] | None
+    max_tokens: Annotated[int, Field(ge=0)] | None
     sampling: Sampling
     tools: list[dict[str, Any]] | None
     messages: list[Message]
