@@ -26,6 +26,7 @@ from mlx_hyds.mac import Mac
 from mlx_hyds.models import read_config
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.tools import first_run
+from mlx_hyds.tools.conversation import Conversation
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from tests.models.test_parity import TOLERANCE, in_chunks
 from tests.oracle import to_mlx, to_torch
@@ -33,6 +34,7 @@ from tests.server.serving import serving, user
 
 CHUNKS = [1, 41, 7, 2, 1, 1]  # past the indexer's top-k
 TOKENS = random_tokens(sum(CHUNKS))
+GREETING = "Hello! I am a tiny sample model."
 LICENCE = "Tencent Hy License 1.0"
 
 
@@ -232,21 +234,54 @@ def test_the_alias_converts_from_the_hub_and_stock_mlx_lm_chats(trained, tmp_pat
 
     model, tokenizer = mlx_lm.load(str(folder))
     prompt = tokenizer.apply_chat_template(user("Hello!"), add_generation_prompt=True)
-    assert mlx_lm.generate(model, tokenizer, prompt).endswith("Hello! I am a tiny sample model.")
-    assert model.drafter is None
+    assert mlx_lm.generate(model, tokenizer, prompt).endswith(GREETING)
+    with pytest.raises(InputError, match="without its video"):
+        tokenizer.apply_chat_template(user([{"type": "video"}]))
 
 
-def test_the_server_reasons_and_calls_tools(trained):
+@pytest.fixture(scope="module")
+def served(trained):
     with serving(trained) as served:
-        reply = served.openai.chat.completions.create(
-            model="any",
-            messages=user("What is the weather in Paris?"),
-            tools=[WEATHER_TOOL],
-            temperature=0,
-        )
+        yield served
+
+
+def test_the_server_reasons_and_calls_tools(served):
+    question = user("What is the weather in Paris?")
+    reply = served.openai.chat.completions.create(
+        model="any", messages=question, tools=[WEATHER_TOOL], temperature=0
+    )
     message = reply.choices[0].message
     assert message.reasoning == "I ask the tool about Paris."
     assert message.tool_calls[0].function.arguments == '{"city": "Paris"}'
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "picture"),
+    [
+        ("chat/completions", "messages", {"type": "image_url", "image_url": {"url": "data:,"}}),
+        ("responses", "input", {"type": "input_image", "image_url": "data:,"}),
+        ("messages", "messages", {"type": "image", "source": {"type": "base64", "data": ""}}),
+    ],
+)
+def test_a_new_picture_is_refused_and_an_old_one_is_passed_over(served, path, key, picture):
+    limits = {"max_tokens": 1, "max_output_tokens": 1}
+    refused = served.post(f"/v1/{path}", {key: user([picture]), **limits})
+    assert refused.status_code == 400 and "without its image" in refused.text
+    later = [*user([picture]), {"role": "assistant", "content": "Hm."}, *user("Hello!")]
+    assert served.post(f"/v1/{path}", {key: later, **limits}).status_code == 200
+
+
+def test_a_conversation(served):
+    assert Conversation(served.engine, temp=0).send("Hello!").content == GREETING
+
+
+def test_it_drafts_from_the_context(trained, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "3")
+    model, tokenizer = mlx_lm.load(str(trained))
+    again = [*user("Hello!"), {"role": "assistant", "content": GREETING}, *user("Hello!")]
+    prompt = tokenizer.apply_chat_template(again, add_generation_prompt=True)
+    assert mlx_lm.generate(model, tokenizer, prompt).endswith(GREETING)
+    assert model.drafter is None and model.drafting.take_stats().tokens_per_pass > 1
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from mlx_hyds.chat.markup import Markup
 from mlx_hyds.chat.messages import Message, bounded_depth, function_of, normalized
 from mlx_hyds.chat.request import effort_level
 from mlx_hyds.chat.sentences import ReadFile
+from mlx_hyds.errors import InputError
 
 Jinja = Callable[..., str]  # called like `apply_chat_template`; raises `InputError`
 
@@ -23,6 +24,14 @@ class ChatFormat(NamedTuple):
 
     template: Callable[..., str]
     markup: Markup
+    release_sees: bool = False  # so that users expect pictures to be seen, although we run text
+
+    def read(self, messages: Iterable[Message]) -> list[Message]:
+        """The messages `normalized`, which puts a note in place of each picture."""
+        given = list(messages)
+        if self.release_sees and given:
+            _refuse_pictures(given[-1])
+        return normalized(given)
 
     def render(self, messages: list[Message], **options: Any) -> PromptText:
         """Runs the template. A control token that any argument spells out stays text."""
@@ -41,7 +50,19 @@ class ChatFormat(NamedTuple):
         """As `render`, for messages and switches as `apply_chat_template` gets them."""
         thinking = thinking_mode != "chat" and enable_thinking
         effort = effort_level(reasoning_effort, thinking=thinking)
-        return self.render(normalized(messages), reasoning_effort=effort, **options)
+        return self.render(self.read(messages), reasoning_effort=effort, **options)
+
+
+def _refuse_pictures(newest: Any) -> None:
+    """Only the user's newest: an agent cannot take one out of its history or a tool's result."""
+    match newest:
+        case {"role": "user", "content": list(parts)}:
+            for part in parts:
+                kind = str(part.get("type")) if isinstance(part, dict) else ""
+                if found := re.search("image|video", kind):
+                    raise InputError(
+                        f"this model runs as text only: send the message without its {found[0]}"
+                    )
 
 
 @dataclass(frozen=True)

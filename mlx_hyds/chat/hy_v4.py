@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -115,9 +116,9 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
     )
 
 
-def _chat_format(files: ChatFiles) -> ChatFormat | None:
+def _chat_format(files: ChatFiles, release_sees: bool = False) -> ChatFormat | None:
     tags = markup(files.vocabulary)
-    return ChatFormat(Template(files.jinja), tags) if files.jinja and tags else None
+    return ChatFormat(Template(files.jinja), tags, release_sees) if files.jinja and tags else None
 
 
 def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
@@ -146,3 +147,4 @@ def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
 
 
 FAMILY = Family(_chat_format, _transcript)
+FINAL_FAMILY = Family(partial(_chat_format, release_sees=True), _transcript)

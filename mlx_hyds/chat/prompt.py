@@ -8,7 +8,7 @@ from typing import Any
 from mlx_hyds.chat.encoding import PromptText, encode, masked
 from mlx_hyds.chat.grammar import reply_grammar
 from mlx_hyds.chat.markup import Markup, Tools
-from mlx_hyds.chat.messages import Message, developer_as_system, joined, normalized
+from mlx_hyds.chat.messages import Message, developer_as_system, joined
 from mlx_hyds.chat.parser import ReplyParser
 from mlx_hyds.chat.request import ChatRequest
 from mlx_hyds.errors import InputError
@@ -55,7 +55,7 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
     must_call = choice.mode == "required"
     # When one tool is named, showing them all keeps the prefix cache.
     tools = list(request.tools) if choice.names_one else callable_tools
-    messages = developer_as_system(normalized(request.messages))
+    messages = developer_as_system(tokenizer.chat_format.read(request.messages))
     begun = _take_begun_turn(messages) if request.continue_final else None
 
     text = tokenizer.chat_format.render(

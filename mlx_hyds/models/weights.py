@@ -3,7 +3,7 @@
 The converter and the loader both start here, so they accept and refuse the same checkpoints.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import mlx.core as mx
@@ -23,7 +23,6 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS
 from mlx_hyds.models import Config, architecture_of, keeps_float32
 from mlx_hyds.models.budget import is_routed
-from mlx_hyds.models.registry import architectures
 
 EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
@@ -31,12 +30,6 @@ THIRD_SUFFIXES = tuple(f".{array}" for array in BY_THIRD_ARRAY)
 
 Pieces = tuple[tuple[Stored, int], ...]
 ReadTensors = Callable[[list[str]], list[mx.array]]
-
-
-def drafter_kind(names: Iterable[str]) -> str | None:
-    """`mtp`, `dspark` or None, from a checkpoint's tensor names in any spelling."""
-    names = list(names)
-    return next(filter(None, (each.names.drafter_kind(names) for each in architectures())), None)
 
 
 def is_router(name: str) -> bool:

@@ -15,9 +15,9 @@ from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.trellis import install_trellis_layers
-from mlx_hyds.models import Config, keeps_float32, read_config
+from mlx_hyds.models import Config, architecture_of, keeps_float32, read_config
 from mlx_hyds.models.budget import BASE_CHUNK, is_routed
-from mlx_hyds.models.weights import drafter_kind, find_weights
+from mlx_hyds.models.weights import find_weights
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.parallel.pipeline import Group
@@ -64,7 +64,7 @@ class Model(LoadedModel):
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         if call := loading():
             weights = as_indexed(weights, call.folder, call.shards)
-        if (drafter := drafter_kind(weights)) is not None:
+        if (drafter := architecture_of(self.config).names.drafter_kind(weights)) is not None:
             self.add_drafter(drafter)
         with blaming_a_foreign_format(LocalFiles(call.folder)) if call else nullcontext():
             found = find_weights(self, self.config, weights, partial=bool(call and not call.strict))

@@ -18,7 +18,7 @@ from devtools.releases import (
 )
 from devtools.tiny import CONFIGS, tiny_model
 from mlx_hyds.errors import InputError
-from mlx_hyds.models.weights import drafter_kind
+from mlx_hyds.models import architecture_named
 from tests import oracle
 
 QUANTIZATION = {"quantization": {"group_size": 32, "bits": 4}}
@@ -204,13 +204,14 @@ def test_a_pipeline_stage_may_hold_only_its_own_layers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("model_type", "name", "kind"),
     [
-        ("mtp.0.e_proj.weight", "mtp"),
-        ("model.mtp.0.main_proj.scales", "dspark"),
-        ("model.mtp_layers.0.eh_proj.weight", "mtp"),
-        ("layers.0.attn.wkv.weight", None),
+        ("deepseek_v4", "mtp.0.e_proj.weight", "mtp"),
+        ("deepseek_v4", "model.mtp.0.main_proj.scales", "dspark"),
+        ("hy_v4", "model.mtp_layers.0.eh_proj.weight", "mtp"),
+        ("hy_v4_vl", "model.mtp_layers.0.eh_proj.weight", None),
+        ("deepseek_v4", "layers.0.attn.wkv.weight", None),
     ],
 )
-def test_the_drafter_is_told_by_its_tensors(name, kind):
-    assert drafter_kind(["norm.weight", name]) == kind
+def test_the_drafter_is_told_by_its_tensors(model_type, name, kind):
+    assert architecture_named(model_type).names.drafter_kind(["norm.weight", name]) == kind

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from mlx_hyds.chat.hy_v4 import FINAL_FAMILY
 from mlx_hyds.models import config_fields
 from mlx_hyds.models.architecture import Licence
 from mlx_hyds.models.config_fields import Raw
@@ -63,6 +64,7 @@ ARCHITECTURE = replace(
     title="Hy4",
     config=HyV4FinalConfig,
     names=NAMES,
+    chat=FINAL_FAMILY,
     drafters={},
     licence=Licence(
         "Tencent Hy License 1.0",
