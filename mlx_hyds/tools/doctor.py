@@ -68,7 +68,7 @@ def hook() -> Finding:
         return Finding(
             "hook", False, "Python did not run it, so stock tools lack our models", advice
         )
-    return Finding("hook", True, "active: stock mlx-lm loads " + " and ".join(MODEL_TYPES))
+    return Finding("hook", True, "active: stock mlx-lm loads " + ", ".join(MODEL_TYPES))
 
 
 def macos(version: str) -> Finding:
