@@ -18,6 +18,20 @@ LAYOUTS = {
     "hy_v4": ("mxfp8", "bf16"),
     "hy_v4_vl": ("block-fp8", "bf16"),
 }
+# Patterns of our names for what the FP8 releases quantize, and for what releases hold in float32.
+QUANTIZED = {
+    "deepseek_v4": (
+        r".*\.(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|(gate|up|down|e|h|main)_proj)\.weight"
+    ),
+    "hy_v4": r".*\.((q_a|q_b|kv_b|o|gate|up|down|gate_up)_proj|\w+_mqa|wq_b|wk)\.weight",
+    "hy_v4_vl": r"model\.layers\.[1-9]\d*\..*(o_proj|linear_gate|switch_mlp\..*)\.weight",
+}
+_HY4_FLOAT32 = r"model\.(hc_head|layers)\..*(hc_\w+|learnable_sink_param|correction_bias)"
+_FLOAT32 = {
+    "deepseek_v4": r".*(_hc\.\w+|hc_head\.\w+|attn_sink|\.ape|correction_bias)",
+    "hy_v4": _HY4_FLOAT32,
+    "hy_v4_vl": _HY4_FLOAT32,
+}
 _PER_EXPERT = ("fp4", "base", "block-fp8")  # the others stack a layer's experts
 MAX_FP8 = 448
 _BLOCK_FP8 = {
@@ -96,13 +110,13 @@ def _released(
     for name, array in _fused(weights, experts=layout not in _PER_EXPERT).items():
         if ".wo_a." in name:
             array = array.flatten(0, 1)
-        quantized = layout != "bf16" and re.fullmatch(table.released_quantized, name)
+        quantized = layout != "bf16" and re.fullmatch(QUANTIZED[model_type], name)
         if mx.issubdtype(array.dtype, mx.integer):
             parts = {name: ("I64", array.astype(mx.int64))}
         elif quantized and array.shape[-1] % 32 == 0:
             parts = _quantize(name, array, layout)
         else:
-            dtype = mx.float32 if re.fullmatch(table.released_float32, name) else mx.bfloat16
+            dtype = mx.float32 if re.fullmatch(_FLOAT32[model_type], name) else mx.bfloat16
             parts = {name: (LABELS[dtype], array.astype(dtype))}
         for part, (label, data) in parts.items():
             released = table.as_released(part)

@@ -12,7 +12,8 @@ from mlx_lm.utils import load_model
 from devtools.release_writer import write_release, write_shards
 from devtools.tiny import CONFIGS, random_weights
 from mlx_hyds.checkpoint.header import LABELS
-from mlx_hyds.models import build, keeps_float32, read_config
+from mlx_hyds.models import build, read_config
+from mlx_hyds.models.parameters import keeps_float32
 from mlx_hyds.tools import synthetic
 
 LAYOUTS = {"fp4": "deepseek_v4", "base": "deepseek_v4", "bf16": "hy_v4", "mxfp8": "hy_v4"}

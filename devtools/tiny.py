@@ -5,7 +5,8 @@ import io
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_hyds.models import keeps_float32, read_config
+from mlx_hyds.models import read_config
+from mlx_hyds.models.parameters import keeps_float32
 from mlx_hyds.plugin.model import Model
 
 # A low clamp and a small top-k, so that short tests reach them. With fewer than 16 indexer

@@ -8,7 +8,7 @@ import mlx_hyds
 from devtools.graphcount.scratch import rejecting
 from devtools.metalsim import simulate
 from devtools.releases import TRELLIS_RECIPE
-from mlx_hyds.models.budget import is_routed
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning
 from mlx_hyds.tools.conversation import Engine
 from mlx_hyds.tools.demo import SAMPLES, TITLES

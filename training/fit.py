@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.optimizers as optimizers
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
-from mlx_hyds.models import architecture_named
+from devtools.release_writer import QUANTIZED
 from mlx_hyds.models.network import Network
 
 ROUNDED_FROM = 0.85  # of the steps; from here the loss sees the weights as they will be stored
@@ -38,7 +38,7 @@ def rounded(network: Network, parameters: dict) -> dict:
     model_type = network.config.model_type
     result = []
     for name, value in dict(tree_flatten(parameters)).items():
-        if re.fullmatch(architecture_named(model_type).names.released_quantized, name):
+        if re.fullmatch(QUANTIZED[model_type], name):
             mode = "mxfp4" if model_type == "deepseek_v4" and ".switch_mlp." in name else "mxfp8"
             exact = mx.stop_gradient(value)
             value = value + (mx.dequantize(*mx.quantize(exact, mode=mode), mode=mode) - exact)

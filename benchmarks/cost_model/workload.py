@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import MODES, Dense, Format, Shape
 from mlx_hyds.models import Config
-from mlx_hyds.models.budget import in_drafter, is_routed
+from mlx_hyds.models.parameters import in_drafter, is_routed
 
 # Of the experts that a row of a verify chooses, the share that no earlier row chose. Flash-0731's
 # first five rows choose 6, 9.67, 12.58, 15.16 and 17.53 (LOOP_LOG.md of

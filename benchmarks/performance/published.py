@@ -19,9 +19,8 @@ from benchmarks.cost_model.projection import DSPARK_CODE, Projection
 from benchmarks.cost_model.workload import Workload
 from devtools.releases import RELEASES
 from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format
-from mlx_hyds.models import build, keeps_float32, read_config
-from mlx_hyds.models.budget import is_routed
-from mlx_hyds.models.weights import is_router
+from mlx_hyds.models import build, read_config
+from mlx_hyds.models.parameters import is_routed, is_router, keeps_float32
 from mlx_hyds.tuning import estimate
 from mlx_hyds.tuning.chip import M3_ULTRA, Chip
 

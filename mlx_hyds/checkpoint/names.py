@@ -11,7 +11,7 @@ Renames = tuple[tuple[str, str], ...]
 class NameTable:
     """Maps every known spelling of a model's tensor names to ours, and ours to the release's.
 
-    Renames replace plain text, in order; `^` and `$` stand for the ends of the name.
+    Renames replace literal text, in order; `^` and `$` stand for the ends of the name.
     """
 
     released: Renames  # from the release's spelling to ours; backwards it writes a release
@@ -21,8 +21,6 @@ class NameTable:
     attention: str  # our name for a block's attention module
     float32: tuple[str, ...]  # the last parts of our names for what must never be narrowed
     spare: str  # pattern: our names for tensors that a checkpoint may hold and text does not need
-    released_quantized: str  # pattern: our names for what the FP8 releases quantize
-    released_float32: str  # pattern: our names for what the releases hold in float32
     grouped: tuple[str, ...] = ()  # modules [G, N, K] that may be stored flat, or group by group
 
     def ours(self, name: str) -> str:

@@ -15,6 +15,7 @@ from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import architecture_of, budget
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.settings import GIB
 from mlx_hyds.tables import render_table
 from mlx_hyds.tuning import estimate
@@ -62,7 +63,7 @@ def caveats(plan: Plan) -> list[str]:
 def _rounded_fp8(plan: Plan) -> str | None:
     """Names the FP8 matrices that even the lossless recipe must round."""
     modules = {
-        "routed experts" if budget.is_routed(name) else name.split(".")[-2]
+        "routed experts" if is_routed(name) else name.split(".")[-2]
         for name, weight in plan.weights.items()
         if weight.stored.multiplied_out and not plan.is_exact(weight)
     }
@@ -148,7 +149,7 @@ def wired_limit(plan: Plan) -> int:
 def streaming_cost(plan: Plan, limit: int) -> str:
     """What it costs to stream this plan's experts under a working set of `limit`."""
     config, chip, held = plan.source.config, _chip(plan), plan.share_held(limit)
-    routed = {name: size for name, size in plan.sizes.items() if budget.is_routed(name)}
+    routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
     waits = estimate.streaming_seconds(config, budget.bytes_per_token(config, routed), held)
     resident = _token_seconds(plan, chip)
     return (

@@ -2,14 +2,13 @@
 
 from mlx_hyds.models.architecture import Config
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.registry import architecture_named, architecture_of, keeps_float32, read_config
+from mlx_hyds.models.registry import architecture_named, architecture_of, read_config
 
 __all__ = [
     "Config",
     "architecture_named",
     "architecture_of",
     "build",
-    "keeps_float32",
     "read_config",
 ]
 

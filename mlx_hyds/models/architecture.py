@@ -11,7 +11,6 @@ from mlx_hyds.checkpoint.names import NameTable
 from mlx_hyds.models.cache_layout import BufferShape, KeysSeen
 from mlx_hyds.models.config_fields import Raw
 from mlx_hyds.models.drafter import Drafter
-from mlx_hyds.ops.hyper_connection import Mixing
 
 
 class Config(Hashable, Protocol):
@@ -50,20 +49,12 @@ class Config(Hashable, Protocol):
     def hc_mult(self) -> int: ...
 
     @property
-    def mixing(self) -> Mixing:
-        """The settings of the hyper-connections."""
-
-    @property
     def snapshot_interval(self) -> int:
         """The positions between the cache's snapshots of its ring buffers."""
 
     @property
     def indexer_reach(self) -> int:
         """The first position with more keys before it than the indexer may choose."""
-
-    @property
-    def draft_block(self) -> int:
-        """The positions that the drafter runs in one pass."""
 
     @classmethod
     def read(cls, raw: Raw) -> Self:

@@ -1,4 +1,8 @@
-"""The one memory budget: `--fit` makes models that meet it, and the loader holds them to it."""
+"""How much memory a model needs, and how much a Mac has for it.
+
+`--fit` plans with these functions and the loader checks with them, so the two agree. `sizes` is
+always the bytes of each parameter, by name.
+"""
 
 import functools
 import math
@@ -14,12 +18,12 @@ from mlx_hyds.mac import MAC_SIZES, Mac
 from mlx_hyds.models import Config
 from mlx_hyds.models.cache_layout import TOKEN_IDS, RingShape, TapeShape
 from mlx_hyds.models.drafter import DRAFT_HEAD
-from mlx_hyds.models.registry import architectures
+from mlx_hyds.models.parameters import in_drafter, is_routed
 from mlx_hyds.settings import GIB
 
 SHORT_CONTEXT = 32_768  # the least that a plan leaves room for, unless it is told
 LONG_CONTEXT = 131_072
-LONG_CONTEXT_COST = 0.04  # the share of the weights that a long context is worth
+LONG_CONTEXT_COST = 0.04  # the share of the weights' memory that a long context may take
 
 BASE_CHUNK = 2048  # mlx-lm's chunk of a prompt, which there is always scratch for
 _USABLE_PERCENT = 95
@@ -94,7 +98,7 @@ def cache_bytes(
 
 
 def draft_head_bytes(config: Config, sizes: Mapping[str, int]) -> int:
-    """The coarse copy of the head that a drafter gets at load, unless the head is that small."""
+    """The bytes of the drafter's coarse copy of the head. 0 if the head is already that small."""
     head = "model.embed_tokens." if config.tie_word_embeddings else "lm_head."
     coarse = DRAFT_HEAD.nbytes((config.vocab_size, config.hidden_size))
     stored = sum(size for name, size in sizes.items() if name.startswith(head))
@@ -102,25 +106,29 @@ def draft_head_bytes(config: Config, sizes: Mapping[str, int]) -> int:
 
 
 def least_bytes(config: Config, weight_bytes: int) -> int:
-    """What the loader needs to hold all weights. It counts no context, so all of `--fit` passes."""
+    """The least memory in which the loader keeps all weights, rather than stream the experts.
+
+    It counts no context, so every model that `--fit` plans passes. Scratch is capped at an eighth
+    of the weights, which matters only to tiny models.
+    """
     return weight_bytes + min(scratch_bytes(config), weight_bytes // 8)
 
 
 def streaming_context(config: Config, usable: int) -> int:
-    """The context that streamed experts leave room for: a long one, if that costs them little."""
+    """The tokens of context to keep room for when experts stream: more, if that costs little."""
     extra = cache_bytes(config, LONG_CONTEXT) - cache_bytes(config, SHORT_CONTEXT)
     context = LONG_CONTEXT if extra <= LONG_CONTEXT_COST * usable else SHORT_CONTEXT
     return min(context, config.max_position_embeddings)
 
 
 def streaming_reserve(config: Config, weight_bytes: int, usable: int) -> int:
-    """What streamed experts leave free. As in `least_bytes`, the cap matters only to toy models."""
+    """The bytes kept free of streamed experts. See `least_bytes` on the cap."""
     cache = cache_bytes(config, streaming_context(config, usable))
     return min(cache + scratch_bytes(config) + _INTERPRETER_BYTES, weight_bytes // 8)
 
 
 def pool_bytes(config: Config, sizes: Mapping[str, int], usable: int) -> int:
-    """The memory for streamed experts, given each parameter's bytes. It may be negative."""
+    """The bytes left for streamed experts. It is negative if the rest does not fit."""
     resident = sum(size for name, size in sizes.items() if not is_routed(name))
     resident += draft_head_bytes(config, sizes)
     return usable - resident - streaming_reserve(config, sum(sizes.values()), usable)
@@ -135,15 +143,6 @@ def smallest_mac(needed: int) -> int | None:
     """The GiB of the smallest Mac that can use this much, or None if there is none."""
     fitting = (gib for gib in MAC_SIZES if needed <= usable_bytes(Mac.with_memory(gib).max_limit))
     return next(fitting, None)
-
-
-def is_routed(name: str) -> bool:
-    """Whether a parameter belongs to the routed experts."""
-    return ".switch_mlp." in name
-
-
-def in_drafter(name: str) -> bool:
-    return any(name.startswith(each.names.drafter_prefix) for each in architectures())
 
 
 def bytes_per_token(config: Config, sizes: Mapping[str, int]) -> int:

@@ -21,11 +21,6 @@ def architectures() -> list[Architecture]:
     return [architecture_named(model_type) for model_type in MODEL_TYPES]
 
 
-def keeps_float32(name: str) -> bool:
-    """Whether a parameter must never be narrowed: in bfloat16, a real router bias has 5 values."""
-    return any(name.rpartition(".")[2] in each.names.float32 for each in architectures())
-
-
 def read_config(raw: Raw) -> Config:
     """The checked config of a parsed config.json."""
     model_type = raw.get("model_type")

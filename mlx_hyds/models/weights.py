@@ -21,10 +21,9 @@ from mlx_hyds.checkpoint.weights import (
 )
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS
-from mlx_hyds.models import Config, architecture_of, keeps_float32
-from mlx_hyds.models.budget import is_routed
+from mlx_hyds.models import Config, architecture_of
+from mlx_hyds.models.parameters import EMBEDDING, is_routed, is_router, keeps_float32
 
-EMBEDDING = "model.embed_tokens.weight"
 SCALE_SUFFIXES = (".scales", ".scale", ".weight_scale", ".weight_scale_inv")
 THIRD_SUFFIXES = tuple(f".{array}" for array in BY_THIRD_ARRAY)
 
@@ -32,13 +31,8 @@ Pieces = tuple[tuple[Stored, int], ...]
 ReadTensors = Callable[[list[str]], list[mx.array]]
 
 
-def is_router(name: str) -> bool:
-    """A router's matrix is never quantized or narrowed: rounding it changes who is chosen."""
-    return name.endswith(".gate.weight")
-
-
 def require_known_experts(config: Config, weight: Weight, rows: Packed) -> None:
-    """If `weight` is a hash table: kernels index the experts with its entries, unchecked."""
+    """Raises if `weight` is a hash table that names no real expert: kernels do not check that."""
     if weight.lossless.dtype != mx.int32:
         return
     name, ids, experts = weight.stored_name(0), rows.values(), config.n_routed_experts
@@ -135,7 +129,7 @@ def _require_whole_hadamard_layers(weights: Mapping[str, Weight]) -> None:
 
 
 def _model_dtype(found: Mapping[str, tuple[Pieces, bool]]) -> mx.Dtype:
-    """The dtype of the activations. Norms come second: transformers may save them wider."""
+    """The activations' dtype: the embedding's, or else the final norm's, which may be wider."""
     candidates = (found[name] for name in (EMBEDDING, "model.norm.weight") if name in found)
     dtypes = (pieces[0][0].format.dtype for pieces, _ in candidates)
     return next((dtype for dtype in dtypes if dtype in FLOATS.values()), mx.bfloat16)

@@ -14,8 +14,8 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS, MoE
-from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.ops.sum_experts import sum_experts

@@ -16,7 +16,7 @@ from mlx_hyds.cache import Step
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
-from mlx_hyds.models.weights import EMBEDDING
+from mlx_hyds.models.parameters import EMBEDDING
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.parallel.ranks import Group

@@ -15,8 +15,9 @@ from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.trellis import install_trellis_layers
-from mlx_hyds.models import Config, architecture_of, keeps_float32, read_config
-from mlx_hyds.models.budget import BASE_CHUNK, is_routed
+from mlx_hyds.models import Config, architecture_of, read_config
+from mlx_hyds.models.budget import BASE_CHUNK
+from mlx_hyds.models.parameters import is_routed, keeps_float32
 from mlx_hyds.models.weights import find_weights
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming

@@ -15,6 +15,7 @@ from mlx_hyds.draft.ranked import ranked_lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.parallel.pipeline import Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.ranks import Group, from_all_ranks
@@ -40,7 +41,7 @@ def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:
     # By default MLX keeps freed buffers up to all of memory.
     mx.set_cache_limit(budget.streaming_reserve(config, total, usable) // 8)
     _keep_wired(model.memory_limit)
-    experts = sum(size for name, size in sizes.items() if budget.is_routed(name))
+    experts = sum(size for name, size in sizes.items() if is_routed(name))
     comfortable = whole + budget.cache_bytes(config, budget.SHORT_CONTEXT)
     print(
         f"mlx_hyds: experts stream from the SSD through a pool of {_gib(min(room, experts))}, "

@@ -16,7 +16,7 @@ from mlx_hyds.converter.calibrate.text import Encoder, read_text
 from mlx_hyds.converter.source import Source, open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import kept_awake
-from mlx_hyds.models.budget import in_drafter
+from mlx_hyds.models.parameters import in_drafter
 from mlx_hyds.ops.runtime.dispatch import plain
 
 DEFAULT_TOKENS = 32_768

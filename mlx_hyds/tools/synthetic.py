@@ -9,7 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from mlx_hyds.checkpoint.formats import Dense, format_of
-from mlx_hyds.models import keeps_float32, read_config
+from mlx_hyds.models import read_config
+from mlx_hyds.models.parameters import keeps_float32
 from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.plugin.model import Model
 

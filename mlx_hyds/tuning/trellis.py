@@ -14,6 +14,7 @@ from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Affine, Format, Shape, Trellis
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
+from mlx_hyds.models.parameters import in_drafter
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
 from mlx_hyds.ops.runtime.examples import Draw, Example
@@ -47,7 +48,7 @@ def check_trellis(
     for name, (shape, form) in parameters.items():
         if not isinstance(form, Trellis):
             others[name] = form.nbytes(shape)
-        elif not budget.in_drafter(name):
+        elif not in_drafter(name):
             weights[form.dtype, form.bits] += math.prod(shape[1:])  # of one expert
     if not weights or not mx.metal.is_available():
         return TrellisCheck()

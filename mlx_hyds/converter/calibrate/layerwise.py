@@ -24,8 +24,8 @@ from mlx_hyds.converter.slices import cut
 from mlx_hyds.converter.source import Source, require_sound
 from mlx_hyds.layers.moe import PROJECTIONS, MoE
 from mlx_hyds.models import build
-from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.swiglu import swiglu

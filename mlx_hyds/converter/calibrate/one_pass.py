@@ -47,8 +47,8 @@ from mlx_hyds.converter.quantize.quantize import quantize
 from mlx_hyds.converter.source import Source, require_sound
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import architecture_of
-from mlx_hyds.models.budget import is_routed
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.runtime.dispatch import plain
 

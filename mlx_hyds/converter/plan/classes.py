@@ -4,7 +4,7 @@ import functools
 import re
 
 from mlx_hyds.checkpoint.weights import Weight
-from mlx_hyds.models.budget import in_drafter, is_routed
+from mlx_hyds.models.parameters import in_drafter, is_routed
 
 FIXED = "fixed"  # norms, routers, sinks, position biases, hyper-connections and hash tables
 

@@ -11,6 +11,7 @@ from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.offload.pool import WAVE
 from mlx_hyds.settings import GIB
 
@@ -76,7 +77,7 @@ def _best_streamed(plan: Plan, mac: Mac, context: int | None) -> Plan:
     A streamed token waits for its experts, so they are the smallest. It has no drafter: a rejected
     draft would read its experts from the disk for nothing.
     """
-    largest = max((size for name, size in plan.sizes.items() if budget.is_routed(name)), default=0)
+    largest = max((size for name, size in plan.sizes.items() if is_routed(name)), default=0)
     one_expert = 3 * largest // plan.source.config.n_routed_experts
     for limit in (min(mac.limit, mac.max_limit), mac.max_limit):
         streamed = _streamed(plan, limit)

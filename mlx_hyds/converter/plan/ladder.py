@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from mlx_hyds.converter.plan.recipe import Recipe, load_recipe
 from mlx_hyds.converter.source import Source
-from mlx_hyds.models.budget import is_routed
+from mlx_hyds.models.parameters import is_routed
 
 # Best first. Under 4 bits the dense matrices that a token reads most shrink too: attention has
 # about two bits more than the experts, for a 14th of their rounding error.

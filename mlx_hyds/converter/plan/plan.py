@@ -13,8 +13,8 @@ from mlx_hyds.converter.plan.recipe import Recipe
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
-from mlx_hyds.models import budget, keeps_float32
-from mlx_hyds.models.weights import is_router
+from mlx_hyds.models import budget
+from mlx_hyds.models.parameters import in_drafter, is_routed, is_router, keeps_float32
 
 FEEDBACK_BITS = 5  # and fewer. Above, the inputs' mean squares are enough
 
@@ -46,13 +46,13 @@ class Plan:
     def weights(self) -> dict[str, Weight]:
         """The source's weights that go into the output."""
         weights = self.source.weights
-        return {n: w for n, w in weights.items() if self.drafter or not budget.in_drafter(n)}
+        return {n: w for n, w in weights.items() if self.drafter or not in_drafter(n)}
 
     @functools.cached_property
     def formats(self) -> dict[str, Format]:
         formats = {name: self._choose(weight) for name, weight in self.weights.items()}
         layers: dict[str, bool] = {}
-        for name in filter(budget.is_routed, formats):
+        for name in filter(is_routed, formats):
             path, coded = name.rsplit(".", 2)[0], formats[name].hadamard
             if layers.setdefault(path, coded) != coded:
                 raise InputError(f"either all projections of {path} must be trellis, or none")
@@ -110,7 +110,7 @@ class Plan:
 
     @property
     def expert_bytes(self) -> int:
-        return sum(size for name, size in self.sizes.items() if budget.is_routed(name))
+        return sum(size for name, size in self.sizes.items() if is_routed(name))
 
     @property
     def cache_size(self) -> budget.CacheSize:
@@ -162,6 +162,6 @@ class Plan:
     @property
     def fewest_bits(self) -> int | None:
         """The bits of the narrowest matrix that this plan quantizes, the drafter's apart."""
-        trunk = (weight for name, weight in self.weights.items() if not budget.in_drafter(name))
+        trunk = (weight for name, weight in self.weights.items() if not in_drafter(name))
         quantized = filter(self.quantizes, trunk)
         return min((self.formats[weight.name].bits for weight in quantized), default=None)

@@ -62,8 +62,4 @@ NAMES = NameTable(
         # Vision-Exp adds these, and a router bias in the hash layers, for image tokens only.
         r"|(vision|aligner)\..*|image_(start|end|pad|newline)|.*\.gate\.bias_vl"
     ),
-    released_quantized=(
-        r".*\.(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|(gate|up|down|e|h|main)_proj)\.weight"
-    ),
-    released_float32=r".*(_hc\.\w+|hc_head\.\w+|attn_sink|\.ape|correction_bias)",
 )

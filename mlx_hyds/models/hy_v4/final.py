@@ -56,7 +56,6 @@ NAMES = replace(
     ),
     drafters={},
     spare=r"(vit|model\.dfly_layers)\..*",
-    released_quantized=r"model\.layers\.[1-9]\d*\..*(o_proj|linear_gate|switch_mlp\..*)\.weight",
 )
 
 ARCHITECTURE = replace(

@@ -33,6 +33,4 @@ NAMES = NameTable(
         *("hc_fn", "hc_base", "hc_scale", "hc_head_fn", "hc_head_base", "hc_head_scale"),
     ),
     spare="",
-    released_quantized=r".*\.((q_a|q_b|kv_b|o|gate|up|down|gate_up)_proj|\w+_mqa|wq_b|wk)\.weight",
-    released_float32=r"model\.(hc_head|layers)\..*(hc_\w+|learnable_sink_param|correction_bias)",
 )
