@@ -11,7 +11,10 @@ from mlx_hyds.checkpoint.formats import Affine
 
 @dataclass(frozen=True)
 class TapeShape:
-    """`rows` rows of `width` for every `per` positions. Without a `dtype`, it has the model's."""
+    """A buffer that grows with the context, by `rows` rows of `width` every `per` positions.
+
+    Without a `dtype`, it has the model's. `--kv-bits` quantizes a `packable` one.
+    """
 
     width: int
     per: int = 1
@@ -32,7 +35,10 @@ class TapeShape:
 
 @dataclass(frozen=True)
 class RingShape:
-    """The arguments of `Step.ring`. Without a `dtype`, it has the model's."""
+    """A buffer of fixed size, with a row of `width` for each of the last `history` positions.
+
+    Each snapshot copies its last `snapshot` rows. Without a `dtype`, it has the model's.
+    """
 
     width: int
     history: int
@@ -53,7 +59,7 @@ TOKEN_IDS = TapeShape(1, dtype=mx.uint32)
 class KeysSeen(NamedTuple):
     """What one query reads of the cache in all layers, in channels."""
 
-    attended: int
+    attended: int  # by the attention
     values: int  # those of `attended` that are also values
     scored: int  # by the indexers
     selections: int  # the number of layers that choose among keys

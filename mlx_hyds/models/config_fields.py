@@ -50,7 +50,7 @@ def text_config(raw: Raw) -> Raw:
 
 
 def scalars(config: type, raw: Raw) -> dict[str, Any]:
-    """The dataclass's numbers and flags that `raw` gives, checked. The others keep defaults."""
+    """The checked values that `raw` gives for a config class's int, float and bool fields."""
     values: dict[str, Any] = {}
     for field in fields(config):
         if (key := field.name) not in raw:
@@ -90,7 +90,7 @@ def rope_type(settings: Raw) -> str:
 
 
 def read_rope(settings: Raw, dims: int, max_positions: int) -> Rope:
-    """`settings` is one of transformers' `rope_parameters`, with `rope_theta` filled in."""
+    """The RoPE of one of transformers' `rope_parameters`, which must have its `rope_theta`."""
     if dims < 2 or dims % 2:
         refuse("qk_rope_head_dim", dims, "even")
     theta = amount("rope_theta", settings["rope_theta"])

@@ -1,5 +1,6 @@
 """The architectures that mlx_hyds runs, and the choice among them from a config.json."""
 
+from functools import cache
 from importlib import import_module
 
 from mlx_hyds.checkpoint.formats import require_known_versions
@@ -9,8 +10,13 @@ from mlx_hyds.models.architecture import Architecture, Config
 from mlx_hyds.models.config_fields import Raw
 
 
+@cache  # a plan asks for each of its thousands of tensors
+def _record_in(module: str) -> Architecture:
+    return import_module(module).ARCHITECTURE
+
+
 def architecture_named(model_type: str) -> Architecture:
-    return import_module(MODEL_TYPES[model_type]).ARCHITECTURE
+    return _record_in(MODEL_TYPES[model_type])
 
 
 def architecture_of(config: Config) -> Architecture:
