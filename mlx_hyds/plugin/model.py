@@ -21,7 +21,7 @@ from mlx_hyds.models.parameters import is_routed, keeps_float32
 from mlx_hyds.models.weights import find_weights
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
-from mlx_hyds.parallel.pipeline import Group
+from mlx_hyds.parallel.ranks import Group
 from mlx_hyds.plugin.cache import HydsCache
 from mlx_hyds.plugin.pieces import hidden_in_pieces, piece_length
 from mlx_hyds.plugin.register import loading
