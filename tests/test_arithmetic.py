@@ -32,12 +32,14 @@ def test_an_unknown_instruction_is_not_free():
         cost_of("  %1 = tail call float @erff(float %0)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "most"), [(4, 8), (6, 10.5)])
 @pytest.mark.parametrize("name", ["affine 4", "affine 5", "mxfp8"])
 def test_a_verify_is_not_bound_by_arithmetic(name, rows, most):
     assert rows < of_project(FORMATS[name], rows, normed=True).loop.operations <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.bits])
 def test_one_row_takes_no_more_than_mlx(name):
     assert 1 < of_project(FORMATS[name], 1).loop.operations <= of_mlx(FORMATS[name]).loop.operations

@@ -69,6 +69,7 @@ def test_a_loaded_model_has_all_its_matrices_in_the_workload(model_type):
     assert {part.kernel for part in work.trunk} == kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "form"), [("project", "affine 5"), ("experts", "trellis 3")])
 def test_the_profile_has_the_operations_of_these_kernels(kernel, form):
     advice = "run: python -m benchmarks.performance --only counts"

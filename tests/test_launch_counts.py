@@ -21,6 +21,8 @@ from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
 from mlx_hyds.tuning.chip import M3_ULTRA
 
+pytestmark = pytest.mark.slow
+
 MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
 MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 27}
 

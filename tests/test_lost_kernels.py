@@ -11,6 +11,8 @@ from mlx_hyds.models.budget import BASE_CHUNK, scratch_bytes
 from mlx_hyds.ops.runtime.dispatch import OPS
 from mlx_hyds.tools.synthetic import CONFIGS
 
+pytestmark = pytest.mark.slow
+
 # Context, batch and new tokens: a verify, a batch, a turn and a chunk.
 STEPS = [(LONGEST, 1, 16), (2**17, 32, 1), (8192, 1, 64), (2**17, 1, BASE_CHUNK)]
 

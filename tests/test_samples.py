@@ -89,6 +89,7 @@ def recalled(model, tokenizer):
     return sum(tokenizer.decode([g]) == f" {name}" for g, name in zip(guesses, NAMES, strict=True))
 
 
+@pytest.mark.slow
 def test_recall_from_beyond_the_window_needs_the_trained_indexer(folder):
     model, tokenizer = load(folder)
     indexers = [module for path, module in model.named_modules() if path.endswith(".indexer")]

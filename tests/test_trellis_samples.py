@@ -15,6 +15,8 @@ from mlx_hyds.tools.demo import SAMPLES, TITLES
 from tests import test_samples as tasks
 from training.dialogues import NAMES, STORY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("model_type", TITLES)
 def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):

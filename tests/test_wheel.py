@@ -11,6 +11,8 @@ import pytest
 from devtools.releases import LAYOUTS, small_release
 from devtools.stand_ins import write_chat_files
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[1]
 
 

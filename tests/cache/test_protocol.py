@@ -107,12 +107,14 @@ def test_any_sequence_gives_cold_logits(model_type, seed, tmp_path):
     random_walk(model_type, seed, 45, tmp_path)
 
 
+@pytest.mark.slow
 @both_models
 def test_any_sequence_gives_cold_logits_on_the_kernels(model_type, tmp_path, metal):
     random_walk(model_type, 9, 18, tmp_path)
     assert metal.launches
 
 
+@pytest.mark.slow
 @both_models
 def test_every_trim_is_exact(model_type):
     model, tokens = tiny_model(model_type, compress_rate_hca=16), random_tokens(110)
@@ -157,6 +159,7 @@ def test_short_caches_are_saved_and_loaded(model_type, length, tmp_path):
     assert relative_error(logits, model(tokens)[:, length:]) < 1e-4
 
 
+@pytest.mark.slow
 @both_models
 def test_a_long_trim_gives_the_memory_back(model_type):
     model, tokens = tiny_model(model_type, num_hidden_layers=2), random_tokens(1100)
@@ -230,6 +233,7 @@ def test_a_cache_continues_on_another_thread(model_type):
     assert relative_error(mx.array(results[0]), model(tokens)[:, 30:]) < 1e-4
 
 
+@pytest.mark.slow
 @both_models
 def test_nothing_accumulates_over_fifty_turns(model_type):
     """Only logits are evaluated, as in mlx-lm. Any write left lazy would hold a Metal buffer."""

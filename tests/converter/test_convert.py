@@ -268,6 +268,7 @@ def test_every_flag_of_mlx_lm_is_known(capsys):
             assert capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_convert_py_runs_from_any_folder_and_shows_plan_and_progress(release, tmp_path):
     script = Path(__file__).parents[2] / "convert.py"
     command = [sys.executable, script, "--hf-path", release("mxfp8"), "--mlx-path", "out", "-q"]

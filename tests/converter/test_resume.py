@@ -121,6 +121,7 @@ mlx_hyds.convert(*sys.argv[1:], quantize=True, quiet=True)
 """
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_gives_the_same_bytes(source, tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED, source, tmp_path / "out"])
     assert killed.returncode == -signal.SIGKILL

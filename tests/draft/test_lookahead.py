@@ -60,6 +60,7 @@ def force_every_count(monkeypatch, model, deepest, first, end, tolerance):
     assert forced == {(p, n) for p in range(first + 1, end + 1) for n in range(deepest + 1)}
 
 
+@pytest.mark.slow
 @every_trunk
 def test_every_accept_count_at_every_position(model_type, kind, monkeypatch):
     """The window fills at 8, groups close every 4 and 8, snapshots are at 16 and 32, the top-k
@@ -68,6 +69,7 @@ def test_every_accept_count_at_every_position(model_type, kind, monkeypatch):
     force_every_count(monkeypatch, drafting_model(model_type, kind), 3, 2, end, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "first"), [("deepseek_v4", 26), ("hy_v4", 8)])
 def test_kernels_verify_to_the_last_bit(model_type, first, monkeypatch, metal):
     force_every_count(monkeypatch, drafting_model(model_type, "mtp"), 2, first, first + 7, 0)

@@ -20,6 +20,7 @@ def greedy_replies(model, tokenizer, count):
     return replies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", TITLES)
 def test_trained_drafters_pay_through_stock_mlx_lm(model_type, tmp_path, monkeypatch):
     model, tokenizer = mlx_lm.load(str(convert_sample(model_type, tmp_path)))

@@ -264,6 +264,7 @@ def test_a_stage_with_no_drafter_weighs_a_cache_as_the_one_with_it_does():
     assert stages[0].prefix_cache.nbytes == stages[1].prefix_cache.nbytes
 
 
+@pytest.mark.slow
 def test_replies_that_outgrow_memory_take_turns_and_say_the_same(monkeypatch):
     monkeypatch.setattr("mlx_hyds.engine.scheduler.HEADROOM", 4)
     monkeypatch.setattr("mlx_hyds.engine.scheduler.CHECK_INTERVAL", 2)

@@ -102,6 +102,7 @@ def test_scratch_is_what_mlx_allocates():
     assert sizes.peak_scratch == pytest.approx(allocated, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="these are the limits of the CPU's queue")
 @pytest.mark.parametrize("period", [10, 200])
 def test_scratch_in_flight_is_what_mlx_holds(period):

@@ -40,12 +40,13 @@ def test_cache_bytes_is_what_the_buffers_take(model_type, drafter, dtype, packin
     config = read_config(CONFIGS[model_type] | changes | {"max_position_embeddings": 2**20})
     network = build(config, drafter)
     network.set_dtype(dtype, lambda kind: kind == mx.float32)
-    cache, tokens = Cache(config.snapshot_interval), 0
+    cache = Cache(config.snapshot_interval)
     if packing:
         cache.pack(packing)
-    for count in (40, 2100):
-        network(mx.zeros((1, count), mx.uint32), cache)
-        tokens += count
+    for start, tokens in ((0, 40), (2040, 2140)):  # the second chunk passes a snapshot
+        for row in cache.rows:
+            row.computed = start
+        network(mx.zeros((1, tokens - start), mx.uint32), cache)
         counted = budget.cache_bytes(config, tokens, dtype, packing, drafter)
         assert 0.7 * counted < sum(array.nbytes for array in cache.arrays()) <= counted
     for tokens in (9_000, 100_000, 1_000_000):

@@ -95,12 +95,14 @@ def test_bfloat16_on_the_plain_path(model_type):
     assert ours < 1.5 * theirs
 
 
+@pytest.mark.slow
 @both_models
 def test_bfloat16_on_the_kernels(model_type, metal):
     ours, theirs = bfloat16_errors(model_type)
     assert ours < 1.5 * theirs
 
 
+@pytest.mark.slow
 @both_models
 def test_bfloat16_on_tensor_units_with_the_indexer_choosing(model_type, metal):
     with forcing(tensor_units=True):

@@ -69,6 +69,7 @@ class Twins:
         return np.max(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "drafter"), [("deepseek_v4", "dspark"), ("hy_v4", "mtp")])
 def test_replayed_kernels_give_the_same_bits(monkeypatch, builds, model_type, drafter):
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
@@ -95,6 +96,7 @@ def test_real_traces_over_kernels_give_the_same_bits(monkeypatch, builds, model_
     assert builds.count(False) <= 2 * 19 - 6
 
 
+@pytest.mark.slow
 def test_a_trace_gives_a_loaded_model_its_own_parameters_back(traces, tmp_path):
     """They are of a subclass of `mx.array`."""
     layers = {"num_hidden_layers": 1, "indexer_types": ["full"]}
@@ -116,6 +118,7 @@ def test_a_recording_sees_every_step(metal):
     assert len(set(counts)) == 1 and not model.replays._functions
 
 
+@pytest.mark.slow
 def test_traces_are_few_while_buffers_grow_and_groups_close(traces):
     layers = {"num_hidden_layers": 1, "compress_ratios": [4], "hc_sinkhorn_iters": 1}
     twins = Twins(tiny_model("deepseek_v4", **layers))
@@ -209,6 +212,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 def test_no_attribute_goes_stale(traces):
     model = tiny_model("hy_v4", num_hidden_layers=1)
     model.lm_head = Scaled(model.lm_head)

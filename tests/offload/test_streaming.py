@@ -50,6 +50,7 @@ def logits(model):
     return mx.concatenate([model(piece, cache) for piece in pieces], axis=1)
 
 
+@pytest.mark.slow
 def test_every_cache_size_gives_the_resident_logits(folder):
     expected = logits(load(folder))
     for slots in (1, 2, 3, 5, 17, 40, 72):
@@ -63,6 +64,7 @@ def test_in_bfloat16_the_cache_size_changes_no_bit(tmp_path):
     assert mx.array_equal(logits(streamed(folder, 1)), logits(streamed(folder, 60)))
 
 
+@pytest.mark.slow
 def test_on_the_expert_kernels(folder, metal):
     actual = logits(streamed(folder, 5))
     assert metal.launches["experts_up"] and metal.launches["experts_down"]

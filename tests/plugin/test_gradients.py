@@ -74,6 +74,7 @@ def test_for_embeddings_and_inside_a_compiled_step():
     assert not metal.launches
 
 
+@pytest.mark.slow
 def test_of_a_decode_step_that_has_a_trace_and_drafts():
     model, (ids,) = tiny_model("hy_v4", drafter="mtp"), random_tokens(20)
     cache = model.make_cache()

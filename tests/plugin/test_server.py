@@ -15,7 +15,11 @@ from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from tests.server.serving import cached, client_for, serving, user
 
 WEATHER = user("What is the weather in Paris?")
-SERVERS = [(model, server) for model in ("deepseek_v4", "hy_v4") for server in ("stock", "serve")]
+SERVERS = [
+    pytest.param((model, server), marks=marks)
+    for model in ("deepseek_v4", "hy_v4")
+    for server, marks in (("stock", pytest.mark.slow), ("serve", ()))
+]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from mlx_lm import generate, load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_hyds
-from devtools.releases import read_checkpoint, small_release
+from devtools.releases import LAYOUTS, read_checkpoint, small_release
 from devtools.stand_ins import write_chat_files
 from devtools.tiny import random_tokens, relative_error
 
@@ -51,11 +51,14 @@ def stock_reply(folder, *args, prompt=PROMPT):
     return stock("generate", "--model", folder, "--prompt", prompt, *plain, *GREEDY, *args)
 
 
+def write_release(folder, layout, **changes):
+    write_chat_files(small_release(folder, layout, drafter="mtp", **changes), LAYOUTS[layout])
+    return folder
+
+
 @pytest.fixture(scope="module", params=["fp4", "mxfp8"])
 def release(request, tmp_path_factory):
-    folder = small_release(tmp_path_factory.mktemp("release"), request.param, drafter="mtp")
-    write_chat_files(folder, json.loads((folder / "config.json").read_text())["model_type"])
-    return folder
+    return write_release(tmp_path_factory.mktemp("release"), request.param)
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +172,10 @@ def test_fuse(folder, adapter, flags, tmp_path):
     assert loss(fused) < 0.95 * loss(folder)
 
 
-def test_convert(release, tmp_path):
+@pytest.mark.parametrize("layout", ["fp4", "mxfp8"])
+def test_convert(layout, tmp_path):
+    """Every expert is chosen, or a choice that the rounding flips would decide."""
+    release = write_release(tmp_path / "release", layout, num_experts_per_tok=8)
     converted = tmp_path / "converted"
     stock("convert", "--hf-path", release, "--mlx-path", converted, "-q", "--q-bits", 8)
     _, weights = read_checkpoint(converted)

@@ -49,6 +49,7 @@ def test_a_reply_that_turns_to_garbage_is_neither_kept_nor_saved(chat, tmp_path,
     assert chat.send().statistics.reused_tokens == 0
 
 
+@pytest.mark.slow
 def test_whatever_is_done_the_next_reply_is_that_of_a_cold_start(chat, folder, tmp_path):
     def leave_early():
         pieces = chat.stream("Go on")
@@ -254,6 +255,7 @@ def test_a_sample_thinks_calls_a_tool_and_reads_only_the_result(model_type):
     assert second.statistics.reused_tokens >= before.prompt_tokens + before.reply_tokens - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_a_schema_and_a_required_tool_are_enforced_with_drafts_too(model_type, tmp_path):
     schema = {

@@ -31,6 +31,7 @@ def digests(model):
     return {launcher.digest for _, launcher in launchers_of(model)}
 
 
+@pytest.mark.slow
 def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeypatch, capsys):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     model = load(folder)
@@ -52,6 +53,7 @@ def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeyp
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
     unchecked_mac, folder, monkeypatch, tmp_path, capsys
 ):
@@ -101,6 +103,7 @@ def test_the_check_at_load_foresees_the_drafters_kernels(model_type, kind):
     assert not used <= set(keys_of(model))
 
 
+@pytest.mark.slow
 def test_without_a_model_all_three_releases_are_checked(unchecked_mac, monkeypatch, capsys):
     monkeypatch.setattr(
         doctor,

@@ -52,6 +52,7 @@ def asked(path):
     return [message["content"] for message in saved(path)["messages"] if message["role"] == "user"]
 
 
+@pytest.mark.slow
 def test_in_a_terminal(folder, tmp_path):
     environment = os.environ | {
         "HOME": str(tmp_path),

@@ -31,6 +31,7 @@ def test_without_metal_there_is_nothing_to_check(tiny):
     assert check_trellis(*tiny) == TrellisCheck(None, None)
 
 
+@pytest.mark.slow
 def test_sound_kernels_are_refused_only_if_slow(tiny, unchecked_mac):
     def lasting(ours, affine):
         ticks = [0, 0, 0, ours, 0, 0, 0, affine]  # each time follows that of an empty chain

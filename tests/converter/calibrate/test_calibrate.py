@@ -77,6 +77,7 @@ def test_three_bits_calibrate_with_no_set_up_and_four_do_not(source, tmp_path, c
     assert not (tmp_path / "4" / STATISTICS).exists()
 
 
+@pytest.mark.slow
 def test_calibration_lowers_the_kl_where_inputs_differ_in_size(text, tmp_path, monkeypatch):
     source = literate_release(tmp_path / "source", "bf16")
     config, weights = read_checkpoint(source)
@@ -95,6 +96,7 @@ def test_calibration_lowers_the_kl_where_inputs_differ_in_size(text, tmp_path, m
     assert ours.all.kl.value < 0.7 * stock.all.kl.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "drafter"), [("fp4", "dspark"), ("mxfp8", "mtp")])
 def test_from_a_hub_that_keeps_failing_it_resumes_to_the_same_bytes(
     layout, drafter, text, tmp_path, monkeypatch, layers_run
@@ -132,6 +134,7 @@ def test_from_a_hub_that_keeps_failing_it_resumes_to_the_same_bytes(
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_resumes_and_another_text_does_not(
     source, calibrated, text, tmp_path, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_an_expert_that_cannot_be_heard_stays_as_it_is(silent):
     assert mx.array_equal(both.refit(down, mx.arange(50), hidden * (silent != "hidden")), down)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", TITLES)
 def test_it_cuts_the_kl_of_a_trained_model_on_other_text(model_type, tmp_path, monkeypatch):
     sample, recipe = SAMPLES / model_type, tmp_path / "recipe.toml"

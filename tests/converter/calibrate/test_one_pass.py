@@ -151,6 +151,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "darwin", reason="Metal does not survive a fork")
 def test_killed_at_random_moments_it_ends_with_the_same_bytes(job, tmp_path, monkeypatch):
     source, options, expected = job
@@ -231,6 +232,7 @@ def test_portable_makes_a_trellis_folder_affine_with_one_more_bit(job, tmp_path,
     assert not mlx_hyds.convert(out, tmp_path / "b", dry_run=True, quiet=True).portable
 
 
+@pytest.mark.slow
 def test_saved_statistics_serve_trellis_experts_in_slices(job, tmp_path, monkeypatch):
     source, options, out = job
     monkeypatch.setattr(slices, "SLICE_WEIGHTS", 1024)  # half of an expert's matrix
