@@ -72,4 +72,5 @@ def test_a_recipe_and_statistics_make_the_same_formats_again(model_type, tmp_pat
 
     assert formats(tmp_path / "again") == formats(folder)
     statistics, _ = CalibrationStatistics.load(folder / "calibration.npz")
-    assert statistics.coverage() in (folder / "README.md").read_text()
+    card = re.search("Calibrated on.*", (folder / "README.md").read_text())[0]
+    assert re.findall(r"\d+", statistics.coverage()) == re.findall(r"\d+", card)
