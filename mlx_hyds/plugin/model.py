@@ -34,8 +34,8 @@ from mlx_hyds.plugin.weights import (
 from mlx_hyds.runtime import placement
 from mlx_hyds.runtime.identity import LoadedArray
 from mlx_hyds.runtime.model import LoadedModel
-from mlx_hyds.tuning.crawling import warn_if_crawling
 from mlx_hyds.tuning.self_check import check_kernels
+from mlx_hyds.tuning.trellis import warn_if_crawling
 
 
 class ModelArgs:

@@ -22,8 +22,8 @@ from mlx_hyds.parallel.ranks import Group, from_all_ranks
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.settings import GIB
-from mlx_hyds.tuning.crawling import warn_if_crawling
 from mlx_hyds.tuning.self_check import agree_on_kernels
+from mlx_hyds.tuning.trellis import warn_if_crawling
 
 
 def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:

@@ -1,4 +1,4 @@
-"""What trellis experts cost on this Mac, found out before a conversion spends hours on them."""
+"""Whether trellis experts run well on this Mac: checked before a conversion, and again at load."""
 
 import math
 import time
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds import settings
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.checkpoint.formats import Affine, Format, Shape, Trellis
 from mlx_hyds.errors import InputError
+from mlx_hyds.layers.moe import MoE
 from mlx_hyds.models import Config, budget
+from mlx_hyds.models.network import Network
 from mlx_hyds.models.parameters import in_drafter
-from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode
+from mlx_hyds.ops.experts import mix_experts, rows_on_kernels
+from mlx_hyds.ops.runtime.dispatch import KernelWarning, Op, kernel_mode, lazily_plain
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.linears import MAX_ROWS, Layout, MlpLayout
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -115,3 +118,38 @@ def _seconds(config: Config, routed: nn.Module, dtype: mx.Dtype, clock: Clock) -
     mx.eval(call.args)
     timer = Timer(Job(mix_experts, (), 1, [call]), clock)
     return min(timer.seconds(mix_experts) for _ in range(ROUNDS))
+
+
+def warn_if_crawling(network: Network) -> None:
+    """Warns, with a remedy, if no kernel runs the trellis experts of a model.
+
+    Any other op's definition is a few times slower than its kernel. Theirs is far slower.
+    """
+    if not mx.metal.is_available() or lazily_plain():
+        return
+    config, dtype = network.config, network.model.norm.weight.dtype
+    # Any kernel that takes one token can take a prompt too.
+    x = mx.zeros((1, 1, config.hidden_size), dtype)
+    experts = mx.zeros((1, 1, config.num_experts_per_tok), mx.int32)
+    modules = (module for layer in network.model.layers for module in layer.modules())
+    if any(
+        isinstance(moe, MoE)
+        and not moe.switch_mlp.portable
+        and not rows_on_kernels(x, experts, experts * 1.0, moe.switch_mlp, moe.shared_experts)
+        for moe in modules
+    ):
+        warnings.warn(
+            "this model will crawl, because no Metal kernel runs its trellis experts and plain MLX "
+            f"must decode them at every step. {_remedy()}",
+            KernelWarning,
+            stacklevel=2,
+        )
+
+
+def _remedy() -> str:
+    affine = "convert the model again with --fit, which then gives it affine experts"
+    if settings.kernel_mode() == "off":
+        return f"Unset MLX_HYDS_KERNELS, or keep it and {affine}"
+    if mix_experts.checker.undecided() or sorted_experts.checker.undecided():
+        return "The kernels could not be checked this time: load the model again"
+    return f"Run `mlx_hyds doctor`, and if the kernels fail there too, {affine}"
