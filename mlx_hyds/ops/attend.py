@@ -128,7 +128,7 @@ class Attend(Launcher):
     def trial(layout: AttentionLayout, decoding: bool, shareable: bool) -> Trial:
         name = f"{layout.head_count}x{layout.width} window {layout.window}"
         if layout.stored is not None:
-            name += f", {layout.stored.mode}{layout.stored.bits or ''} entries"
+            name += f", {layout.stored} entries"
         if shareable:
             # Two queries halve the loads but cost registers and padding: only tuning picks them.
             ours = [*tile_variants(layout.dtype), *tile_variants(layout.dtype, queries=2)]

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from devtools.releases import published
-from mlx_hyds.checkpoint.formats import FLOATS, MODES, MXFP4, MXFP8, NVFP4, Affine, Packed
+from mlx_hyds.checkpoint.formats import FLOATS, MODES, MXFP4, MXFP8, NVFP4, Affine, Packed, normal
 from mlx_hyds.checkpoint.weights import Weight, recognize, scale_bytes
+from mlx_hyds.converter.quantize.quantize import quantize
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -128,3 +129,22 @@ def test_formats_describe_and_recognize_what_mlx_makes(target):
     assert target.nbytes(shape) == sum(array.nbytes for array in made)
     arrays = dict(zip(described, made, strict=True))
     assert recognize(tuple(arrays), arrays, shape).format == target
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_every_mode_is_rounded_stored_recognized_and_decoded_as_it_says(mode):
+    shape, rng = (2, 8, 192), np.random.default_rng(0)
+    form = mode.sized(mx.float32, None, None).for_width(shape[-1])
+    values = normal(rng, shape)
+    packed = quantize(values, form) if form.quantized else Packed.dense(values.flatten(0, 1))
+    error = packed.values().reshape(shape) - values
+    assert mx.square(error).mean() < 0.02 and packed.is_finite()
+
+    described = form.arrays("m.weight", shape)
+    stored = Weight("m.weight", shape, (), False, True, form).parameters(packed)
+    assert {name: (x.dtype, x.shape) for name, x in stored.items()} == described
+    assert form.nbytes(shape) == sum(array.nbytes for array in packed.arrays)
+    assert recognize(tuple(stored), stored, shape).format == form
+    assert form.made_portable().portable
+    if form.readable:
+        assert [(x.dtype, x.shape) for x in form.random(rng, shape, 1.0)] == [*described.values()]

@@ -28,7 +28,11 @@ from mlx_hyds.settings import GIB
 from tests.parallel.rank import generate, logits, nbytes
 
 DEPTH = 4  # the layers of every model
-HELD_ONCE = re.compile(r"switch_mlp|lm_head|\.layers\..*attn\.(wq_b|wo_|q_b_proj|o_proj)")
+# Every rank needs the channel scales of an expert's inputs.
+HELD_ONCE = re.compile(
+    r"switch_mlp\.(?!(gate|up)_proj\.channel_scales)"
+    r"|lm_head|\.layers\..*attn\.(wq_b|wo_|q_b_proj|o_proj)"
+)
 MODES = ("tensor", "experts", "pipeline")
 
 
@@ -69,6 +73,7 @@ def reports(cases, folders, scratch, environments, simulated=False):
 def test_two_ranks_give_one_process_s_logits(folders, tmp_path):
     """Rank 1 is slow and its clock is wild, so left alone it would draft differently."""
     cases = [(mode, name) for mode in MODES for name in ("deepseek-float", "hy4-float-tied")]
+    cases += [("tensor", "trellis"), ("experts", "trellis")]
     cases.append(("tensor", "narrow"))  # its experts stay whole: their width does not divide
     reports(cases, folders, tmp_path, [{"MLX_HYDS_DRAFT": "auto"}] * 2)
 

@@ -160,7 +160,7 @@ def load_recipe(name_or_file: str | Path) -> Recipe:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if isinstance(table.get("rule"), dict):
             raise InputError("each rule must start with [[rule]]")
-        file = validated(RecipeFile, table)
+        file = validated(RecipeFile, {"version": None} | table)  # so the error says which
     except ValueError as error:  # ours, TOML's and Unicode's
         raise InputError(f"recipe {path}: {error}") from None
     return Recipe(path.stem, file.description or path.name, file.rule, file.drafter, file.calibrate)

@@ -44,8 +44,7 @@ class Layout:
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
     def __str__(self) -> str:
-        form = self.format  # this names a trial, whose winner is stored
-        return f"{form.mode}{form.bits if len(form.BITS) > 1 else ''} {self.outputs}x{self.width}"
+        return f"{self.format} {self.outputs}x{self.width}"
 
     def example(self, draw: Draw, *shape: int) -> "ExampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""

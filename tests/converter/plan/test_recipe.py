@@ -1,7 +1,10 @@
 import pytest
 
 import mlx_hyds
+from mlx_hyds.converter.plan.ladder import ladder
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import BUILT_IN, load_recipe
+from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 
 RECIPE = """version = 1
@@ -51,11 +54,34 @@ def test_a_recipe_survives_being_written_out(name, tmp_path):
     assert load_recipe(tmp_path / "copy.toml").rules == recipe.rules
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_each_step_of_fit_is_a_named_recipe_and_no_larger_than_the_last(release, portable):
+    source = open_source(release("bf16", "mtp"))
+    recipes = ladder(source, portable)
+    assert recipes == [load_recipe(recipe.name) for recipe in recipes]
+    plans = [Plan(source, recipe, source.dtype) for recipe in recipes]
+    sizes = [plan.total_bytes for plan in plans]
+    assert sizes == sorted(sizes, reverse=True)
+    assert all(plan.portable for plan in plans) == portable
+
+
+@pytest.mark.parametrize(
+    ("better", "experts", "attention"), [("trellis3", 3, 4), ("lossless", 0, 0)]
+)
+def test_raised_layers_take_the_better_recipe_s_experts(release, better, experts, attention):
+    source = open_source(release("bf16"))
+    recipe = load_recipe("trellis2").with_layers((2,), load_recipe(better))
+    formats = Plan(source, recipe, source.dtype).formats
+    modules = "mlp.switch_mlp.up_proj", "self_attn.o_proj"
+    bits = [[formats[f"model.layers.{n}.{each}.weight"].bits for each in modules] for n in (1, 2)]
+    assert bits == [[2, 4], [experts, attention]]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ("version = 1", "version = 2", "version must be 1, not 2"),
-        ("version = 1", "", "version is missing"),
+        ("version = 1", "", "version must be 1, not None"),
         ("bits = 4", "bit = 4", "rule 1: a key must be tensors, mode, .* not 'bit'"),
         ("bits = 4", "", "rule 1: mode affine needs bits: 2, 3, "),
         ("bits = 4", 'bits = "4"', "not '4'"),
@@ -75,7 +101,8 @@ def test_a_recipe_survives_being_written_out(name, tmp_path):
         ('"mxfp8"', '"trellis"\nbits = 3\ngroup_size = 64', "takes no group_size"),
         ('"keep"', '"trellis"\nbits = 2', "in mode trellis must be experts, .* not 'attention'"),
         ("version = 1", "version = 1\ncalibrate = 1", "calibrate must be true or false"),
-        ("[0]", "[-1]", "not -1"),
+        ("[0]", "[-1]", "rule 3: each of layers must be .* 0, not -1"),
+        ('tensors = ["all"]', "", "rule 1: tensors is missing"),
         ("[0]", "3", "layers must be a list"),
         ("[0]", "[3]", "names layer 3, but the last one is 2"),
         ("[[rule]]", "[[rules]]", "not 'rules'"),
