@@ -17,8 +17,8 @@ from devtools.graphcount.session import TOKENS
 from devtools.graphcount.sizes import UPDATES, measure_sizes
 from devtools.releases import TRELLIS_RECIPE, sparse_release
 from mlx_hyds.draft.policy import DraftSource
-from mlx_hyds.engine.command_buffers import LIMITS
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
+from mlx_hyds.runtime.command_buffers import LIMITS
 from mlx_hyds.tuning.chip import M3_ULTRA
 
 pytestmark = pytest.mark.slow

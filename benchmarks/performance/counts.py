@@ -13,7 +13,7 @@ from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array
 from devtools.graphcount.work import key_bytes_loaded, weight_bytes_named
-from mlx_hyds.engine.command_buffers import LIMITS
+from mlx_hyds.runtime.command_buffers import LIMITS
 
 from .checkpoints import RealSize
 

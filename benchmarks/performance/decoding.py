@@ -6,7 +6,7 @@ from devtools.graphcount.buffers import DEFAULT_LIMITS, count_command_buffers
 from devtools.graphcount.ours import Ours
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.work import key_bytes_loaded
-from mlx_hyds.engine.command_buffers import LIMITS
+from mlx_hyds.runtime.command_buffers import LIMITS
 from mlx_hyds.tuning.chip import M3_ULTRA
 
 from .checkpoints import RealSize

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import mlx.core as mx
 
 from mlx_hyds.cache.step import MAX_TRACED_TOKENS
-from mlx_hyds.engine.command_buffers import LIMITS, large_command_buffers
 from mlx_hyds.ops.runtime.dispatch import OPS, Overrides, override
+from mlx_hyds.runtime.command_buffers import LIMITS, large_command_buffers
 
 from .buffers import DEFAULT_LIMITS, Queue
 from .session import Session
@@ -28,8 +28,8 @@ def rejecting(names: Iterable[str]) -> Iterator[None]:
 def held_scratch(session: Session, batch: int, length: int) -> int:
     """Bytes, with all that command buffers in flight hold, for the engine or for stock mlx-lm.
 
-    A decode step or a verify may be a replay, which cannot wait for the GPU. The engine may give
-    it large command buffers, and stock mlx-lm does not.
+    A decode step or a verify may be a replay, which cannot wait for the GPU. It has large command
+    buffers, unless a program calls the model itself or brings its own sampler.
     """
     if length > MAX_TRACED_TOKENS:
         tape, limits = session.tape(batch, length, waits=True), [DEFAULT_LIMITS]

@@ -4,8 +4,8 @@ import time
 
 import mlx.core as mx
 
-from mlx_hyds.engine.command_buffers import large_command_buffers
 from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.runtime.command_buffers import large_command_buffers
 
 PREFILL_SLICE_SECONDS = 0.25
 

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 
-from mlx_hyds.engine.command_buffers import LIMITS, large_command_buffers
 from mlx_hyds.ops.runtime.slices import BULKY_ELEMENTS
 from mlx_hyds.ops.top_k import top_k
+from mlx_hyds.runtime.command_buffers import LIMITS, large_command_buffers
 
 
 def limits():
