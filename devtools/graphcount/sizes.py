@@ -61,6 +61,8 @@ def measure_sizes(tape: list[Node], queue: Queue | None = None) -> Sizes:
                 sizes.largest_array = max(sizes.largest_array, output.size)
                 if donor := _donor(node, output, idle):
                     output.kind, donated[output] = donor.kind, donated.get(donor, donor)
+                elif node.name == "splice":  # a ring, made anew
+                    output.kind = node.inputs[0].owner.kind
                 held += output.nbytes - live.pop(donor, 0)
                 live[output] = output.nbytes
             if queue:

@@ -12,10 +12,13 @@ from mlx_hyds.checkpoint.formats import Packed
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.runtime.dispatch import lazily_plain
+from mlx_hyds.ops.splice import NewRows, splice
 
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
 MAX_TRACED_TOKENS = 16  # per row: decode and verify
+# A kernel cannot write in place. Copying a ring of up to this size takes less than a launch.
+MAX_SPLICED_BYTES = 2**20
 
 
 @dataclass
@@ -154,21 +157,40 @@ class Step(Positions):
         """
         if self.store is None:
             return new
-        ring = self.store.ring(name, new, history + SLACK)
-        size = ring.size
+        return self._append(self.store, name, NewRows(new), history, snapshot)
+
+    def window(self, name: str, new: NewRows, history: int) -> mx.array:
+        """`ring`, for KV that is still to be normed and rotated. One launch can do all three."""
+        if self.store is None:
+            return self.ring(name, new.values(), history, snapshot=history)
+        return self._append(self.store, name, new, history, history)
+
+    def _append(
+        self, store: Store, name: str, new: NewRows, history: int, snapshot: int
+    ) -> mx.array:
+        ring = store.ring(name, new.x, history + SLACK)
         if self._fits_slack:
-            slots = self.derived(("slots", size), lambda at: indices(at.on_host[..., None] % size))
-            ring.write(slots, new)
+            self._write_in_slack(ring, new)
             readable = ring.parts[0]
         else:
-            both = mx.concatenate([ring.parts[0], new], axis=1)
-            ring.parts = [both[self._rows, self._sources(size, self.ends, size)]]
-            ends = self.starts + self.length
-            readable = both[self._rows, self._sources(size, ends, history + self.length)]
+            (old,), size, ends = ring.parts, ring.size, self.starts + self.length
+            ring.parts = [splice(old, new, self._sources(size, self.ends, size))]
+            readable = splice(old, new, self._sources(size, ends, history + self.length))
         self._written += ring.parts
         if snapshot:
-            self._take_snapshots(self.store, name, readable, snapshot)
+            self._take_snapshots(store, name, readable, snapshot)
         return readable
+
+    def _write_in_slack(self, ring: Ring, new: NewRows) -> None:
+        """Writes in place, unless the launch that norms the rows can copy a small ring as well."""
+        (old,), size = ring.parts, ring.size
+        if new.norm is not None and old.nbytes <= MAX_SPLICED_BYTES:
+            sources = self.derived(("sources", size), lambda at: at._sources(size, at.ends, size))
+            if splice.launches(old, new, sources):
+                ring.parts = [splice(old, new, sources)]
+                return
+        slots = self.derived(("slots", size), lambda at: indices(at.on_host[..., None] % size))
+        ring.write(slots, new.values())
 
     def previous(self, ring: mx.array) -> mx.array:
         """The row of `ring` one position before each token."""

@@ -18,6 +18,8 @@ from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
+UNUSED = {"trellis_search", "norm_rope"}  # windows this small always go through `splice`
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -37,7 +39,7 @@ def test_loading_checks_all_that_generating_needs(unchecked_mac, folder, monkeyp
     model = load(folder)
     stored = {path.name: path.read_text() for path in verdicts.folder().iterdir()}
     assert set(stored.values()) == {verdicts.PASSED}
-    assert {name.partition("-")[0] for name in stored} == {"pipeline", *OPS} - {"trellis_search"}
+    assert {name.partition("-")[0] for name in stored} == {"pipeline", *OPS} - UNUSED
     assert "checking" in capsys.readouterr().err
 
     cache = model.make_cache()
@@ -63,9 +65,7 @@ def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
     (failed,) = [n for n, line in enumerate(lines) if line.startswith("FAIL")]
     assert "small route: 1 of 1 failed" in lines[failed]
     assert "plain MLX runs instead" in lines[failed + 1]
-    assert sum(line.endswith(" passed") for line in lines) == len(
-        OPS.keys() - {"route", "trellis_search"}
-    )
+    assert sum(line.endswith(" passed") for line in lines) == len(OPS.keys() - {"route", *UNUSED})
 
     with pytest.warns(KernelWarning, match="route"):
         model = load(folder)

@@ -16,9 +16,9 @@ from mlx_hyds.models.deepseek_v4.compressor import Compressor, LightningIndexer
 from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
 from mlx_hyds.ops.attend import Heads, attend
 from mlx_hyds.ops.attend_keys import Entries, Window
-from mlx_hyds.ops.norm_rope import norm_rope
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.project_groups import project_groups
+from mlx_hyds.ops.splice import NewRows
 
 
 class SlidingAttention(nn.Module):
@@ -58,9 +58,8 @@ class SlidingAttention(nn.Module):
 
     def cache_window(self, kv: mx.array, step: Step) -> Window:
         """Norms and rotates this step's KV [B, L, D], caches it, and returns the window."""
-        kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
-        history = self.window_size - 1
-        ring = step.ring(f"{self.name}.window", kv, history, snapshot=history)
+        new = NewRows(kv, step.rotation(self.rope), self.kv_norm)
+        ring = step.window(f"{self.name}.window", new, history=self.window_size - 1)
         return Window(ring, step.positions, self.window_size)
 
     def output(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
