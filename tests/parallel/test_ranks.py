@@ -70,6 +70,7 @@ def reports(cases, folders, scratch, environments, simulated=False):
     return found, printed
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_process_s_logits(folders, tmp_path):
     """Rank 1 is slow and its clock is wild, so left alone it would draft differently."""
     cases = [(mode, name) for mode in MODES for name in ("deepseek-float", "hy4-float-tied")]
@@ -78,6 +79,7 @@ def test_two_ranks_give_one_process_s_logits(folders, tmp_path):
     reports(cases, folders, tmp_path, [{"MLX_HYDS_DRAFT": "auto"}] * 2)
 
 
+@pytest.mark.slow
 def test_four_ranks_give_one_process_s_logits(folders, tmp_path):
     """These models are quantized. A `hub` pipeline downloads only the shards of each stage."""
     cases = [(mode, name) for mode in ("tensor", "experts", "hub") for name in ("deepseek", "hy4")]
@@ -86,6 +88,7 @@ def test_four_ranks_give_one_process_s_logits(folders, tmp_path):
         assert len(list(local.iterdir())) < len(list((folders / "hy4").iterdir())) - 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     mx.default_device() == mx.cpu and not shutil.which("g++"), reason="MLX needs g++ to trace"
 )
@@ -95,6 +98,7 @@ def test_a_split_step_is_replayed_from_a_trace(folders, tmp_path):
     assert all(report["traces"] for report in found[case])
 
 
+@pytest.mark.slow
 def test_on_the_kernels(folders, tmp_path):
     cases = [("tensor", "narrow"), ("pipeline", "hy4")]
     settings = {"MLX_HYDS_KERNELS": "on", "MLX_HYDS_DRAFT": "2"}
@@ -102,6 +106,7 @@ def test_on_the_kernels(folders, tmp_path):
     assert all("experts_up" in out and "attend" in out for out in printed)
 
 
+@pytest.mark.slow
 def test_a_larger_mac_takes_more_layers_and_one_without_kernels_decides_for_all(folders, tmp_path):
     case = "pipeline", "hy4"
     settings = [
@@ -145,6 +150,7 @@ def test_real_pipelines():
         divide_layers(flash, [1] * 44)
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_divided_by_its_layers_real_sizes(tmp_path, monkeypatch):
     """By count, rank 0 would not fit: its drafter and last layers have more bits than the rest."""
     hollow_conversion(
@@ -179,6 +185,7 @@ def test_real_splits(tmp_path):
     assert Split(config, weights, 0, 8, True).cut(f"{experts}.down_proj.weight").axis == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tensor", "pipeline"])
 def test_a_missing_tensor_is_an_error_and_ends_every_rank(folders, mode, tmp_path):
     folder = shutil.copytree(folders / "hy4", tmp_path / "model")
@@ -207,12 +214,14 @@ for n, _ in enumerate(generate_step(random_tokens(9)[0], split(*sys.argv[1:], gr
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tensor", "pipeline"])
 def test_a_dead_rank_ends_the_job(folders, mode, tmp_path):
     survivor, _ = run_ranks(2, ["-c", DIES_IN_MID_REPLY, mode, folders / "hy4"], tmp_path)
     assert survivor.returncode and "connection to a peer was lost" in survivor.stderr
 
 
+@pytest.mark.slow
 def test_the_repl_samples_alike_on_streamed_experts_and_on_ranks(folders, tmp_path):
     def chat(count, *flags, settings=None):
         options = ["--temp", 1, "--seed", 3, "--max-tokens", 8, "--effort", "none", *flags]
@@ -226,6 +235,7 @@ def test_the_repl_samples_alike_on_streamed_experts_and_on_ranks(folders, tmp_pa
     assert outputs(chat(2)) == outputs(chat(2, "--pipeline")) == [text, ""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--pipeline"]])
 def test_the_stock_benchmark_runs_distributed(folders, flags, tmp_path):
     options = ["--model", folders / "deepseek", "-p", 20, "-g", 4, "-n", 1, *flags]
