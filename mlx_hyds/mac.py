@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,10 @@ from mlx_hyds.settings import GIB
 MIB = 2**20
 MAC_SIZES = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)  # GiB
 LEFT_FOR_MACOS = 8 * GIB
+# The share of its memory that Metal may use after a restart, by the GiB from which it applies.
+# Apple documents neither table: they are what Macs of each size report.
+DEFAULT_SHARES = {0: 2 / 3, 16: 0.74, 32: 0.78, 64: 0.81, 128: 0.84, 256: 0.87, 512: 0.90625}
+DEFAULT_SHARES_BEFORE_MACOS_26 = {0: 2 / 3, 48: 0.75}
 WIRED_LIMIT = "iogpu.wired_limit_mb"
 # Prints the space that Finder calls available, which only Foundation knows.
 _AVAILABLE_BYTES = """
@@ -34,29 +39,41 @@ function run(paths) {
 
 @dataclass(frozen=True)
 class Mac:
-    """`limit` is Metal's working set, which a `sysctl` may raise to `max_limit`. All in bytes."""
+    """Its memory and Metal's working set, in bytes.
+
+    `limit` is the present one. A restart resets it to `default_limit`, and a `sysctl` may raise it
+    to `max_limit`.
+    """
 
     ram: int
     limit: int
+    default_limit: int
     max_limit: int
 
     @classmethod
     def with_memory(cls, gib: float) -> Self:
-        """A Mac of that size, out of the box. Newer versions of macOS start with a higher limit."""
+        """A Mac of that size, just started, on macOS 26 or later."""
         if not 0 < gib < math.inf:
             raise InputError(f"--fit takes a Mac's memory in GB, not {gib}")
         ram = int(gib * GIB)
-        limit = ram * 2 // 3 if gib <= 36 else ram * 3 // 4
-        return cls(ram, limit, max(limit, ram - LEFT_FOR_MACOS))
+        limit = _default_limit(ram, DEFAULT_SHARES)
+        return cls(ram, limit, limit, max(limit, ram - LEFT_FOR_MACOS))
 
     @classmethod
     def this(cls) -> Self:
         """This machine as it is now. Under MLX_HYDS_MEMORY_GB, or without Metal, nothing rises."""
         ram, limit, device = settings.installed_memory(), settings.memory_limit(), mx.device_info()
         if limit != device.get("max_recommended_working_set_size"):
-            return cls(ram, min(limit, ram), min(limit, ram))
-        # A limit that the user has raised even further would be gone after a restart.
-        return cls(ram, limit, cls.with_memory(ram / GIB).max_limit)
+            return cls(ram, *[min(limit, ram)] * 3)
+        default = limit
+        if wired_limit_setting().strip() not in ("", "0"):  # Metal then reports only that
+            old = platform.mac_ver()[0].startswith("15.")
+            default = _default_limit(ram, DEFAULT_SHARES_BEFORE_MACOS_26 if old else DEFAULT_SHARES)
+        return cls(ram, limit, default, max(default, ram - LEFT_FOR_MACOS))
+
+
+def _default_limit(ram: int, shares: dict[int, float]) -> int:
+    return int(ram * shares[max(gib for gib in shares if gib * GIB <= ram)])
 
 
 def wired_limit_command(limit: int) -> str:
@@ -65,7 +82,7 @@ def wired_limit_command(limit: int) -> str:
 
 
 def wired_limit_setting() -> str:
-    """What that command last set. MLX reads the limit only once, so it cannot tell."""
+    """What that command last set, or 0. MLX reads the limit only once, so it cannot tell."""
     return _run("/usr/sbin/sysctl", "-n", WIRED_LIMIT) or ""
 
 

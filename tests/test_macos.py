@@ -16,7 +16,7 @@ import mlx_hyds
 from devtools.engines import GREEDY
 from devtools.releases import small_release
 from devtools.stand_ins import write_babbler
-from mlx_hyds import cli, mac, paths
+from mlx_hyds import cli, mac, paths, settings
 from mlx_hyds.converter.output import Output, require_disk
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Done, Request
@@ -30,6 +30,7 @@ COMMANDS = {
     "/usr/bin/tmutil": '[ "$1" = addexclusion ] && [ -d "$2" ]',
     # What follows the script goes to its `run`, whose result is printed.
     "/usr/bin/osascript": '[ "$1 $2 $3" = "-l JavaScript -e" ] && [ -d "$5" ] && echo 122000000000',
+    "/usr/sbin/sysctl": '[ "$1 $2" = "-n iogpu.wired_limit_mb" ] && echo 0',
 }
 
 
@@ -51,6 +52,40 @@ def macos(monkeypatch, tmp_path):
     monkeypatch.setattr(mac, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(subprocess, "Popen", Popen)
     return state
+
+
+@pytest.mark.parametrize(
+    ("gib", "reported"),  # `recommendedMaxWorkingSetSize`, in MB, from public logs
+    [
+        (24, 19070),
+        (36, 30151),
+        (48, 40201),
+        (96, 83494),
+        (128, 115449),
+        (192, 173173),
+        (512, 498216),
+    ],
+)
+def test_a_mac_starts_with_the_limit_that_such_macs_report(gib, reported):
+    assert round(mac.Mac.with_memory(gib).limit / 1e6) == reported
+
+
+@pytest.mark.parametrize(
+    ("version", "setting", "limit", "default"),
+    [("27.0", 0, 105, 105), ("27.0", 122880, 120, 107.52), ("15.7", 122880, 120, 96)],
+)
+def test_the_default_limit_is_metal_s_own_unless_it_was_changed(
+    macos, monkeypatch, version, setting, limit, default
+):
+    gib = settings.GIB
+    macos.commands["/usr/sbin/sysctl"] = COMMANDS["/usr/sbin/sysctl"][:-1] + str(setting)
+    monkeypatch.delenv("MLX_HYDS_MEMORY_GB", raising=False)
+    monkeypatch.setattr(platform, "mac_ver", lambda: (version, ("", "", ""), "arm64"))
+    monkeypatch.setattr(settings, "installed_memory", lambda: 128 * gib)
+    monkeypatch.setattr(
+        mx, "device_info", lambda: {"max_recommended_working_set_size": limit * gib}
+    )
+    assert mac.Mac.this() == mac.Mac(128 * gib, limit * gib, int(default * gib), 120 * gib)
 
 
 def awake(macos):

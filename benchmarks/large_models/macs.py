@@ -1,7 +1,9 @@
 """What runs on which Mac, by the converter's own plans and the loader's own budget."""
 
 from devtools.releases import sparse_release
-from mlx_hyds.converter.plan.fit import plan_to_fit
+from mlx_hyds.converter import report
+from mlx_hyds.converter.plan.classes import CLASSES
+from mlx_hyds.converter.plan.fit import plans_to_fit
 from mlx_hyds.converter.plan.ladder import ladder
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import open_source
@@ -16,10 +18,16 @@ SIZES = (24, 32, 48, 64, 96, 128, 192, 256, 512)
 
 def on_one_mac(source, mac):
     try:
-        plan = plan_to_fit(source, mac, source.dtype)
+        plans = plans_to_fit(source, mac, source.dtype)
     except InputError:
         return "no"
-    text = f"`{plan.recipe.name}`, {plan.total_bytes / 1e9:.0f} GB, {plan.context // 1024}K"
+    return "; ".join(f"{plan.preferences[0]}: {in_brief(plan)}" for plan in plans)
+
+
+def in_brief(plan):
+    text = f"`{plan.recipe.name}`, {plan.mean_bits(*CLASSES['experts']):.1f} bits, "
+    text += f"{plan.total_bytes / 1e9:.0f} GB, {plan.context // 1024}K"
+    text += ", sudo" if report.needs_sudo(plan, plan.mac) else ""
     if plan.streaming_limit:
         return f"SSD: {text}, {plan.share_held(plan.streaming_limit):.0%} held"
     return f"**{text}**" + ("" if plan.drafter else ", no drafter")

@@ -5,6 +5,7 @@ import shlex
 
 from mlx_hyds.checkpoint.formats import FLOATS, MODES
 from mlx_hyds.converter.convert import convert
+from mlx_hyds.converter.plan.fit import PREFERENCES
 from mlx_hyds.converter.plan.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
 from mlx_hyds.paths import user_path
@@ -25,7 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="GB",
-        help="the best model for this Mac, or for one with this much memory",
+        help="a model that fits this Mac, or one with this much memory; with no sudo if it can",
+    )
+    add(
+        "--prefer",
+        choices=PREFERENCES,
+        help="with --fit: quality is the largest model that a raised memory limit holds, "
+        "and speed is the recipe `fast`, where that fits",
     )
     add(
         "--portable",

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.request import EFFORTS
+from mlx_hyds.converter.plan.fit import PREFERENCES
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
@@ -33,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help=f"a folder, an id on the hub, or one of {', '.join(ALIASES)}, made to fit this Mac",
     )
-    parser.add_argument("--yes", action="store_true", help="accept the plan for a first download")
+    parser.add_argument(
+        "--prefer", choices=PREFERENCES, help="on a first run, the model to make (default: ask)"
+    )
+    parser.add_argument("--yes", action="store_true", help="start a first download without asking")
     parser.add_argument("--adapter-path", help="LoRA adapters to apply")
     parser.add_argument("--effort", choices=EFFORTS, help="how hard to think; none turns it off")
     parser.add_argument(
@@ -63,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_engine(args: argparse.Namespace) -> Engine:
     """Loads `--model`, after converting it if it names a release that this Mac lacks."""
-    folder, disk = prepare_model(args.model, yes=args.yes), None
+    folder, disk = prepare_model(args.model, prefer=args.prefer, yes=args.yes), None
     if args.disk_cache_gb != 0 and not ranks.is_distributed():
         limit = args.disk_cache_gb and int(args.disk_cache_gb * 1e9)
         try:

@@ -25,7 +25,7 @@ from mlx_hyds.converter.output import (
     read_journal,
     require_disk,
 )
-from mlx_hyds.converter.plan import fit
+from mlx_hyds.converter.plan.fit import DEFAULT, PREFERENCES, plans_to_fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe, uniform_recipe
 from mlx_hyds.converter.small_files import card_section, small_files
@@ -34,7 +34,8 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, kept_awake
 from mlx_hyds.models.budget import SHORT_CONTEXT
 from mlx_hyds.paths import user_path
-from mlx_hyds.tuning.trellis import check_trellis
+from mlx_hyds.tuning.trellis import TrellisCheck, check_trellis
+from mlx_hyds.validation import one_of
 
 
 def convert(
@@ -53,6 +54,7 @@ def convert(
     *,
     recipe: str | Path | None = None,
     fit: float | bool | None = None,
+    prefer: str | None = None,
     portable: bool = False,
     context: int | None = None,
     calibration: str | Path | None = None,
@@ -77,6 +79,10 @@ def convert(
         mac = Mac.this() if fit is True else Mac.with_memory(fit)
     if sum((quantize, dequantize, recipe is not None, mac is not None)) > 1:
         raise InputError("choose only one of -q, --dequantize, --recipe and --fit")
+    if prefer not in (None, *PREFERENCES):
+        raise InputError(f"--prefer must be {one_of(PREFERENCES)}, not {prefer!r}")
+    if prefer and mac is None:
+        raise InputError("--prefer needs --fit")
     if not quantize and (q_group_size, q_bits, q_mode) != (None, None, None):
         raise InputError("--q-bits, --q-group-size and --q-mode need -q")
     if dtype not in (None, *FLOATS):
@@ -99,9 +105,10 @@ def convert(
         if mac is None:
             plan = Plan(source, chosen, floats, context or SHORT_CONTEXT)
             plan = plan.made_portable() if portable else plan
-            plan = _checked_on_this_mac(plan, plan.made_portable, folder)
+            (plan,) = _checked_on_this_mac([plan], lambda: [plan.made_portable()], folder)
         else:
-            plan = plan_for_mac(source, folder, mac, floats, context, portable)
+            prefer = prefer or DEFAULT
+            (plan,) = plans_for_mac(source, folder, mac, floats, context, portable, prefer)
         job = Conversion(plan, folder, calibration=calibration, keep_source=keep_source)
         if not quiet:
             print(dumps(job.summary(), indent=2) if json else job.describe(), flush=True)
@@ -123,11 +130,7 @@ class Conversion:
     ) -> None:
         self.plan = plan
         self.calibration = calibration_for(plan, calibration)
-        files = plan.source.checkpoint.files
-        notes = {}
-        if isinstance(files, HubFiles):
-            notes = {"repository": files.name, "commit": files.commit}
-        self.output = Output(folder, plan, small_files(plan), notes)
+        self.output = Output(folder, plan, small_files(plan), resume.notes(plan))
         self.downloads = _downloads(plan) if keep_source else {}
 
     @property
@@ -142,12 +145,12 @@ class Conversion:
         return self.output.bytes_to_write() + max(spare - taken, 0)
 
     def describe(self) -> str:
-        return report.describe(self.plan, self.disk_bytes, self.calibration, self._remainder())
+        return report.describe(self.plan, self.disk_bytes, self.calibration, self.remainder())
 
     def summary(self) -> dict:
-        return report.summary(self.plan, self.disk_bytes, self.calibration, self._remainder())
+        return report.summary(self.plan, self.disk_bytes, self.calibration, self.remainder())
 
-    def _remainder(self) -> Plan | None:
+    def remainder(self) -> Plan | None:
         """What is left of the plan, if the folder holds a conversion that this one continues."""
         if not read_journal(self.output.folder):
             return None
@@ -217,36 +220,56 @@ class Conversion:
         return statistics.coverage()
 
 
-def plan_for_mac(
+def plans_for_mac(
     source: Source,
     folder: Path,
     mac: Mac,
     dtype: mx.Dtype,
     context: int | None = None,
     portable: bool = False,
-) -> Plan:
-    """The plan of `--fit`, once its kernels have been checked on this machine."""
-    fitted = functools.partial(fit.plan_to_fit, source, mac, dtype, context)
+    prefer: str | None = None,
+) -> list[Plan]:
+    """The plans of `--fit`, or only the one to `prefer`, with their kernels checked here."""
+    mac = resume.mac_to_continue(mac, folder)
+
+    def fitted(portable: bool) -> list[Plan]:
+        plans = plans_to_fit(source, mac, dtype, context, portable)
+        return [plan for plan in plans if prefer in (None, *plan.preferences)]
+
     return _checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
 
 
-def _checked_on_this_mac(plan: Plan, portable: Callable[[], Plan], folder: Path) -> Plan:
-    """`plan`, or the `portable` one if its trellis experts would fail or be slow here.
+def _checked_on_this_mac(
+    plans: list[Plan], portable: Callable[[], list[Plan]], folder: Path
+) -> list[Plan]:
+    """`plans`, or the `portable` ones if trellis experts would fail or be slow here.
 
-    A conversion that has begun in `folder` keeps its choice, since timings differ from run to run.
+    A conversion that has begun in `folder` keeps its plan, since timings differ from run to run.
     """
-    if not plan.trellis_weights or resume.was_begun_with(plan, folder):
-        return plan
-    if read_journal(folder) and resume.was_begun_with(affine := portable(), folder):
-        return affine
+    if read_journal(folder):
+        begun = functools.partial(resume.was_begun_with, folder=folder)
+        if same := [*filter(begun, plans)]:
+            return same
+        if not all(plan.portable for plan in plans) and (same := [*filter(begun, portable())]):
+            return same
+    checked = []
+    for plan in plans:
+        problem, slowdown = _check_trellis(plan)
+        if problem:
+            note = f"The experts are affine, because {problem}."
+            return [replace(each, notes=(note,)) for each in portable()]
+        if slowdown is not None:
+            timed = f"a token takes {slowdown:.2f} times as long as affine"
+            plan = replace(plan, notes=(f"Trellis kernels pass here, and {timed}.",))
+        checked.append(plan)
+    return checked
+
+
+def _check_trellis(plan: Plan) -> TrellisCheck:
+    if not plan.trellis_weights:
+        return TrellisCheck()
     parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-    problem, slowdown = check_trellis(plan.source.config, parameters)
-    if problem:
-        return replace(portable(), notes=(f"The experts are affine, because {problem}.",))
-    if slowdown is None:
-        return plan
-    timed = f"Trellis kernels pass here, and a token takes {slowdown:.2f} times as long as affine."
-    return replace(plan, notes=(timed,))
+    return check_trellis(plan.source.config, parameters)
 
 
 def _upload(folder: Path, repo: str) -> None:

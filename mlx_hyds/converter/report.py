@@ -80,7 +80,7 @@ def summary(
     plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
 ) -> dict:
     """What `--dry-run --json` prints. The arguments are those of `describe`."""
-    mac, times = plan.mac or Mac.this(), timing.times(left or plan, calibration, _chip(plan))
+    mac, times = plan.mac or Mac.this(), timing.times(left or plan, calibration, chip_of(plan))
     return {
         "version": JSON_VERSION,
         "source": plan.source.checkpoint.files.name,
@@ -98,7 +98,7 @@ def summary(
         "disk_bytes": disk_bytes,
         "seconds": math.ceil(times.total),
         "search_seconds": math.ceil(times.search),
-        "notes": _notes(plan, calibration),
+        "notes": notes_on(plan, calibration),
     }
 
 
@@ -126,55 +126,63 @@ def describe(
         "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
         "Speed": _speed(plan),
         "Mac": _mac(plan),
-        "Note": "\n".join(_notes(plan, calibration)),
+        "Note": "\n".join(notes_on(plan, calibration)),
     }
     table = render_table(format_table(plan), text_columns=4)
     return "\n\n".join([_labelled(above), table, _labelled(below)])
 
 
-def _notes(plan: Plan, calibration: Calibration | None) -> list[str]:
+def notes_on(plan: Plan, calibration: Calibration | None) -> list[str]:
     return [*plan.notes, *caveats(plan), *(calibration.caveats if calibration else ())]
 
 
 def wired_limit(plan: Plan) -> int:
-    """The working set that the plan needs. If its Mac's present one will do, it is that."""
+    """The working set that the plan needs. If the one that its Mac starts with will do, that."""
     needed, mac = plan.needed_bytes, plan.mac
     if mac is None:
         return budget.limit_for(needed)
-    if needed <= budget.usable_bytes(present := min(mac.limit, mac.max_limit)):
-        return present
+    if not needs_sudo(plan, mac):
+        return mac.default_limit
     return min(budget.limit_for(needed), mac.max_limit)
+
+
+def needs_sudo(plan: Plan, mac: Mac) -> bool:
+    """Whether Metal's limit has to be raised after each restart."""
+    return plan.needed_bytes > budget.usable_bytes(mac.default_limit)
 
 
 def streaming_cost(plan: Plan, limit: int) -> str:
     """What it costs to stream this plan's experts under a working set of `limit`."""
-    config, chip, held = plan.source.config, _chip(plan), plan.share_held(limit)
-    routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
-    waits = estimate.streaming_seconds(config, budget.bytes_per_token(config, routed), held)
-    resident = _token_seconds(plan, chip)
     return (
-        f"{held:.0%} of the experts stay in memory and the rest are read from the SSD, for an "
-        f"estimated {estimate.speed_range(resident + waits)} tokens/s on an {chip.name} instead of "
-        f"{estimate.speed_range(resident)}"
+        f"{plan.share_held(limit):.0%} of the experts stay in memory and the rest are read from "
+        f"the SSD, for an estimated {speed_range(plan, limit)} tokens/s on an {chip_of(plan).name} "
+        f"instead of {speed_range(plan, None)}"
     )
 
 
-def _chip(plan: Plan) -> Chip:
+def chip_of(plan: Plan) -> Chip:
     """This Mac's, or an M3 Ultra if the plan is not for this Mac."""
     here = plan.mac is None or plan.mac.ram == settings.installed_memory()
     return (this_chip() if here else None) or M3_ULTRA
 
 
-def _token_seconds(plan: Plan, chip: Chip) -> float:
+def speed_range(plan: Plan, streaming_limit: int | None) -> str:
+    """Tokens a second without drafts: from memory, or with the experts streamed under a limit."""
     config = plan.source.config
-    return estimate.token_seconds(config, budget.bytes_per_token(config, plan.sizes), chip)
+    read = budget.bytes_per_token(config, plan.sizes)
+    seconds = estimate.token_seconds(config, read, chip_of(plan))
+    if streaming_limit is not None:
+        routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
+        read, held = budget.bytes_per_token(config, routed), plan.share_held(streaming_limit)
+        seconds += estimate.streaming_seconds(config, read, held)
+    return estimate.speed_range(seconds)
 
 
 def _speed(plan: Plan) -> str:
     if plan.streaming_limit is not None:
         return streaming_cost(plan, plan.streaming_limit)
-    speeds = estimate.speed_range(_token_seconds(plan, chip := _chip(plan)))
-    return f"an estimated {speeds} tokens/s on an {chip.name}, without drafts"
+    speeds = speed_range(plan, None)
+    return f"an estimated {speeds} tokens/s on an {chip_of(plan).name}, without drafts"
 
 
 def _labelled(rows: dict) -> str:
@@ -183,18 +191,18 @@ def _labelled(rows: dict) -> str:
     return "\n".join(f"{k:<10}{indent.join(text.splitlines())}" for k, text in rows.items() if text)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes = math.ceil(seconds / 60)
     return f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
 
 
 def _time(plan: Plan, calibration: Calibration | None) -> str:
-    times = timing.times(plan, calibration, chip := _chip(plan))
-    text = f"about {_duration(times.total)}, with a disk of {decimal(int(timing.DISK_BYTES))}/s"
+    times = timing.times(plan, calibration, chip := chip_of(plan))
+    text = f"about {duration(times.total)}, with a disk of {decimal(int(timing.DISK_BYTES))}/s"
     if isinstance(plan.source.checkpoint.files, HubFiles):
         text += f" and a network of {decimal(int(timing.NETWORK_BYTES))}/s"
     if calibration:
-        text += f"\ncomputing, meanwhile: an estimated {_duration(times.search + times.arithmetic)}"
+        text += f"\ncomputing, meanwhile: an estimated {duration(times.search + times.arithmetic)}"
         text += f" on an {chip.name}"
     return text
 
@@ -206,7 +214,9 @@ def _mac(plan: Plan) -> str:
     else:
         lines = [f"{gib} GB or more" if gib else "no single Mac holds it"]
         mac = Mac.with_memory(gib or MAC_SIZES[-1])
-    if (plan.mac or gib) and plan.needed_bytes > budget.usable_bytes(mac.limit):
+    if plan.mac and not needs_sudo(plan, mac):
+        lines[0] += f", with no sudo: the limit of {mac.default_limit / GIB:.1f} GiB is enough"
+    elif (plan.mac or gib) and needs_sudo(plan, mac):
         command = wired_limit_command(min(wired_limit(plan), mac.max_limit))
         lines.append(f"with {mac.ram / GIB:.0f} GB, run this after each restart: {command}")
     if plan.mac is None and plan.streams((here := Mac.this()).max_limit):

@@ -5,12 +5,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter import slices
 from mlx_hyds.converter.calibrate.calibrate import Calibration
 from mlx_hyds.converter.calibrate.one_pass import weights_left
 from mlx_hyds.converter.output import Output, read_journal
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import Source, open_source
+from mlx_hyds.mac import Mac
 
 FORMATS = "recipe or dtype"  # the journal's key for the digest of the formats
 
@@ -21,6 +23,24 @@ def source_to_continue(path_or_repo: str | Path, revision: str | None, folder: P
     if revision is None and journal.get("repository") == str(path_or_repo):
         revision = str(journal.get("commit"))
     return open_source(path_or_repo, revision)
+
+
+def notes(plan: Plan) -> dict:
+    """What the journal keeps so that the same command makes the same plan again."""
+    files, kept = plan.source.checkpoint.files, {}
+    if isinstance(files, HubFiles):
+        kept = {"repository": files.name, "commit": files.commit}
+    if plan.mac:
+        return kept | {"ram": plan.mac.ram, "default_limit": plan.mac.default_limit}
+    return kept
+
+
+def mac_to_continue(mac: Mac, folder: Path) -> Mac:
+    """`mac` with the default limit that `folder` was begun under, which an update may change."""
+    journal = read_journal(folder)
+    if journal.get("ram") == mac.ram and type(limit := journal.get("default_limit")) is int:
+        return replace(mac, default_limit=min(limit, mac.max_limit))
+    return mac
 
 
 def was_begun_with(plan: Plan, folder: Path) -> bool:

@@ -21,6 +21,7 @@ COPIED = re.compile(
 )
 # These name code in the source's folder, which is neither copied nor run.
 _CODE_KEYS = ("auto_map", "model_file")
+FITTED = "fitted.json"  # what `--fit` made the model for
 
 
 def small_files(plan: Plan) -> dict[str, bytes]:
@@ -33,6 +34,8 @@ def small_files(plan: Plan) -> dict[str, bytes]:
     chat = architecture_of(plan.source.config).chat
     if tokenizer := tokenizer | chat.tokenizer_additions(files.read_small):
         contents["tokenizer_config.json"] = encode_json(tokenizer)
+    if plan.preferences:
+        contents[FITTED] = encode_json({"version": 1, "preferences": plan.preferences})
     return contents | {"config.json": encode_json(_config(plan)), "README.md": _card(plan).encode()}
 
 

@@ -6,17 +6,19 @@ All output goes to standard error, and standard input is left alone: it may hold
 import contextlib
 import os
 import sys
+import termios
 from pathlib import Path
 
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.shards import shard_files
-from mlx_hyds.converter import report
-from mlx_hyds.converter.convert import Conversion, plan_for_mac
+from mlx_hyds.converter import choices, report
+from mlx_hyds.converter.convert import Conversion, plans_for_mac
 from mlx_hyds.converter.output import read_journal
 from mlx_hyds.converter.plan import fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.resume import source_to_continue
+from mlx_hyds.converter.small_files import FITTED
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command, wired_limit_setting
@@ -25,6 +27,7 @@ from mlx_hyds.parallel import ranks
 from mlx_hyds.paths import home, user_path
 from mlx_hyds.runtime.folder import find_model, require_enabled
 from mlx_hyds.tools.tuner import tune_folder
+from mlx_hyds.validation import one_of
 
 ALIASES = {
     "flash": "deepseek-ai/DeepSeek-V4-Flash-0731",
@@ -35,9 +38,10 @@ ALIASES = {
 TERMINAL = "/dev/tty"
 
 
-def prepare_model(typed: str, *, yes: bool = False) -> Path:
-    """The folder to load for a folder, a hub id or one of `ALIASES`. `yes` asks nothing.
+def prepare_model(typed: str, *, prefer: str | None = None, yes: bool = False) -> Path:
+    """The folder to load for a folder, a hub id or one of `ALIASES`.
 
+    On an alias's first use, `prefer` picks the model to make, and `yes` asks nothing.
     Call it before anything else: if the user raises Metal's limit, the process starts again.
     """
     require_enabled()
@@ -53,8 +57,15 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
                     f"--hf-path {ALIASES[typed]}` and name its folder"
                 )
             with contextlib.redirect_stdout(sys.stderr):
-                _convert(ALIASES[typed], model, yes)
+                _convert(ALIASES[typed], model, prefer, yes)
             _restart_if_changed(limit_at_start)  # the plan showed the command, hours ago
+        elif prefer:
+            _require_made_for(prefer, model)
+    elif prefer:
+        raise InputError(
+            f"--prefer is for {one_of(ALIASES)}: {typed} would run as it is, "
+            "and `mlx_hyds convert --fit --prefer` makes another model of it"
+        )
     elif read_journal(folder := user_path(typed)) and not (folder / "config.json").exists():
         raise InputError(f"{folder} is an unfinished conversion: repeat the command that began it")
     folder, config = find_model(model)
@@ -63,23 +74,50 @@ def prepare_model(typed: str, *, yes: bool = False) -> Path:
     return folder
 
 
-def _convert(repo: str, folder: Path, yes: bool) -> None:
-    """Shows the plan, and carries it out if the user agrees, or did so before an interruption."""
+def _require_made_for(prefer: str, folder: Path) -> None:
+    """Another model is never made in its place: that would take the whole download again."""
+    fitted = LocalFiles(folder).read_json(FITTED) or {}
+    if prefer not in fitted.get("preferences", ()):
+        raise InputError(
+            f"{folder} was not made with --prefer {prefer}: leave that out to use it, "
+            "or remove the folder to download and convert again"
+        )
+
+
+def _convert(repo: str, folder: Path, prefer: str | None, yes: bool) -> None:
+    """Makes the model that the user chooses, or chose before an interruption."""
     print(f"Reading the headers of {repo}...")
     source = source_to_continue(repo, None, folder)
     with contextlib.closing(source.checkpoint):
-        conversion = Conversion(plan_for_mac(source, folder, Mac.this(), source.dtype), folder)
-        print(f"{conversion.describe()}\n\nThe model goes into {folder}")
-        conversion.check()
-        if not yes and not read_journal(folder):
-            answer = _ask("Download and convert it? [y/N] ")
-            if answer is None:
-                raise InputError("there is no terminal to ask on: add --yes to accept this plan")
-            if answer.lower() not in ("y", "yes"):
-                raise InputError("nothing was downloaded")
-        print("If this is interrupted, the same command will continue.")
-        conversion.carry_out()
+        plans = plans_for_mac(source, folder, Mac.this(), source.dtype, prefer=prefer)
+        offers = [Conversion(plan, folder) for plan in plans]
+        if begun := read_journal(folder):
+            offers[0].check()  # a plan that cannot continue it is not worth showing
+        print(choices.describe(offers))
+        min(offers, key=lambda offer: offer.disk_bytes).check()  # do not ask in vain
+        chosen = offers[0] if yes or begun else _choose(offers)
+        chosen.check()
+        print(choices.describe_chosen(chosen))
+        chosen.carry_out()
     tune_folder(folder)
+
+
+def _choose(offers: list[Conversion]) -> Conversion:
+    """Asks until the answer is an offer's number or name, or a refusal."""
+    answers = dict.fromkeys(("", "y", "yes"), offers[0])
+    for number, offer in enumerate(offers, 1):
+        answers |= dict.fromkeys((str(number), *offer.plan.preferences), offer)
+    question = "Press Enter to download it, or type n to stop: "
+    if len(offers) > 1:
+        others = " or ".join(map(str, range(2, len(offers) + 1)))
+        question = f"Press Enter to download and make 1, or type {others}, or n to stop: "
+    while (line := _ask(question)) is not None:
+        if not line or (answer := line.strip().lower()) in ("n", "no", "q"):
+            raise InputError("nothing was downloaded")
+        if answer in answers:
+            return answers[answer]
+    advice = "the first, or --yes and --prefer NAME for another" if len(offers) > 1 else "it"
+    raise InputError(f"there is no terminal to ask on: add --yes to make {advice}")
 
 
 def _offer_a_higher_limit(folder: Path, config: Config, yes: bool, limit_at_start: str) -> None:
@@ -126,12 +164,13 @@ def _cost_of_the_present_limit(plan: Plan, mac: Mac) -> str:
 
 
 def _ask(question: str) -> str | None:
-    """The line that the user types on the terminal, or None if nobody could see the question."""
+    """The line typed on the terminal, empty after Ctrl-D, or None if nobody sees the question."""
     if not sys.stderr.isatty():
         return None
     try:
         with open(TERMINAL, errors="replace") as terminal:
+            termios.tcflush(terminal, termios.TCIFLUSH)  # an Enter pressed earlier is no consent
             print(question, end="", file=sys.stderr, flush=True)
-            return terminal.readline().strip()
-    except OSError:  # a process without a controlling terminal
+            return terminal.readline()
+    except (OSError, termios.error):  # a process without a controlling terminal
         return None

@@ -6,6 +6,8 @@ import pty
 import shutil
 import signal
 import sys
+import termios
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -16,9 +18,12 @@ import mlx_hyds
 from devtools import hub_server
 from devtools.releases import load, sparse_release
 from mlx_hyds import cli, mac, settings
+from mlx_hyds.converter import resume
 from mlx_hyds.converter.calibrate import calibrate, one_pass
 from mlx_hyds.converter.calibrate.progress import SavedPass
+from mlx_hyds.converter.convert import Conversion
 from mlx_hyds.converter.output import Output
+from mlx_hyds.converter.plan.fit import plan_to_fit
 from mlx_hyds.converter.plan.ladder import ladder
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import open_source
@@ -41,15 +46,22 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def keyboard(monkeypatch, capsys):
-    """Types on a terminal that is not standard input."""
+    """Answers questions on a terminal that is not standard input, after typing `ahead`."""
     typing, terminal = pty.openpty()
     monkeypatch.setattr(first_run, "TERMINAL", os.ttyname(terminal))
     # In a session leader it becomes the controlling terminal, and closing it would hang up.
     handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
-    def type_on_it(text):
+    def type_on_it(*answers, ahead=""):
+        left, flush = list(answers), termios.tcflush
+
+        def flush_and_answer(*args):
+            flush(*args)
+            os.write(typing, left.pop(0).encode())
+
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-        os.write(typing, text.encode())
+        monkeypatch.setattr(termios, "tcflush", flush_and_answer)
+        os.write(typing, ahead.encode())
 
     yield type_on_it
     os.close(typing)
@@ -59,33 +71,72 @@ def keyboard(monkeypatch, capsys):
 
 def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(first_run, "tune_folder", (tuned := []).append)
-    keyboard("Y\n")
+    keyboard("\n")
     folder = prepare_model("flash")
     printed = capsys.readouterr()
     assert printed.out == ""
-    for part in (
-        "Download ",
-        "Disk ",
-        "Time ",
-        "tokens of context",
-        "estimated",
-        str(folder),
-        "[y/N]",
-    ):
+    for part in ("1 default", "2 speed", "of context", "tokens/s", "download is", str(folder)):
         assert part in printed.err
+    assert printed.err[: printed.err.index("Press Enter")].count("\n") < 16
     assert folder.is_relative_to(tmp_path / "home") and load(folder).drafter
 
     hub.ranges.clear()
-    assert prepare_model("flash") == folder
+    assert prepare_model("flash") == prepare_model("flash", prefer="quality") == folder
     assert (capsys.readouterr().err, hub.ranges, tuned) == ("", [], [folder])
+    with pytest.raises(InputError, match="was not made with --prefer speed: leave that out"):
+        prepare_model("flash", prefer="speed", yes=True)
+
+
+@pytest.mark.parametrize("answers", [["2\n"], ["3\n", "fastest\n", " Speed\n"]])
+def test_a_choice_is_made_by_number_or_name_and_survives_an_interruption(
+    hub, keyboard, monkeypatch, answers
+):
+    made = []
+
+    def begin_only(conversion):
+        made.append(conversion.plan.recipe.name)
+        with conversion.output.opened():
+            conversion.output.record(0)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Conversion, "carry_out", begin_only)
+    monkeypatch.setattr(calibrate, "TOKENS_PER_EXPERT", 16)
+    keyboard(*answers)
+    for prefer in (None, None, "speed"):
+        with pytest.raises(KeyboardInterrupt):
+            prepare_model("flash", prefer=prefer)
+    assert made == ["fast"] * 3
+    with pytest.raises(InputError, match="unfinished conversion with another recipe"):
+        prepare_model("flash", prefer="quality")
+
+
+def test_a_conversion_keeps_the_default_limit_that_it_began_under(tmp_path):
+    source, new = open_source(SAMPLE), mac.Mac.with_memory(128)
+    old = replace(new, default_limit=96 * GIB)
+    output = Conversion(plan_to_fit(source, old, source.dtype), tmp_path).output
+    with output.opened():
+        output.record(0)
+    assert resume.mac_to_continue(new, tmp_path) == old
+    assert resume.mac_to_continue(other := mac.Mac.with_memory(64), tmp_path) == other
+
+
+def test_prefer_is_refused_where_it_would_do_nothing(tmp_path):
+    with pytest.raises(InputError, match="--prefer is for flash, "):
+        prepare_model(str(SAMPLE), prefer="speed")
+    with pytest.raises(InputError, match="--prefer needs --fit"):
+        mlx_hyds.convert(SAMPLE, tmp_path, prefer="speed")
+    with pytest.raises(InputError, match="--prefer must be default, quality or speed, not 'fast'"):
+        mlx_hyds.convert(SAMPLE, tmp_path, fit=64, prefer="fast")
+    made = mlx_hyds.convert(SAMPLE, tmp_path, fit=64, prefer="speed", dry_run=True, quiet=True)
+    assert made.recipe.name == "fast"
 
 
 @pytest.mark.parametrize(
-    ("typed", "cause"), [(None, "add --yes"), ("\n", "nothing was"), ("\x04", "nothing was")]
+    ("typed", "cause"), [(None, "add --yes"), ("n\n", "nothing was"), ("\x04", "nothing was")]
 )
 def test_without_consent_nothing_is_written(hub, keyboard, tmp_path, typed, cause):
     if typed:
-        keyboard(typed)
+        keyboard(typed, ahead="\n")
     with pytest.raises(InputError, match=cause):
         prepare_model("flash")
     assert not (tmp_path / "home").exists()
@@ -103,11 +154,12 @@ def test_an_interrupted_first_run_continues_without_asking_again(hub, monkeypatc
     assert load(prepare_model("flash")).drafter
 
 
+@pytest.mark.slow
 def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypatch, capsys):
     source = open_source(SAMPLE)
     smallest = Plan(source, ladder(source, portable=False)[-1], source.dtype)
     limit = budget.limit_for(smallest.needed_bytes + 1, step=1)
-    monkeypatch.setattr(mac.Mac, "this", lambda: mac.Mac(limit, limit, limit))
+    monkeypatch.setattr(mac.Mac, "this", lambda: mac.Mac(limit, limit, limit, limit))
     monkeypatch.setattr(first_run, "tune_folder", lambda _: None)
     monkeypatch.setattr(calibrate, "TOKENS_PER_EXPERT", 16)
     monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
@@ -135,7 +187,7 @@ def test_a_limit_raised_during_the_conversion_restarts_the_process(hub, monkeypa
     values, restarts = iter(["0", "28672"]), []
     monkeypatch.setattr(first_run, "wired_limit_setting", lambda: next(values))
     monkeypatch.setattr(
-        first_run, "_convert", lambda _, folder, __: shutil.copytree(SAMPLE, folder)
+        first_run, "_convert", lambda _, folder, *__: shutil.copytree(SAMPLE, folder)
     )
     monkeypatch.setattr(os, "execv", lambda *args: restarts.append(args))
     prepare_model("flash", yes=True)

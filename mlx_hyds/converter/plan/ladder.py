@@ -18,6 +18,9 @@ from mlx_hyds.models.parameters import is_routed
 HIGH = ("lossless", "6bit", "5bit", "4bit")
 PORTABLE = ("portable3", "portable2.5", "portable2", "portable-smallest")
 TRELLIS = ("trellis4", "trellis3.3", "trellis3", "trellis2.3", "trellis2")
+# Every token reads all of the attention but few of the experts. These stand in for the rungs that
+# would give spare memory to the former.
+LEAN = {"5bit": "lean5", "4bit": "lean4", "trellis4": "lean-trellis4"}
 
 
 def outermost(count: int, layers: int) -> tuple[int, ...]:
@@ -40,14 +43,18 @@ def best_that_fits(
     return rungs[index], mix(bisect.bisect_left(counts, True, key=lambda n: not fits(mix(n))))
 
 
-def ladder(source: Source, portable: bool) -> list[Recipe]:
-    """The recipes to try for a source, best first."""
+def ladder(source: Source, portable: bool, lean: bool = False) -> list[Recipe]:
+    """The recipes to try for a source, best first. `lean` ones decode faster."""
+    stand_ins = LEAN if lean else {}
+    return [load_recipe(stand_ins.get(name, name)) for name in _rungs(source, portable)]
+
+
+def _rungs(source: Source, portable: bool) -> tuple[str, ...]:
     stored = {weight.lossless for name, weight in source.weights.items() if is_routed(name)}
     bits = min((each.bits or 16 for each in stored if each.portable), default=16)
     # Coding 4-bit experts in 4 bits again would add an error to save almost nothing.
-    low = [each for each in map(load_recipe, TRELLIS) if each.bits_of("expert_down") < bits]
+    low = tuple(name for name in TRELLIS if load_recipe(name).bits_of("expert_down") < bits)
     if portable or not low:
-        return [*map(load_recipe, HIGH + PORTABLE)]
+        return HIGH + PORTABLE
     # For trellis experts, affine codes would only be larger.
-    high = HIGH if all(each.portable for each in stored) else HIGH[:1]
-    return [*map(load_recipe, high), *low]
+    return (HIGH if all(each.portable for each in stored) else HIGH[:1]) + low

@@ -30,6 +30,7 @@ class Plan:
     mac: Mac | None = None
     streaming_limit: int | None = None  # the working set, if it was fitted to stream experts
     only_portable: bool = False  # true requantizes even what the recipe keeps, unless MLX reads it
+    preferences: tuple[str, ...] = ()  # those of `fit.PREFERENCES` that lead to it
     notes: tuple[str, ...] = ()  # on how it was chosen
 
     def __post_init__(self) -> None:
@@ -158,6 +159,12 @@ class Plan:
         """How many weights the trellis search has to code."""
         coded = (w for name, w in self.weights.items() if isinstance(self.formats[name], Trellis))
         return sum(math.prod(weight.shape) for weight in coded if self.quantizes(weight))
+
+    def mean_bits(self, *classes: str) -> float:
+        """The bits of a weight's code in these classes of tensor, on average. Scales are extra."""
+        counts = {n: math.prod(w.shape) for n, w in self.weights.items() if class_of(w) in classes}
+        bits = {n: self.formats[n].bits or 8 * self.formats[n].dtype.size for n in counts}
+        return sum(bits[name] * counts[name] for name in counts) / max(sum(counts.values()), 1)
 
     @property
     def fewest_bits(self) -> int | None:

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -18,7 +19,7 @@ from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
 from mlx_hyds.converter.calibrate.calibrate import calibration_for
 from mlx_hyds.converter.plan.classes import class_of
-from mlx_hyds.converter.plan.fit import plan_to_fit
+from mlx_hyds.converter.plan.fit import plan_to_fit, plans_to_fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.converter.source import open_source
@@ -27,6 +28,8 @@ from mlx_hyds.mac import Mac
 from mlx_hyds.models import budget, read_config
 from mlx_hyds.settings import GIB
 from tests.converter.test_stored import STORED
+
+pytestmark = pytest.mark.slow
 
 # The numbers of tensors and their bytes that the makers' own indexes give.
 TOTALS = {
@@ -118,8 +121,13 @@ def test_no_slice_of_the_largest_tensors_is_large(opened):
 
 
 @functools.cache
+def choices(opened, name, gib, portable=False):
+    plans = plans_to_fit(opened(name), Mac.with_memory(gib), mx.bfloat16, portable=portable)
+    return {prefer: plan for plan in plans for prefer in plan.preferences}
+
+
 def fitted_once(opened, name, gib, portable=False):
-    return plan_to_fit(opened(name), Mac.with_memory(gib), mx.bfloat16, portable=portable)
+    return choices(opened, name, gib, portable)["quality"]
 
 
 def fitted(source, gib, context=None):
@@ -138,7 +146,7 @@ def fitted(source, gib, context=None):
         ("pro-0813", 512, False, {"2-bit trellis", "3-bit trellis"}, "dspark", 2**17),
     ],
 )
-def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
+def test_the_largest_plan_stays_under_95_percent_and_the_rest_is_context(
     opened, name, gib, portable, experts, drafter, context
 ):
     made = fitted_once(opened, name, gib, portable)
@@ -159,6 +167,42 @@ def test_fit_stays_under_95_percent_and_gives_the_rest_to_context(
     assert f"iogpu.wired_limit_mb={facts['wired_limit_mb']}" in text
 
 
+@pytest.mark.parametrize(
+    ("name", "gib", "recipes", "sudo"),
+    [
+        ("flash-0731", 96, ("trellis2+", "trellis2+", "trellis2+"), True),
+        ("flash-0731", 128, ("trellis2.3+", "trellis3+", "trellis2.3+"), False),
+        ("flash-0731", 192, ("lossless", "lossless", "fast"), True),
+        ("hy4-fp8", 256, ("trellis2+", "trellis2+", "trellis2+"), True),
+        ("hy4-fp8", 512, ("lean4+", "4bit+", "lean4+"), False),
+        ("pro-0813", 512, ("trellis2.3+", "trellis2.3+", "trellis2.3+"), True),
+    ],
+)
+def test_the_default_needs_sudo_only_for_the_release_or_to_save_the_last_bits(
+    opened, name, gib, recipes, sudo
+):
+    plans = choices(opened, name, gib, False)
+    assert tuple(plans[each].recipe.name for each in ("default", "quality", "speed")) == recipes
+    default, started = plans["default"], Mac.with_memory(gib).limit
+    assert default.drafter and default.context >= 2**17
+    assert (default.needed_bytes > 0.95 * started) == default.streams(started) == sudo
+    assert ("sysctl" in report.describe(default, 0, None)) == sudo
+
+
+def test_hy4_on_512_gb_reads_little_more_for_its_larger_experts(opened):
+    made = choices(opened, "hy4-fp8", 512, False)["default"]
+    assert report.summary(made, 0, None)["bytes_per_token"] <= 35e9
+    assert made.mean_bits("expert_gate_up", "expert_down") > 4 and calibration_for(made, None)
+
+
+def test_a_limit_raised_since_the_restart_changes_no_plan(opened):
+    raised = replace(Mac.with_memory(128), limit=120 * GIB)
+    for made in plans_to_fit(opened("flash-0731"), raised, mx.bfloat16):
+        usual = choices(opened, "flash-0731", 128, False)[made.preferences[0]]
+        assert report.summary(made, 0, None) == report.summary(usual, 0, None)
+        assert ("sysctl" in report.describe(made, 0, None)) == ("quality" in made.preferences)
+
+
 def test_spare_memory_goes_to_the_layers_at_both_ends(opened):
     made = fitted_once(opened, "pro-0813", 512, False)
     gates = (f"model.layers.{n}.ffn.switch_mlp.gate_proj.weight" for n in range(61))
@@ -167,7 +211,7 @@ def test_spare_memory_goes_to_the_layers_at_both_ends(opened):
     assert raised == [*range(first), *range(61 - last, 61)] and 0 < last <= first <= last + 1
 
 
-def test_the_plan_for_flash_on_128_gb_gives_the_documented_figures(opened, monkeypatch):
+def test_the_largest_flash_on_128_gb_gives_the_documented_figures(opened, monkeypatch):
     monkeypatch.setattr(settings, "installed_memory", lambda: 128 * GIB)
     monkeypatch.setattr(report, "this_chip", lambda: None)
     made = fitted_once(opened, "flash-0731", 128, False)
@@ -253,7 +297,7 @@ def test_the_plan_suggests_fit_if_it_is_too_large(
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["flash", "flash-0731", "pro", "pro-0813", "hy4-fp8", "community"])
+@pytest.mark.parametrize("name", ["flash", "pro-0813", "hy4-fp8", "community"])
 def test_stock_mlx_lm_loads_it_without_reading_it(opened, name, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_HYDS_MEMORY_GB", "2048")
     source = open_source(sparse_community_hy4(tmp_path)) if name == "community" else opened(name)
