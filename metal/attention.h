@@ -41,7 +41,7 @@ METAL_FUNC Slots<WINDOW, QUERIES, Chosen> slots_of(
   return {last, visible, ring_rows, chosen, choices};
 }
 
-// RUN channels, from `at` on, of the row that begins at value `start` of a plain buffer.
+// RUN channels, from `at` on, of the row that begins at value `start` of a dense buffer.
 template <typename Value>
 METAL_FUNC void load_run(const device Value* rows, size_t start, int at, thread Value* run) {
   const device Value* from = rows + start + at;

@@ -190,6 +190,7 @@ def test_plan_and_card_name_the_licence_and_what_is_rounded(
         assert bool(re.search(r"fp8/128x128\W+bfloat16\W+rounded", text)) == inexact
     config, weights = read_checkpoint(tmp_path / "out")
     assert "vision_config" not in config and not weights.keys() & SPARE.keys()
+    assert "mrope_interleaved" not in config["text_config"]["rope_parameters"]
 
 
 def test_the_source_s_card_is_followed(fp8, tmp_path):

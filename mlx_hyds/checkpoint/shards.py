@@ -7,9 +7,10 @@ it has changed to an extra shard, of any name. The copies in the release's are t
 import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from mlx_hyds.checkpoint.files import Files
+from mlx_hyds.checkpoint.files import Files, LocalFiles
 from mlx_hyds.checkpoint.foreign import refuse_foreign_files, refuse_foreign_tensors
 from mlx_hyds.checkpoint.header import INDEX, Tensor, read_header, shard_name
 from mlx_hyds.errors import InputError
@@ -26,6 +27,11 @@ class Shards(NamedTuple):
 def shard_files(files: Files) -> list[str]:
     """The shards that a checkpoint should have. None is opened, and some may be absent."""
     return _expected(files, _read_index(files))
+
+
+def shard_bytes(folder: Path) -> int:
+    """The size of a local checkpoint's shards, all together."""
+    return sum((folder / shard).stat().st_size for shard in shard_files(LocalFiles(folder)))
 
 
 def read_shards(files: Files, *, whole: bool = True, map: Callable = map) -> Shards:

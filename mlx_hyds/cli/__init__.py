@@ -13,7 +13,7 @@ COMMANDS = {
     "convert": "convert a release to MLX, losslessly or to fit a Mac",
     "chat": "talk to a model in the terminal",
     "serve": "serve a model over HTTP",
-    "demo": "convert and run a tiny sample of each model",
+    "demo": "convert and run two tiny sample models",
     "doctor": "check the start-up hook and the Metal kernels",
     "bench": "measure speed and memory on this machine",
     "masks": "draw the keys that each query sees",

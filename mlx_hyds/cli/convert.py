@@ -9,6 +9,7 @@ from mlx_hyds.converter.plan.fit import PREFERENCES
 from mlx_hyds.converter.plan.recipe import BUILT_IN
 from mlx_hyds.converter.small_files import try_it
 from mlx_hyds.paths import user_path
+from mlx_hyds.tools.bench.drafts import time_folder
 from mlx_hyds.tools.tuner import tune_folder
 
 
@@ -73,5 +74,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     convert(**{key: value for key, value in vars(args).items() if key != "run"})
     if not args.dry_run:
-        tune_folder(user_path(args.mlx_path))
+        if tune_folder(folder := user_path(args.mlx_path)):
+            time_folder(folder)
         print(f"Done. Try: {try_it(shlex.quote(args.mlx_path))}")

@@ -14,9 +14,9 @@ from mlx_hyds.paths import user_path
 from mlx_hyds.tools.demo import TITLES, Exchange, convert_sample, exchange
 
 NOTICE = (
-    "These are tiny samples, not DeepSeek's or Tencent's weights: they know only the few made-up "
-    "tasks that they were trained on. They have the real architectures and file layouts. Each is "
-    "converted now, and then asked a few questions."
+    "These are tiny sample models, not DeepSeek's or Tencent's weights: they know only the few "
+    "made-up tasks that they were trained on. They have the real architectures and file layouts. "
+    "Each is converted now, and then asked a few questions."
 )
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--keep",
         type=Path,
         metavar="FOLDER",
-        help="leave the converted samples in this folder, to try other commands on",
+        help="leave the converted sample models in this folder, to try other commands on",
     )
 
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         folder = kept or Path(scratch)
         models = {model_type: convert_sample(model_type, folder) for model_type in TITLES}
         for model_type, model in models.items():
-            console.print(f"\nA sample of {TITLES[model_type]}", style="bold")
+            console.print(f"\nA sample model of {TITLES[model_type]}", style="bold")
             for turn in exchange(model):
                 _show(console, turn)
     if kept:

@@ -58,10 +58,12 @@ def _without(table: dict, *keys: str) -> dict:
 
 def _inherited(source: dict, dtype: str) -> dict:
     """The source's config, without what describes tensors that the output does not have."""
-    outdated = "quantization", "quantization_config", "vision_config", *VERSIONS
-    config = _without(source, *outdated, *_CODE_KEYS)
-    if isinstance(nested := config.get("text_config"), dict):
-        config["text_config"] = _inherited(nested, dtype)
+    outdated = "quantization", "quantization_config", *VERSIONS
+    of_pictures = "vision_config", "mrope_interleaved"  # transformers warns of the second
+    config = _without(source, *outdated, *of_pictures, *_CODE_KEYS)
+    for key in ("text_config", "rope_parameters"):
+        if isinstance(nested := config.get(key), dict):
+            config[key] = _inherited(nested, dtype)
     return config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 
 

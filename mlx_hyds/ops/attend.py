@@ -27,7 +27,7 @@ class Heads:
     scale: float  # of the logits
     value_dims: int  # a value is the first channels of its key
     query_eps: float | None = None  # of an unweighted RMS norm on each query head
-    unrotate: bool = False  # values that carry their key's rotation are turned back
+    unrotate: bool = False  # values that carry their key's rotation are rotated back
 
 
 def attention_weights(

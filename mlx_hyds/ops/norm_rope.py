@@ -23,8 +23,8 @@ def rotate(x: mx.array, rotation: mx.array, *, inverse: bool = False) -> mx.arra
     cos, sin = rotation[..., 0], -rotation[..., 1] if inverse else rotation[..., 1]
     kept = x.shape[-1] - 2 * cos.shape[-1]
     even, odd = x[..., kept::2], x[..., kept + 1 :: 2]
-    turned = mx.stack([even * cos - odd * sin, odd * cos + even * sin], axis=-1)
-    return mx.concatenate([x[..., :kept], turned.flatten(-2)], axis=-1)
+    rotated = mx.stack([even * cos - odd * sin, odd * cos + even * sin], axis=-1)
+    return mx.concatenate([x[..., :kept], rotated.flatten(-2)], axis=-1)
 
 
 def draw_rotation(draw: Draw, batch: int, length: int, pairs: int) -> mx.array:

@@ -1,4 +1,4 @@
-"""The samples that ship with the package, and the exchange that the demo has with each."""
+"""The sample models that ship with the package, and the exchange that the demo has with each."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,15 +40,15 @@ class Exchange(NamedTuple):
 
 
 def convert_sample(model_type: str, folder: Path) -> Path:
-    """Converts a sample losslessly into `folder / model_type`, and returns that."""
+    """Converts a sample model losslessly into `folder / model_type`, and returns that."""
     convert(SAMPLES / model_type, folder / model_type, quiet=True)
     return folder / model_type
 
 
-def exchange(model: Path, seed: int = 0) -> Iterator[Exchange]:
+def exchange(model: Path) -> Iterator[Exchange]:
     """Asks the questions in one chat, with the checkpoint's own sampling settings."""
     chat = Conversation(model, tools=[WEATHER_TOOL], max_tokens=REPLY_LIMIT)
-    mx.random.seed(seed)
+    mx.random.seed(0)
     for question in QUESTIONS:
         reply = chat.send(question)
         yield Exchange("user", question, reply)

@@ -10,7 +10,7 @@ import termios
 from pathlib import Path
 
 from mlx_hyds.checkpoint.files import LocalFiles
-from mlx_hyds.checkpoint.shards import shard_files
+from mlx_hyds.checkpoint.shards import shard_bytes
 from mlx_hyds.converter import choices, report
 from mlx_hyds.converter.convert import Conversion, plans_for_mac
 from mlx_hyds.converter.output import read_journal
@@ -123,7 +123,7 @@ def _choose(offers: list[Conversion]) -> Conversion:
 def _offer_a_higher_limit(folder: Path, config: Config, yes: bool, limit_at_start: str) -> None:
     """If Metal's limit alone keeps the model from running well, says how to raise it."""
     mac = Mac.this()
-    weight_bytes = sum((folder / shard).stat().st_size for shard in shard_files(LocalFiles(folder)))
+    weight_bytes = shard_bytes(folder)
     cache = budget.cache_bytes(config, budget.SHORT_CONTEXT)
     comfortable = budget.least_bytes(config, weight_bytes) + cache
     if mac.limit >= mac.max_limit or comfortable <= budget.usable_bytes(mac.limit):

@@ -68,35 +68,27 @@ def passes_for(config: Config) -> list[Pass]:
     ]
 
 
-def token_seconds(tuning: Tuning) -> float:
-    """The measured time of all the kernels of a single step, at the shortest context timed."""
-    steps = [each for each in tuning.times if each.rows == 1]
-    shortest = min((each.context for each in steps), default=0)
-    return sum(each.seconds for each in steps if each.context == shortest)
+def say(text: str) -> None:
+    print(f"mlx_hyds: {text}", file=sys.stderr, flush=True)
 
 
-def tune_folder(folder: str | Path) -> None:
-    """Tunes for a model that has just been converted. A failure here must not fail that."""
+def tune_folder(folder: str | Path) -> bool:
+    """Tunes for a model that has just been converted, and returns whether it did.
 
-    def say(text: str) -> None:
-        print(f"mlx_hyds: {text}", file=sys.stderr, flush=True)
-
+    A failure here must not fail the conversion.
+    """
+    tuning = None
     try:
         read_kernel_mode()
         if kernel_mode() != "auto":
-            return
+            return False
         say("tuning the kernels on this Mac, which takes a minute or two; Ctrl-C skips it")
         if tuning := tune(load_lazily(Path(folder))):
             won = sum(trial.winner != trial.default and not trial.void for trial in tuning.trials)
             rest = f", and {len(tuning.skipped)} lighter ones had no time" if tuning.skipped else ""
             say(f"a variant beat the default in {won} of {len(tuning.trials)} trials{rest}")
-            if seconds := token_seconds(tuning):
-                say(
-                    f"measured here, a token's kernels take {seconds * 1e3:.1f} ms: up to "
-                    f"{1 / seconds:,.1f} tokens/s without drafts, if all weights are in memory. "
-                    "`mlx_hyds bench` times whole replies"
-                )
     except (Exception, KeyboardInterrupt) as error:
         reason = str(error) or type(error).__name__
         say(f"the model is ready, but its kernels are not tuned ({reason}): run `mlx_hyds bench`")
     mx.clear_cache()
+    return tuning is not None

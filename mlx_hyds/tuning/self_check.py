@@ -32,8 +32,8 @@ from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher
 from mlx_hyds.ops.runtime.slices import sketching
 from mlx_hyds.settings import MAX_DRAFTS
 
-# (tokens, the context that they end): decode, short and long verifies, a turn and a chunk of a
-# prompt. Each ends on a multiple of 128, so that every compressor closes a group.
+# (tokens, the context that they end): decode, short and long verifies, and short and long chunks of
+# a prompt. Each ends on a multiple of 128, so that every compressor closes a group.
 STEPS = ((1, 128), (1, 2**17), (4, 2**13), (8, 2**17), (64, 2**17), (1024, 2**13))
 BATCH = 8  # enough sequences for their windows to be written in place
 

@@ -1,4 +1,8 @@
 import json
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,7 +19,7 @@ from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.tools import bench as benching
 from mlx_hyds.tools import synthetic, tuner
-from mlx_hyds.tools.bench import bench, survey
+from mlx_hyds.tools.bench import bench, drafts, survey
 from mlx_hyds.tuning.trials import OpTime, Outcome, Tuning
 
 
@@ -107,11 +111,35 @@ def test_json_with_drafts(folder, capsys, monkeypatch, tuned):
     }  # fmt: skip
     assert report["skipped_races"] == ["late"]
     assert min(report["speeds"][0][f"projected_{each}"] for each in ("decode", "prefill")) > 0
-    drafts = report["drafts"]
-    assert (drafts["tokens"], drafts["acceptance"]) == (16, 1)
-    assert drafts["tokens_per_pass"] > 2
-    assert drafts["gain"] == pytest.approx(drafts["drafted"] / drafts["plain"])
+    gain = report["drafts"]
+    assert (gain["tokens"], gain["acceptance"]) == (16, 1)
+    assert gain["tokens_per_pass"] > 2
+    assert gain["gain"] == pytest.approx(gain["drafted"] / gain["plain"])
     assert model.draft_depth == 2
+
+
+def test_a_conversion_ends_with_the_speed_of_a_real_reply(folder, tmp_path, capsys, monkeypatch):
+    """Each token that is run takes a quarter of a second."""
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    monkeypatch.setattr(drafts, "TOKENS_AFTER_CONVERSION", 6)
+    monkeypatch.setattr("mlx_hyds.cli.convert.tune_folder", lambda folder: True)
+    run = count_tokens_run(monkeypatch)
+    timed = partial(drafts.time_folder, clock=lambda: sum(run) / 4)
+    monkeypatch.setattr("mlx_hyds.cli.convert.time_folder", timed)
+    assert main(["convert", "--hf-path", folder, "--mlx-path", str(tmp_path / "out")]) == 0
+    assert "short reply: 4.0 tokens/s without drafts\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("limit", "free", "message"),
+    [("0.0001", 2**32, "does not fit"), ("4", 1000, "does not fit"), ("4", 2**32, "not timed (K")],
+)
+def test_timing_neither_swaps_nor_fails(folder, capsys, monkeypatch, limit, free, message):
+    monkeypatch.setenv("MLX_HYDS_MEMORY_GB", limit)
+    monkeypatch.setattr(drafts.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(drafts, "load", Mock(side_effect=KeyboardInterrupt))
+    drafts.time_folder(Path(folder))
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)

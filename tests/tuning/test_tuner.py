@@ -10,6 +10,7 @@ import pytest
 
 from devtools.tiny import tiny_model
 from mlx_hyds import settings
+from mlx_hyds.checkpoint.formats import MXFP4
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import KernelWarning, forget_verdicts, recording
 from mlx_hyds.ops.runtime.examples import Draw, Example
@@ -17,8 +18,8 @@ from mlx_hyds.tools import tuner
 from mlx_hyds.tools.synthetic import synthetic_model
 from mlx_hyds.tuning import jobs, timer, trials
 from mlx_hyds.tuning.jobs import Job, Pass, find_jobs
-from mlx_hyds.tuning.trials import OpTime, Tuning
-from tests.ops.layers import MXFP4, feed_forward
+from mlx_hyds.tuning.trials import Tuning
+from tests.ops.layers import feed_forward
 from tests.ops.toy import toy_op
 
 ONE_ROW, VERIFY, CHUNK = Pass(1, 64), Pass(4, 64), Pass(32, 64)
@@ -213,19 +214,17 @@ def test_no_real_kernel_s_default_depends_on_its_neighbours(unchecked_mac, monke
 @pytest.mark.parametrize("error", [RuntimeError("no memory"), KeyboardInterrupt()])
 def test_tuning_never_fails_a_conversion(unchecked_mac, monkeypatch, capsys, error):
     monkeypatch.setattr(tuner, "load_lazily", lambda _: (_ for _ in ()).throw(error))
-    tuner.tune_folder("somewhere")
+    assert not tuner.tune_folder("somewhere")
     assert "the model is ready" in capsys.readouterr().err
 
 
-def test_a_conversion_ends_with_the_speed_that_was_measured(unchecked_mac, monkeypatch, capsys):
-    passes = [(1, 4096, 0.01), (1, 65536, 0.02), (4, 4096, 0.03)]
-    times = [OpTime(op, rows, at, 3, took) for op in "ab" for rows, at, took in passes]
+def test_a_tuned_conversion_says_so(unchecked_mac, monkeypatch, capsys):
     monkeypatch.setattr(tuner, "load_lazily", lambda _: None)
-    monkeypatch.setattr(tuner, "tune", lambda _: Tuning([], [], times))
-    tuner.tune_folder("somewhere")
-    assert "20.0 ms: up to 50.0 tokens/s" in capsys.readouterr().err
+    monkeypatch.setattr(tuner, "tune", lambda _: Tuning([], ["late"], []))
+    assert tuner.tune_folder("somewhere")
+    assert "0 of 0 trials, and 1 lighter" in capsys.readouterr().err
 
 
 def test_without_metal_nothing_is_loaded_or_said(capsys):
-    tuner.tune_folder("nowhere")
+    assert not tuner.tune_folder("nowhere")
     assert not capsys.readouterr().err

@@ -82,11 +82,7 @@ class Survey(NamedTuple):
 
 
 def survey(
-    model: Network,
-    *,
-    tune: bool,
-    announce: Callable[[str], object] = lambda stage: None,
-    clock: Clock = time.perf_counter,
+    model: Network, *, tune: bool, announce: Callable[[str], object] = lambda stage: None
 ) -> Survey:
     """Sizes up a model and, with `tune`, tunes its kernels. It may be loaded lazily."""
     chip = this_chip() or M3_ULTRA
@@ -95,7 +91,7 @@ def survey(
         chip,
         budget.bytes_per_token(model.config, _weight_counts(model)),  # as if each had a byte
         budget.bytes_per_token(model.config, sizes),
-        tuner.tune(model, announce=announce, clock=clock) if tune else None,
+        tuner.tune(model, announce=announce) if tune else None,
     )
 
 
