@@ -35,9 +35,8 @@ def plans_to_fit(
     start = Plan(source, rungs[0], dtype, least, mac, only_portable=portable)
     default = quality = _largest(start, rungs, mac, context)
     if quality.recipe.rules and quality.streaming_limit is None:  # the release itself does not fit
-        default = _without_sudo(start, lean_rungs, mac, context) or _largest(
-            start, lean_rungs, mac, context
-        )
+        modest = _without_sudo(start, lean_rungs, mac, context)
+        default = modest or _largest(start, lean_rungs, mac, context)
     speed = _best_resident(start, [load_recipe("fast")], mac.max_limit) or default
 
     plans = dict(zip(PREFERENCES, (default, quality, speed), strict=True))
@@ -69,13 +68,10 @@ def with_spare_memory_as_context(plan: Plan, mac: Mac) -> Plan:
     if plan.streams(mac.max_limit):
         return _streamed(replace(plan, mac=mac), mac.max_limit)
     spare = budget.usable_bytes(mac.default_limit) - plan.fixed_bytes
-    if plan.cache_size.max_tokens(spare) < _long_context(plan):
+    wanted = min(budget.LONG_CONTEXT, plan.source.config.max_position_embeddings)
+    if plan.cache_size.max_tokens(spare) < wanted:
         spare = budget.usable_bytes(mac.max_limit) - plan.fixed_bytes
     return replace(plan, context=plan.cache_size.max_tokens(spare), mac=mac)
-
-
-def _long_context(plan: Plan) -> int:
-    return min(budget.LONG_CONTEXT, plan.source.config.max_position_embeddings)
 
 
 def _largest(start: Plan, rungs: list[Recipe], mac: Mac, context: int | None) -> Plan:
@@ -88,17 +84,17 @@ def _largest(start: Plan, rungs: list[Recipe], mac: Mac, context: int | None) ->
         return _best_streamed(_on(start, rungs[-1]), mac, context)
     if context is not None:
         return best
-    long = _best_resident(replace(start, context=_long_context(start)), rungs, mac.max_limit)
+    long = _best_resident(replace(start, context=budget.LONG_CONTEXT), rungs, mac.max_limit)
     if long and long.total_bytes >= (1 - budget.LONG_CONTEXT_COST) * best.total_bytes:
         return long
     return best
 
 
 def _without_sudo(start: Plan, rungs: list[Recipe], mac: Mac, context: int | None) -> Plan | None:
-    """The best model that the default limit holds, with its drafter and a long context, if good."""
+    """The best model under the default limit, unless that costs the drafter, context or bits."""
     if mac.default_limit == mac.max_limit:  # there is nothing to spare the user
         return None
-    start = replace(start, context=context or _long_context(start))
+    start = replace(start, context=context or budget.LONG_CONTEXT)
     best = _best_resident(start, rungs, mac.default_limit)
     return best if best and best.mean_bits(*CLASSES["experts"]) >= MIN_DEFAULT_BITS else None
 
