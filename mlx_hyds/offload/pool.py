@@ -36,7 +36,8 @@ class Pool:
             [source.weights[f"{layer}.{projection}.weight"] for projection in PROJECTIONS]
             for layer in layers
         ]
-        self._folder, self._tensors = source.folder, source.checkpoint.tensors
+        self._folder, self._tensors = source.folder.absolute(), source.checkpoint.tensors
+        self._as_loaded = {file: (self._folder / file).stat() for file in source.checkpoint.shards}
         self._readers = ThreadPoolExecutor(READS_IN_FLIGHT, "experts")
         self._filling: dict[int, list[Future]] = {}
         self.in_use: list[mx.array] = []  # outputs whose computation reads the slots
@@ -88,11 +89,17 @@ class Pool:
                 wait(self._filling.get(slot, []))
                 reads = self._filling[slot] = []
                 for file, offset, memory in self.ranges(expert, slot):
-                    path = self._folder / file
-                    reads.append(self._readers.submit(read_uncached, path, offset, memory))
+                    reads.append(self._readers.submit(self._read, file, offset, memory))
         except BaseException:  # an interrupt must not leave slots that claim what they lack
             self._abandon_reads(self.residency.slot_of[experts])
             raise
+
+    def _read(self, file: str, offset: int, memory: memoryview) -> None:
+        """Refuses a shard that was edited or replaced: its experts would join another model's."""
+        path, then = self._folder / file, self._as_loaded[file]
+        now = read_uncached(path, offset, memory)
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise InputError(f"{path} has changed since it was loaded: load the model again")
 
     def _abandon_reads(self, also: Iterable[int] = ()) -> None:
         slots = [*self._filling, *(slot for slot in also if slot >= 0)]

@@ -22,8 +22,8 @@ BUFFER_BYTES = 4 * 2**20
 _per_thread = threading.local()
 
 
-def read_uncached(path: Path, offset: int, target: memoryview) -> None:
-    """Fills `target` from a file, or raises. Any thread may call it.
+def read_uncached(path: Path, offset: int, target: memoryview) -> os.stat_result:
+    """Fills `target` from a file, and returns the file's status after that. Any thread may call it.
 
     macOS quietly goes through its cache unless both the offset and the address are aligned to the
     disk's blocks (XNU's `cluster_read_direct`), and Linux refuses. A tensor's offset is not, so
@@ -42,6 +42,7 @@ def read_uncached(path: Path, offset: int, target: memoryview) -> None:
                 raise InputError(f"{path} is truncated: it ends before byte {offset:,}")
             missing[:count] = pages[skipped : skipped + count]
             missing, offset = missing[count:], offset + count
+        return os.fstat(file.fileno())
 
 
 def _bypass_cache(descriptor: int) -> None:

@@ -1,6 +1,7 @@
 """Experts read from the disk give what resident ones give."""
 
 import itertools
+import os
 import re
 import shutil
 from unittest import mock
@@ -121,17 +122,19 @@ def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, 
         model.train()(random_tokens(2))
 
 
-@pytest.mark.parametrize("damage", ["vanishes", "shrinks"])
+@pytest.mark.parametrize("damage", ["vanishes", "shrinks", "is edited"])
 def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage, tmp_path):
     folder = shutil.copytree(folder, tmp_path / "copy")
     expected, model = logits(load(folder)), streamed(folder, 4)
     mx.eval(model.parameters(), logits(model))
     shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
-    data = shard.read_bytes()
-    shard.unlink() if damage == "vanishes" else shard.write_bytes(data[: len(data) // 3])
+    data, status = shard.read_bytes(), shard.stat()
+    other = data[: len(data) // 3] if damage == "shrinks" else data[::-1]
+    shard.unlink() if damage == "vanishes" else shard.write_bytes(other)
     with pytest.raises(InputError, match=f"cannot read an expert.*{shard.name}"):
         logits(model)
     shard.write_bytes(data)
+    os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))  # as on a disk plugged back in
     assert relative_error(logits(model), expected) < 1e-5
 
 
