@@ -8,8 +8,9 @@ import mlx.core as mx
 from mlx_hyds.cache import Cache, saving
 from mlx_hyds.cache.buffers import packing_for
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.models.budget import cache_size
+from mlx_hyds.models.garbage import is_garbage, queue_extremes
 from mlx_hyds.plugin import server
 from mlx_hyds.plugin.late_check import LateCheck
 from mlx_hyds.runtime.identity import Signer, version_1_identity
@@ -74,13 +75,23 @@ class HydsCache(Cache):
         if foreign and self.owner != version_1_identity(model, model.own_layers):
             return f"{self.owner}, where this is {signer.identity}"
         if self.signatures != (signer.unhashed,):
-            self.sign()  # a model that is still loaded may have filled it, from a copy
+            self._complete_signatures()  # a loaded model may have filled it, from a copy
             if not all(map(signer.accepts, self.signatures)):
                 return "some weights differ"
         return None
 
+    def holds_garbage(self) -> bool:
+        """It waits for the answer, so this is for a cache that is being put away."""
+        return bool(is_garbage(queue_extremes(self)))
+
     def sign(self) -> None:
-        """Completes its signature, for saving. The first time, that reads the whole checkpoint."""
+        """Vouches, for saving, that it is what its weights compute. Raises if it is garbage."""
+        if self.holds_garbage():
+            raise GarbageError
+        self._complete_signatures()
+
+    def _complete_signatures(self) -> None:
+        """The first time, this reads the whole checkpoint."""
         if (signer := self.signer) is not None:
             self.signatures = tuple(
                 signer.sign() if each == signer.unhashed else each for each in self.signatures

@@ -1,4 +1,4 @@
-"""Wraps the method of stock `mlx_lm.server` that starts a reply, to check it and to parse it.
+"""Wraps stock `mlx_lm.server`, to check and parse its replies and to check the caches it keeps.
 
 Like `register`, this runs in every program that imports mlx-lm, and imports nothing until needed.
 """
@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -58,6 +58,24 @@ def _wrap(server: ModuleType) -> None:
 
     generate.hyds = True  # type: ignore[attr-defined]
     generator.generate = generate
+    if (kept := getattr(server, "LRUPromptCache", None)) is not None:
+        kept.insert_cache = _unless_garbage(kept.insert_cache)
+
+
+def _unless_garbage(stock: Callable[..., None]) -> Callable[..., None]:
+    """A garbage cache would fail every later prompt that begins alike, until a restart."""
+
+    @functools.wraps(stock)
+    def insert_cache(self: Any, model: Any, tokens: Any, prompt_cache: Any, **options: Any) -> None:
+        if prompt_cache and is_ours(prompt_cache[0]):
+            from mlx_hyds.parallel import ranks
+
+            # Ranks that kept different prompts would fall out of step.
+            if not ranks.is_distributed() and prompt_cache[0].holds_garbage():
+                return
+        stock(self, model, tokens, prompt_cache, **options)
+
+    return insert_cache
 
 
 def _until_garbage(responses: Iterable[Any]) -> Iterator[Any]:

@@ -12,7 +12,6 @@ from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import InputError
-from mlx_hyds.models.garbage import is_garbage, queue_extremes
 from mlx_hyds.plugin.cache import ForeignCache, HydsCache
 
 CHECKSUM = "mlx_hyds_checksum"  # from format 2 on
@@ -54,7 +53,7 @@ def restore_cache(engine: Engine, path: Path) -> None:
             raise InputError("it is damaged")
         else:
             cache.claim(engine.model)
-        if is_garbage(queue_extremes(cache)):
+        if cache.holds_garbage():
             raise InputError("it holds garbage")
         kept = scheduler.model.new_cache()  # unowned, like those that it may share a batch with
         kept.store, kept.rows = cache.store, cache.rows
