@@ -1,11 +1,15 @@
 """Paths as users type them, and the folder that is ours."""
 
+import functools
 import os
 from pathlib import Path
 
 from mlx_hyds.mac import exclude_from_backups
 
 HOME = "~/.cache/mlx_hyds"
+
+# A load asks for the folder hundreds of times, and a `tmutil` that fails takes seconds for each.
+_exclude_once = functools.cache(exclude_from_backups)
 
 
 def user_path(typed: str | Path) -> Path:
@@ -15,5 +19,5 @@ def user_path(typed: str | Path) -> Path:
 
 def home() -> Path:
     """Where models and caches are kept. They are large and hold prompts, so backups skip it."""
-    exclude_from_backups(folder := user_path(HOME))
+    _exclude_once(folder := user_path(HOME))
     return folder

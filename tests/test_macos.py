@@ -138,9 +138,11 @@ def test_one_process_keeps_the_mac_awake_while_requests_run(macos, tmp_path):
 def test_our_folder_is_kept_out_of_backups_once_that_works(macos, tmp_path):
     tmutil, started = macos.commands["/usr/bin/tmutil"], macos.started["/usr/bin/tmutil"]
     macos.commands["/usr/bin/tmutil"] = "exit 213"
-    assert paths.home() == tmp_path / ".cache/mlx_hyds"
+    assert paths.home() == paths.home() == tmp_path / ".cache/mlx_hyds"
     macos.commands["/usr/bin/tmutil"] = tmutil
-    assert paths.home() == paths.home()
+    for _ in range(2):  # later processes
+        paths._exclude_once.cache_clear()
+        paths.home()
     assert [each.returncode for each in started] == [213, 0]
     assert started[-1].args[-1] == str(paths.home().resolve())
 
