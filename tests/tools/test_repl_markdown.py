@@ -47,6 +47,7 @@ def test_nothing_that_the_model_wrote_is_dropped_or_obeyed():
     "text",
     [
         *("2*3*4", "2**3**4", "x**2 + (y)**(2)", "f(**a, **b)", "**/a/** and **/*.py", "rm *tmp*"),
+        *("|x|**2 + |y|**n", "|x|**2 + |y|**-1", "é**à + è**ù", "x **y + z**-1", "{**a,**{1: 2}}"),
         *("__init__.py and _private_", "[1]: https://a.b/c", "[a](b 'c') ![d](e) <f@g.h>"),
         *(
             r"C:\new\*.txt \\host\_a \[x\] \`a\`",

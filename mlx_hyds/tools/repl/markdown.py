@@ -25,9 +25,11 @@ _PARSER = (
 _FENCE = re.compile(r"(\s*)(`{3,}(?!.*`)|~{3,})(.*)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CODE_SPAN = re.compile(r"(?<![`\\])(`+)(?!`)(.+?)(?<!`)\1(?!`)")
-# Not the stars of `x**2 + y**2`, `f(**a, **b)` or `**/a/**`. Chinese has no spaces around them.
+# Not the stars of `|x|**2 + |y|**-1`, `f(**a, **b)` or `**/a/**`. So they open after a space, a
+# bracket or a quotation mark, or after dashes, emoji and Chinese, which need no space.
 _BOLD = re.compile(
-    r"(?<![\w*/\\)\]])(\*\*)(?![\s*/.,)])((?:[^*]|\*(?!\*))+?)(?<![\s*/\\(])\*\*(?![\w*/(])",
+    r'(?<![^\s(\["\u2010-\U0010ffff])(\*\*)(?![\s*/.,)])'
+    r"((?:[^*]|\*(?!\*))+?)(?<![\s*/\\(])\*\*(?![\w*/({]|-\d)",
     re.ASCII,
 )
 _ITALIC = re.compile(r"(?<!\S)\*\w(?:[^*]*[^\s*])?\*(?![\w*])")
