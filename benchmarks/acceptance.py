@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlx_hyds.engine.options import Penalties, Sampling
-from mlx_hyds.engine.sampling import Sampler, Slot, sample
+from mlx_hyds.engine.sampling import Sampler, Slot, sample, shared_noise
 from mlx_hyds.models.drafter import Chooser
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
@@ -63,7 +63,7 @@ def main():
     positions, rates = range(len(target)), {"shared noise": [], "argmax": []}
     for one in map(sampler, range(SEEDS)):
         tokens = sample(target, [Slot(one, position, None) for position in positions])
-        noise = one.noise(positions).values(target.shape[1])[None]
+        noise = shared_noise([one], [0], len(positions)).values(target.shape[1])
         for found, added in zip(rates.values(), (noise, None), strict=True):
             chooser = Chooser(lambda logits: logits, added)
             found.append((chooser.pick(chooser.scores(guesses[None], 0)) == tokens).mean().item())

@@ -62,13 +62,17 @@ def script(monkeypatch, model, text, accepted):
     """
     rounds = []
 
-    def propose(self, network, store, token, positions, depth, noise, masked, outcome=None):
-        position = positions[0 if outcome is None else outcome.item()]
+    def drafts_at(position, depth):
         drafts = (text[position + 1 :] + [0] * depth)[:depth]
         rounds.append((position, count := min(accepted(position), depth)))
         if count < depth:
             drafts[count] = (drafts[count] + 1) % model.config.vocab_size
-        return Drafts(mx.concatenate([token, mx.array([drafts], mx.uint32)], axis=1))
+        return drafts
+
+    def propose(self, network, store, tokens, positions, depth, noise, masked, outcome=None):
+        starts = positions if outcome is None else [positions[n] for n in outcome.tolist()]
+        drafts = [drafts_at(start, depth) for start in starts]
+        return Drafts(mx.concatenate([tokens, mx.array(drafts, mx.uint32)], axis=1))
 
     monkeypatch.setattr(Proposer, "__call__", propose)
     monkeypatch.setattr("mlx_hyds.draft.lookup.History.match", lambda *_: None)

@@ -12,10 +12,12 @@ GREEDY = Sampling(temp=0)
 class Client:
     """A request to a scheduler, and the events that it has had."""
 
-    def __init__(self, scheduler, tokens, max_tokens=8, sampling=GREEDY, seed=0, **options):
+    def __init__(
+        self, scheduler, tokens, max_tokens=8, sampling=GREEDY, seed=0, tokenizer=None, **options
+    ):
         self.events = []
         request = Request(list(tokens), sampling, max_tokens=max_tokens, seed=seed, **options)
-        self.generation = Generation(request, NoText(), self.events.append)
+        self.generation = Generation(request, tokenizer or NoText(), self.events.append)
         scheduler.add(self.generation)
 
     @property

@@ -9,7 +9,6 @@ from mlx_hyds.errors import InputError
 
 GIB = 2**30
 MAX_DRAFTS = 7  # from a drafter, or at a fixed depth
-MAX_COPIED_DRAFTS = 15  # from a long match in the context: the decode kernels take 16 rows
 NO_TENSOR_UNITS = "no-tensor-units"
 
 

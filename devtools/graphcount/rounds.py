@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import mlx.core as mx
 
-from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.draft.policy import DraftPlan, DraftSource, RoundPlan
 from mlx_hyds.models.network import Network
 
 from .session import Session
@@ -26,7 +26,8 @@ def drafting_at(
         return Network.__call__(model, model.in_vocabulary(ids), cache)
 
     def round_(ids: mx.array) -> mx.array:
-        drafts = model.drafting.draft(model, cache, ids, DraftPlan(source, depth), [1] * depth)
+        plan = RoundPlan([DraftPlan(source, depth, [1] * depth)] * len(ids))
+        drafts = model.drafting.draft(model, cache, ids, plan)
         logits = model.drafting.verify(model, cache, drafts)
         cache.trim(depth)
         return logits
@@ -34,6 +35,6 @@ def drafting_at(
     with patch.object(model, "draft_depth", None):
         model.drafting.proposer.prepare(model)  # or the first round would requantize the head
         session.forward = step
-        session.advance(1, 1)
+        session.advance(len(cache.rows), 1)
         session.forward = round_ if depth else step
         yield session

@@ -148,9 +148,14 @@ class Cache:
         """Forgets the last `n` positions of every row, exactly, for any `n`."""
         if n < 0:
             raise InputError(f"cannot trim {n} tokens")
-        self.lookahead = None
         longest = self.offset
-        for index, row in enumerate(self.rows):
+        self.trim_rows([n] * len(self.rows))
+        return min(n, longest)
+
+    def trim_rows(self, counts: Sequence[int]) -> None:
+        """Forgets the last `counts[b]` positions of row b."""
+        self.lookahead = None
+        for index, (row, n) in enumerate(zip(self.rows, counts, strict=True)):
             target = max(row.length - n, 0)
             row.resume_points = row.points_up_to(target)
             if target < row.min_rewind:
@@ -158,9 +163,8 @@ class Cache:
             row.computed = min(row.computed, target)
             row.pending = target - row.computed
             row.min_rewind = min(row.min_rewind, row.computed)
-        if n > SLACK:
+        if max(counts) > SLACK:
             self._release()
-        return min(n, longest)
 
     def _release(self) -> None:
         """Frees the tapes' unused room: a new chat may start as a trimmed copy of a long one."""

@@ -14,8 +14,8 @@ import numpy as np
 
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookup import History
-from mlx_hyds.draft.policy import DraftPlan
-from mlx_hyds.draft.speculator import Speculator
+from mlx_hyds.draft.policy import RoundPlan
+from mlx_hyds.draft.speculator import Reply, Speculator
 from mlx_hyds.models.network import Network
 
 
@@ -23,7 +23,7 @@ from mlx_hyds.models.network import Network
 class Round:
     """A verified pass, and how many of its drafts the caller has brought back so far."""
 
-    plan: DraftPlan
+    plan: RoundPlan
     ids: mx.array  # [1, 1 + depth]: the token that began it, and the drafts
     logits: mx.array  # [1, 1 + depth, vocabulary]
     accepted: int = 0
@@ -37,7 +37,7 @@ class Round:
 class Run:
     """Consecutive one-token calls on a cache. Any other change to the cache ends it."""
 
-    history: History
+    reply: Reply
     unread: list[mx.array] = field(default_factory=list)  # tokens that are still on the GPU
     round: Round | None = None  # if the last pass was one
     steps: int = 0  # since the last wait for the GPU
@@ -45,7 +45,7 @@ class Run:
 
     def read(self) -> None:
         for token in self.unread:
-            self.history.append(int(token.item()))  # type: ignore[arg-type]
+            self.reply.history.append(int(token.item()))  # type: ignore[arg-type]
         self.unread.clear()
 
     def wait(self) -> None:
@@ -64,7 +64,7 @@ class Lookahead(Speculator):
             logits = self._continue(network, cache, token, run)
         else:
             # The first call is a step, which leaves the drafter the features that it starts from.
-            run = Run(History(np.array(cache.tokens())), [token])
+            run = Run(Reply(History(np.array(cache.tokens()))), [token])
             logits = self._step(network, cache, token, run)
         cache.lookahead = run
         return logits
@@ -74,23 +74,21 @@ class Lookahead(Speculator):
         run.unread.append(token)
         if (last := run.round) is not None:
             run.read()
-            if last.expects(run.history.tokens[-1]):
+            if last.expects(run.reply.history.tokens[-1]):
                 cache.rows[0].computed += 1
                 last.accepted += 1
                 return last.logits[:, last.accepted, None]
         context, seconds = cache.rows[0].length, self.clock() - run.began
         if last is not None:
-            self.count_round(last.plan, last.accepted, context, seconds)
+            self.count_round([run.reply], last.plan, [last.accepted], context, seconds)
         else:
-            self.time_step(run.steps, context, seconds)
+            self.time_step(1, run.steps, context, seconds)
 
-        plan, found = self.plan(
-            network, run.history, context, wait=run.wait if run.unread else None
-        )
+        plan = self.plan(network, [run.reply], context, wait=run.wait if run.unread else None)
         if not plan.depth:
             return self._step(network, cache, token, run)
         run.began, run.steps = self.clock(), 0
-        drafts = self.draft(network, cache, token, plan, found)
+        drafts = self.draft(network, cache, token, plan)
         mx.async_eval(ids := drafts.acceptable)
         logits = self.verify(network, cache, drafts)
         cache.trim(plan.depth)
@@ -101,5 +99,5 @@ class Lookahead(Speculator):
     def _step(self, network: Network, cache: Cache, token: mx.array, run: Run) -> mx.array:
         run.began, run.round = self.clock(), None
         run.steps += 1
-        self.count_step()
+        self.count_step([run.reply])
         return Network.__call__(network, network.in_vocabulary(token), cache)

@@ -1,17 +1,18 @@
 """Generations that decode together, one row of a cache each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_hyds.cache import Cache
-from mlx_hyds.draft.policy import DraftPlan
-from mlx_hyds.draft.proposer import Drafts
+from mlx_hyds.draft.policy import RoundPlan
+from mlx_hyds.draft.proposer import Drafts, Noise
+from mlx_hyds.draft.speculator import Ahead
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.generation import Generation
-from mlx_hyds.engine.sampling import Slot, UnreadLogprobs, sample, score
+from mlx_hyds.engine.sampling import Slot, UnreadLogprobs, sample, score, shared_noise
 from mlx_hyds.errors import GarbageError
 from mlx_hyds.models.garbage import is_garbage
 from mlx_hyds.runtime.model import LoadedModel
@@ -32,24 +33,20 @@ class Choice(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """Tokens [N] that the GPU may still be choosing, and their logprobs if any are wanted."""
+    """Tokens [B, L] that the GPU may still be choosing, and their logprobs if any are wanted."""
 
     tokens: mx.array
-    scores: UnreadLogprobs | None
-    logits: mx.array  # [N, V], as the model gave them
+    scores: UnreadLogprobs | None  # of the B x L tokens
+    logits: mx.array  # [B, L, V], as the model gave them
 
-    def read(self) -> list[Choice]:
+    def read(self, counts: Sequence[int]) -> Iterator[Iterable[Choice]]:
+        """The first `counts[b]` choices of each row b."""
         tokens: Any = self.tokens.tolist()
-        logprobs = self.scores.read() if self.scores else [None] * len(tokens)
-        return list(map(Choice, tokens, logprobs, is_garbage(self.logits)))
-
-
-def drafts_ahead(model: LoadedModel) -> bool:
-    """Whether drafts are queued before it is known that a next round wants them.
-
-    That pays where they fill a GPU's idle time. A CPU has none, and a pipeline must share them.
-    """
-    return mx.default_device() == mx.gpu and model.stage is None
+        logprobs = self.scores.read() if self.scores else [None] * self.tokens.size
+        logits, length = np.asarray(self.logits), self.tokens.shape[1]
+        for row, count in enumerate(counts):
+            garbage = is_garbage(logits[row, :count])
+            yield map(Choice, tokens[row][:count], logprobs[row * length :], garbage)
 
 
 class Batch:
@@ -60,8 +57,10 @@ class Batch:
 
     def __init__(self, model: LoadedModel, generations: list[Generation], cache: Cache) -> None:
         self.model, self.generations, self.cache = model, generations, cache
+        self._has_grammar = any(each.request.grammar for each in generations)
+        self._replies = [each.reply for each in generations]
         self._unread: Sampled | None = None
-        self._ahead: tuple[DraftPlan, Drafts] | None = None  # drafts for a next round
+        self._ahead: Ahead | None = None
         self._passes = 0
         self._steps_in_a_row, self._step_began = 0, 0.0
 
@@ -84,12 +83,12 @@ class Batch:
         return type(self)(self.model, [self.generations[row] for row in rows], cache)
 
     def advance(self) -> None:
-        """Runs a step or, if the batch is one generation and drafts pay, a round."""
+        """Runs a single step or, if drafts pay, a round."""
         if self._unread is not None and all(each.remaining == 1 for each in self.generations):
             self.flush()  # the step in flight is the last
             return
         # A drafter starts from the features that a pass has left it.
-        drafting = len(self.generations) == 1 and self._passes and self.model.draft_depth != 0
+        drafting = self._passes and self.model.draft_depth != 0
         self._passes += 1
         if drafting:
             self._step_or_round()
@@ -106,105 +105,109 @@ class Batch:
     def _hand_out(self) -> None:
         if (unread := self._unread) is not None:
             self._unread = None
-            for generation, choice in zip(self.generations, unread.read(), strict=True):
+            self._give(unread, [1] * len(self.generations))
+
+    def _give(self, sampled: Sampled, counts: Sequence[int]) -> None:
+        for generation, choices in zip(self.generations, sampled.read(counts), strict=True):
+            for choice in choices:
                 choice.give_to(generation)
 
     def _step_or_round(self) -> None:
-        """Runs whichever the speculator expects to be faster, for the one generation."""
-        (generation,), speculator = self.generations, self.model.drafting
-        context, now, unread = self.cache.offset, speculator.clock(), self._unread is not None
-        speculator.count_into(generation.statistics.drafts)
-        speculator.time_step(self._steps_in_a_row, context, now - self._step_began)
-        wanted, wait = generation.remaining - 1 - unread, self.flush if unread else None
-        plan, found = speculator.plan(self.model, generation.history, context, wanted, wait)
-        if generation.ended:
+        """Runs whichever the speculator expects to give more tokens a second."""
+        speculator, context, replies = self.model.drafting, self.cache.offset, self._replies
+        now, unread = speculator.clock(), self._unread is not None
+        speculator.time_step(len(replies), self._steps_in_a_row, context, now - self._step_began)
+        wanted = [each.remaining - 1 - unread for each in self.generations]
+        plan = speculator.plan(self.model, replies, context, wanted, self.flush if unread else None)
+        if any(each.ended for each in self.generations):
             return
         if plan.depth:
-            self._round(generation, plan, found)
+            self._round(plan)
         else:
             self._ahead, self._step_began = None, now
             self._step()
-            speculator.count_step()
+            speculator.count_step(replies)
+
+    def _last_tokens(self) -> mx.array:
+        """The tokens [B, 1] that the cache lacks."""
+        if self._unread is not None:
+            return self._unread.tokens
+        return mx.array([[each.history.tokens[-1]] for each in self.generations], mx.uint32)
 
     def _step(self) -> None:
-        if self._unread is None:
-            ids = mx.array([[each.history.tokens[-1]] for each in self.generations], mx.uint32)
-        else:
-            ids = self._unread.tokens[:, None]
+        ids = self._last_tokens()
         with self.cache.advancing(ids.shape, ids) as step:
             logits = self.model.forward(step)
         self._steps_in_a_row += 1
-        if any(each.request.grammar for each in self.generations):
+        if self._has_grammar:
             mx.async_eval(logits)  # a mask needs the last token, and is made while the step runs
             self._hand_out()
-        vocabulary = logits.shape[-1]
-        sampled = self._sample(logits, [each.allowed(vocabulary) for each in self.generations])
+        sampled = self._sample(logits, [()] * len(ids))
         mx.async_eval(sampled)
         self._hand_out()
         self._unread = sampled
 
-    def _round(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> None:
-        """Proposes drafts, verifies them in one pass, and keeps the tokens up to a wrong draft."""
+    def _round(self, plan: RoundPlan) -> None:
+        """Proposes drafts, verifies them in one pass, and keeps each row's up to a wrong one."""
         speculator, context = self.model.drafting, self.cache.offset
         began = speculator.clock()
-        drafts = self._propose(generation, plan, found)
-        sampled, first_wrong = self._verify(generation, drafts)
-        self._propose_ahead(generation, plan, sampled.tokens, first_wrong)
+        drafts = self._propose(plan)
+        sampled = self._verify(drafts)
+        mx.async_eval(sampled, first_wrong := drafts.accepted(sampled.tokens))
+        self._propose_ahead(plan, sampled.tokens, first_wrong)
 
-        accepted: Any = first_wrong.item()
-        speculator.count_round(plan, accepted, context, speculator.clock() - began)
-        for choice in sampled.read()[: accepted + 1]:
-            choice.give_to(generation)
-        self.cache.trim(self.cache.offset - min(generation.length, context + 1 + accepted))
+        accepted: Any = first_wrong.tolist()
+        speculator.count_round(self._replies, plan, accepted, context, speculator.clock() - began)
+        self._give(sampled, [1 + count for count in accepted])
+        # A reply may also end in the middle of its accepted drafts.
+        rows = zip(self.cache.rows, self.generations, accepted, strict=True)
+        self.cache.trim_rows(
+            [max(plan.depth - n, row.length - each.length) for row, each, n in rows]
+        )
 
-    def _propose(self, generation: Generation, plan: DraftPlan, found: Sequence[int]) -> Drafts:
-        """The last token and its drafts: those queued by the last round, if they suit `plan`."""
+    def _propose(self, plan: RoundPlan) -> Drafts:
+        """Each row's last token and its drafts, which the last round may have queued."""
         ahead, self._ahead = self._ahead, None
-        if ahead is not None and ahead[0].source is plan.source and ahead[0].depth >= plan.depth:
-            return ahead[1].first(plan.depth)
-        token, first = mx.array([[generation.history.tokens[-1]]], mx.uint32), self.cache.offset + 1
-        noise = generation.sampler.noise(range(first, first + plan.depth))
-        return self.model.drafting.draft(self.model, self.cache, token, plan, found, noise)
+        runs_drafter = plan.drafter is not None and not (ahead and ahead.suits(plan))
+        noise = self._noise(0, plan.drafter_depth) if runs_drafter else None
+        return self.model.drafting.draft(
+            self.model, self.cache, self._last_tokens(), plan, noise, ahead
+        )
 
-    def _verify(self, generation: Generation, drafts: Drafts) -> tuple[Sampled, mx.array]:
-        """Queues a choice after the token and each draft, and the count [1] of right drafts."""
-        guesses, grammar = drafts.acceptable[0, 1:], generation.request.grammar
-        on_host: Any = [0] * len(guesses)  # only a grammar reads them, while the pass runs
-        if grammar:
-            mx.async_eval(guesses)
+    def _verify(self, drafts: Drafts) -> Sampled:
+        """Runs the tokens and drafts, and chooses a token after each."""
+        batch, length = drafts.ids.shape
+        on_host: Any = [[0] * (length - 1)] * batch  # only a grammar reads them, during the pass
+        if self._has_grammar:
+            mx.async_eval(guesses := drafts.acceptable[:, 1:])
         logits = self.model.drafting.verify(self.model, self.cache, drafts)
-        if grammar:
+        if self._has_grammar:
             mx.async_eval(logits)
             on_host = guesses.tolist()
-        sampled = self._sample(logits, [generation.allowed(logits.shape[-1], on_host)])
-        right = mx.concatenate([guesses == sampled.tokens[:-1], mx.array([False])])
-        first_wrong = mx.argmin(right, keepdims=True)
-        mx.async_eval(sampled, first_wrong)
-        return sampled, first_wrong
+        return self._sample(logits, on_host)
 
-    def _propose_ahead(
-        self, generation: Generation, plan: DraftPlan, sampled: mx.array, accepted: mx.array
-    ) -> None:
+    def _propose_ahead(self, plan: RoundPlan, sampled: mx.array, accepted: mx.array) -> None:
         """Queues the next round's drafts, for the GPU to make while the host hands out tokens."""
-        assert plan.source is not None
-        model, is_last = self.model, generation.remaining <= plan.depth + 2
-        if plan.source.is_match or is_last or not drafts_ahead(model):
-            return
-        first = self.cache.offset - plan.depth + 1  # the next round's first draft, if none is right
-        noise = generation.sampler.noise(range(first, first + 2 * plan.depth))
-        drafts = model.drafting.draft_ahead(model, self.cache, plan, sampled, accepted, noise)
-        mx.async_eval(drafts)
-        self._ahead = plan, drafts
+        model, speculator = self.model, self.model.drafting
+        may_end = any(each.remaining <= plan.depth + 2 for each in self.generations)
+        if plan.drafter is not None and not may_end and speculator.drafts_ahead():
+            noise = self._noise(plan.depth, plan.depth + plan.drafter_depth)
+            self._ahead = speculator.draft_ahead(model, self.cache, plan, sampled, accepted, noise)
 
-    def _sample(self, logits: mx.array, allowed: Sequence[Sequence[np.ndarray | None]]) -> Sampled:
-        """A choice from each row of `logits` [B, L, V], which end the cache's rows."""
-        slots = []
-        for row, (generation, masks) in enumerate(zip(self.generations, allowed, strict=True)):
-            sampler, first = generation.sampler, self.cache.rows[row].length + 1 - len(masks)
-            for position, mask in enumerate(masks, first):
+    def _noise(self, rejected: int, count: int) -> Noise | None:
+        """The noise for `count` drafts a row, if its last `rejected` positions are trimmed."""
+        starts = [row.length - rejected + 1 for row in self.cache.rows]
+        return shared_noise([each.sampler for each in self.generations], starts, count)
+
+    def _sample(self, logits: mx.array, drafts: Sequence[Sequence[int]]) -> Sampled:
+        """Choices from `logits` [B, L, V], those of each row's last token and `drafts`."""
+        (batch, length, vocabulary), slots = logits.shape, []
+        for row, generation in enumerate(self.generations):
+            sampler, first = generation.sampler, self.cache.rows[row].length + 1 - length
+            for position, mask in enumerate(generation.allowed(vocabulary, drafts[row]), first):
                 earlier = self.cache.tokens(row)[:position] if sampler.processors else None
                 slots.append(Slot(sampler, position, earlier, mask))
-        logits = logits.flatten(0, 1)
-        tokens = sample(logits, slots)
+        tokens = sample(flat := logits.flatten(0, 1), slots)
         tops = [top for each in self.generations if (top := each.request.top_logprobs) is not None]
-        return Sampled(tokens, score(logits, tokens, max(tops)) if tops else None, logits)
+        scores = score(flat, tokens, max(tops)) if tops else None
+        return Sampled(tokens.reshape(batch, length), scores, logits)

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.draft.lookup import History
+from mlx_hyds.draft.speculator import Reply
 from mlx_hyds.engine.events import (
     Done,
     Failed,
@@ -37,6 +38,7 @@ class Generation:
         self.request, self.send = request, send
         self.history = History(np.array(request.tokens))
         self.statistics = Statistics(prompt_tokens=len(request.tokens))
+        self.reply = Reply(self.history, self.statistics.drafts)
         self.remaining = request.max_tokens
         self.ended = False
         self.faulty = False  # true once it has failed by no fault of the request's

@@ -7,7 +7,7 @@ nor drafts change a reply, and a drafter that adds the same noise agrees with th
 import hashlib
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -20,7 +20,7 @@ from mlx_lm.sample_utils import (
     make_logits_processors,
 )
 
-from mlx_hyds.draft.proposer import Noise
+from mlx_hyds.draft.proposer import Noise, gumbel_max
 from mlx_hyds.engine.events import Logprobs
 from mlx_hyds.engine.options import Penalties, Sampling
 
@@ -36,6 +36,7 @@ class Sampler:
     ) -> None:
         self.sampling, self.penalties, self.protected = sampling, penalties, protected
         self.greedy = sampling.temp < MIN_TEMP
+        self.temp = 0.0 if self.greedy else float(min(sampling.temp, MAX_TEMP))
         self._seed = seed % 2**64
         self.processors = make_logits_processors(
             {token: float(bias) for token, bias in penalties.logit_bias.items()},
@@ -61,9 +62,14 @@ class Sampler:
         applies = chance and self._random_words(position)[2] < chance * 2**32
         return self.penalties.xtc_threshold if applies else None
 
-    def noise(self, positions: range) -> Noise | None:
-        """What it will add to the logits at these positions, for a drafter to add too."""
-        return None if self.greedy else _noise(self.sampling.temp, map(self.key, positions))
+
+def shared_noise(samplers: Sequence[Sampler], starts: Sequence[int], count: int) -> Noise | None:
+    """What each sampler will add at `count` positions from its start, for a drafter to add too."""
+    if all(each.greedy for each in samplers):
+        return None
+    rows = zip(samplers, starts, strict=True)
+    keys = [[each.key(start + n) for n in range(count)] for each, start in rows]
+    return Noise(mx.array(keys, mx.uint32), mx.array([[[each.temp]] for each in samplers]))
 
 
 class Slot(NamedTuple):
@@ -112,17 +118,8 @@ def _choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
         logits = apply_xtc(logits, 1.0, threshold, sampler.protected)
     if sampling.top_k:
         logits = apply_top_k(logits, sampling.top_k)
-    keys = (slot.sampler.key(slot.position) for slot in slots)
-    return _gumbel_max(logits, *_noise(sampling.temp, keys))
-
-
-def _noise(temp: float, keys: Iterable[tuple[int, ...]]) -> Noise:
-    return Noise(mx.array(list(keys), mx.uint32), mx.array(min(temp, MAX_TEMP), mx.float32))
-
-
-@mx.compile
-def _gumbel_max(logits: mx.array, keys: mx.array, temp: mx.array) -> mx.array:
-    return mx.argmax(logits + Noise(keys, temp).values(logits.shape[1]), axis=-1)
+    keys = mx.array([slot.sampler.key(slot.position) for slot in slots], mx.uint32)
+    return gumbel_max(logits, keys, mx.array(sampler.temp))
 
 
 def _log_softmax(logits: mx.array) -> mx.array:

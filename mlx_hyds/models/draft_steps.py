@@ -15,10 +15,10 @@ from mlx_hyds.ops.attend import Entries
 
 
 class Proposal(Step):
-    """The positions that one row's drafter runs, starting with that of `tokens` [1, 1].
+    """The positions that a drafter runs, starting with those of `tokens` [B, 1].
 
     Drafts may be queued before the last round's result is known. `offsets` then holds each position
-    that they may start at, and `outcome` [1], which is on the GPU, is the index of the true one.
+    that a row may start at, and `outcome` [B], which is on the GPU, indexes the true ones.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Proposal(Step):
         outcome: mx.array | None = None,
     ) -> None:
         super().__init__(offsets, length, tokens, store)
-        self.outcome, self.batch, self._rows = outcome, 1, self._rows[:1]
+        self.outcome, self.batch, self._rows = outcome, len(tokens), self._rows[: len(tokens)]
 
     def derived(self, key: Hashable, derive: Callable[[Any], Any]) -> Any:
         known = key in self._values
@@ -52,10 +52,13 @@ class DraftStep(Step):
     """
 
     def __init__(self, proposal: Proposal, depth: int, drafted: dict[str, mx.array]) -> None:
-        super().__init__([0], 1)
+        super().__init__([0] * proposal.batch, 1)
         self.proposal, self.own, self.drafted = proposal, slice(depth, depth + 1), drafted
         # The number of rows in `drafted` once this draft's is added, and the index of that one.
-        self.count, self.last = (indices(np.array([[n]])) for n in (depth + 1, depth))
+        self.count, self.last = self._for_each_row(depth + 1), self._for_each_row(depth)
+
+    def _for_each_row(self, number: int) -> mx.array:
+        return indices(np.full((self.batch, 1), number))
 
     def rotation(self, rope: Rope) -> mx.array:
         return self.proposal.rotation(rope)[:, self.own]
@@ -80,18 +83,30 @@ class DraftStep(Step):
             return indices(np.where(cached, positions % rows, -1))
 
         chosen = self.proposal.derived(("latest", size, rows), slots)[:, self.own]
-        return Entries(Packed.dense(ring), indices(np.array([[rows]])), rows, chosen)
+        return Entries(Packed.dense(ring), self._for_each_row(rows), rows, chosen)
 
     def tape(self, name: str, new: mx.array, ratio: int = 1, *, packable: bool) -> Entries:
-        """Keeps `new` in `drafted`, and returns the cache's entries, which do not include it."""
+        """Keeps `new` in `drafted`, and returns the cache's entries, which do not include it.
+
+        They do include position 0, which the caller must not choose: to slice that off a batch's
+        buffer would copy it.
+        """
         self._keep(name, new)
         assert self.proposal.store is not None
         tape = self.proposal.store.buffers[name]
         assert isinstance(tape, Tape)
-        matrix = tape.matrix.mapped(lambda part: part[:, 1:])
-        visible = self.proposal.derived("cached", lambda at: indices(at.starts - 1))
+        visible = self.proposal.derived("cached", lambda at: indices(at.starts))
         bound = self.proposal.derived("bound", lambda at: capacity_for(int(at.starts.max())))
-        return Entries(matrix, visible, min(bound, matrix.data.shape[1]))
+        return Entries(tape.matrix, visible, min(bound, tape.parts[0].shape[1]))
+
+    def all_cached(self, count: int) -> mx.array:
+        """A choice [B, 1, count] of the cached positions from 1 on, which -1 fills."""
+
+        def choice(at: Step) -> mx.array:
+            positions = np.arange(1, count + 1)
+            return indices(np.where(positions < at.starts[..., None], positions, -1))
+
+        return self.proposal.derived(("all cached", count), choice)
 
 
 class BlockStep(Step):

@@ -26,7 +26,7 @@ DRAFT_HEAD = Affine(mx.bfloat16, 4, 64)
 MARKOV_CANDIDATES = 64
 _ROWS_AT_ONCE = 8192  # of the head, while it is requantized
 
-# The drafts, each [1, 1], and if the drafter has a confidence head, the chance [1, depth] of each
+# The drafts, each [B, 1], and if the drafter has a confidence head, the chance [B, depth] of each
 # being accepted once those before it are.
 Proposed = tuple[list[mx.array], mx.array | None]
 
@@ -36,11 +36,11 @@ class Chooser:
     """How a drafter gets from hidden states to tokens."""
 
     head: Callable[[mx.array], mx.array]
-    noise: mx.array | None = None  # [1, depth, vocabulary]: the sampler's, at the drafts' positions
+    noise: mx.array | None = None  # [B, depth, vocabulary]: the sampler's, at the drafts' positions
     candidates: int | None = None  # for a Markov head; None for the whole vocabulary
 
     def scores(self, hidden: mx.array, first: int) -> mx.array:
-        """Logits plus noise [1, L, vocabulary], for the drafts from number `first` on."""
+        """Logits plus noise [B, L, vocabulary], for the drafts from number `first` on."""
         logits = self.head(hidden)
         return (
             logits
@@ -80,7 +80,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, step: Proposal, depth: int, chooser: Chooser) -> Proposed:
-        """Drafts to follow the step's token, which the trunk has not run yet."""
+        """Drafts to follow the step's tokens [B, 1], which the trunk has not run yet."""
 
     @abstractmethod
     def _teacher_forced(self, features: mx.array, tokens: mx.array, depth: int) -> list[mx.array]:

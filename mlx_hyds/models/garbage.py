@@ -11,7 +11,7 @@ from mlx_hyds.cache.buffers import Tape
 from mlx_hyds.cache.step import DRAFTER
 
 
-def is_garbage(values: mx.array) -> np.ndarray:
+def is_garbage(values: mx.array | np.ndarray) -> np.ndarray:
     """Whether each row of float32 `values` [..., N] is garbage: bool [...].
 
     The host reads them where they lie, so finished values cost no launch, copy or wait.

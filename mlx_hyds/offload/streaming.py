@@ -54,12 +54,14 @@ class StreamedMoE(nn.Module):
         experts, weights = self.gate.choose(x, step)
         for layer in self.hash_prefetches:
             layer.prefetch(step.token_ids)
-        chosen = self.first + np.array(experts).reshape(-1, experts.shape[-1])
+        chosen = np.array(experts).reshape(-1, experts.shape[-1])
+        live = chosen[:, 0] >= 0  # a round's padding has no experts
+        chosen[live] += self.first
         shared = self.shared_experts(x, step).flatten(0, 1)
         mx.async_eval(shared)
 
-        tokens, outputs, places, done = x.flatten(0, 1), [], np.empty_like(chosen), 0
-        for wave in pool.waves(chosen):
+        tokens, outputs, places, done = x.flatten(0, 1), [], np.full_like(chosen, -1), 0
+        for wave in pool.waves(chosen[live]):
             pairs = np.argwhere(np.isin(chosen, wave))
             # In order of expert: the kernels read one once only for the rows that lie together.
             token, choice = pairs[np.argsort(chosen[*pairs.T], kind="stable")].T

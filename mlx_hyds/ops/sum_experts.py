@@ -18,10 +18,10 @@ def sum_experts(
 ) -> mx.array:
     """[T, D]: the rows of `outputs` at `places` [T, k], weighted, plus `shared`, summed in float32.
 
-    A place of -1 adds nothing.
+    A place of -1 adds nothing. A weight of 0 would not do for that, as another token may be NaN.
     """
-    weights = mx.where(places >= 0, weights, 0)
-    total = (outputs[mx.maximum(places, 0)] * weights[..., None]).sum(axis=1)
+    terms = outputs[mx.maximum(places, 0)] * weights[..., None]
+    total = mx.where(places[..., None] >= 0, terms, 0).sum(axis=1)
     return (total if shared is None else total + shared).astype(outputs.dtype)
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from devtools.drafting import DRAFTERS, draft_logits, drafting_model, prefilled
 from devtools.tiny import random_tokens, relative_error, tiny_model
+from mlx_hyds.cache import Cache
 from mlx_hyds.draft import proposer
-from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.draft.policy import DraftPlan, DraftSource, RoundPlan
 from mlx_hyds.draft.proposer import Noise
 from mlx_hyds.models.drafter import DRAFT_HEAD
 from mlx_hyds.models.fill import fill_cache
@@ -25,7 +26,7 @@ every_drafter = pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
 def drafts_after(model, length, plan=PLAN, noise=None):
     cache = prefilled(model, TEXT[:length])[0]
     token = mx.array([[TEXT[length]]], mx.uint32)
-    return cache, model.drafting.draft(model, cache, token, plan, noise=noise)
+    return cache, model.drafting.draft(model, cache, token, RoundPlan([plan]), noise)
 
 
 @every_drafter
@@ -52,13 +53,35 @@ def test_drafting_draws_nothing_from_the_sampler_s_random_state(model_type, kind
 
 @every_drafter
 def test_drafts_queued_ahead_are_those_made_afterwards(model_type, kind):
-    model, sampled = drafting_model(model_type, kind), mx.array(TEXT[21:25], mx.uint32)
-    cache = prefilled(model, TEXT[:24])[0]  # as after a verify of positions 20 to 23
+    model, sampled = drafting_model(model_type, kind), mx.array([TEXT[21:25]], mx.uint32)
+    cache, plan = prefilled(model, TEXT[:24])[0], RoundPlan([PLAN])  # has verified 20 to 23
     for accepted in (0, 2, 3):
         outcome, noise = mx.array([accepted], mx.uint32), Noise(KEYS, mx.array(1.0))
-        ahead = model.drafting.draft_ahead(model, cache, PLAN, sampled, outcome, noise)
+        _, ahead = model.drafting.draft_ahead(model, cache, plan, sampled, outcome, noise)
         later = Noise(KEYS[accepted : accepted + 3], noise.temp)
         assert ahead.ids.tolist() == drafts_after(model, 21 + accepted, noise=later)[1].ids.tolist()
+
+
+@every_drafter
+@pytest.mark.parametrize("index_topk", [6, 512], ids=["keys-chosen", "all-keys"])
+def test_each_row_of_a_batch_gets_the_drafts_that_it_gets_alone(model_type, kind, index_topk):
+    """Now, and when queued behind a deeper round of which each row accepts a different part."""
+    model = tiny_model(model_type, drafter=kind, index_topk=index_topk)
+    lengths, accepted, temps = [37, 5, 20], [0, 4, 2], mx.array([0.7, 0, 0.2])
+    keys = mx.random.split(mx.random.key(1), 3 * 7).reshape(3, 7, 2)
+    alone = [
+        drafts_after(model, length, noise=Noise(own[n : n + 3], temp))[1].ids[0].tolist()
+        for length, n, own, temp in zip(lengths, accepted, keys, temps, strict=True)
+    ]
+    starts = [length - n for length, n in zip(lengths, accepted, strict=True)]
+    cache = Cache.joined([prefilled(model, TEXT[: start + 4])[0] for start in starts])
+    sampled = mx.array([TEXT[start : start + 5] for start in starts], mx.uint32)
+    plan = RoundPlan([PLAN, DraftPlan(DraftSource.LONG_MATCH, 4), PLAN])
+    noise, outcome = Noise(keys, temps[:, None, None]), mx.array(accepted, mx.uint32)
+    _, ahead = model.drafting.draft_ahead(model, cache, plan, sampled, outcome, noise)
+    cache.trim_rows([4 - n for n in accepted])
+    now = model.drafting.run_drafter(model, cache, ahead.ids[:, :1], plan, noise.part(outcome, 3))
+    assert ahead.ids.tolist() == now.ids.tolist() == alone
 
 
 @every_drafter
@@ -71,7 +94,9 @@ def test_a_traced_drafter_gives_the_drafts_of_a_built_one(model_type, kind, monk
         cache_copy = copy.deepcopy(cache)
         for length in range(30, 22, -1):
             token = mx.array([[TEXT[length]]], mx.uint32)
-            yield model.drafting.draft(model, cache_copy, token, plan, noise=noise).ids.tolist()
+            yield model.drafting.draft(
+                model, cache_copy, token, RoundPlan([plan]), noise
+            ).ids.tolist()
             cache_copy.trim(1)
 
     expected = list(drafts())

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.sample_utils import make_sampler
 
 from mlx_hyds.engine.options import Penalties, Sampling
-from mlx_hyds.engine.sampling import Sampler, Slot, sample
+from mlx_hyds.engine.sampling import Sampler, Slot, sample, shared_noise
 from mlx_hyds.errors import InputError
 
 LOGITS = mx.array([2.0, 1.5, 1.0, 0.0, -0.5, -1.0, -3.0, 0.7])
@@ -61,7 +61,8 @@ def test_a_draw_depends_on_the_seed_and_the_position_alone():
 def test_a_drafter_with_the_same_noise_nears_the_bound_of_rejection_sampling():
     guess = LOGITS + mx.array([0.4, -0.4, 0.3, 0, 0.5, 0, 0, -0.3])
     one = sampler()
-    drafts = mx.argmax(guess + one.noise(range(2000)).values(len(guess)), axis=1).tolist()
+    (noise,) = shared_noise([one], [0], 2000).values(len(guess))
+    drafts = mx.argmax(guess + noise, axis=1).tolist()
     bound = mx.minimum(mx.softmax(LOGITS), mx.softmax(guess)).sum().item()
     assert bound - 0.04 < (draws(one, count=2000) == drafts).mean() <= bound + 0.02
 

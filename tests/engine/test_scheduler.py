@@ -16,6 +16,7 @@ from devtools.engines import GREEDY, Client, count_tokens_run, run, tick
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.cache import Cache
 from mlx_hyds.cache.buffers import Packing
+from mlx_hyds.draft.speculator import Speculator
 from mlx_hyds.engine import prefill
 from mlx_hyds.engine.events import Progress, PromptLogprobs, Token
 from mlx_hyds.engine.memory import MemoryBudget
@@ -112,7 +113,7 @@ def test_requests_that_come_go_and_share_prefixes_reply_as_alone(model_type, pac
 @pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
 @pytest.mark.parametrize("sampling", [GREEDY, WARM])
 def test_drafts_change_no_reply_and_leave_the_cache_right(model_type, kind, sampling, monkeypatch):
-    monkeypatch.setattr("mlx_hyds.engine.batch.drafts_ahead", lambda _: True)  # as on a GPU
+    monkeypatch.setattr(Speculator, "drafts_ahead", lambda _: True)  # as on a GPU
     options = {"sampling": sampling, "seed": 5, "penalties": Penalties(presence_penalty=1.0)}
     model, counts = drafting_model(model_type, kind, 0), random.Random(1)
     text = TEXT[:20] + alone(model, TEXT[:20], 24, **options)

@@ -80,7 +80,8 @@ class Asker:
     ],
 )
 def test_two_ranks_serve(command, name, flags, folders, tmp_path):
-    with started(command, folders / name, flags, tmp_path, [{}, {}]) as ((first, second), client):
+    ranks = [{"MLX_HYDS_DRAFT": "2"} if command == OURS else {}] * 2  # which gives joint rounds
+    with started(command, folders / name, flags, tmp_path, ranks) as ((first, second), client):
         asker = Asker(client, folders / name, command)
         asker.check(*PROMPTS)
         asker.leave_early()

@@ -7,7 +7,7 @@ from devtools.graphcount.ours import hollow_conversion
 from devtools.releases import load, small_release, sparse_release
 from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.cli import main
-from mlx_hyds.draft.policy import DraftPlan, DraftSource
+from mlx_hyds.draft.policy import DraftPlan, DraftSource, RoundPlan
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forget_verdicts, plain, recording
 from mlx_hyds.settings import MAX_DRAFTS
@@ -96,7 +96,8 @@ def test_the_check_at_load_foresees_the_drafters_kernels(model_type, kind):
     cache, token = prefilled(model, list(range(20)))[0], mx.array([[5]], mx.uint32)
     with recording() as calls:
         for depth in range(1, model.drafter.deepest(MAX_DRAFTS) + 1):
-            model.drafting.draft(model, cache, token, DraftPlan(DraftSource.DRAFTER, depth))
+            plan = RoundPlan([DraftPlan(DraftSource.DRAFTER, depth)])
+            model.drafting.draft(model, cache, token, plan)
     used = {(op, key) for op, args, kwargs, _ in calls if (key := op.key(*args, **kwargs))}
     assert used <= set(keys_of(model))
     model.draft_depth = 0

@@ -223,7 +223,8 @@ class DSpark(Drafter):
         if chooser.candidates is not None and chooser.candidates < scores.shape[-1]:
             # `top_k` fills with -1 if it finds too few numbers, as in a damaged model.
             best = mx.maximum(top_k(scores, chooser.candidates), 0).astype(mx.uint32)
-            rows = markov.rows(best)  # [1, depth, candidates, rank]
+            rows = markov.rows(best)  # [B, depth, candidates, rank]
+            best_scores = mx.take_along_axis(scores, best, axis=-1)
 
         drafts, previous = [], []
         for n in range(depth):
@@ -232,8 +233,8 @@ class DSpark(Drafter):
                 token = chooser.pick(scores[:, n, None] + markov(previous[-1]))
             else:
                 bigrams = previous[-1] @ rows[:, n].swapaxes(1, 2)
-                place = chooser.pick(scores[0, n][best[:, n, None]] + bigrams)
-                token = best[0, n][place]
+                place = chooser.pick(best_scores[:, n, None] + bigrams)
+                token = mx.take_along_axis(best[:, n], place, axis=1)
             drafts.append(token)
         return drafts, last.confidence_head(hidden, mx.concatenate(previous, axis=1))
 

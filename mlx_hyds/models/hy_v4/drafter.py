@@ -22,7 +22,7 @@ from mlx_hyds.settings import MAX_DRAFTS
 class MtpIndexer(Indexer):
     """While drafting, it chooses among this round's drafts and the cached tokens together.
 
-    In its result the drafts are numbered first, and the cached tokens after them.
+    In its result the drafts are numbered first, and then the cached tokens from position 1 on.
     """
 
     def __call__(self, q: mx.array, weights: mx.array, k: mx.array, step: Step) -> mx.array | None:
@@ -32,11 +32,11 @@ class MtpIndexer(Indexer):
         if own.shape[1] + cached.length <= self.top_k:
             return None
         q, rotation = q.reshape(*weights.shape, -1), step.rotation(self.rope)
-        scores = [
+        of_drafts, of_cached = (
             index_scores(q, rotation, weights, keys, visible, keys.shape[1])
             for keys, visible in ((own, step.count), (cached.buffer.data, cached.visible))
-        ]
-        return top_k(mx.concatenate(scores, axis=-1), self.top_k)
+        )
+        return top_k(mx.concatenate([of_drafts, of_cached[..., 1:]], axis=-1), self.top_k)
 
 
 class MtpAttention(FullAttention):
@@ -54,12 +54,14 @@ class MtpAttention(FullAttention):
             return super().visible_keys(kv, chosen, step)
         entries, own = self.cache_kv(kv, step), step.drafted[f"{self.name}.entries"]
         if chosen is None:
-            return Window(own, step.last, MAX_DRAFTS), entries
+            chosen = step.all_cached(entries.length)
+            return Window(own, step.last, MAX_DRAFTS), entries._replace(chosen=chosen)
         count = own.shape[1]
         first = chosen[:, 0, :count]  # choices rise, so any of the round's rows are among these
         last = (first < count).sum(axis=1, keepdims=True) - 1
-        window = Window(own[0][mx.minimum(first, count - 1)], last, MAX_DRAFTS)
-        return window, entries._replace(chosen=mx.maximum(chosen - count, -1))
+        rows = mx.take_along_axis(own, mx.minimum(first, count - 1)[..., None], axis=1)
+        positions = mx.where(chosen < count, -1, chosen - (count - 1))
+        return Window(rows, last, MAX_DRAFTS), entries._replace(chosen=positions)
 
 
 class MtpLayer(nn.Module):
