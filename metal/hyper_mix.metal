@@ -3,10 +3,11 @@
 //
 // A threadgroup owns SLICE channels (x) of every stream, for a tile of tokens (y), so `fn` is
 // spread over the whole GPU and read once per tile. Each simdgroup takes some of its rows.
-// `partials` is [token, MIXES + 1, slice], the sum of squares last.
+// `partials` is [token, MIXES + 1, SLICES + 2], the sum of squares last. A mix's partial sums are
+// followed by its scale and its base, since hyper_collapse.metal has no buffers to spare.
 #include "common.h"
 
-constant constexpr int OWNED = STREAMS * SLICE, PER_LANE = OWNED / LANES, SLICES = DIMS / SLICE;
+constant constexpr int OWNED = STREAMS * SLICE, PER_LANE = OWNED / LANES;
 
 // KERNEL
 threadgroup float held[TILE * OWNED];
@@ -48,6 +49,8 @@ for (int mix = simdgroup_index_in_threadgroup; mix <= MIXES; mix += SIMDGROUPS) 
     const int at = (mix * STREAMS + i / SLICE) * DIMS + slice * SLICE + i % SLICE;
     factors[n] = mix < MIXES ? static_cast<float>(fn[at]) : 0.0f;
   }
+  const int index = metal::min(mix, MIXES - 1), part = metal::min(index / STREAMS, 2);
+  const float passed = lane == 0 ? static_cast<float>(scale[part]) : static_cast<float>(base[index]);
   for (int row = 0; row < rows; row++) {
     float sum = 0.0f;
     UNROLL for (int n = 0; n < PER_LANE; n++) {
@@ -55,6 +58,8 @@ for (int mix = simdgroup_index_in_threadgroup; mix <= MIXES; mix += SIMDGROUPS) 
       sum = metal::fma(mix < MIXES ? factors[n] : value, value, sum);
     }
     sum = simd_sum(sum);
-    if (lane == 0) partials[(size_t(top + row) * (MIXES + 1) + mix) * SLICES + slice] = sum;
+    device float* to = partials + (size_t(top + row) * (MIXES + 1) + mix) * (SLICES + 2);
+    if (lane == 0) to[slice] = sum;
+    if (slice == 0 && lane < 2) to[SLICES + lane] = passed;
   }
 }

@@ -4,6 +4,17 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.ops.hyper_connection import Mixing, Streams, hyper_connect
+from mlx_hyds.ops.hyper_project import hyper_project
+from mlx_hyds.ops.project import project
+from mlx_hyds.ops.runtime.dispatch import kernel_mode
+
+
+def first_layers_of(branch: nn.Module) -> tuple:
+    """The linear layers that a branch begins with, if its own class names them.
+
+    A subclass or a wrapper may do anything to its input, so it runs them itself unless it opts in.
+    """
+    return branch.first_layers if "first_layers" in vars(type(branch)) else ()
 
 
 class HyperConnection(nn.Module):
@@ -35,5 +46,21 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams, norm: nn.RMSNorm | None) -> tuple[mx.array, Streams]:
         """x [B, L, D], and the streams, whose `add` takes F(x)."""
-        fn, base, scale = (self[self.prefix + name] for name in ("fn", "base", "scale"))
-        return hyper_connect(streams, fn, base, scale, self.rule, norm)
+        return hyper_connect(streams, *self._weights(), self.rule, norm)
+
+    def into(
+        self, branch: nn.Module, streams: Streams, norm: nn.RMSNorm
+    ) -> tuple[mx.array, Streams, list[mx.array]]:
+        """As a call, and also `project(x, *branch.first_layers)`, which saves that launch.
+
+        A branch that names such layers takes their results after its other arguments.
+        """
+        linears = first_layers_of(branch)
+        # Where `project` leaves a verify to MLX, it must get a lone row too, for the same bits.
+        like_x = streams.values[:, :, 0]
+        if linears and (kernel_mode() == "off" or project.launches(like_x, *linears)):
+            return hyper_project(streams, *self._weights(), self.rule, norm, *linears)
+        return *self(streams, norm), []
+
+    def _weights(self) -> tuple[mx.array, mx.array, mx.array]:
+        return self[f"{self.prefix}fn"], self[f"{self.prefix}base"], self[f"{self.prefix}scale"]

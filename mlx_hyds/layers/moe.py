@@ -93,9 +93,9 @@ class Router(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         return x @ self.weight.T
 
-    def choose(self, x: mx.array, step: Step) -> tuple[mx.array, mx.array]:
+    def choose(self, x: mx.array, step: Step, *projected: mx.array) -> tuple[mx.array, mx.array]:
         """Each token's experts and their weights, both [B, L, k], for x [B, L, D]."""
-        (logits,) = project(x, Float32(self))
+        (logits,) = projected or project(x, Float32(self))
         if "tid2eid" in self:
             return route(logits, self.rule, fixed=self.tid2eid[step.token_ids], live=step.live)
         return route(logits, self.rule, bias=self.e_score_correction_bias, live=step.live)
@@ -110,6 +110,10 @@ class MoE(nn.Module):
         self.switch_mlp = routed
         self.shared_experts = shared
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
-        experts, weights = self.gate.choose(x, step)
+    @property
+    def first_layers(self) -> tuple[Float32]:
+        return (Float32(self.gate),)
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+        experts, weights = self.gate.choose(x, step, *projected)
         return self.switch_mlp(x, experts, weights, self.shared_experts)

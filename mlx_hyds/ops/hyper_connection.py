@@ -1,6 +1,6 @@
 """Hyper-connections (mHC): several residual streams, read and written with learned weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -104,6 +104,10 @@ def hyper_connect(
     return (x if norm is None else norm(x)).astype(values.dtype), Streams(values, post, comb)
 
 
+def collapsing_simdgroups(dims: int) -> int:
+    return min(ceil_div(dims, 4 * LANES), MAX_THREADS // LANES)
+
+
 @hyper_connect.launcher
 class HyperConnect(Launcher):
     """Two launches for any number of tokens. A token's result does not depend on the others."""
@@ -141,35 +145,48 @@ class HyperConnect(Launcher):
         width = 2 * LANES if dims % (2 * LANES) == 0 else LANES
         self.slices = dims // width
         mixing = min(self.mixes + 1, 9)
-        collapsing = min(ceil_div(dims, 4 * LANES), MAX_THREADS // LANES)
-        self.mix_threads, self.collapse_threads = mixing * LANES, collapsing * LANES
+        self.mix_threads = mixing * LANES
+        self.collapse_threads = collapsing_simdgroups(dims) * LANES
         self.mix_dtypes = [mx.float32, dtype][: 2 if pending else 1]
         self.collapse_dtypes = [dtype, mx.float32, mx.float32][:parts]
-        common: dict[str, Any] = {"T": dtype, "STREAMS": count, "DIMS": dims, "MIXES": self.mixes}
+        self.common: dict[str, Any] = {"T": dtype, "STREAMS": count, "DIMS": dims}
+        self.common |= {"MIXES": self.mixes, "SLICES": self.slices}
+        waiting = ["branch", "post", "comb"][: pending and pending + 1]
         self.mix = Kernel(
             "hyper_mix",
-            ["values", "fn", "tokens", *["branch", "post", "comb"][: pending and pending + 1]],
+            ["values", "fn", "base", "scale", "tokens", *waiting],
             ["partials", "merged"][: len(self.mix_dtypes)],
             {"PENDING": int(pending > 0), "COMBINED": int(pending > 1)},
-            **common,
+            **self.common,
             SLICE=width,
             TILE=TILE,
             SIMDGROUPS=mixing,
         )
-        self.collapse = Kernel(
+        self.collapse = self.collapse_kernel([], [], {}, [])
+
+    def collapse_kernel(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        macros: Mapping[str, str | int],
+        headers: Sequence[str],
+    ) -> Kernel:
+        """The second kernel. The arguments are what `hyper_project` adds to it."""
+        rule, normed = self.rule, self.norm_eps is not None
+        return Kernel(
             "hyper_collapse",
-            ["values", "partials", "base", "scale", *([] if norm_eps is None else ["gains"])],
-            ["x", "post", "comb"][:parts],
-            {"PARTS": parts, "NORMED": int(norm_eps is not None)},
-            **common,
-            SLICES=self.slices,
-            SIMDGROUPS=collapsing,
+            ["values", "partials", *["gains"] * normed, *inputs],
+            [*["x", "post", "comb"][: self.parts], *outputs],
+            {"PARTS": self.parts, "NORMED": int(normed), **macros},
+            headers,
+            **self.common,
+            SIMDGROUPS=collapsing_simdgroups(self.dims),
             MIX_EPS=float(rule.norm_eps),
             EPS=float(rule.eps),
             POST_GAIN=float(rule.post_gain),
             POST_EPS=float(rule.post_eps),
             ROUNDS=rule.sinkhorn_rounds,
-            NORM_EPS=float(norm_eps or 0),
+            NORM_EPS=float(self.norm_eps or 0),
         )
 
     def __call__(
@@ -181,35 +198,44 @@ class HyperConnect(Launcher):
         rule: Mixing,
         norm: nn.RMSNorm | None,
     ) -> tuple[mx.array, Streams]:
-        values, post, comb, branch = streams
-        shape = batch, length, count, dims = values.shape
-        tokens = batch * length
-        inputs: list[Any] = [values, fn, scalar(tokens)]
-        shapes: list[Shape] = [(tokens, self.mixes + 1, self.slices)]
-        if branch is not None:
-            inputs += (branch, post) if comb is None else (branch, post, comb)
-            shapes.append(shape)
-        groups = self.slices, ceil_div(tokens, TILE), 1
-        mixed = self.mix(inputs, shapes, self.mix_dtypes, groups, self.mix_threads)
-        if branch is not None:
-            values = mixed[1]
-
-        inputs = [values, mixed[0], base, scale]
-        if norm is not None:
-            inputs.append(norm["weight"])
-        shapes = [(batch, length, dims), (batch, length, count), (batch, length, count, count)]
-        groups = tokens, min(self.parts, 2), 1
+        values, partials = self.mixed(streams, fn, base, scale)
+        batch, length, *_ = values.shape
         x, *writing = self.collapse(
-            inputs, shapes[: self.parts], self.collapse_dtypes, groups, self.collapse_threads
+            [values, partials] if norm is None else [values, partials, norm["weight"]],
+            self.collapse_shapes(batch, length),
+            self.collapse_dtypes,
+            (batch * length, min(self.parts, 2), 1),
+            self.collapse_threads,
         )
         return x, Streams(values, *writing)
 
-    def examples(self, draw: Draw) -> Iterator[Example]:
+    def mixed(
+        self, streams: Streams, fn: mx.array, base: mx.array, scale: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """The first launch: the streams with the branch added, and the mixes' partial sums."""
+        values, post, comb, branch = streams
+        tokens = values.shape[0] * values.shape[1]
+        inputs: list[Any] = [values, fn, base, scale, scalar(tokens)]
+        shapes: list[Shape] = [(tokens, self.mixes + 1, self.slices + 2)]
+        if branch is not None:
+            inputs += (branch, post) if comb is None else (branch, post, comb)
+            shapes.append(values.shape)
+        groups = self.slices, ceil_div(tokens, TILE), 1
+        partials, *merged = self.mix(inputs, shapes, self.mix_dtypes, groups, self.mix_threads)
+        return merged[0] if merged else values, partials
+
+    def collapse_shapes(self, batch: int, length: int) -> list[Shape]:
+        each = [(self.dims,), (self.count,), (self.count, self.count)]
+        return [(batch, length, *shape) for shape in each[: self.parts]]
+
+    def examples(
+        self, draw: Draw, row_counts: Sequence[int] = (1, 4, 2 * TILE + 3)
+    ) -> Iterator[Example]:
         count, dims, dtype = self.count, self.dims, self.dtype
         fn = draw.normal([self.mixes, count * dims], scale=(count * dims) ** -0.5)
         base, scale = draw.normal([self.mixes]), 1 + draw.normal([self.parts], scale=0.2)
         norm = None if self.norm_eps is None else draw.norm(dims, dtype, self.norm_eps)
-        for rows in (1, 4, 2 * TILE + 3):  # `post` is `constant` for one
+        for rows in row_counts:  # `post` is `constant` for one
             streams = Streams(draw.normal([1, rows, count, dims], dtype))
             if self.pending:
                 comb = draw.normal([1, rows, count, count]) if self.pending > 1 else None

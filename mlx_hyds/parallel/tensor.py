@@ -15,6 +15,7 @@ from mlx_hyds.cache import Step
 from mlx_hyds.checkpoint.parameters import Cut, StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
+from mlx_hyds.layers.hyper_connection import first_layers_of
 from mlx_hyds.layers.moe import MLP, PROJECTIONS, MoE
 from mlx_hyds.models import Config, architecture_of
 from mlx_hyds.models.network import Network
@@ -106,6 +107,10 @@ class Summed(nn.Module):
         super().__init__()
         self.part, self.group = part, group
 
+    @property
+    def first_layers(self) -> tuple:
+        return first_layers_of(self.part)
+
     def __call__(self, *args: Any) -> Any:
         result = self.part(*args)
         if isinstance(result, tuple):  # Hy4's attention also passes on its choice of tokens
@@ -125,9 +130,13 @@ class SplitMoE(nn.Module):
             self._own = mx.concatenate([own, mx.array([-1])])  # a masked row's -1 stays
             mx.eval(self._own)
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    @property
+    def first_layers(self) -> tuple:
+        return first_layers_of(self.part)
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         moe = self.part
-        experts, weights = moe.gate.choose(x, step)
+        experts, weights = moe.gate.choose(x, step, *projected)
         if "_own" in self:
             experts = self._own[experts]
         shared = moe.shared_experts if self.shared_is_split else None

@@ -8,6 +8,7 @@ from mlx_hyds.models.network import Network
 from mlx_hyds.ops.attend import Heads, attend, attention_weights
 from mlx_hyds.ops.attend_keys import Entries, Window, gather_keys
 from mlx_hyds.ops.hyper_connection import hyper_connect
+from mlx_hyds.ops.hyper_project import hyper_project
 from mlx_hyds.ops.route import route
 from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.ops.runtime.slices import in_slices
@@ -56,8 +57,9 @@ def inspect(
             layers.append(_attention(*call.args))
         elif call.op is route:
             layers[-1].router_logits, layers[-1].experts = call.args[0], call.result[0]
-    # Two hyper-connections to a layer, then the head.
-    reads = [call.result for call in calls if call.op is hyper_connect]
+    # Two hyper-connections to a layer, then the head. `hyper_project` may repeat one's result.
+    results = (call.result for call in calls if call.op in (hyper_connect, hyper_project))
+    reads = list({id(x): (x, streams) for x, streams, *_ in results}.values())
     return Inspection(logits, [streams.values for _, streams in reads[::2]], reads[-1][0], layers)
 
 

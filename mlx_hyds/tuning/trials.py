@@ -117,10 +117,9 @@ def _reason_to_bar(trial: str, candidate: str, jobs: list[Job]) -> str | None:
             job.op(*job.calls[0].args, **job.calls[0].kwargs)  # which checks its pipelines too
             if _variant(job) != candidate:
                 return "it fails the self-check"
-        if any(job.rows == 1 for job in jobs):
-            verifies = (job for job in jobs if 1 < job.rows <= MAX_ROWS)
-            if not all(map(_rounds_rows_alike, verifies)):
-                return "a row gets other bits in a verify than alone"
+        verifies = (job for job in jobs if 1 < job.rows <= MAX_ROWS)
+        if not all(map(_rounds_rows_alike, verifies)):
+            return "a row gets other bits in a verify than alone"
     return None
 
 

@@ -2,7 +2,8 @@
 
 All are multi-query attention in which one vector is both key and value, and they differ only in
 the keys that a query sees. The class docstrings give the equations, for the token x_t at position
-t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one.
+t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one. A block runs the
+`first_layers` together with its hyper-connection, and passes their results as `projected`.
 
 Shapes: B rows, L new tokens, H heads of D channels.
 """
@@ -51,8 +52,12 @@ class SlidingAttention(nn.Module):
         self.wo_a = MultiLinear(self.group_width, config.o_lora_rank, config.o_groups)
         self.wo_b = nn.Linear(config.o_groups * config.o_lora_rank, hidden, bias=False)
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
-        q_latent, kv = project(x, self.wq_a, self.wkv)  # [B, L, q_lora_rank], [B, L, D]
+    @property
+    def first_layers(self) -> tuple[nn.Module | Float32, ...]:
+        return self.wq_a, self.wkv  # [B, L, q_lora_rank], [B, L, D]
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+        q_latent, kv = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)  # [B, L, H x D]
         return self.output(q, self.cache_window(kv, step), None, step)
 
@@ -88,9 +93,13 @@ class HeavilyCompressedAttention(SlidingAttention):
             config, f"{name}.entries", config.head_dim, config.compress_rate_hca, overlap=False
         )
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    @property
+    def first_layers(self) -> tuple[nn.Module | Float32, ...]:
+        return self.wq_a, self.wkv, Float32(*self.compressor.projections)
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         compressor = self.compressor
-        q_latent, kv, kv_gate = project(x, self.wq_a, self.wkv, Float32(*compressor.projections))
+        q_latent, kv, kv_gate = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
         entries = compressor(compressor.buffer_kv_gate(kv_gate, step), step, packable=True)
         return self.output(q, self.cache_window(kv, step), entries, step)
@@ -114,15 +123,19 @@ class CompressedSparseAttention(SlidingAttention):
         )
         self.indexer = LightningIndexer(config, f"{name}.index")
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    @property
+    def first_layers(self) -> tuple[nn.Module | Float32, ...]:
         compressor, indexer = self.compressor, self.indexer
-        q_latent, kv, kv_gate, index_weights = project(
-            x,
+        return (
             self.wq_a,  # [B, L, q_lora_rank]
             self.wkv,  # [B, L, D]
             Float32(*compressor.projections, *indexer.compressor.projections),  # side by side
             Float32(indexer.weights_proj),  # [B, L, index heads]
         )
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+        compressor, indexer = self.compressor, self.indexer
+        q_latent, kv, kv_gate, index_weights = projected or project(x, *self.first_layers)
         q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
         ring = compressor.buffer_kv_gate(kv_gate, step)  # of both compressors
         chosen = indexer(index_q, index_weights, ring, step)  # [B, L, k]

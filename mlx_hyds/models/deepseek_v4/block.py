@@ -35,10 +35,10 @@ class Block(nn.Module):
     ) -> tuple[Streams, mx.array | None]:
         """The new streams. `chosen` passes through: no layer here reuses another's keys."""
         with plain(when=self.training or step.plain):
-            x, streams = self.attn_hc(streams, self.attn_norm)
-            streams = streams.add(self.attn(x, step))
-            x, streams = self.ffn_hc(streams, self.ffn_norm)
-            return streams.add(self.ffn(x, step)), chosen
+            x, streams, projected = self.attn_hc.into(self.attn, streams, self.attn_norm)
+            streams = streams.add(self.attn(x, step, *projected))
+            x, streams, projected = self.ffn_hc.into(self.ffn, streams, self.ffn_norm)
+            return streams.add(self.ffn(x, step, *projected)), chosen
 
 
 def blocks(config: DeepseekV4Config) -> list[nn.Module]:

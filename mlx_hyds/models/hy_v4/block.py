@@ -51,8 +51,10 @@ class Block(nn.Module):
         with plain(when=self.training or step.plain):
             x, streams = self.hc_attn_layer.hc_pre(streams, self.input_layernorm)
             out, chosen = self.self_attn(x, chosen, step)
-            x, streams = self.hc_mlp_layer.hc_pre(streams.add(out), self.post_attention_layernorm)
-            return streams.add(self.mlp(x, step)), chosen
+            x, streams, projected = self.hc_mlp_layer.hc_pre.into(
+                self.mlp, streams.add(out), self.post_attention_layernorm
+            )
+            return streams.add(self.mlp(x, step, *projected)), chosen
 
 
 def blocks(config: HyV4Config) -> list[nn.Module]:

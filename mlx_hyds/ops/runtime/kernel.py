@@ -41,7 +41,8 @@ class Kernel:
 
     Numbers become `constexpr` constants, dtypes and strings become type aliases, and `macros` are
     defined as given, ahead of the headers. Floats are allowed, unlike in MLX's templates, and
-    nothing is spelled out again at each call.
+    nothing is spelled out again at each call. `extra_headers` are those that only this instance
+    needs.
     """
 
     def __init__(
@@ -50,10 +51,11 @@ class Kernel:
         inputs: Sequence[str],
         outputs: Sequence[str],
         macros: Mapping[str, str | int] | None = None,
+        extra_headers: Sequence[str] = (),
         **constants: Constant,
     ) -> None:
         self.name, self.inputs, self.outputs = name, inputs, outputs
-        headers, helpers, self._body = _read(SOURCES / f"{name}.metal")
+        headers, helpers, self._body = _read(SOURCES / f"{name}.metal", *extra_headers)
         lines = [_declare(*constant) for constant in constants.items()]
         defines = [f"#define {macro} {text}" for macro, text in (macros or {}).items()]
         self._header = "\n".join([*defines, headers, *lines, helpers, ""])
@@ -122,7 +124,7 @@ def _declare(name: str, value: Constant) -> str:
 
 
 @cache
-def _read(path: Path) -> tuple[str, str, str]:
+def _read(path: Path, *extra_headers: str) -> tuple[str, str, str]:
     """A kernel's headers, helpers and body. MLX has no include path, so headers are pasted in."""
     top, body = path.read_text("utf-8").split("// KERNEL\n")
     headers: dict[str, str] = {}
@@ -133,7 +135,7 @@ def _read(path: Path) -> tuple[str, str, str]:
                 headers[name] = gather(path.with_name(name).read_text("utf-8"))
         return _INCLUDE.sub("", text)
 
-    helpers = gather(top)
+    helpers = gather("".join(f'#include "{name}"\n' for name in extra_headers) + top)
     return _squeeze("".join(headers.values())), _squeeze(helpers), _squeeze(body)
 
 
