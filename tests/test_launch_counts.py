@@ -23,8 +23,10 @@ from mlx_hyds.tuning.chip import M3_ULTRA
 
 pytestmark = pytest.mark.slow
 
-MAX_LAUNCHES = {"flash": 900, "hy4-fp8": 1600}
-MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 27}
+MAX_LAUNCHES = {"flash": 680, "hy4-fp8": 1350}
+# More rows fuse less, since the work that a fusion repeats grows with them.
+MAX_LAUNCHES_FOR_MORE = {"flash": 810, "hy4-fp8": 1450}
+MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 28}
 
 
 class Counted:
@@ -53,7 +55,7 @@ def test_trellis_experts_keep_flash_within_its_launches_and_its_scratch(tmp_path
     with as_on_a_gpu():
         flash = Counted("flash", tmp_path, TRELLIS_RECIPE)
         session = flash.at(8192)
-        assert session.launches_per_token(1).total < MAX_LAUNCHES["flash"]
+        assert session.launches_per_token(1).total <= MAX_LAUNCHES["flash"] + 2 * 43  # Hadamards
         sizes = measure_sizes(session.tape(1))
         assert not sizes.copies and not sizes.relaid
         chunk = measure_sizes(session.tape(1, 2048))
@@ -62,13 +64,13 @@ def test_trellis_experts_keep_flash_within_its_launches_and_its_scratch(tmp_path
 
 @pytest.mark.parametrize(("context", "batch"), [(8192, 8), (LONGEST, 1)])
 def test_launches_hardly_grow_with_batch_or_context(model, context, batch):
-    assert model.launches(context, batch) <= 1.15 * model.launches(8192, 1)
+    assert model.launches(context, batch) <= MAX_LAUNCHES_FOR_MORE[model.name]
 
 
 def test_verifying_four_rows_takes_about_the_launches_of_one(model):
     with drafting_at(model.at(8192), 3, DraftSource.LONG_MATCH) as session:
         verify = session.launches_per_token(1).total
-    assert verify <= 1.15 * model.launches(8192, 1)
+    assert verify <= MAX_LAUNCHES_FOR_MORE[model.name]
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -127,4 +129,4 @@ def test_the_projection_reads_the_bytes_that_the_model_does(model):
 def test_a_short_chunk_takes_few_launches(model):
     if model.name != "flash":
         pytest.skip("the limit is Flash's")
-    assert model.at(8192).launches(1, 200).total <= 1500
+    assert model.at(8192).launches(1, 200).total <= 1250

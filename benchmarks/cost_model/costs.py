@@ -66,7 +66,7 @@ class Passes:
     def step(self, context: int, rows: int = 1) -> Costs:
         """Decoding a token, or with more rows verifying drafts."""
         work, layers = self.workload, self.workload.config.num_hidden_layers
-        costs = self.products([*work.trunk, *work.head], rows) + self.fixed(layers)
+        costs = self.products([*work.trunk, *work.head], rows) + self.fixed(layers, rows)
         return costs + self.attention(work.config.keys_seen(context), rows)
 
     def chunk(self, start: int, tokens: int) -> Costs:
@@ -118,10 +118,14 @@ class Passes:
         costs.add("top_k", keys.selections * profile.top_k_seconds * ceil_div(rows, chip.cores))
         return costs
 
-    def fixed(self, layers: float) -> Costs:
+    def fixed(self, layers: float, rows: int = 1) -> Costs:
         """What decoding costs in that many layers however little they read."""
-        profile, costs = self.profile, Costs()
-        costs.add("launches", layers * profile.dependent_launches * profile.launch_seconds)
+        profile, chip, costs = self.profile, self.chip, Costs()
+        launches = profile.dependent_launches + (profile.fused_launches if rows > 1 else 0)
+        costs.add("launches", layers * launches * profile.launch_seconds)
+        if rows == 1:
+            cache_rate = chip.cores * chip.clock * CACHE_BYTES_PER_CYCLE
+            costs.add("hyper_collapse", layers * profile.repeated_bytes / cache_rate)
         costs.add("command buffers", layers * profile.command_buffers * COMMAND_BUFFER_SECONDS)
         if self.workload.config.mixing.sinkhorn_rounds:
             costs.add("hyper_collapse", 2 * layers * SINKHORN_SECONDS)

@@ -31,6 +31,11 @@ class Profile:
     command_buffers: float  # of a decoding step
     key_loads: float  # by how many threadgroups each key is loaded, for one query
 
+    # For each layer: the launches that `hyper_project` saves a lone row, and the bytes that its
+    # threadgroups load again for that. Several rows are charged the launches instead.
+    fused_launches: float = 0
+    repeated_bytes: float = 0
+
     launch_seconds: float = 6e-6  # MLX, in a real layer: 5 to 7 µs (DankAttn)
     top_k_seconds: float = 20e-6  # an estimate: one threadgroup, and over a dozen barriers
     expert_share: float = 585 / 692  # of the bandwidth (ds4's speed-bench)

@@ -80,7 +80,7 @@ class Projection:
         ]
         block = passes.products(work.drafter, config.draft_block) + passes.products(head, drafts)
         each = passes.products(markov, 1) + passes.fixed(1 / 2)  # it launches half as much
-        return sum([each] * drafts, block + passes.fixed(work.drafter_layers))
+        return sum([each] * drafts, block + passes.fixed(work.drafter_layers, config.draft_block))
 
     def prefill(self, tokens: int, start: int = 0, chunk: int | None = None) -> Speed:
         """`tokens` of a prompt after `start` cached ones."""

@@ -12,7 +12,7 @@ from devtools.graphcount.ours import Ours
 from devtools.graphcount.rounds import drafting_at
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.tape import Array
-from devtools.graphcount.work import key_bytes_loaded, weight_bytes_named
+from devtools.graphcount.work import collapses_repeated, key_bytes_loaded, weight_bytes_named
 from mlx_hyds.runtime.command_buffers import LIMITS
 
 from .checkpoints import RealSize
@@ -39,11 +39,14 @@ def count_profile(ours: Ours) -> dict[str, float]:
     layers = config.num_hidden_layers
     chain = session.launches_per_token(1).chain
     measure_sizes(tape := session.tape(1))
+    repeated = collapses_repeated(tape)
     counts = {
         "dependent_launches": chain / layers,
         "prefill_launches": session.launches(1, CHUNK).chain / layers,
         "command_buffers": count_command_buffers(tape, *LIMITS.values()) / layers,
         "key_loads": key_bytes_loaded(tape) / (2 * config.keys_seen(CONTEXT).attended),
+        "fused_launches": len(repeated) / layers,
+        "repeated_bytes": sum(repeated) // layers,
     }
     return {name: round(count, 2) for name, count in counts.items()}
 

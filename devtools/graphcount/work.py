@@ -26,6 +26,15 @@ def key_bytes_loaded(tape: list[Node]) -> int:
     )
 
 
+def collapses_repeated(tape: list[Node]) -> list[int]:
+    """For each launch of `hyper_project` on one token, the bytes that it loads again."""
+    return [
+        repeats * (node.inputs[0].nbytes + node.inputs[2].nbytes)
+        for node in tape
+        if node.name == "hyper_collapse" and (repeats := node.custom[1].threadgroups - 2) > 0
+    ]
+
+
 def weight_bytes_named(tape: list[Node], share: Callable[[Array], float]) -> float:
     """The `share` of each weight, for each launch that it is given to. Tables are left out."""
     return sum(

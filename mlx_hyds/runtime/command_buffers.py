@@ -14,7 +14,7 @@ from mlx_hyds.ops.runtime.slices import on_bulky
 
 # A step must still take more buffers than the 10 that MLX lets be in flight. A cache is updated in
 # place only once the buffer that last read it has completed: with fewer, each step would copy it.
-LAUNCHES_PER_BUFFER = 60
+LAUNCHES_PER_BUFFER = 50
 
 # MLX commits when a limit is passed, not when it is reached.
 LIMITS = {"MLX_MAX_OPS_PER_BUFFER": LAUNCHES_PER_BUFFER - 1, "MLX_MAX_MB_PER_BUFFER": 2**30}
