@@ -89,9 +89,9 @@ class BlockAttention(SlidingAttention):
     A query sees the whole of its block, and a window of keys made from the trunk's features.
     """
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         assert isinstance(step, BlockStep)
-        q_latent, kv = project(x, self.wq_a, self.wkv)
+        q_latent, kv = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
         kv = norm_rope(kv, step.rotation(self.rope), self.kv_norm)
         window = Window(step.contexts[self.name], step.before, self.window_size)
