@@ -52,11 +52,11 @@ for (int n = begin; n < end; n++) {
     Tile<float> dots[2] = {};  // heads x keys
     UNROLL for (int t = 0; t < DEPTH; t++) {
       Tile<Value> query;  // heads x channels
-      const bool turning = (t + 1) * TILE > WIDTH - 2 * PAIRS;
+      const bool rotating = (t + 1) * TILE > WIDTH - 2 * PAIRS;
       EACH_OF_TILE(i, j) {
         const int at = t * TILE + column + j;
         query.at[i][j] = rows[i][at];
-        if (turning) {
+        if (rotating) {
           query.at[i][j] = static_cast<Value>(rotated_channel<WIDTH, PAIRS>(rows[i], at, cos_sin));
         }
       }
