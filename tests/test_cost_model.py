@@ -4,14 +4,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from benchmarks.cost_model.costs import M5_MAX
+from benchmarks.cost_model.chips import M2_ULTRA, M3_ULTRA, M5_MAX
 from benchmarks.cost_model.profile import counted
 from benchmarks.cost_model.projection import Projection
 from benchmarks.cost_model.workload import Workload
 from benchmarks.performance.counts import count_operations
 from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.tiny import tiny_model
-from mlx_hyds.tuning.chip import M3_ULTRA
 
 
 def speed(checkpoint, chip=M3_ULTRA):
@@ -34,6 +33,28 @@ def test_rows_share_experts_as_published_and_never_choose_more_than_there_are():
     assert distinct[0] == pytest.approx(6)
     assert distinct[3] == pytest.approx(6 + 1.1 * (15.16 - 6), abs=0.01)
     assert all(fewer <= more <= 256 for fewer, more in pairwise(distinct))
+
+
+def test_requests_share_the_dense_matrices_but_not_their_keys_and_few_of_their_experts():
+    one, two = (speed(RELEASED).decode(requests=n).costs.nbytes for n in (1, 2))
+    assert two["project"] == one["project"] and two["attend"] == 2 * one["attend"]
+    assert workload(RELEASED).distinct_experts(1, requests=2) == pytest.approx(12 - 6 * 6 / 256)
+
+
+def test_a_joint_round_has_no_more_rows_than_the_decoding_kernels_take():
+    drafts = [speed(RELEASED).drafted([1.0] * 5, requests=n).drafts for n in (2, 4, 9)]
+    assert drafts == [5, 3, 0]
+
+
+def test_a_further_rows_arithmetic_never_hides_behind_the_bytes():
+    passes = speed(RELEASED, replace(M3_ULTRA, bandwidth=1e9)).passes
+    one, two, four = (passes.step(512, rows).seconds["project"] for rows in (1, 2, 4))
+    assert one < two < four
+
+
+def test_launches_cost_more_on_an_older_chip():
+    old, new = (speed(RELEASED, chip).decode().costs.seconds for chip in (M2_ULTRA, M3_ULTRA))
+    assert old["launches"] == pytest.approx(10 / 3.9 * new["launches"])
 
 
 def test_dspark_has_three_layers():

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from benchmarks.cost_model.chips import KnownChip
 from benchmarks.cost_model.profile import Profile
 from benchmarks.cost_model.workload import Matrices, Workload
 from mlx_hyds.models.cache_layout import KeysSeen
@@ -15,9 +16,6 @@ from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
-from mlx_hyds.tuning.chip import SUSTAINED_SHARE, Chip
-
-M5_MAX = Chip("M5 Max", 40, 614e9 * SUSTAINED_SHARE, tensor_units=True, clock=1.62e9)
 
 MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
 ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate
@@ -60,14 +58,19 @@ class Passes:
     """Prices the passes of one model, by one engine, on one chip."""
 
     workload: Workload
-    chip: Chip
+    chip: KnownChip
     profile: Profile
 
-    def step(self, context: int, rows: int = 1) -> Costs:
-        """Decoding a token, or with more rows verifying drafts."""
+    @property
+    def launch_seconds(self) -> float:
+        return self.profile.launch_seconds * self.chip.launch_factor
+
+    def step(self, context: int, rows: int = 1, requests: int = 1) -> Costs:
+        """Decoding a token for each request, or with more `rows` verifying its drafts."""
         work, layers = self.workload, self.workload.config.num_hidden_layers
-        costs = self.products([*work.trunk, *work.head], rows) + self.fixed(layers, rows)
-        return costs + self.attention(work.config.keys_seen(context), rows)
+        costs = self.products([*work.trunk, *work.head], rows, requests)
+        costs += self.attention(work.config.keys_seen(context), rows, requests)
+        return costs + self.fixed(layers, rows * requests)
 
     def chunk(self, start: int, tokens: int) -> Costs:
         """Prefilling `tokens` after `start` cached ones."""
@@ -78,36 +81,42 @@ class Passes:
         costs = self.products(work.trunk, tokens) + self.attention(keys, tokens)
         moved = tokens * layers * config.hidden_size * ELEMENTWISE_BYTES
         costs.add("elementwise", moved / (MATVEC_SHARE * self.chip.bandwidth))
-        costs.add("launches", layers * self.profile.prefill_launches * self.profile.launch_seconds)
+        costs.add("launches", layers * self.profile.prefill_launches * self.launch_seconds)
         return costs
 
-    def products(self, matrices: Iterable[Matrices], rows: int) -> Costs:
-        """Multiplying `rows` consecutive tokens by `matrices`."""
-        costs = Costs()
+    def products(self, matrices: Iterable[Matrices], tokens: int, requests: int = 1) -> Costs:
+        """Multiplying so many consecutive `tokens` of each request by `matrices`.
+
+        A matvec's first row may hide behind its bytes. Further rows are charged in full: they
+        take registers, which leaves fewer threads to hide the loads.
+        """
+        costs, rows = Costs(), tokens * requests
         for part in matrices:
             copies, arithmetic = (
-                self._experts(part, rows) if part.routed else self._dense(part, rows)
+                self._experts(part, tokens, requests) if part.routed else self._dense(part, rows)
             )
+            further = arithmetic - self._matvec(part, 1) if rows <= self.profile.matvec_rows else 0
             share = self.profile.expert_share if part.routed else MATVEC_SHARE
             nbytes = copies * part.nbytes
             memory = nbytes / (share * self.chip.bandwidth)
-            costs.add(part.kernel, memory, copies * arithmetic, nbytes=nbytes)
+            costs.add(part.kernel, memory + copies * further, copies * arithmetic, nbytes=nbytes)
             if part.format.hadamard and part.kernel == "experts_down":
                 layers = part.outputs / self.workload.config.hidden_size
                 launches = 2 + (1 < rows <= self.profile.matvec_rows)  # a verify must sort first
-                costs.add("hadamard_choices", launches * layers * self.profile.launch_seconds)
+                costs.add("hadamard_choices", launches * layers * self.launch_seconds)
         return costs
 
-    def attention(self, keys: KeysSeen, rows: int) -> Costs:
-        """Scoring, choosing and attending, for `rows` queries that each see `keys`."""
+    def attention(self, keys: KeysSeen, queries: int, requests: int = 1) -> Costs:
+        """Scoring, choosing and attending, for so many `queries` a request that each see `keys`."""
         config, chip, profile, costs = self.workload.config, self.chip, self.profile, Costs()
-        decoding = rows <= MAX_DECODE_QUERIES
+        decoding, rows = queries <= MAX_DECODE_QUERIES, queries * requests
 
         def add(name: str, channels: int, flops: float, share: float, loads: float) -> None:
             tensor = chip.tensor_units and profile.attends_on_tensor_units and not decoding
             rate = chip.peak_flops(tensor) * (TENSOR_ATTENTION_SHARE if tensor else share)
-            nbytes = channels * KEY_BYTES
-            loading = rows * nbytes * loads / (chip.cores * chip.clock * CACHE_BYTES_PER_CYCLE)
+            each = channels * KEY_BYTES
+            nbytes = requests * each
+            loading = rows * each * loads / (chip.cores * chip.clock * CACHE_BYTES_PER_CYCLE)
             costs.add(name, nbytes / chip.bandwidth, loading, rows * flops / rate, nbytes=nbytes)
 
         flops = 2 * config.num_attention_heads * (keys.attended + keys.values)
@@ -122,7 +131,7 @@ class Passes:
         """What decoding costs in that many layers however little they read."""
         profile, chip, costs = self.profile, self.chip, Costs()
         launches = profile.dependent_launches + (profile.fused_launches if rows > 1 else 0)
-        costs.add("launches", layers * launches * profile.launch_seconds)
+        costs.add("launches", layers * launches * self.launch_seconds)
         if rows == 1:
             cache_rate = chip.cores * chip.clock * CACHE_BYTES_PER_CYCLE
             costs.add("hyper_collapse", layers * profile.repeated_bytes / cache_rate)
@@ -137,10 +146,11 @@ class Passes:
             return 1, self._matvec(part, rows)
         return 1, self._matmul(part, ceil_div(rows, MATMUL_TILE) * MATMUL_TILE)
 
-    def _experts(self, part: Matrices, rows: int) -> tuple[float, float]:
+    def _experts(self, part: Matrices, tokens: int, requests: int) -> tuple[float, float]:
         """As `_dense`, for an expert in each layer."""
-        config, profile = self.workload.config, self.profile
-        choices, copies = rows * config.num_experts_per_tok, self.workload.distinct_experts(rows)
+        config, profile, rows = self.workload.config, self.profile, tokens * requests
+        choices = rows * config.num_experts_per_tok
+        copies = self.workload.distinct_experts(tokens, requests)
         if profile.matvec_choices is None:
             matvec = choices < SORTED_FROM_ROWS * config.n_routed_experts
             if matvec and rows > (tile := profile.matvec_rows):

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benchmarks.cost_model.chips import KnownChip
 from benchmarks.cost_model.costs import Costs, Passes
 from benchmarks.cost_model.profile import Profile, our_profile
 from benchmarks.cost_model.workload import Workload
-from mlx_hyds.tuning.chip import Chip
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
 CONTEXT = 8192
 
@@ -34,35 +35,40 @@ class Speed(NamedTuple):
 class Projection:
     """One model on one chip, by our kernels unless another `profile` is given."""
 
-    def __init__(self, workload: Workload, chip: Chip, profile: Profile | None = None) -> None:
+    def __init__(self, workload: Workload, chip: KnownChip, profile: Profile | None = None) -> None:
         self.workload, self.profile = workload, profile or our_profile(workload.config)
         self.passes = Passes(workload, chip, self.profile)
 
-    def decode(self, context: int = CONTEXT) -> Speed:
-        """Without drafts."""
-        return Speed(1, self.passes.step(context))
+    def decode(self, context: int = CONTEXT, requests: int = 1) -> Speed:
+        """Without drafts. The speed is that of all `requests` together."""
+        return Speed(requests, self.passes.step(context, 1, requests))
 
-    def chat(self, context: int = CONTEXT) -> Speed:
+    def chat(self, context: int = CONTEXT, requests: int = 1) -> Speed:
         """At temperature 1, with as many drafts as pay best."""
-        return self.drafted(DSPARK_CHAT if self.workload.markov_head else MTP_CHAT, context)
+        accepted = DSPARK_CHAT if self.workload.markov_head else MTP_CHAT
+        return self.drafted(accepted, context, requests)
 
-    def drafted(self, accepted: Sequence[float], context: int = CONTEXT) -> Speed:
+    def drafted(
+        self, accepted: Sequence[float], context: int = CONTEXT, requests: int = 1
+    ) -> Speed:
         """As `chat`, for text of which the drafter gets the shares `accepted` right greedily."""
         kept = KEPT_WITH_NOISE if self.profile.shares_noise else KEPT_BY_ARGMAX
-        speeds, tokens = [self.decode(context)], 1.0
-        for drafts, chance in enumerate(accepted if self.workload.drafter else (), 1):
+        speeds, tokens = [self.decode(context, requests)], 1.0
+        deepest = max(MAX_ROWS // requests - 1, 0) if self.workload.drafter else 0
+        for drafts, chance in enumerate(accepted[:deepest], 1):
             tokens += chance * kept**drafts
-            speeds.append(Speed(tokens, self.round(drafts, context), drafts))
+            speeds.append(Speed(requests * tokens, self.round(drafts, context, requests), drafts))
         return max(speeds, key=lambda speed: speed.tokens_per_second)
 
-    def round(self, drafts: int, context: int = CONTEXT) -> Costs:
+    def round(self, drafts: int, context: int = CONTEXT, requests: int = 1) -> Costs:
         """Drafting, and verifying the drafts."""
-        drafting, costs = self.drafting(drafts), self.passes.step(context, 1 + drafts)
+        drafting = self.drafting(drafts, requests)
+        costs = self.passes.step(context, 1 + drafts, requests)
         costs.add("drafter", drafting.total, nbytes=drafting.nbytes.total())
         costs.add("host", self.profile.idle_seconds)
         return costs
 
-    def drafting(self, drafts: int) -> Costs:
+    def drafting(self, drafts: int, requests: int = 1) -> Costs:
         """DSpark drafts a block in one pass, and then runs its Markov head for each draft in turn.
 
         MTP runs its layer and the head for each.
@@ -70,17 +76,18 @@ class Projection:
         work, passes, config = self.workload, self.passes, self.workload.config
         head = [part._replace(format=self.profile.draft_head or part.format) for part in work.head]
         if not work.markov_head:
-            return sum(
-                [passes.products([*work.drafter, *head], 1), passes.fixed(1)] * drafts, Costs()
-            )
+            each = passes.products([*work.drafter, *head], 1, requests) + passes.fixed(1, requests)
+            return sum([each] * drafts, Costs())
         words = min(self.profile.markov_candidates or config.vocab_size, config.vocab_size)
         markov = [
             part._replace(weights=words * part.weights // part.outputs, outputs=words)
             for part in work.markov_head
         ]
-        block = passes.products(work.drafter, config.draft_block) + passes.products(head, drafts)
-        each = passes.products(markov, 1) + passes.fixed(1 / 2)  # it launches half as much
-        return sum([each] * drafts, block + passes.fixed(work.drafter_layers, config.draft_block))
+        block = passes.products(work.drafter, config.draft_block, requests)
+        block += passes.fixed(work.drafter_layers, config.draft_block * requests)
+        # Each request has candidates of its own. The head launches half as much as a layer.
+        each = sum([passes.products(markov, 1)] * requests, passes.fixed(1 / 2))
+        return sum([each] * drafts, block + passes.products(head, drafts, requests))
 
     def prefill(self, tokens: int, start: int = 0, chunk: int | None = None) -> Speed:
         """`tokens` of a prompt after `start` cached ones."""

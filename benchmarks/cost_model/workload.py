@@ -77,12 +77,15 @@ class Workload:
         chosen = self.config.num_experts_per_tok
         return sum(part.nbytes * (chosen if part.routed else 1) for part in self.trunk + self.head)
 
-    def distinct_experts(self, rows: int) -> float:
-        """How many of a layer's routed experts `rows` consecutive tokens choose between them."""
+    def distinct_experts(self, rows: int, requests: int = 1) -> float:
+        """How many of a layer's routed experts are chosen by `rows` consecutive tokens a request.
+
+        Different requests choose independently.
+        """
         chosen, experts = self.config.num_experts_per_tok, self.config.n_routed_experts
         new = sum(NEW_EXPERTS[:rows]) + NEW_EXPERTS[-1] * max(rows - len(NEW_EXPERTS), 0)
         at_random = experts * (1 - (1 - chosen / experts) ** rows)
-        return min(chosen * new, at_random)
+        return experts * (1 - (1 - min(chosen * new, at_random) / experts) ** requests)
 
 
 def _part(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Counts and projects our speed, prints the tables, and writes them into docs/performance.md."""
+"""Counts and projects our speed, prints the tables, and writes them into the docs."""
 
 import argparse
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from devtools.graphcount.ours import ENVIRONMENT
 
-from . import counts, decoding, peers, prefill, published
+from . import counts, decoding, macs, peers, prefill, published
 from .checkpoints import RealSize
 
 PARTS = {
     part.__name__.rpartition(".")[2]: part.report
-    for part in (counts, decoding, prefill, published, peers)
+    for part in (counts, decoding, prefill, published, macs, peers)
 }
 
 

@@ -20,16 +20,19 @@ class RealSize:
         self.scratch = scratch
         self.load, self.workload = cache(self._load), cache(self._workload)
 
+    def release(self, model: str) -> Path:
+        if not (folder := self.scratch / model).exists():
+            sparse_release(folder, RELEASE_OF[model])
+        return folder
+
     def folder(self, model: str, recipe: str) -> Path:
-        folder, release = self.scratch / f"{model} {recipe}", self.scratch / model
+        folder = self.scratch / f"{model} {recipe}"
         if folder.exists():
             return folder
         if recipe == COMMUNITY:
             sparse_community_hy4(folder)
         else:
-            if not release.exists():
-                sparse_release(release, RELEASE_OF[model])
-            hollow_conversion(release, str(RECIPE_FILES.get(recipe, recipe)), folder)
+            hollow_conversion(self.release(model), str(RECIPE_FILES.get(recipe, recipe)), folder)
         return folder
 
     def _load(self, model: str, recipe: str) -> Ours:

@@ -1,5 +1,6 @@
 """Decoding at 8K context: our counts, and the projected speeds."""
 
+from benchmarks.cost_model.chips import M3_ULTRA
 from benchmarks.cost_model.projection import DSPARK_CODE, Projection, Speed
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.buffers import DEFAULT_LIMITS, count_command_buffers
@@ -7,7 +8,6 @@ from devtools.graphcount.ours import Ours
 from devtools.graphcount.sizes import measure_sizes
 from devtools.graphcount.work import key_bytes_loaded
 from mlx_hyds.runtime.command_buffers import LIMITS
-from mlx_hyds.tuning.chip import M3_ULTRA
 
 from .checkpoints import RealSize
 from .counts import CONTEXT, count_drafter_bytes
@@ -54,5 +54,9 @@ def _speeds(real: RealSize) -> Rows:
         speeds = {"no drafts": projection.decode(), "chat": projection.chat()}
         if projection.workload.markov_head:
             speeds["code"] = projection.drafted(DSPARK_CODE)
+        if recipe == "lossless":
+            speeds |= {
+                f"code, {n} requests": projection.drafted(DSPARK_CODE, requests=n) for n in (2, 4)
+            }
         rows += [row(work, speed) for work, speed in speeds.items()]
     return rows

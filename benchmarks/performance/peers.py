@@ -10,7 +10,7 @@ from . import cases
 from .checkpoints import RealSize
 from .engines import OURS, PEERS
 from .results import Results
-from .tables import DOCS, fill, publish
+from .tables import README, fill, publish
 
 ROUNDS = 3  # engines alternate, since a shared machine is slow for minutes at a time
 
@@ -18,7 +18,7 @@ ROUNDS = 3  # engines alternate, since a shared machine is slow for minutes at a
 def run(python: str, *arguments: object) -> str:
     """The last line that a Python prints. Engines need different versions of mlx-lm."""
     command = [python, *map(str, arguments)]
-    return subprocess.check_output(command, cwd=DOCS.parent, text=True).splitlines()[-1]
+    return subprocess.check_output(command, cwd=README.parent, text=True).splitlines()[-1]
 
 
 def count(engine: str, python: str, real: RealSize) -> list[dict]:

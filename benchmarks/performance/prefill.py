@@ -1,12 +1,11 @@
 """Prefill: our counts, and the projected speeds beside the published ones."""
 
-from benchmarks.cost_model.costs import M5_MAX
+from benchmarks.cost_model.chips import M3_ULTRA, M5_MAX
 from benchmarks.cost_model.projection import Projection
 from devtools.attention.counts import attention_share, flops_ratio, indexer_share
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.ours import LONGEST
 from devtools.graphcount.sizes import measure_sizes
-from mlx_hyds.tuning.chip import M3_ULTRA
 
 from .checkpoints import RealSize
 from .published import HELD_OUT, SEEN, K

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from benchmarks.cost_model.costs import M5_MAX
+from benchmarks.cost_model.chips import M2_ULTRA, M3_ULTRA, M4_MAX, M5_MAX, M5_ULTRA, KnownChip
 from benchmarks.cost_model.profile import Profile
 from benchmarks.cost_model.projection import DSPARK_CODE, Projection
 from benchmarks.cost_model.workload import Workload
@@ -22,7 +22,6 @@ from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format
 from mlx_hyds.models import build, read_config
 from mlx_hyds.models.parameters import is_routed, is_router, keeps_float32
 from mlx_hyds.tuning import estimate
-from mlx_hyds.tuning.chip import M3_ULTRA, Chip
 
 from .checkpoints import COMMUNITY, RealSize
 from .results import Results
@@ -33,7 +32,7 @@ K = 1024
 M3_ULTRA_60 = replace(M3_ULTRA, name="M3 Ultra, 60 cores", cores=60)
 
 BF16 = Dense(mx.bfloat16)
-Q2, Q4, Q8 = (Affine(mx.bfloat16, *size) for size in ((2, 128), (4, 64), (8, 64)))
+Q2, Q3, Q4, Q8 = (Affine(mx.bfloat16, *size) for size in ((2, 128), (3, 128), (4, 64), (8, 64)))
 
 
 class Checkpoint(NamedTuple):
@@ -116,14 +115,14 @@ def _mlx_vlm(model: str, context: int) -> Projection:
     return Projection(workload(checkpoint), M3_ULTRA, profile)
 
 
-def _estimated(checkpoint: Checkpoint, chip: Chip, context: int) -> float:
+def _estimated(checkpoint: Checkpoint, chip: KnownChip, context: int) -> float:
     work = workload(checkpoint)
     return 1 / estimate.token_seconds(work.config, work.token_bytes, chip, context)
 
 
 class Figure(NamedTuple):
     engine: str
-    chip: Chip
+    chip: KnownChip
     work: str
     published: float  # tokens a second
     project: Callable[[], float]
@@ -135,7 +134,7 @@ class Run(NamedTuple):
     """Each method pairs a published speed with its projection."""
 
     engine: str
-    chip: Chip
+    chip: KnownChip
     checkpoint: Checkpoint
     profile: Profile
 
@@ -153,6 +152,10 @@ class Run(NamedTuple):
     def verify(self, rows: int, milliseconds: float) -> Figure:
         work, published = f"verify {rows} rows", rows * 1e3 / milliseconds
         return self._figure(work, published, lambda p: rows / p.passes.step(512, rows).total)
+
+    def batch(self, requests: int, published: float) -> Figure:
+        work = f"{requests} requests"
+        return self._figure(work, published, lambda p: p.decode(512, requests).tokens_per_second)
 
     def chat(self, published: float) -> Figure:
         return self._figure("chat, drafts", published, lambda p: p.chat(512).tokens_per_second)
@@ -189,6 +192,10 @@ ds4_pro = ds4_2bit._replace(engine="ds4, Pro, 2-bit", checkpoint=Q2_Q8._replace(
 tensorfold = Run("TensorFold", M3_ULTRA_60, MXFP4_Q4, TENSORFOLD)
 omlx = Run("oMLX", M3_ULTRA, RELEASED, OMLX)
 gmlx = Run("gmlx, 2-bit", M5_MAX, Q2_Q8, GMLX)
+gmlx_3bit = Run("gmlx, 3-bit", M5_MAX, Q2_Q8._replace(experts=Q3), GMLX)
+# From fireside-labs/m5-ultra-llm-benchmarks.
+omlx_m5 = Run("oMLX, 4-bit", M5_ULTRA, MXFP4_Q4, OMLX)
+ds4_m4, ds4_m2 = (ds4_2bit._replace(chip=chip) for chip in (M4_MAX, M2_ULTRA))
 
 SEEN = [
     *(ds4.decode(*figure) for figure in ((128, 45.7), (2 * K, 43.4), (8 * K, 38.7))),
@@ -216,7 +223,24 @@ HELD_OUT = [
     ds4_m5.prefill(2 * K, 790),
     *(ds4_m5.prefill(2 * K, speed, end) for speed, end in ((557, 32 * K), (399, 64 * K))),
     *(gmlx.prefill(*figure) for figure in ((4 * K, 784), (50_000, 766))),
+    *(gmlx_3bit.decode(*figure) for figure in ((512, 34.9), (4 * K, 32.5))),
+    gmlx_3bit.prefill(4 * K, 572),
+    *(ds4_m4.decode(*figure) for figure in ((2 * K, 26.8), (32 * K, 24.5))),
+    ds4_m4.prefill(2 * K, 344),
+    *(ds4_m2.decode(*figure) for figure in ((2 * K, 29.2), (64 * K, 23.5))),
+    ds4_m2.prefill(2 * K, 321),
+    ds4_m5.code(63),
+    tensorfold.batch(4, 63),
+    omlx_m5.decode(10_000, 34.8),
+    omlx_m5.chat(42.5),
+    omlx_m5.code(63.1),
+    omlx_m5.prefill(10_000, 1368),
 ]
+
+
+def decoding_ratios() -> list[float]:
+    """Published over projected speed, for each held-out figure that is not of a prefill."""
+    return [figure.published / figure.project() for figure in HELD_OUT if not figure.span]
 
 
 def report(_: RealSize) -> None:
