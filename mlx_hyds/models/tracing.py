@@ -13,6 +13,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import getitem, is_
@@ -89,7 +90,8 @@ class Replays:
         depends on. It may be called twice for one step, so it writes only through the step.
         """
         build = partial(forward, **constants)
-        if not self._watch(model).traceable or self.verdicts.get(forward) is False:
+        modules, weights = self._watch(model)
+        if not modules.traceable or self.verdicts.get(forward) is False:
             return build(model, step, *inputs)
         store, function = step.store, self._functions[forward]
         assert store is not None
@@ -114,14 +116,14 @@ class Replays:
             kind.builds += 1
             if kind.builds == BUILDS_BEFORE_TRACING:
                 own = replace(store, buffers=buffers)
-                kind.trace = _trace(model, build, type(step), own, function.script, facts)
+                kind.trace = _trace(model, modules, build, type(step), own, function.script, facts)
         elif forward not in self.verdicts and kernel_mode() == "auto":
             result, self.verdicts[forward] = _check(
-                lambda: trace(model, parts, arrays, step.tokens, inputs)[0],
+                lambda: trace(weights, parts, arrays, step.tokens, inputs)[0],
                 lambda: build(model, step, *inputs),
             )
         else:
-            result, written = trace(model, parts, arrays, step.tokens, inputs)
+            result, written = trace(weights, parts, arrays, step.tokens, inputs)
             for buffer, group in zip(buffers.values(), written, strict=True):
                 buffer.parts = group
             result = tree_map(step.after_writes, result)
@@ -131,17 +133,21 @@ class Replays:
             del function.kinds[next(iter(function.kinds))]
         return result
 
-    def _watch(self, model: nn.Module) -> "_Modules":
-        """Drops every trace if a module has been changed, added or replaced since the last step."""
-        if self._modules is not None and self._modules.unchanged(model):
-            self._changes = 0
-            return self._modules
+    def _watch(self, model: nn.Module) -> tuple["_Modules", list]:
+        """The model's modules and their leaves.
+
+        Drops every trace if a module has been changed, added or replaced since the last step.
+        """
+        with suppress(LookupError, ValueError):  # an item is gone, or a NumPy array was replaced
+            if self._modules is not None and self._modules.unchanged(model):
+                leaves, self._changes = self._modules.leaves(model), 0
+                return self._modules, leaves
         self._functions.clear()
         self._modules = _Modules(model)
         self._changes += 1
         if self._changes == MAX_CHANGES:
             _warn("an attribute of one of its modules changes at every step")
-        return self._modules
+        return self._modules, self._modules.leaves(model)
 
 
 class _Modules:
@@ -160,20 +166,33 @@ class _Modules:
         self._classes = [type(model), *map(type, self._modules)]
         self._own, self._live = _own_attributes(model), [*map(vars, self._modules)]
         self._attributes = [*map(dict, self._live)]
+        self._top_leaves = _leaf_keys(model)
+        places = [(node, key) for node in self._containers for key in _leaf_keys(node)]
+        self._holders, self._leaf_keys = ([place[n] for place in places] for n in range(2))
         self.traceable = all(map(_traceable, dict.fromkeys(self._classes)))
 
     def unchanged(self, model: nn.Module) -> bool:
-        try:
-            return (
-                all(model[key] is child for key, child in self._top)
-                and all(map(is_, map(getitem, self._parents, self._keys), self._nodes))
-                and self._lengths == [len(model), *map(len, self._containers)]
-                and self._classes == [type(model), *map(type, self._modules)]
-                and self._attributes == self._live
-                and self._own == _own_attributes(model)
-            )
-        except (LookupError, ValueError):  # a module is gone, or a NumPy array was replaced
-            return False
+        return (
+            all(model[key] is child for key, child in self._top)
+            and all(map(is_, map(getitem, self._parents, self._keys), self._nodes))
+            and self._lengths == [len(model), *map(len, self._containers)]
+            and self._classes == [type(model), *map(type, self._modules)]
+            and self._attributes == self._live
+            and self._own == _own_attributes(model)
+        )
+
+    def leaves(self, model: nn.Module) -> list:
+        """The weights and other items. MLX reads a flat list faster, since it hashes no names."""
+        top = (model[key] for key in self._top_leaves)
+        return [*top, *map(getitem, self._holders, self._leaf_keys)]
+
+    def put(self, model: nn.Module, leaves: list) -> None:
+        """Sets the arrays that `leaves` lists."""
+        holders = [model] * len(self._top_leaves) + self._holders
+        for node, key, leaf in zip(
+            holders, self._top_leaves + self._leaf_keys, leaves, strict=True
+        ):
+            _put_arrays(node, {key: leaf})
 
 
 def _own_attributes(model: nn.Module) -> dict[str, Any]:
@@ -184,6 +203,10 @@ def _own_attributes(model: nn.Module) -> dict[str, Any]:
 def _children(node: dict | list) -> Iterator[tuple[Any, Any]]:
     """The modules and containers in one. MLX itself notices a change in any other item."""
     return ((key, child) for key, child in _items(node) if isinstance(child, dict | list))
+
+
+def _leaf_keys(node: dict | list) -> list:
+    return [key for key, item in _items(node) if not isinstance(item, dict | list)]
 
 
 def _items(node: dict | list) -> Iterable[tuple[Any, Any]]:
@@ -232,17 +255,24 @@ def _check(replay: Callable[[], Any], build: Callable[[], Any]) -> tuple[Any, bo
 
 
 def _trace(
-    model: nn.Module, forward: Forward, kind: type[Step], store: Store, script: Script, facts: tuple
+    model: nn.Module,
+    modules: _Modules,
+    forward: Forward,
+    kind: type[Step],
+    store: Store,
+    script: Script,
+    facts: tuple,
 ) -> Callable:
     """Compiles `forward`, holding neither the model nor its cache, which are gigabytes."""
-    owner, empty = weakref.ref(model), _refilled(store, [[]] * len(store.buffers))
+    owner, put = weakref.ref(model), weakref.WeakMethod(modules.put)
+    empty = _refilled(store, [[]] * len(store.buffers))
 
-    def run(weights: dict, parts: list, arrays: list, tokens: mx.array, inputs: tuple) -> tuple:
+    def run(weights: list, parts: list, arrays: list, tokens: mx.array, inputs: tuple) -> tuple:
         model: Any = owner()
         # Not `parameters()`, which leaves out the arrays whose names begin with an underscore.
         store, real = _refilled(empty, parts), tree_map(lambda leaf: leaf, model)
         try:
-            _put_arrays(model, weights)
+            put()(model, weights)  # type: ignore[misc]
             result = forward(model, kind.traced(script, facts, arrays, tokens, store), *inputs)
         finally:
             _put_arrays(model, real)
