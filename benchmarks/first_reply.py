@@ -128,7 +128,7 @@ def memory_for_trellis(repository: Path) -> float:
     """GiB that hold the model with trellis experts, and with no better ones."""
     source = open_source(repository)
     source.checkpoint.close()
-    rungs = ladder(source, portable=False)
+    rungs = ladder(source, portable=False, lean=True)
     plans = (Plan(source, recipe, source.dtype, budget.SHORT_CONTEXT) for recipe in rungs)
     return budget.limit_for(next(x for x in plans if x.trellis_weights).needed_bytes, 1024) / GIB
 

@@ -171,6 +171,9 @@ def _ask(question: str) -> str | None:
         with open(TERMINAL, errors="replace") as terminal:
             termios.tcflush(terminal, termios.TCIFLUSH)  # an Enter pressed earlier is no consent
             print(question, end="", file=sys.stderr, flush=True)
-            return terminal.readline()
+            line = terminal.readline()
+            if not line:
+                print(file=sys.stderr)  # Ctrl-D echoes no newline
+            return line
     except (OSError, termios.error):  # a process without a controlling terminal
         return None

@@ -209,8 +209,8 @@ def test_what_fit_makes_never_streams(tmp_path):
         quiet=True,
     )
     least = budget.least_bytes(plan.source.config, plan.total_bytes)
-    assert 0.8 * budget.usable_bytes(16 * GIB) < least <= plan.needed_bytes
-    assert not plan.streams(16 * GIB)
+    assert 0.8 * budget.usable_bytes(plan.mac.max_limit) < least <= plan.needed_bytes
+    assert not plan.streams(plan.mac.max_limit)
 
 
 def test_the_wired_limit_is_suggested_only_where_it_would_do(monkeypatch):
