@@ -1,5 +1,9 @@
 import gc
 import os
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -27,6 +31,31 @@ def pytest_collection_finish():
 def no_torch_in_other_pythons():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_torch")), os.pathsep)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def precompiled_preamble(request, tmp_path_factory):
+    """On a CPU, `mx.compile` runs g++ for each fused op, which mostly parses one header.
+
+    This puts a g++ on the path that finds it precompiled: the same code in a fifth of the time.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and (gxx := shutil.which("g++")):
+            include, name = Path(mx.__file__).with_name("include"), "mlx/backend/cpu"
+            kept = request.config.cache.mkdir(f"mlx-{mx.__version__}")
+            if not (header := kept / name / "compiled_preamble.h.gch").exists():
+                header.parent.mkdir(parents=True, exist_ok=True)
+                unfinished = header.with_name(str(os.getpid()))
+                flags = ["-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}", "-xc++-header"]
+                source = include / name / header.stem
+                subprocess.run([gxx, *flags, source, "-o", unfinished], check=True)
+                unfinished.rename(header)
+            wrapper = tmp_path_factory.mktemp("bin") / "g++"
+            command = shlex.join([gxx, f"-I{kept}"])
+            wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            wrapper.chmod(0o755)
+            patch.setenv("PATH", str(wrapper.parent), os.pathsep)
         yield
 
 

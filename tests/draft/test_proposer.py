@@ -84,6 +84,7 @@ def test_each_row_of_a_batch_gets_the_drafts_that_it_gets_alone(model_type, kind
     assert ahead.ids.tolist() == now.ids.tolist() == alone
 
 
+@pytest.mark.slow
 @every_drafter
 def test_a_traced_drafter_gives_the_drafts_of_a_built_one(model_type, kind, monkeypatch):
     model, noise = drafting_model(model_type, kind), Noise(KEYS[:2], mx.array(1.0))
