@@ -1,16 +1,24 @@
-"""Stock mlx-lm keeps no cache of garbage, which would outlast its cause."""
+"""Stock mlx-lm reports garbage, and keeps no cache of it, which would outlast its cause."""
+
+import threading
+from http.server import HTTPServer
 
 import mlx.core as mx
+import openai
 import pytest
 from mlx_lm import server
 from mlx_lm.models import cache as caches
 
 from devtools.drafting import drafting_model
+from devtools.faults import spoil_logits
 from devtools.tiny import CONFIGS
 from mlx_hyds.errors import GarbageError
 from mlx_hyds.plugin.register import register
+from mlx_hyds.tools.demo import SAMPLES
+from tests.server.serving import client_for, user
 
 TOKENS = [3, 4, 5, 6]
+HELLO = user("Hello!")
 pytestmark = pytest.mark.parametrize("model_type", CONFIGS)
 
 
@@ -38,3 +46,26 @@ def test_the_server_keeps_sound_caches_and_other_models(model_type):
         kept.insert_cache(name, TOKENS, cache, cache_type="system")
         found, _ = kept.fetch_nearest_cache(name, [*TOKENS, 7])
         assert (found is None) == (name == "garbage")
+
+
+@pytest.mark.slow
+def test_the_server_tells_its_client(model_type, monkeypatch):
+    def ask(host, _, generator):
+        def handler(*args):
+            return server.APIHandler(generator, *args, system_fingerprint="")
+
+        with HTTPServer((host, 0), handler) as http:
+            chat = client_for(f"http://{host}:{http.server_port}/v1").chat.completions
+            try:
+                for stream, kind in ((False, openai.InternalServerError), (True, openai.APIError)):
+                    threading.Thread(target=http.handle_request).start()
+                    with pytest.raises(kind, match="computed garbage"):
+                        list(chat.create(model="default_model", messages=HELLO, stream=stream))
+            finally:
+                generator.stop_and_join()
+
+    register()
+    spoil_logits(monkeypatch, 0)
+    monkeypatch.setattr("sys.argv", ["server", "--model", str(SAMPLES / model_type)])
+    monkeypatch.setattr(server, "_run_http_server", ask)
+    server.main()

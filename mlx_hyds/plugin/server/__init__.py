@@ -4,6 +4,7 @@ Like `register`, this runs in every program that imports mlx-lm, and imports not
 """
 
 import functools
+import json
 import math
 import sys
 import threading
@@ -60,6 +61,27 @@ def _wrap(server: ModuleType) -> None:
     generator.generate = generate
     if (kept := getattr(server, "LRUPromptCache", None)) is not None:
         kept.insert_cache = _unless_garbage(kept.insert_cache)
+    handler: Any = getattr(server, "APIHandler", None)
+    if hasattr(handler, "handle_completion"):
+        handler.handle_completion = _reporting_garbage(handler.handle_completion)
+
+
+def _reporting_garbage(stock: Callable[..., None]) -> Callable[..., None]:
+    """The server would only hang up, and a client takes that for the end of a stream."""
+
+    @functools.wraps(stock)
+    def handle_completion(self: Any, *args: Any, **options: Any) -> None:
+        try:
+            stock(self, *args, **options)
+        except GarbageError as error:
+            body = json.dumps({"error": {"message": str(error), "type": "server_error"}})
+            if not self.stream:
+                self._headers_buffer = []  # they say 200, and have not been sent
+                self._set_completion_headers(500)
+                self.end_headers()
+            self.wfile.write((f"data: {body}\n\n" if self.stream else body).encode())
+
+    return handle_completion
 
 
 def _unless_garbage(stock: Callable[..., None]) -> Callable[..., None]:
