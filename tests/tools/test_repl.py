@@ -29,7 +29,8 @@ def piped(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
 
     def run(lines, *options):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+        data = lines.encode(errors="surrogateescape")
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         quick = ["--max-tokens=2", "--effort=none", "--temp=0"]
         status = cli.main(["chat", "--model", str(folder), *quick, *options])
         return status, *capsys.readouterr()
@@ -182,6 +183,11 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
     *errors, statistics = notes.splitlines()
     assert all(cause in line for cause, line in zip(slips.values(), errors, strict=True))
     assert status == 1 and answers.strip() and "2 tokens at" in statistics
+
+
+@pytest.mark.parametrize("options", [(), ("-p", "Hi")])
+def test_input_in_another_encoding_is_refused(piped, options):
+    assert piped("Zo\udceb", *options) == (1, "", "mlx_hyds: standard input is not UTF-8 text\n")
 
 
 def test_a_pipe_gets_the_model_s_text_exactly(piped, monkeypatch):

@@ -14,6 +14,8 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from mlx_hyds.errors import InputError
+
 
 class Pipe:
     """Each line is a message or a command."""
@@ -22,7 +24,10 @@ class Pipe:
 
     def read(self, draft: str = "") -> str | None:
         line = sys.stdin.buffer.readline()
-        return line.decode("utf-8-sig", "replace").rstrip("\r\n") if line else None
+        try:
+            return line.decode("utf-8-sig").rstrip("\r\n") if line else None
+        except UnicodeDecodeError:
+            raise InputError("standard input is not UTF-8 text") from None
 
     def muted(self) -> AbstractContextManager[None]:
         return nullcontext()
