@@ -1,4 +1,4 @@
-"""The two kinds of buffer. Both are [B, N, D], and both are written in place."""
+"""The two kinds of buffer. Both are [B, N, D], and `write` changes them in place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
