@@ -15,6 +15,7 @@ from devtools.metalsim.intercept import Call, Kernel, intercept
 from devtools.metalsim.translate import Program, generated_source, translate
 
 from .instructions import Counts, cost_of
+from .registers import peak_registers
 
 UNROLL = '_Pragma("clang loop unroll(full)")'
 _SCALAR_CODE = [
@@ -32,25 +33,46 @@ def counting() -> Iterator[list[tuple[str, Counts]]]:
     launches = []
 
     def run(kernel: Kernel, call: Call) -> list[mx.array]:
-        program, library, blocks = _compile(generated_source(kernel, call))
-        visits = (ctypes.c_uint64 * len(blocks)).in_dll(library, "visits")
-        ctypes.memset(visits, 0, ctypes.sizeof(visits))
         record = launch.Launch(kernel.name, call.threadgroups, call.group[0])
-        with patch.object(launch, "_program", lambda *_: (program, library)):
+        with _counted(kernel, call) as counts:
             outputs = launch.execute(kernel, call, record, checked=False, reverse=False)
-        total = Counts()
-        for block, times in zip(blocks, visits, strict=True):
-            total.update({kind: cost * times for kind, cost in block.items()})
-        launches.append((kernel.name, total))
+        launches.append((kernel.name, counts))
         return outputs
 
     with intercept(run):
         yield launches
 
 
+def count_sampled(kernel: Kernel, call: Call, most: int) -> Counts:
+    """The counts of a call too large to run whole, scaled up from `most` of its threadgroups."""
+    with _counted(kernel, call) as counts:
+        launch.survey(kernel, call, most, checked=False)
+    scale = call.threadgroups / min(most, call.threadgroups)
+    return Counts({kind: count * scale for kind, count in counts.items()})
+
+
+def registers_of(kernel: Kernel, call: Call) -> float:
+    """The most registers that a thread of this call fills at once."""
+    *_, ir = _compile(generated_source(kernel, call))
+    return max(map(peak_registers, _BODY.findall(ir)))
+
+
+@contextmanager
+def _counted(kernel: Kernel, call: Call) -> Iterator[Counts]:
+    """Makes the simulator run this call with counters. The counts are there once the block ends."""
+    program, library, blocks, _ = _compile(generated_source(kernel, call))
+    visits = (ctypes.c_uint64 * len(blocks)).in_dll(library, "visits")
+    ctypes.memset(visits, 0, ctypes.sizeof(visits))
+    total = Counts()
+    with patch.object(launch, "_program", lambda *_: (program, library)):
+        yield total
+    for block, times in zip(blocks, visits, strict=True):
+        total.update({kind: cost * times for kind, cost in block.items()})
+
+
 @cache
-def _compile(metal: str) -> tuple[Program, ctypes.CDLL, list[Counts]]:
-    """A kernel with counters, and the cost of each of its blocks."""
+def _compile(metal: str) -> tuple[Program, ctypes.CDLL, list[Counts], str]:
+    """A kernel with counters, the cost of each of its blocks, and its IR without the counters."""
     program = translate(metal.replace(UNROLL, "KEPT_PRAGMA"))  # the simulator would drop them
     cpp = program.cpp.replace("KEPT_PRAGMA", UNROLL)
 
@@ -63,8 +85,8 @@ def _compile(metal: str) -> tuple[Program, ctypes.CDLL, list[Counts]]:
         compiler._link(path, flags, compiler.runtime_library(), source=counted)
 
     name = compiler._digest(f"{cpp}{Path(__file__).read_text()}".encode())
-    counted, blocks = _add_counters(compiler._cached(f"{name}.ll", optimise).read_text())
-    return program, ctypes.CDLL(compiler._cached(f"{name}-counted.so", link)), blocks
+    counted, blocks = _add_counters(ir := compiler._cached(f"{name}.ll", optimise).read_text())
+    return program, ctypes.CDLL(compiler._cached(f"{name}-counted.so", link)), blocks, ir
 
 
 def _add_counters(ir: str) -> tuple[str, list[Counts]]:
