@@ -8,6 +8,8 @@ struct Choices {
   int expert, start, rows;
 };
 
+METAL_FUNC uint votes(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
+
 // A lone token needs no sorting: each choice is a tile, and `tiles` are the experts themselves.
 template <bool SORTED, typename Tiles>
 METAL_FUNC Choices choices_of(Tiles tiles, int tile) {

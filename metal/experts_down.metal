@@ -1,19 +1,24 @@
 // The second half of the experts, for a few rows each: down, weight and sum.
 //
-// A threadgroup owns OUTS output channels of all tokens. Its SIMDGROUPS share out the tiles, and
-// leave each choice's output, rounded to T as in the definition, in threadgroup memory. Each token
-// then adds its own up in the order of its choices, the shared expert last.
+// A threadgroup owns OUTS output channels of all tokens. Its SIMDGROUPS share out the tiles that
+// have work, evenly, since all wait for the slowest. They leave each choice's output, rounded to T
+// as in the definition, in threadgroup memory. Each token then adds its own up in the order of its
+// choices, the shared expert last.
 #include "experts.h"
+#include "lora.h"
 #include "matvec.h"
 
-template <int WIDTH, typename Reader>
+template <int WIDTH, typename Reader, typename Adapter>
 METAL_FUNC void contract(
-    Reader matrix, int first, const device T* hidden, int start, int rows, uint lane,
+    Reader matrix, Adapter adapter, int first, const device T* hidden, int start, int rows, uint lane,
     threadgroup float* outputs) {
   const Inputs<T> inputs = {hidden + start * WIDTH, WIDTH};
   const Product p = matvec<WIDTH, TILE, OUTS>(matrix, first, DIMS, inputs, rows, Stage<0>{}, lane);
-  if (p.owned) outputs[start * OUTS + lane] = rounded<T>(p.sum);
+  if (!p.owned) return;
+  outputs[start * OUTS + lane] = adapter.template added<T>(p.sum, start + p.row, p.output, DIMS);
 }
+
+METAL_FUNC bool has_work(Choices choices) { return choices.rows > 0 && choices.expert >= 0; }
 
 // KERNEL
 threadgroup float outputs[MAX_CHOICES * OUTS];
@@ -21,19 +26,30 @@ threadgroup float* shared_outputs = outputs + tokens * TOP_K * OUTS;
 const uint lane = thread_index_in_simdgroup;
 const int first = threadgroup_position_in_grid.x * OUTS;
 const int shared_tiles = SHARED * (tokens + TILE - 1) / TILE;
-int tile = simdgroup_index_in_threadgroup;
+const int simdgroup = simdgroup_index_in_threadgroup;
 
 #if SHARED
-for (; tile < shared_tiles; tile += SIMDGROUPS) {
+for (int tile = simdgroup; tile < shared_tiles; tile += SIMDGROUPS) {
   const int top = tile * TILE, rows = metal::min(int(TILE), tokens - top);
-  contract<SHARED_HIDDEN>(SHARED_DOWN, first, shared_hidden, top, rows, lane, shared_outputs);
+  contract<SHARED_HIDDEN>(
+      SHARED_DOWN, SHARED_DOWN_LORA, first, shared_hidden, top, rows, lane, shared_outputs);
 }
 #endif
-for (tile -= shared_tiles; tile < tile_count; tile += SIMDGROUPS) {
-  const Choices choices = choices_of<(TILE > 1)>(tiles, tile);
-  if (choices.rows == 0 || choices.expert < 0) continue;
-  const size_t offset = size_t(choices.expert) * DIMS * HIDDEN;
-  contract<HIDDEN>(DOWN.skip(offset), first, hidden, choices.start, choices.rows, lane, outputs);
+const auto down_lora = DOWN_LORA;
+for (int base = 0, dealt = shared_tiles; base < tile_count; base += LANES) {
+  // Each lane looks at a tile. A lone token has a simdgroup for about each, so it need not look.
+  const int tile = base + int(lane);
+  const bool used = tile < tile_count && (TILE == 1 || has_work(choices_of<true>(tiles, tile)));
+  const uint all = votes(used), number = dealt + popcount(all & ((1u << lane) - 1));
+  for (uint own = votes(used && int(number % SIMDGROUPS) == simdgroup); own; own &= own - 1) {
+    const Choices choices = choices_of<(TILE > 1)>(tiles, base + int(ctz(own)));
+    if (!has_work(choices)) continue;
+    const size_t before = size_t(choices.expert) * DIMS;
+    contract<HIDDEN>(
+        DOWN.skip(before * HIDDEN), down_lora.skip(before), first, hidden, choices.start,
+        choices.rows, lane, outputs);
+  }
+  dealt += popcount(all);
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 

@@ -7,6 +7,7 @@
 //
 // Trellis experts are sorted beforehand, and read `transformed`, a row for each choice.
 #include "experts.h"
+#include "lora.h"
 #include "matvec.h"
 #include "swiglu.h"
 
@@ -18,37 +19,38 @@ struct GatheredInputs {
   METAL_FUNC float gain(uint) const thread { return 1.0f; }
 };
 
-METAL_FUNC uint votes(bool vote) { return uint(simd_vote::vote_t(simd_ballot(vote))); }
-
-// The tile that `choice` leads, if every TILE-th choice of an expert leads one, and where the
-// tokens of its rows start. So few choices are ranked by votes faster than a launch could sort them.
+// The tile that `choice` leads, if every TILE-th choice of an expert leads one, and in lane r the
+// choice that is its row r. So few choices are ranked by votes faster than a launch could sort them.
 template <typename Ids>
-METAL_FUNC Choices tile_led_by(Ids ids, int count, int choice, uint lane, thread int* starts) {
+METAL_FUNC Choices tile_led_by(Ids ids, int count, int choice, uint lane, thread int& held) {
   const int expert = metal::max(int(ids[choice]), -1);
-  int lower = 0, earlier = 0, rows = 0, token = 0;  // lane r keeps row r's token
+  int lower = 0, earlier = 0, rows = 0;
   for (int base = 0; base < count; base += LANES) {
     const int c = base + int(lane), id = c < count ? metal::max(int(ids[c]), -1) : INT_MAX;
     lower += popcount(votes(id < expert));
     earlier += popcount(votes(id == expert && c < choice));
     for (uint later = votes(id == expert && c >= choice); later && rows < TILE; later &= later - 1) {
-      if (int(lane) == rows) token = (base + int(ctz(later))) / TOP_K;
+      if (int(lane) == rows) held = base + int(ctz(later));
       rows++;
     }
   }
-  if (earlier % TILE != 0) return {expert, lower + earlier, 0};
-  UNROLL for (int r = 0; r < TILE; r++) starts[r] = simd_shuffle(token, ushort(r)) * DIMS;
-  return {expert, lower + earlier, rows};
+  return {expert, lower + earlier, earlier % TILE == 0 ? rows : 0};
 }
 
-// Writes the hidden channels from `first` on, of the COUNT that each row of `out` has.
-template <int COUNT, typename Gate, typename Up, typename Source>
+// Writes the hidden channels from `first` on, of the COUNT that each row of `out` has. `reduced` is
+// the row that the adapters have for this lane's product.
+template <int COUNT, typename Gate, typename Up, typename GateLora, typename UpLora, typename Source>
 METAL_FUNC void expand(
-    Gate gate, Up up, float limit, int first, Source inputs, int rows, uint lane, device T* out) {
+    Gate gate, Up up, GateLora gate_lora, UpLora up_lora, int reduced, float limit, int first,
+    Source inputs, int rows, uint lane, device T* out) {
   if (first >= COUNT) return;
   const Product g = matvec<DIMS, TILE, OUTS>(gate, first, COUNT, inputs, rows, Stage<0>{}, lane);
   const Product u = matvec<DIMS, TILE, OUTS>(up, first, COUNT, inputs, rows, Stage<0>{}, lane);
-  const float value = clamped_swiglu(rounded<T>(g.sum), rounded<T>(u.sum), limit);
-  if (g.owned) out[g.row * COUNT + g.output] = static_cast<T>(value);
+  if (!g.owned) return;
+  const float value = clamped_swiglu(
+      gate_lora.template added<T>(g.sum, reduced, g.output, COUNT),
+      up_lora.template added<T>(u.sum, reduced, g.output, COUNT), limit);
+  out[g.row * COUNT + g.output] = static_cast<T>(value);
 }
 
 // KERNEL
@@ -62,20 +64,20 @@ const int tile = threadgroup_position_in_grid.y;
 if (tile < shared_tiles) {
   const int top = tile * TILE;
   expand<SHARED_HIDDEN>(
-      SHARED_GATE, SHARED_UP, SHARED_LIMIT, first, Inputs<T>{x + top * DIMS, DIMS},
-      metal::min(int(TILE), tokens - top), lane, shared_hidden + top * SHARED_HIDDEN);
+      SHARED_GATE, SHARED_UP, SHARED_GATE_LORA, SHARED_UP_LORA, top + lane / OUTS, SHARED_LIMIT,
+      first, Inputs<T>{x + top * DIMS, DIMS}, metal::min(int(TILE), tokens - top), lane,
+      shared_hidden + top * SHARED_HIDDEN);
   return;
 }
 #endif
 
+int choice = tile - shared_tiles;
 #if HADAMARD
-const Choices choices = choices_of<(TILE > 1)>(chosen, tile - shared_tiles);
+const Choices choices = choices_of<(TILE > 1)>(chosen, choice);
 const Inputs<T> inputs = {transformed + choices.start * DIMS, DIMS};
 #elif GROUPING
-const int choice = tile - shared_tiles;
-GatheredInputs inputs;
-inputs.values = x;
-const Choices choices = tile_led_by(chosen, tokens * TOP_K, choice, lane, inputs.starts);
+int held = 0;
+const Choices choices = tile_led_by(chosen, tokens * TOP_K, choice, lane, held);
 if (first == 0 && lane == 0) {
   device int* entry = tiles + 3 * choices.start;
   entry[0] = choices.expert;
@@ -83,8 +85,14 @@ if (first == 0 && lane == 0) {
   entry[2] = choices.rows;
   places[choice] = choices.expert < 0 ? -1 : choices.start;
 }
+if (choices.rows == 0) return;
+GatheredInputs inputs;
+inputs.values = x;
+const int start = held / TOP_K * DIMS;
+UNROLL for (int r = 0; r < TILE; r++) inputs.starts[r] = simd_shuffle(start, ushort(r));
+choice = simd_shuffle(held, ushort(lane / OUTS));
 #else
-const Choices choices = choices_of<false>(chosen, tile - shared_tiles);
+const Choices choices = choices_of<false>(chosen, choice);
 const Inputs<T> inputs = {x, DIMS};
 #endif
 
@@ -96,5 +104,9 @@ if (choices.expert < 0) {
   return;
 }
 
-const size_t offset = size_t(choices.expert) * HIDDEN * DIMS;
-expand<HIDDEN>(GATE.skip(offset), UP.skip(offset), LIMIT, first, inputs, choices.rows, lane, out);
+const size_t before = size_t(choices.expert) * HIDDEN;
+const auto gate_lora = GATE_LORA;
+const auto up_lora = UP_LORA;
+expand<HIDDEN>(
+    GATE.skip(before * DIMS), UP.skip(before * DIMS), gate_lora.skip(before), up_lora.skip(before),
+    choice, LIMIT, first, inputs, choices.rows, lane, out);

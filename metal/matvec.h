@@ -42,14 +42,19 @@ METAL_FUNC Span prepare(Source inputs, int r, uint at) {
 
 // One input row's spans for one step, laid out so that the lanes read neighbouring addresses.
 struct StagedRow {
-  float4 values[SPAN / 4][LANES];
+  uint4 values[SPAN / 4][LANES];
   float totals[LANES];
 };
 
 // Lets the SHARERS simdgroups of a threadgroup prepare each input once between them.
 // With no SHARERS each simdgroup prepares its own, and there is no barrier.
-template <int SHARERS>
+//
+// Loading its inputs is the dearest part of a further row. So inputs that are still bfloat16 once
+// prepared, as those without a gain are, may be PACKED two to a word, in the first half of `values`.
+template <int SHARERS, bool PACKED = false>
 struct Stage {
+  MEMBER_CONSTANT int WORDS = SPAN / (PACKED ? 8 : 4);
+  MEMBER_CONSTANT uint TOP = 0xFFFF0000u;
   threadgroup StagedRow* memory;
   int simdgroup;
 
@@ -59,7 +64,11 @@ struct Stage {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int r = simdgroup; r < rows; r += SHARERS) {
       const Span span = prepare<Reader>(inputs, r, at);
-      UNROLL for (int i = 0; i < SPAN / 4; i++) memory[r].values[i][lane] = span.values[i];
+      UNROLL for (int i = 0; i < WORDS; i++) {
+        uint4 words = as_type<uint4>(span.values[i]);
+        if (PACKED) words = (words >> 16u) | (as_type<uint4>(span.values[i + SPAN / 8]) & uint(TOP));
+        memory[r].values[i][lane] = words;
+      }
       if (Reader::BIASED) memory[r].totals[lane] = span.total;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -69,7 +78,14 @@ struct Stage {
   METAL_FUNC Span read(Source inputs, int r, uint at, uint lane) const thread {
     if (SHARERS == 0) return prepare<Reader>(inputs, r, at);
     Span span;
-    UNROLL for (int i = 0; i < SPAN / 4; i++) span.values[i] = memory[r].values[i][lane];
+    UNROLL for (int i = 0; i < WORDS; i++) {
+      const uint4 words = memory[r].values[i][lane];
+      span.values[i] = as_type<float4>(words);
+      if (PACKED) {
+        span.values[i] = as_type<float4>(words << 16u);
+        span.values[i + SPAN / 8] = as_type<float4>(words & uint(TOP));
+      }
+    }
     span.total = Reader::BIASED ? memory[r].totals[lane] : 0.0f;
     return span;
   }
@@ -101,9 +117,9 @@ struct Product {
 
 // The weight rows from `first` on, of the matrix's `count`, times the first `rows` inputs.
 // `count` is at least OUTS. With a stage, all simdgroups must call this, even those past `count`.
-template <int WIDTH, int TILE, int OUTS, typename Reader, typename Source, int SHARERS>
+template <int WIDTH, int TILE, int OUTS, typename Reader, typename Source, typename Staging>
 METAL_FUNC Product matvec(
-    Reader matrix, int first, int count, Source inputs, int rows, Stage<SHARERS> stage, uint lane) {
+    Reader matrix, int first, int count, Source inputs, int rows, Staging stage, uint lane) {
   static_assert(TILE * OUTS <= LANES, "a lane takes one product");
   const int top = metal::min(first, count - OUTS);  // the last simdgroup overlaps its neighbour
   const Reader reader = matrix.skip(size_t(top) * WIDTH);

@@ -45,7 +45,7 @@ const uint lane = thread_index_in_simdgroup;
 const int simdgroup = simdgroup_index_in_threadgroup;
 const int top = threadgroup_position_in_grid.x * TILE;
 const int rows = metal::min(int(TILE), tokens - top);
-const Stage<SHARERS> stage = {staged, simdgroup};
+const Stage<SHARERS, PACKED> stage = {staged, simdgroup};
 int corner = threadgroup_position_in_grid.y * OWNED;
 
 #if NORMED

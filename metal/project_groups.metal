@@ -25,7 +25,7 @@ const int corner = top * groups + group;
 const Inputs<T> inputs = {x + corner * (WIDTH + BYPASS), groups * (WIDTH + BYPASS)};
 const Product product = matvec<WIDTH, TILE, OUTS>(
     MATRICES.skip(size_t(group) * count * WIDTH), first, count, inputs, rows,
-    Stage<SHARERS>{staged, simdgroup}, lane);
+    Stage<SHARERS, PACKED>{staged, simdgroup}, lane);
 if (product.owned) {
   STORE((corner + product.row * groups) * (count + BYPASS) + product.output, product.sum);
 }

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.lora import add_lora, bases_of, has_adapter
 from mlx_hyds.ops.project_chunk import project_chunk
+from mlx_hyds.ops.runtime.adapters import Norm
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div, scalar
@@ -19,6 +21,7 @@ from mlx_hyds.ops.runtime.linears import (
     example_rows,
     sharers_for,
     tile_for,
+    tiling,
 )
 
 __all__ = ["Float32", "project"]
@@ -26,14 +29,17 @@ __all__ = ["Float32", "project"]
 # With fewer outputs than this, as in a router, a simdgroup takes just one: that fills the GPU.
 FEW_OUTPUTS = 1024
 
-Norm = tuple[float, mx.Dtype]  # its epsilon, and the type of its weights
-
 
 @Op
 def project(
     x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
 ) -> list[mx.array]:
-    """`linear(norm(x))` for each of `linears`. x is [B, L, D]."""
+    """`linear(norm(x))` for each of `linears`. x is [B, L, D].
+
+    The layers under LoRA adapters are projected alone, so that they keep their kernel.
+    """
+    if has_adapter(*linears) and results_of(bases := bases_of(linears)):
+        return add_lora(x, project(x, *bases, norm=norm), *linears, norm=norm)
     return project_chunk(x if norm is None else norm(x).astype(x.dtype), *linears)
 
 
@@ -63,6 +69,8 @@ class Project(Launcher):
         *results: Result,
         outs: int,
         staged: bool,
+        halved: str = "",
+        packed: bool = True,
     ) -> None:
         batch, length, self.width = shape
         self.dtype, self.norm, self.table = dtype, norm, LayerTable(dtype, results)
@@ -71,8 +79,9 @@ class Project(Launcher):
             outs, staged = 1, False
         sharers = sharers_for(rows, norm is not None) if staged else 0
         simdgroups = sharers or SIMDGROUPS
-        self.tile, self.tokens = tile_for(rows), scalar(rows)
-        groups = ceil_div(rows, self.tile), self.table.threadgroups(outs * simdgroups), 1
+        tile, outs = tiling(rows, outs, halved)
+        self.rows, self.tokens = rows, scalar(rows)
+        groups = ceil_div(rows, tile), self.table.threadgroups(outs * simdgroups), 1
         self.launch = (
             self.table.shapes(batch, length),
             self.table.dtypes,
@@ -89,10 +98,11 @@ class Project(Launcher):
             Gain=gain,
             WIDTH=self.width,
             EPS=float(eps),
-            TILE=self.tile,
+            TILE=tile,
             OUTS=outs,
             SIMDGROUPS=simdgroups,
             SHARERS=sharers,
+            PACKED=packed and sharers > 0 and dtype == mx.bfloat16 and not norm,
         )
 
     def __call__(
@@ -106,5 +116,5 @@ class Project(Launcher):
     def examples(self, draw: Draw) -> Iterator[Example]:
         linears = self.table.example(draw, FEW_OUTPUTS + 3)
         norm = self.norm and draw.norm(self.width, self.norm[1], self.norm[0])
-        for rows in example_rows(self.tile):
+        for rows in example_rows(tile_for(self.rows)):
             yield Example(draw.normal([1, rows, self.width], self.dtype, 3.0), *linears, norm=norm)

@@ -19,6 +19,7 @@ from mlx_hyds.ops.runtime.linears import (
     layout_of,
     sharers_for,
     tile_for,
+    tiling,
 )
 
 
@@ -67,15 +68,18 @@ class ProjectGroups(Launcher):
         gated: bool,
         outs: int,
         staged: bool,
+        halved: str = "",
+        packed: bool = True,
     ) -> None:
         batch, length, groups, _ = shape
         self.dtype, self.layout, self.bypass, self.gated = dtype, layout, bypass, gated
         rows = batch * length
-        self.tile, sharers = tile_for(rows), sharers_for(rows) if staged else 0
+        self.rows, sharers = rows, sharers_for(rows) if staged else 0
+        tile, outs = tiling(rows, outs, halved)
         simdgroups = sharers or SIMDGROUPS
         self.sizes = mx.array([rows, groups, layout.outputs])
         self.shapes = [(batch, length, groups, layout.outputs + bypass)]
-        self.groups = ceil_div(rows, self.tile), ceil_div(layout.outputs, outs * simdgroups), groups
+        self.groups = ceil_div(rows, tile), ceil_div(layout.outputs, outs * simdgroups), groups
         self.threads = simdgroups * LANES
         self.kernel = Kernel(
             "project_groups",
@@ -85,10 +89,11 @@ class ProjectGroups(Launcher):
             T=dtype,
             WIDTH=layout.width,
             BYPASS=bypass,
-            TILE=self.tile,
+            TILE=tile,
             OUTS=outs,
             SIMDGROUPS=simdgroups,
             SHARERS=sharers,
+            PACKED=packed and sharers > 0 and dtype == mx.bfloat16,
         )
 
     def __call__(
@@ -102,7 +107,7 @@ class ProjectGroups(Launcher):
     def examples(self, draw: Draw) -> Iterator[Example]:
         groups, outputs, bypass = 3, 67, self.bypass
         linear = self.layout.example(draw, groups, outputs)
-        for rows in example_rows(self.tile):
+        for rows in example_rows(tile_for(self.rows)):
             x = draw.normal([1, rows, groups, self.layout.width + bypass], self.dtype)
             gate = draw.normal([1, rows, groups, outputs + bypass], self.dtype)
             yield Example(x, linear, bypass=bypass, gate=gate if self.gated else None)

@@ -84,8 +84,10 @@ def test_every_variant_gives_the_same_bits(metal):
     draw = Draw()
     routed = feed_forward(draw, 96, 32, [MXFP4] * 3, 0.8, 40)
     arguments = draw.normal([1, 16, 96]), draw.integers([1, 16, 4], -1, 5), draw.normal([1, 16, 4])
-    first, second = assert_variants_match_definition(mix_experts, *arguments, routed, None).values()
-    assert mx.array_equal(first, second)
+    first, *others = assert_variants_match_definition(
+        mix_experts, *arguments, routed, None
+    ).values()
+    assert all(mx.array_equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize(("tokens", "count"), [(1, 1), (3, 256), (40, 5), (300, 384), (90, 5000)])

@@ -29,5 +29,10 @@ def test_no_launch_of_any_variant_asks_for_more_threads_than_an_m1_gives(release
                 for launcher in op.launchers_for(*args, **kwargs):
                     launcher(*args, **kwargs)
                     ops.add(op.name)
-    assert OPS.keys() - ops <= {"compress_kv", "splice", "trellis_search"}  # Hy4 has no window
+    assert OPS.keys() - ops <= {
+        "add_lora",
+        "compress_kv",
+        "splice",
+        "trellis_search",
+    }  # Hy4 has no window
     assert {name: count for name, count in threads.items() if count > MAX_THREADS} == {}

@@ -58,12 +58,12 @@ def test_rows_share_the_weights_and_keep_their_own_norm(metal, rows):
     assert_rows_stand_alone(lambda x: project(x, linear, norm=norm), x)
 
 
-@pytest.mark.parametrize("normed", [False, True])
-def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed):
+@pytest.mark.parametrize(("normed", "dtype"), [(False, mx.bfloat16), (True, mx.float32)], ids=str)
+def test_a_row_has_the_same_bits_in_every_variant_and_at_every_count(metal, normed, dtype):
     draw, width = Draw(), 544  # a whole step of the lanes, and a ragged one
-    linear = ExampleLinear(draw, (1027, width), Affine(mx.float32, 5, 32))
+    linear = Float32(ExampleLinear(draw, (1027, width), Affine(dtype, 5, 32)))
     norm = draw.norm(width, mx.float32, 1e-6) if normed else None
-    x = draw.normal([1, 16, width])
+    x = draw.normal([1, 16, width], dtype)
     with simulate(checked=False):
         results = assert_variants_match_definition(project, x, linear, norm=norm)
         (whole,), *others = results.values()
@@ -94,15 +94,15 @@ class Doubled(nn.Linear):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda base: LoRALinear.from_base(base),
-        lambda base: DoRALinear.from_base(base),
+        lambda base: LoRALinear.from_base(base).train(),
+        lambda base: DoRALinear.from_base(base).eval(),
         lambda base: base.to_quantized(16, 4, "nvfp4"),
         lambda base: nn.Linear(64, 32, bias=True),
         lambda base: ShardedToAllLinear(64, 32, bias=False),
         lambda base: Doubled(64, 32, bias=False),
         lambda base: nn.Linear(64, 4, bias=False).to_quantized(64, 4),
     ],
-    ids=["lora", "dora", "nvfp4", "bias", "sharded", "subclass", "four scales"],
+    ids=["lora in training", "dora", "nvfp4", "bias", "sharded", "subclass", "four scales"],
 )
 def test_anything_but_a_plain_product_is_left_to_mlx(metal, make):
     base, x = nn.Linear(64, 32, bias=False), Draw().normal([1, 1, 64])

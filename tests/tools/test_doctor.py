@@ -18,7 +18,11 @@ from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
-UNUSED = {"trellis_search", "norm_rope"}  # windows this small always go through `splice`
+UNUSED = {
+    "add_lora",
+    "trellis_search",
+    "norm_rope",
+}  # windows this small go through `splice`
 
 
 @pytest.fixture(scope="module")

@@ -17,11 +17,14 @@ from mlx_hyds.ops.runtime.products import multiply_trellis
 MAX_ROWS = 16  # of a decode step, a verify or a batch
 SIMDGROUPS = 2  # in a threadgroup that shares no inputs, as in MLX's qmv_fast
 MAX_OUTS = 4  # the outputs that a simdgroup sums at once
+HALVED = ("outs", "rows")  # the sides of a tile: see `tiling`
 # Ours all give the same bits.
 MATVEC_VARIANTS = [
     Variant(outs=MAX_OUTS, staged=True),
     Variant(outs=MAX_OUTS, staged=False),
     Variant(outs=2, staged=False),
+    *(Variant(outs=MAX_OUTS, staged=True, halved=side) for side in HALVED),
+    Variant(outs=MAX_OUTS, staged=True, packed=False),
     PLAIN,
 ]
 
@@ -134,6 +137,19 @@ def mlp_layout_of(mlp: nn.Module) -> MlpLayout | None:
 def tile_for(rows: int) -> int:
     """How many input rows a simdgroup multiplies at once. Three sizes keep the instances few."""
     return 1 if rows == 1 else 4 if rows <= 4 else 8
+
+
+def tiling(rows: int, outs: int, halved: str) -> tuple[int, int]:
+    """The input rows and the outputs that a simdgroup takes, with the `halved` side, if any.
+
+    A verify's tile takes more registers than a lone row's, so fewer threads wait for memory at
+    once. Half the outputs take the fewest, but load the inputs twice as often. Half the rows load
+    the weights twice. A lone row's tile is never halved.
+    """
+    tile = tile_for(rows)
+    if tile == 1 or not halved:
+        return tile, outs
+    return (tile // 2, outs) if halved == "rows" else (tile, max(outs // 2, 1))
 
 
 def sharers_for(rows: int, normed: bool = False) -> int:
