@@ -18,6 +18,8 @@ from mlx_hyds import settings
 from mlx_hyds.checkpoint.header import DTYPES
 from mlx_hyds.converter import report, slices
 from mlx_hyds.converter.calibrate.calibrate import calibration_for
+from mlx_hyds.converter.choices import describe as describe_choices
+from mlx_hyds.converter.convert import Conversion
 from mlx_hyds.converter.plan.classes import class_of
 from mlx_hyds.converter.plan.fit import plan_to_fit, plans_to_fit
 from mlx_hyds.converter.plan.plan import Plan
@@ -187,6 +189,15 @@ def test_the_default_needs_sudo_only_for_the_release_or_to_save_the_last_bits(
     assert default.drafter and default.context >= 2**17
     assert (default.needed_bytes > 0.95 * started) == default.streams(started) == sudo
     assert ("sysctl" in report.describe(default, 0, None)) == sudo
+
+
+def test_a_first_run_shows_each_choice_with_its_cost(opened, tmp_path):
+    plans = choices(opened, "flash-0731", 128, False)
+    offers = [Conversion(plans[prefer], tmp_path) for prefer in ("default", "quality")]
+    _, default, quality, _ = describe_choices(offers).split("\n\n")
+    assert "1 default  105.1 GB, 191K of context" in default and "Experts at 2.7 bits" in default
+    assert "2 quality  117.4 GB, 223K of context" in quality and "leaves 8 GB" in quality
+    assert "sudo" in quality and "sudo" not in default
 
 
 def test_hy4_on_512_gb_reads_little_more_for_its_larger_experts(opened):
