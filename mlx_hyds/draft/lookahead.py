@@ -2,8 +2,11 @@
 
 A round runs the given token and some drafts in one pass, moves the cache's offset back to just
 after that token, and keeps the other rows of logits. Whenever the next call brings the next
-draft, the offset moves on and its row is the answer. The caller does all the sampling, so the
-text is what it would have been, and the cache never claims more than it was given.
+draft, the offset moves on and its row is the answer. So the text is what it would have been, and
+the cache never claims more than it was given.
+
+If the caller's sampler is known, the drafter adds its noise. If that is predictable too, a round
+samples all its rows at once and queues the next drafts, and the host waits once, as in the engine.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +18,9 @@ import numpy as np
 from mlx_hyds.cache import Cache
 from mlx_hyds.draft.lookup import History
 from mlx_hyds.draft.policy import RoundPlan
-from mlx_hyds.draft.speculator import Reply, Speculator
+from mlx_hyds.draft.proposer import Drafts
+from mlx_hyds.draft.sampler import KeyedSampler, Token
+from mlx_hyds.draft.speculator import Ahead, Reply, Speculator
 from mlx_hyds.models.network import Network
 
 
@@ -25,12 +30,21 @@ class Round:
 
     plan: RoundPlan
     ids: mx.array  # [1, 1 + depth]: the token that began it, and the drafts
-    logits: mx.array  # [1, 1 + depth, vocabulary]
+    logits: list[mx.array]  # [1, 1, vocabulary] after each of `ids`
+    sampler: KeyedSampler | None
+    predicted: list[Token] | None = None  # what `sampler` makes of each of `logits`
+    ahead: Ahead | None = None  # the drafts that follow, if the caller brings those tokens
     accepted: int = 0
 
     def expects(self, token: int) -> bool:
         ids: Any = self.ids.tolist()  # finished before the logits were, so this does not wait
         return ids[0][self.accepted + 1 : self.accepted + 2] == [token]
+
+    def answer(self) -> mx.array:
+        """The logits after the last token that was brought. Its sampler gets the next token."""
+        if self.sampler is not None and self.predicted is not None:
+            self.sampler.prepared = self.predicted[self.accepted]
+        return self.logits[self.accepted]
 
 
 @dataclass
@@ -57,11 +71,16 @@ class Run:
 class Lookahead(Speculator):
     """Answers one-token calls, from the logits of an earlier round where it can."""
 
-    def __call__(self, network: Network, cache: Cache, token: mx.array) -> mx.array:
-        """Logits [1, 1, vocabulary] for `token` [1, 1], which is added to the one-row `cache`."""
+    def __call__(
+        self, network: Network, cache: Cache, token: mx.array, sampler: KeyedSampler | None = None
+    ) -> mx.array:
+        """Logits [1, 1, vocabulary] for `token` [1, 1], which is added to the one-row `cache`.
+
+        `sampler`, if known, gave the token and will sample from these logits.
+        """
         run, cache.lookahead = cache.lookahead, None  # a call that is interrupted ends the run too
         if isinstance(run, Run):
-            logits = self._continue(network, cache, token, run)
+            logits = self._continue(network, cache, token, run, sampler)
         else:
             # The first call is a step, which leaves the drafter the features that it starts from.
             run = Run(Reply(History(np.array(cache.tokens()))), [token])
@@ -69,15 +88,24 @@ class Lookahead(Speculator):
         cache.lookahead = run
         return logits
 
-    def _continue(self, network: Network, cache: Cache, token: mx.array, run: Run) -> mx.array:
+    def _continue(
+        self,
+        network: Network,
+        cache: Cache,
+        token: mx.array,
+        run: Run,
+        sampler: KeyedSampler | None,
+    ) -> mx.array:
         run.read()  # the last call's token, which the caller has waited for already
         run.unread.append(token)
         if (last := run.round) is not None:
             run.read()
+            if last.sampler is not sampler:  # another loop has taken the cache over
+                last.sampler = last.predicted = last.ahead = None
             if last.expects(run.reply.history.tokens[-1]):
                 cache.rows[0].computed += 1
                 last.accepted += 1
-                return last.logits[:, last.accepted, None]
+                return last.answer()
         context, seconds = cache.rows[0].length, self.clock() - run.began
         if last is not None:
             self.count_round([run.reply], last.plan, [last.accepted], context, seconds)
@@ -88,13 +116,41 @@ class Lookahead(Speculator):
         if not plan.depth:
             return self._step(network, cache, token, run)
         run.began, run.steps = self.clock(), 0
-        drafts = self.draft(network, cache, token, plan)
+        ahead, noise = last.ahead if last else None, None
+        if sampler is not None and plan.drafter is not None and not (ahead and ahead.suits(plan)):
+            noise = sampler.noise(plan.drafter_depth)
+        drafts = self.draft(network, cache, token, plan, noise, ahead)
+        run.round = self._round(network, cache, plan, drafts, sampler)
+        return run.round.answer()
+
+    def _round(
+        self,
+        network: Network,
+        cache: Cache,
+        plan: RoundPlan,
+        drafts: Drafts,
+        sampler: KeyedSampler | None,
+    ) -> Round:
+        """Queues all that the next calls will read, and only then the next round's drafts.
+
+        Nothing is left lazy: it would wait for those drafts, and a call may be on another thread.
+        """
         mx.async_eval(ids := drafts.acceptable)
         logits = self.verify(network, cache, drafts)
+        verified = Round(plan, ids, [logits[:, n : n + 1] for n in range(1 + plan.depth)], sampler)
+        if sampler is None or not sampler.predictable:
+            mx.async_eval(verified.logits)
+        else:
+            sampled = sampler.predict(logits[0])[None]
+            verified.predicted = [Token.of(sampled[:, n]) for n in range(1 + plan.depth)]
+            mx.async_eval(verified.logits, verified.predicted)
+            has_room = cache.offset + plan.depth < network.config.max_position_embeddings
+            if plan.drafter is not None and has_room and self.drafts_ahead():
+                noise = sampler.noise(plan.depth + plan.drafter_depth, skip=1)
+                accepted = drafts.accepted(sampled)
+                verified.ahead = self.draft_ahead(network, cache, plan, sampled, accepted, noise)
         cache.trim(plan.depth)
-        mx.async_eval(logits)  # the next call may come from another thread
-        run.round = Round(plan, ids, logits)
-        return logits[:, :1]
+        return verified
 
     def _step(self, network: Network, cache: Cache, token: mx.array, run: Run) -> mx.array:
         run.began, run.round = self.clock(), None

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_hyds.cache import Cache, saving
 from mlx_hyds.cache.buffers import packing_for
 from mlx_hyds.cache.cache import SNAPSHOT_INTERVAL
+from mlx_hyds.draft.sampler import KeyedSampler
 from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.models.budget import cache_size
 from mlx_hyds.models.garbage import is_garbage, queue_extremes
@@ -29,6 +30,7 @@ class HydsCache(Cache):
     # size, and ranks that kept different prompts would fall out of step.
     whole_row_bytes: Callable[[int], int] | None = None
     signer: Signer | None = None  # the weights that last ran on it
+    sampler: KeyedSampler | None = None  # of its reply, when that runs alone in a batch
 
     def __init__(self, snapshot_interval: int = SNAPSHOT_INTERVAL) -> None:
         super().__init__(snapshot_interval)
@@ -103,7 +105,7 @@ class HydsCache(Cache):
 
     def empty_copy(self) -> Self:
         empty = super().empty_copy()
-        empty.unchecked, empty.check_logits = None, LateCheck()
+        empty.unchecked, empty.sampler, empty.check_logits = None, None, LateCheck()
         return empty
 
     @classmethod
@@ -112,6 +114,10 @@ class HydsCache(Cache):
         if server.is_generating():  # each reply is checked where it is read
             batch.check_logits = None
         return batch
+
+    def become(self, other: Cache) -> None:
+        super().become(other)
+        self.sampler = None  # its rows may be other replies now
 
     def extend(self, other: Self) -> None:
         self.become(self.joined([self, other]))

@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
 from mlx_hyds.checkpoint.parameters import StoredParameters
+from mlx_hyds.draft.sampler import KeyedSampler
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.trellis import install_trellis_layers
 from mlx_hyds.models import Config, architecture_of, read_config
@@ -110,8 +111,13 @@ class Model(LoadedModel):
         inputs: mx.array | None,
         cache: list[HydsCache] | None = None,
         input_embeddings: mx.array | None = None,
+        *,
+        sampler: KeyedSampler | None = None,
     ) -> mx.array:
-        """Float32 logits [B, L, vocabulary] for token ids [B, L]."""
+        """Float32 logits [B, L, vocabulary] for token ids [B, L].
+
+        `sampler` is the one that gave the id, and that will sample from these logits.
+        """
         if input_embeddings is not None:
             inputs = inputs if inputs is not None and inputs.size else None
             input_embeddings = input_embeddings.astype(self.model.norm.weight.dtype)
@@ -131,7 +137,7 @@ class Model(LoadedModel):
             return self._within_memory(None, state, input_embeddings)
         self._check_ids(inputs, state)
         if state is not None and input_embeddings is None and self._may_draft(inputs, state):
-            logits = self.drafting(self, state, inputs)
+            logits = self.drafting(self, state, inputs, sampler)
         else:
             logits = self._within_memory(self.in_vocabulary(inputs), state, input_embeddings)
         if state is not None and state.check_logits is not None:

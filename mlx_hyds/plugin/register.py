@@ -97,12 +97,15 @@ def register() -> None:
         _wrap(utils.save_model, _save_model, "model"),
         _wrap(cache.make_prompt_cache, _make_prompt_cache, "model", "max_kv_size"),
         _wrap(cache.save_prompt_cache, _save_prompt_cache, "cache"),
+        _wrap(generate.generate_step, _generate_step, "model", "sampler", "logits_processors"),
     ]
+    batch_step = _wrap(generate.GenerationBatch._step, _batch_step, "self")
 
     _remap_types(utils.MODEL_REMAPPING)
     replacements = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
     for names in map(vars, (utils, cache, tuner, generate, convert)):
         names.update({k: replacements[id(v)] for k, v in names.items() if id(v) in replacements})
+    generate.GenerationBatch._step = batch_step
     cache.HydsCache = _SavedCache
     sys.meta_path.append(_Aliases())
     server.watch()
@@ -231,6 +234,22 @@ def _save_prompt_cache(stock: Function, call: BoundArguments) -> Any:
         for cache in filter(is_ours, caches):
             cache.sign()
     return stock(*call.args, **call.kwargs)
+
+
+def _generate_step(stock: Function, call: BoundArguments) -> Any:
+    if not is_ours(call.arguments["model"]):
+        return stock(*call.args, **call.kwargs)
+    from mlx_hyds.plugin import decoding
+
+    return decoding.generate_step(stock, call)
+
+
+def _batch_step(stock: Function, call: BoundArguments) -> Any:
+    if not is_ours((batch := call.arguments["self"]).model):
+        return stock(*call.args, **call.kwargs)
+    from mlx_hyds.plugin import decoding
+
+    return decoding.batch_step(stock, batch)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import mlx_lm
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import utils
-from mlx_lm.generate import generate_step
+from mlx_lm.generate import GenerationBatch, generate_step
 from mlx_lm.models import cache
 from mlx_lm.tuner import utils as tuner
 
@@ -28,6 +28,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WRAPPED = [
     *(utils.load_model, utils._load_tokenizer, utils.sharded_load, utils.save, utils.save_model),
     *(utils._download, tuner.load_adapters, cache.make_prompt_cache, cache.save_prompt_cache),
+    *(generate_step, GenerationBatch._step),
 ]
 
 
@@ -56,7 +57,9 @@ def write_mlx_lm(folder, version=mlx_lm.__version__, extra=""):
         "utils": "MODEL_REMAPPING = {}\nload_config = lambda _: {}\n" + sketches(utils, names),
         "models/cache": sketches(cache, ["make_prompt_cache", "save_prompt_cache"]),
         "tuner/utils": sketches(tuner, ["load_adapters"]),
-        "generate": "from .models.cache import make_prompt_cache",
+        "generate": "from .models.cache import make_prompt_cache\n"
+        "class GenerationBatch:\n    def _step(self): pass\n"
+        + sketches(sys.modules["mlx_lm.generate"], ["generate_step"]),
         "convert": "from .utils import save",
     }
     for name, source in sources.items():
@@ -129,7 +132,7 @@ def test_an_untested_mlx_lm_is_left_untouched(python, tmp_path, version):
 
 
 @pytest.mark.parametrize(
-    "name", ["tokenizer_config_extra", "sharded_load", "max_kv_size", "MODEL_REMAPPING"]
+    "name", ["tokenizer_config_extra", "sharded_load", "max_kv_size", "MODEL_REMAPPING", "_step"]
 )
 def test_an_mlx_lm_that_lacks_a_name_is_left_untouched(python, tmp_path, name):
     for file in tmp_path.rglob("*.py"):
