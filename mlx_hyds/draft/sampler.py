@@ -31,8 +31,8 @@ class KeyedSampler:
 
     temp: float
     filters: Sequence[Callable[[mx.array], mx.array]]
-    # Whether the model's logits and the noise alone decide a token. A logits processor or a random
-    # filter may have a state, and must run exactly once for each token, in the caller's loop.
+    # Whether a round may sample all its rows, before the caller asks. A logits processor or a
+    # random filter rules that out: it has a state, and must run exactly once for each token.
     predictable: bool
     count: int = 0  # of the tokens that it has returned
     last: Token | None = None

@@ -26,10 +26,13 @@ _STOCK_SAMPLER = make_sampler(temp=1.0).__code__  # of every sampler that it mak
 MIN_TEMP, MAX_TEMP = 1e-4, 1e30
 
 
-def keyed_sampler(stock: Function, has_processors: bool) -> KeyedSampler | None:
-    """A sampler with the distribution of `stock`, if mlx-lm's `make_sampler` made that."""
+def keyed_sampler(stock: Function, predictable: bool) -> KeyedSampler | None:
+    """A sampler with the distribution of `stock`, if mlx-lm's `make_sampler` made that.
+
+    It is `predictable` if the loop allows that, and no filter is random.
+    """
     if stock is greedy_sampler:
-        return KeyedSampler(0.0, (), predictable=not has_processors)
+        return KeyedSampler(0.0, (), predictable)
     if not inspect.isfunction(stock) or stock.__code__ is not _STOCK_SAMPLER:
         return None
     settings = _closure(stock)
@@ -37,7 +40,7 @@ def keyed_sampler(stock: Function, has_processors: bool) -> KeyedSampler | None:
     if filters is None or not isinstance(temp, int | float) or not MIN_TEMP <= temp <= MAX_TEMP:
         return None
     has_xtc = any("xtc_probability" in _closure(each) for each in filters)  # it tosses a coin
-    return KeyedSampler(float(temp), filters, predictable=not (has_processors or has_xtc))
+    return KeyedSampler(float(temp), filters, predictable and not has_xtc)
 
 
 def _closure(function: Function) -> dict[str, Any]:
@@ -77,7 +80,7 @@ def _is_unchanged(model: object) -> bool:
 def generate_step(stock: Function, call: BoundArguments) -> Any:
     """The loop of `generate`, `chat`, and a server's request that has a seed."""
     given = call.arguments
-    sampler = keyed_sampler(given["sampler"] or greedy_sampler, bool(given["logits_processors"]))
+    sampler = keyed_sampler(given["sampler"] or greedy_sampler, not given["logits_processors"])
     if sampler is not None and _is_unchanged(given["model"]):
         given["model"], given["sampler"] = Decoder(given["model"], sampler), sampler
     return stock(*call.args, **call.kwargs)
@@ -87,7 +90,8 @@ def batch_step(stock: Function, batch: Any) -> Any:
     """One step of a `GenerationBatch`: the loop of `batch_generate`, and the server's usual one."""
     model, own, cache = batch.model, batch.samplers, batch.prompt_cache[0]
     samplers = [each or batch.fallback_sampler for each in own or [None]]
-    keyed = [keyed_sampler(each, any(batch.logits_processors or ())) for each in samplers]
+    # This loop waits for each token's logprobs, which would be queued behind any drafts made ahead.
+    keyed = [keyed_sampler(each, predictable=False) for each in samplers]
     if None in keyed or not _is_unchanged(model) or not isinstance(cache, HydsCache):
         return stock(batch)
     is_first = batch._current_tokens is None

@@ -24,8 +24,8 @@ from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.parallel.ranks import Group
 from mlx_hyds.plugin.cache import HydsCache
+from mlx_hyds.plugin.loading import loading
 from mlx_hyds.plugin.pieces import hidden_in_pieces, piece_length
-from mlx_hyds.plugin.register import loading
 from mlx_hyds.plugin.weights import (
     as_indexed,
     as_parameters,

@@ -15,42 +15,24 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from inspect import BoundArguments
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from mlx_hyds import settings
 from mlx_hyds.errors import InputError
 from mlx_hyds.model_types import MODEL_TYPES, REFUSED_IN_MLX_LM
 from mlx_hyds.plugin import is_ours, server
-
-if TYPE_CHECKING:
-    from mlx_hyds.checkpoint.shards import Shards
+from mlx_hyds.plugin.loading import Loading, under_way
 
 MIN_MLX_LM, NEXT_MLX_LM = (0, 32, 2), (0, 33)  # the range in pyproject.toml
 # Private names, so that no module of mlx-lm's is ever shadowed.
 ALIAS = "hyds_"
 
 Function = Callable[..., Any]
-
-
-class Loading(NamedTuple):
-    folder: Path
-    shards: "Shards"
-    lazy: bool
-    strict: bool
-
-
-_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
-
-
-def loading() -> Loading | None:
-    """The `load_model` call under way for one of our models, which mlx-lm keeps from it."""
-    return _loading.get()
 
 
 def hook_active() -> bool:
@@ -165,12 +147,11 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
 
     folder = Path(given["model_path"])
     shards = read_shards(LocalFiles(folder), whole=given["strict"])
-    previous = _loading.set(Loading(folder, shards, given["lazy"], given["strict"]))
-    try:
-        with _linked(folder, shards.files) as given["model_path"]:
-            return stock(*call.args, **call.kwargs)
-    finally:
-        _loading.reset(previous)
+    with (
+        under_way(Loading(folder, shards, given["lazy"], given["strict"])),
+        _linked(folder, shards.files) as given["model_path"],
+    ):
+        return stock(*call.args, **call.kwargs)
 
 
 def _load_adapters(stock: Function, call: BoundArguments) -> Any:

@@ -1,15 +1,18 @@
 """Stock mlx-lm's loops, with the stand-ins that they get for our models."""
 
 from functools import partial
+from itertools import islice
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator, GenerationBatch, generate_step
 from mlx_lm.models import llama
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from devtools.drafting import drafting_model
+from devtools.graphcount.waits import READS
 from devtools.tiny import random_tokens
 from mlx_hyds.draft.speculator import Speculator
 from mlx_hyds.plugin.decoding import keyed_sampler
@@ -59,7 +62,7 @@ def test_pairs_of_tokens_have_the_distribution_of_mlx_lms_sampler(settings):
     logprobs, draws = mx.log(mx.array([[0.35, 0.25, 0.2, 0.15, 0.05]])), 2000
     stock = make_sampler(**settings)
     counts = []
-    for seed, sampler in enumerate((stock, keyed_sampler(stock, has_processors=False))):
+    for seed, sampler in enumerate((stock, keyed_sampler(stock, predictable=True))):
         mx.random.seed(seed)
         tokens = np.array([sampler(logprobs).item() for _ in range(draws)])
         counts.append(np.bincount(tokens[::2] * 5 + tokens[1::2], minlength=25))
@@ -92,14 +95,14 @@ def test_a_seed_gives_one_text_with_and_without_drafts(model, generate, settings
 
 @every_loop
 @pytest.mark.parametrize("kind", ["mtp", "dspark"])
-def test_the_drafter_has_the_noise_and_runs_once_a_round(generate, kind, monkeypatch):
+def test_the_drafter_has_the_samplers_noise(generate, kind, monkeypatch):
     monkeypatch.setattr(Speculator, "drafts_ahead", lambda _: True)
     monkeypatch.setattr("mlx_hyds.draft.proposer.MARKOV_CANDIDATES", None)
     model, unprepared, run = drafting_model("deepseek_v4", kind), [], Speculator.run_drafter
     monkeypatch.setattr(Speculator, "run_drafter", lambda *x: unprepared.append(1) or run(*x))
     generate(model, make_sampler(1e6), 20)
     assert model.drafting.stats.acceptance == 1 and model.drafting.stats.rounds > 2
-    assert len(unprepared) == 1
+    assert (len(unprepared) == 1) == (generate is alone)  # which drafts ahead
 
 
 def test_drafts_made_ahead_are_those_made_afterwards(model, monkeypatch):
@@ -112,6 +115,35 @@ def test_drafts_made_ahead_are_those_made_afterwards(model, monkeypatch):
     monkeypatch.setattr(Speculator, "drafts_ahead", lambda _: False)
     alone(drafting_model("hy_v4", "mtp"), make_sampler(2.0), 24)
     assert mx.concatenate(verified).tolist() == ahead
+
+
+def test_nothing_that_is_read_is_queued_behind_the_drafts_made_ahead(model, monkeypatch):
+    steps = generate_step(PROMPT, model, sampler=make_sampler(HOT))
+    submitted, before_drafts, submit, draft = [], set(), mx.async_eval, Speculator.draft_ahead
+
+    def async_eval(*trees):
+        submitted.extend(leaf for _, leaf in tree_flatten(trees))
+        submit(*trees)
+
+    def draft_ahead(*arguments):
+        before_drafts.update(map(id, submitted))
+        return draft(*arguments)
+
+    monkeypatch.setattr(mx, "async_eval", async_eval)
+    monkeypatch.setattr(Speculator, "draft_ahead", draft_ahead)
+    list(islice(steps, 3))
+    early = []
+    for owner, name in READS:
+        read = getattr(owner, name)
+
+        def noted(value, *more, read=read, **named):
+            if isinstance(value, mx.array):
+                early.append(id(value) in before_drafts)
+            return read(value, *more, **named)
+
+        monkeypatch.setattr(owner, name, noted)
+    list(islice(steps, 10))
+    assert len(early) > 10 and all(early) and model.drafting.stats.accepted
 
 
 @every_loop

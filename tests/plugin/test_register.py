@@ -19,7 +19,8 @@ from devtools.releases import assert_same_arrays, read_checkpoint
 from devtools.stand_ins import write_babbler
 from devtools.tiny import CONFIGS, random_tokens, tiny_model
 from mlx_hyds.errors import InputError
-from mlx_hyds.plugin.register import hook_active, loading, register
+from mlx_hyds.plugin.loading import loading
+from mlx_hyds.plugin.register import hook_active, register
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
