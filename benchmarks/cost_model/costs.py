@@ -95,11 +95,11 @@ class Passes:
             copies, arithmetic = (
                 self._experts(part, tokens, requests) if part.routed else self._dense(part, rows)
             )
-            further = arithmetic - self._matvec(part, 1) if rows <= self.profile.matvec_rows else 0
+            further = self._further_rows(part, rows)
             share = self.profile.expert_share if part.routed else MATVEC_SHARE
             nbytes = copies * part.nbytes
             memory = nbytes / (share * self.chip.bandwidth)
-            costs.add(part.kernel, memory + copies * further, copies * arithmetic, nbytes=nbytes)
+            costs.add(part.kernel, memory + further, copies * arithmetic, nbytes=nbytes)
             if part.format.hadamard and part.kernel == "experts_down":
                 layers = part.outputs / self.workload.config.hidden_size
                 launches = 2 + (1 < rows <= self.profile.matvec_rows)  # a verify must sort first
@@ -175,6 +175,13 @@ class Passes:
         products = _padded(rows, TILE if self.chip.tensor_units else TILE // 2)
         tiles = _padded(rows, MATMUL_TILE) / MATMUL_TILE
         return self._matmul(part, products) + tiles * self._matvec(part, 1)
+
+    def _further_rows(self, part: Matrices, rows: int) -> float:
+        """The seconds of arithmetic that the rows after the first add to a matvec."""
+        if not 1 < rows <= self.profile.matvec_rows:
+            return 0
+        each = self.workload.config.num_experts_per_tok if part.routed else 1
+        return (rows - 1) * each * (self._matvec(part, 2) - self._matvec(part, 1))
 
     def _matvec(self, part: Matrices, rows: float) -> float:
         per_weight, per_output = self.profile.operations(part.format, rows, part.routed)
