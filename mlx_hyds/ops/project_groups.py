@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.runtime.dispatch import Op, kernel_mode
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
 from mlx_hyds.ops.runtime.launcher import Launcher, Trial
@@ -23,6 +23,14 @@ from mlx_hyds.ops.runtime.linears import (
 )
 
 
+def _gated(y: mx.array, gate: mx.array) -> mx.array:
+    return (y * mx.sigmoid(gate.astype(mx.float32))).astype(y.dtype)
+
+
+# For prefill: one launch, and no float32 copies. On a CPU, compiling would take seconds.
+_gated_at_once = mx.compile(_gated, shapeless=True)
+
+
 @Op
 def project_groups(
     x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
@@ -38,7 +46,7 @@ def project_groups(
     if bypass:
         y = mx.concatenate([y, x[..., -bypass:]], axis=-1)
     if gate is not None:
-        y = (y * mx.sigmoid(gate.astype(mx.float32))).astype(x.dtype)
+        y = _gated(y, gate) if kernel_mode() == "off" else _gated_at_once(y, gate)
     return y
 
 
