@@ -49,7 +49,8 @@ _HY4 = {
 CONFIGS: dict[str, dict[str, Any]] = {"flash": _FLASH, "pro": _PRO, "hy4": _HY4}
 _DSPARK = {"dspark_target_layer_ids": [0, 1, 2]}
 _DRAFTERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "flash": ("dspark", _DSPARK),
+    # A second window layer, which adds a branch as the first does not, completes Flash's kernels.
+    "flash": ("dspark", _DSPARK | {"num_hidden_layers": 4, "compress_ratios": [0, 0, 4, 128]}),
     "pro": ("dspark", _DSPARK | {"dspark_markov_rank": 512}),
     "hy4": ("mtp", {}),
 }

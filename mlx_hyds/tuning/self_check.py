@@ -35,18 +35,16 @@ from mlx_hyds.settings import MAX_DRAFTS
 # (tokens, the context that they end): decode, short and long verifies, and short and long chunks of
 # a prompt. Each ends on a multiple of 128, so that every compressor closes a group.
 STEPS = ((1, 128), (1, 2**17), (4, 2**13), (8, 2**17), (64, 2**17), (1024, 2**13))
-BATCH = 8  # enough sequences for their windows to be written in place
 
 
 def calls_of(network: Network) -> Iterator[Call]:
     """The op calls of its steps and of its drafter's. They are only built, so no weight is read."""
-    for batch, length, context in (*((1, *step) for step in STEPS), (BATCH, 1, 128)):
+    for length, context in STEPS:
         offset = max(min(context, network.config.max_position_embeddings) - length, 0)
-        tokens = mx.zeros((batch, length), mx.uint32)
-        store = Store(network.config.snapshot_interval)
+        tokens, store = mx.zeros((1, length), mx.uint32), Store(network.config.snapshot_interval)
         with sketching(), recording() as calls:
-            network.forward(Step([offset] * batch, length, tokens, store))
-            if tokens.size == 1 and network.draft_depth != 0:
+            network.forward(Step([offset], length, tokens, store))
+            if length == 1 and network.draft_depth != 0:
                 _build_drafts(network, offset, store)
         yield from calls
 

@@ -18,11 +18,7 @@ from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
-UNUSED = {
-    "add_lora",
-    "trellis_search",
-    "norm_rope",
-}  # windows this small go through `splice`
+UNUSED = {"add_lora", "trellis_search"}
 
 
 @pytest.fixture(scope="module")
