@@ -8,17 +8,21 @@
 #include "lora.h"
 #include "matvec.h"
 
+METAL_FUNC bool has_work(Choices choices) { return choices.rows > 0 && choices.expert >= 0; }
+
 template <int WIDTH, typename Reader, typename Adapter>
 METAL_FUNC void contract(
-    Reader matrix, Adapter adapter, int first, const device T* hidden, int start, int rows, uint lane,
+    Reader matrices, Adapter adapters, Choices choices, int first, const device T* hidden, uint lane,
     threadgroup float* outputs) {
-  const Inputs<T> inputs = {hidden + start * WIDTH, WIDTH};
-  const Product p = matvec<WIDTH, TILE, OUTS>(matrix, first, DIMS, inputs, rows, Stage<0>{}, lane);
+  const size_t before = size_t(choices.expert) * DIMS;
+  const Inputs<T> inputs = {hidden + choices.start * WIDTH, WIDTH};
+  const Product p = matvec<WIDTH, TILE, OUTS>(
+      matrices.skip(before * WIDTH), first, DIMS, inputs, choices.rows, Stage<0>{}, lane);
   if (!p.owned) return;
-  outputs[start * OUTS + lane] = adapter.template added<T>(p.sum, start + p.row, p.output, DIMS);
+  const Adapter adapter = adapters.skip(before);
+  outputs[choices.start * OUTS + lane] =
+      adapter.template added<T>(p.sum, choices.start + p.row, p.output, DIMS);
 }
-
-METAL_FUNC bool has_work(Choices choices) { return choices.rows > 0 && choices.expert >= 0; }
 
 // KERNEL
 threadgroup float outputs[MAX_CHOICES * OUTS];
@@ -27,29 +31,31 @@ const uint lane = thread_index_in_simdgroup;
 const int first = threadgroup_position_in_grid.x * OUTS;
 const int shared_tiles = SHARED * (tokens + TILE - 1) / TILE;
 const int simdgroup = simdgroup_index_in_threadgroup;
+int tile = simdgroup;
 
 #if SHARED
-for (int tile = simdgroup; tile < shared_tiles; tile += SIMDGROUPS) {
-  const int top = tile * TILE, rows = metal::min(int(TILE), tokens - top);
+for (; tile < shared_tiles; tile += SIMDGROUPS) {
+  const Choices rows = {0, tile * TILE, metal::min(int(TILE), tokens - tile * TILE)};
   contract<SHARED_HIDDEN>(
-      SHARED_DOWN, SHARED_DOWN_LORA, first, shared_hidden, top, rows, lane, shared_outputs);
+      SHARED_DOWN, SHARED_DOWN_LORA, rows, first, shared_hidden, lane, shared_outputs);
 }
 #endif
-const auto down_lora = DOWN_LORA;
-for (int base = 0, dealt = shared_tiles; base < tile_count; base += LANES) {
-  // Each lane looks at a tile. A lone token has a simdgroup for about each, so it need not look.
-  const int tile = base + int(lane);
-  const bool used = tile < tile_count && (TILE == 1 || has_work(choices_of<true>(tiles, tile)));
-  const uint all = votes(used), number = dealt + popcount(all & ((1u << lane) - 1));
-  for (uint own = votes(used && int(number % SIMDGROUPS) == simdgroup); own; own &= own - 1) {
-    const Choices choices = choices_of<(TILE > 1)>(tiles, base + int(ctz(own)));
-    if (!has_work(choices)) continue;
-    const size_t before = size_t(choices.expert) * DIMS;
-    contract<HIDDEN>(
-        DOWN.skip(before * HIDDEN), down_lora.skip(before), first, hidden, choices.start,
-        choices.rows, lane, outputs);
+if (TILE == 1) {
+  for (tile -= shared_tiles; tile < tile_count; tile += SIMDGROUPS) {
+    const Choices choices = choices_of<false>(tiles, tile);
+    if (has_work(choices)) contract<HIDDEN>(DOWN, DOWN_LORA, choices, first, hidden, lane, outputs);
   }
-  dealt += popcount(all);
+} else {
+  for (int base = 0, dealt = shared_tiles; base < tile_count; base += LANES) {
+    tile = base + int(lane);  // each lane looks at one
+    const bool used = tile < tile_count && has_work(choices_of<true>(tiles, tile));
+    const uint all = votes(used), number = dealt + popcount(all & ((1u << lane) - 1));
+    for (uint own = votes(used && int(number % SIMDGROUPS) == simdgroup); own; own &= own - 1) {
+      const Choices choices = choices_of<true>(tiles, base + int(ctz(own)));
+      contract<HIDDEN>(DOWN, DOWN_LORA, choices, first, hidden, lane, outputs);
+    }
+    dealt += popcount(all);
+  }
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from devtools.metalsim.intercept import Call, Kernel, intercept
 from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Dense, Format, Trellis
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.project import project
+from mlx_hyds.ops.runtime.dispatch import forcing
 from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.linears import ExampleLinear, Layout, MlpLayout
 
-from .counting import UNROLL, counting
+from .counting import UNROLL, counting, registers_of
 from .instructions import Counts
 
 DTYPE = mx.bfloat16
@@ -57,6 +59,20 @@ def of_project(form: Format, rows: int, normed: bool = False) -> PerWeight:
         return OUTPUTS * width
 
     return _per_weight(run)
+
+
+def registers_of_project(form: Format, rows: int, **variant: object) -> float:
+    """The most registers that a thread of this variant fills at once."""
+    draw, peaks = Draw(), []
+
+    def note(kernel: Kernel, call: Call) -> list[mx.array]:
+        peaks.append(registers_of(kernel, call))
+        return [*map(mx.zeros, call.output_shapes, call.output_dtypes)]
+
+    arguments = draw.normal([1, rows, WIDTH], DTYPE), ExampleLinear(draw, (OUTPUTS, WIDTH), form)
+    with intercept(note), forcing(**variant):
+        project.launcher_for(*arguments)(*arguments)
+    return max(peaks)
 
 
 def of_experts(form: Format, rows: int) -> PerWeight:

@@ -62,7 +62,7 @@ def _parse(function: str) -> tuple[dict[str, _Block], dict[str, float], dict[str
         result, name, rest = instruction.groups()
         block.successors += re.findall(r"label (%\d+)", rest)
         operands = _NAME.findall(rest)
-        if name in ALIASES:
+        if name in ALIASES or (name == "lshr" and rest.endswith(", 16")):  # a register's upper half
             aliases[result] = operands
             continue
         if name == "phi":  # each operand is used where the block that it comes from ends

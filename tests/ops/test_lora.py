@@ -94,6 +94,7 @@ def experts(draw, dtype, on_routed, on_shared):
     [(DTYPES[1], ALL, ALL, 4), (DTYPES[0], ALL[1:2], ALL[2:], 2)],
     ids=["all", "some"],
 )
+@pytest.mark.slow
 def test_experts_keep_their_kernels(metal, dtype, on_routed, on_shared, launches):
     draw = Draw()
     mlps = experts(draw, dtype, on_routed, on_shared)
