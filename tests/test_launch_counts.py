@@ -73,6 +73,19 @@ def test_verifying_four_rows_takes_about_the_launches_of_one(model):
     assert verify <= MAX_LAUNCHES_FOR_MORE[model.name]
 
 
+def test_a_round_of_four_requests_stays_on_the_decoding_kernels_and_copies_no_cache(model):
+    def verify(batch, depth):
+        with drafting_at(model.at(8192, batch), depth, DraftSource.LONG_MATCH) as session:
+            return session.launches(batch)
+
+    joint, alone = verify(4, 3), verify(1, 15)
+    assert joint.total <= 1.02 * alone.total
+    for kernel in ("project", "project_groups", "attend_merge", "experts_up"):
+        assert joint.by_name[kernel] == alone.by_name[kernel] > 40
+    with drafting_at(model.at(8192, 4), 3) as session:
+        assert not measure_sizes(session.tape(4)).copies
+
+
 @pytest.mark.parametrize("batch", [1, 8])
 def test_decoding_copies_no_weight_or_cache_buffer(model, batch):
     session = model.at(8192, batch)

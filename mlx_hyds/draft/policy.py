@@ -5,7 +5,7 @@ that has lost is tried again after a while: the sooner, the less it lost.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from statistics import median_low
@@ -17,13 +17,11 @@ from mlx_hyds.settings import MAX_DRAFTS
 
 PRIOR_ACCEPTANCE = 0.75
 PRIOR_WEIGHT = 2  # in drafts
-OTHERS_WEIGHT = 16  # in drafts: the most that all other replies' count for in a reply's estimate
+OTHERS_WEIGHT = 16  # in drafts: what other replies count for, until a reply has as many of its own
 DECAY = 0.995  # per token, of what drafts have shown
-PRIOR_ROW_COST = 0.1  # of a step
+PRIOR_DRAFT_COST = 0.1  # of what a token costs in a single step
 TIMING_LIFE = 1024  # tokens
 TIMINGS_KEPT = 5
-# A verified row costs about a fifth of the time of a token, so a less likely draft does not pay.
-MIN_SURVIVAL = 0.2
 
 
 class DraftSource(Enum):
@@ -65,6 +63,10 @@ class RoundPlan(NamedTuple):
         return max(row.depth for row in self.rows)
 
     @property
+    def drafts(self) -> int:
+        return sum(row.depth for row in self.rows)
+
+    @property
     def drafter(self) -> DraftSource | None:
         """How the drafter runs, if it does: once, for all rows."""
         return next((row.source for row in self.rows if row.uses_drafter), None)
@@ -96,6 +98,7 @@ class Tally:
         self.accepted, self.tried, self.updated = accepted + is_accepted, tried + 1, now
 
 
+Chances = tuple[DraftSource | None, list[float]]  # a source, and each draft's chance of acceptance
 Tallies = defaultdict[tuple[DraftSource, int], Tally]
 
 
@@ -133,16 +136,12 @@ class DraftPolicy:
         speed = len(offers) / step
         survivals = [{each: self._survival(row, each) for each in row.depths} for row in offers]
         for drafter in (None, *(each for each in sources if not each.is_match)):
-            usable = [
-                {s: x for s, x in row.items() if s.is_match or s is drafter} for row in survivals
-            ]
-            deepest = max((len(x) for row in usable for x in row.values()), default=0)
-            estimates = self._estimates(len(offers), drafter, deepest, context, step)
-            for depth, seconds in enumerate(estimates, 1):
-                if depth <= MAX_DRAFTS or (depth + 1) % 4 == 0:  # each depth needs its own traces
-                    plan, tokens = _filled(usable, depth)
-                    if tokens / seconds > speed and (plan.drafter, plan.depth) == (drafter, depth):
-                        best, speed = plan, tokens / seconds
+            rows = [_best_source(row, drafter) for row in survivals]
+            most = sum(len(survival) for _, survival in rows)
+            estimates = self._estimates(len(offers), drafter, most, context, step)
+            for (plan, tokens), seconds in zip(_growing(rows), estimates, strict=True):
+                if tokens / seconds > speed and plan.drafter is drafter and _is_usual(plan.depth):
+                    best, speed = plan, tokens / seconds
         return best
 
     def judged(self, plan: DraftPlan, accepted: int, own: Tallies) -> None:
@@ -153,12 +152,12 @@ class DraftPolicy:
                 tallies[plan.source, depth].add(self.tokens, depth <= accepted)
 
     def timed(self, plan: RoundPlan, context: int, seconds: float) -> None:
-        key = _timing_key(len(plan.rows), plan.drafter, plan.depth, context)
+        key = _timing_key(len(plan.rows), plan.drafter, plan.drafts, context)
         self._timings.setdefault(key, deque(maxlen=TIMINGS_KEPT)).append((self.tokens, seconds))
 
     def seconds(self, plan: RoundPlan, context: int) -> float | None:
         """A plan's median time, or None before its second timing: the first pays for compiling."""
-        return self._median(_timing_key(len(plan.rows), plan.drafter, plan.depth, context))
+        return self._median(_timing_key(len(plan.rows), plan.drafter, plan.drafts, context))
 
     def _median(self, key: Hashable) -> float | None:
         timings = self._timings.get(key, ())
@@ -168,13 +167,14 @@ class DraftPolicy:
     def _survival(self, row: Offers, source: DraftSource) -> list[float]:
         """The chance of each draft that `source` offers a row being accepted.
 
-        Replies differ, as code does from prose, so a reply's own drafts soon outweigh all others.
+        Replies differ, as code does from prose, so a reply's own drafts soon displace the others'.
         """
         survival, reached, chance = [], 1.0, PRIOR_ACCEPTANCE
+        borrowed = max(OTHERS_WEIGHT - row.tallies[source, 1].at(self.tokens)[1], 0)
         for depth in range(1, row.depths[source] + 1):
             accepted, tried = row.tallies[source, depth].at(self.tokens)
             all_accepted, all_tried = self._tallies[source, depth].at(self.tokens)
-            share = OTHERS_WEIGHT / max(all_tried - tried, OTHERS_WEIGHT)
+            share = borrowed / max(all_tried - tried, OTHERS_WEIGHT)
             accepted += share * (all_accepted - accepted)
             tried += share * (all_tried - tried)
             chance = (accepted + chance * PRIOR_WEIGHT) / (tried + PRIOR_WEIGHT)
@@ -182,18 +182,18 @@ class DraftPolicy:
         return survival
 
     def _estimates(
-        self, rows: int, drafter: DraftSource | None, deepest: int, context: int, step: float
+        self, rows: int, drafter: DraftSource | None, most: int, context: int, step: float
     ) -> list[float]:
-        """Seconds a round at each depth from 1 on: measured, in between, or assumed."""
-        if not deepest:
+        """Seconds a round of 1 to `most` drafts in all: measured, in between, or assumed."""
+        if not most:
             return []
         known = {0: step}
-        for depth in range(1, max(deepest, MAX_DRAFTS) + 1):
-            if (seconds := self._median(_timing_key(rows, drafter, depth, context))) is not None:
-                known[depth] = seconds
-        depths = np.arange(1, deepest + 1)
-        beyond = np.maximum(depths - max(known), 0) * PRIOR_ROW_COST * step
-        return (np.interp(depths, list(known), list(known.values())) + beyond).tolist()
+        for drafts in range(1, max(most, MAX_DRAFTS) + 1):
+            if (seconds := self._median(_timing_key(rows, drafter, drafts, context))) is not None:
+                known[drafts] = seconds
+        counts = np.arange(1, most + 1)
+        beyond = np.maximum(counts - max(known), 0) * PRIOR_DRAFT_COST * step / rows
+        return (np.interp(counts, list(known), list(known.values())) + beyond).tolist()
 
 
 def _preferred(depths: Mapping[DraftSource, int]) -> DraftPlan:
@@ -202,25 +202,36 @@ def _preferred(depths: Mapping[DraftSource, int]) -> DraftPlan:
     )
 
 
-def _filled(
-    survivals: Sequence[Mapping[DraftSource, list[float]]], depth: int
-) -> tuple[RoundPlan, float]:
-    """The best round of at most `depth` drafts a row, and the tokens to expect of it.
-
-    The clock judges the depth, which is for the sake of the most promising row. The others stop
-    where their drafts no longer pay for their experts.
-    """
-    chances = [{source: x[:depth] for source, x in row.items()} for row in survivals]
-    sources = [max(row, key=lambda source: sum(row[source]), default=None) for row in chances]
-    best = [[] if x is None else row[x] for x, row in zip(sources, chances, strict=True)]
-    leader = max(best, key=lambda row: (len(row), sum(row)))
-    kept = [row if row is leader else [x for x in row if x >= MIN_SURVIVAL] for row in best]
-    plans = [
-        DraftPlan(x, len(row)) if row else NO_DRAFTS for x, row in zip(sources, kept, strict=True)
+def _best_source(
+    survivals: Mapping[DraftSource, list[float]], drafter: DraftSource | None
+) -> Chances:
+    """The likelier of a row's match and its drafts from `drafter`, as far as it has them."""
+    usable = [
+        (source, x) for source, x in survivals.items() if source.is_match or source is drafter
     ]
-    return RoundPlan(plans), len(kept) + sum(map(sum, kept))
+    if not usable:
+        return None, []
+    depth = min(len(survival) for _, survival in usable)
+    return max(usable, key=lambda each: sum(each[1][:depth]))
 
 
-def _timing_key(rows: int, drafter: DraftSource | None, depth: int, context: int) -> Hashable:
-    """The key of comparable timings: of contexts within a factor of two, or under 4,096 tokens."""
-    return (context >> 12).bit_length(), rows, drafter, depth
+def _growing(rows: Sequence[Chances]) -> Iterator[tuple[RoundPlan, float]]:
+    """Plans of 1, 2, 3 ... drafts in all, the likeliest first, and the tokens to expect of each."""
+    drafts = [(chance, row) for row, (_, survival) in enumerate(rows) for chance in survival]
+    plans, tokens = [NO_DRAFTS] * len(rows), float(len(rows))
+    for chance, row in sorted(drafts, reverse=True):
+        plans[row], tokens = DraftPlan(rows[row][0], plans[row].depth + 1), tokens + chance
+        yield RoundPlan(plans.copy()), tokens
+
+
+def _is_usual(depth: int) -> bool:
+    """Each depth needs its own traces, so long copies come in few lengths."""
+    return depth <= MAX_DRAFTS or (depth + 1) % 4 == 0
+
+
+def _timing_key(rows: int, drafter: DraftSource | None, drafts: int, context: int) -> Hashable:
+    """The key of comparable timings: of contexts within a factor of two, or under 4,096 tokens.
+
+    It counts the `drafts` of all rows but no padding, since most of a draft's cost is its experts.
+    """
+    return (context >> 12).bit_length(), rows, drafter, drafts

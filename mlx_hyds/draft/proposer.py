@@ -10,7 +10,6 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache.step import DRAFTER, Store
-from mlx_hyds.draft.policy import MIN_SURVIVAL
 from mlx_hyds.models.draft_steps import Proposal
 from mlx_hyds.models.drafter import MARKOV_CANDIDATES, Chooser, low_bit_copy
 from mlx_hyds.models.network import Network
@@ -18,6 +17,8 @@ from mlx_hyds.models.tracing import Replays
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.dispatch import kernel_choice
 
+# A verified row costs about a fifth of the time of a token, so a less likely draft does not pay.
+MIN_SURVIVAL = 0.2
 NO_TOKEN = 2**32 - 1
 
 

@@ -161,7 +161,7 @@ class Speculator:
             proposed = ahead.drafts.first(plan.drafter_depth)
         elif plan.drafter is not None:
             proposed = self.run_drafter(network, cache, tokens, plan, noise)
-        if proposed is not None and all(row == plan.rows[0] for row in plan.rows):
+        if proposed is not None and len(plan.rows) == 1:
             return proposed
         return _combined(network, tokens, plan, proposed)
 
@@ -270,7 +270,10 @@ def _offers(network: Network, reply: Reply, deepest: int) -> tuple[Offers, list[
 def _combined(
     network: Network, tokens: mx.array, plan: RoundPlan, proposed: Drafts | None
 ) -> Drafts:
-    """Gives each row its own drafts, copied or `proposed`, and pads it to the deepest."""
+    """Gives each row its own drafts, copied or `proposed`, and pads it to the deepest.
+
+    A batch has a `live` mask even if no row is padded, which spares it a second set of traces.
+    """
     copied = [[*row.copied, *[0] * (plan.depth - len(row.copied))] for row in plan.rows]
     ids = mx.concatenate([tokens, network.in_vocabulary(mx.array(copied))], axis=1)
     if len(plan.rows) == 1:

@@ -35,7 +35,9 @@ Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or
 # A trace costs about this many builds, so a kind of step must first show that it recurs. Those
 # builds also check its kernels and make its buffers, neither of which a trace can do.
 BUILDS_BEFORE_TRACING = 3
-MAX_KINDS = 24  # of one function. Each trace holds a few megabytes of kernel source
+# Of one function: enough for the rounds of one to four requests, at the depths that they use. Each
+# trace holds a few megabytes of kernel source.
+MAX_KINDS = 48
 MAX_CHANGES = 32  # steps in a row that find the model changed, before we say what that costs
 # Of the largest output. A fused step may round differently and so choose another expert, whereas
 # a broken trace gives noise.

@@ -7,11 +7,13 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 
-from devtools.drafting import DRAFTERS, drafting_model
+from devtools.drafting import DRAFTERS, drafting_model, prefilled
 from devtools.engines import GREEDY, Client, run, tick
 from devtools.stand_ins import write_babbler
-from devtools.tiny import random_tokens
+from devtools.tiny import random_tokens, tiny_model
+from mlx_hyds.cache import Cache
 from mlx_hyds.draft.policy import NO_DRAFTS, DraftPlan, DraftPolicy, DraftSource, RoundPlan
+from mlx_hyds.draft.proposer import Drafts
 from mlx_hyds.draft.speculator import Speculator
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.memory import MemoryBudget
@@ -19,15 +21,18 @@ from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.engine.sampling import Slot, sample
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.errors import GarbageError
+from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.tools.bench.timing import NoText
 
+SEED = 0
 TEXT = random_tokens(200, seed=4)[0].tolist()
 # The hotter, the more the shared noise decides, so even a random drafter is often right.
 SAMPLINGS = [GREEDY, Sampling(temp=1.5, top_p=0.98), Sampling(temp=6)]
 GRAMMAR = 'start: ("abc" /[d-e]/)+'
 every_drafter = pytest.mark.parametrize(("model_type", "kind"), DRAFTERS)
+one_of_each_model = pytest.mark.parametrize(("model_type", "kind"), DRAFTERS[1:])
 
 
 @pytest.fixture(scope="module")
@@ -134,14 +139,13 @@ def run_together(model, requests, seed):
 
 
 @every_drafter
-@pytest.mark.parametrize("seed", range(1))
 def test_any_mix_of_drafts_grammars_pauses_and_cancellations(
-    model_type, kind, seed, tokenizer, monkeypatch
+    model_type, kind, tokenizer, monkeypatch
 ):
-    model, rng = drafting_model(model_type, kind), random.Random(seed)
+    model, rng = drafting_model(model_type, kind), random.Random(SEED)
     requests = [draw_request(rng, tokenizer, number, 28) for number in range(5)]
     rounds = record_rounds(monkeypatch)
-    for client in run_together(model, requests, seed):
+    for client in run_together(model, requests, SEED):
         assert_replied_as_alone(model, client, tokenizer)
 
     assert max(len(rows) * (1 + RoundPlan(rows).depth) for rows, _ in rounds) >= MAX_ROWS - 1
@@ -152,14 +156,46 @@ def test_any_mix_of_drafts_grammars_pauses_and_cancellations(
 
 
 @pytest.mark.slow
-@every_drafter
+@one_of_each_model
 def test_on_the_kernels(model_type, kind, tokenizer, monkeypatch, metal):
-    model, rng = drafting_model(model_type, kind), random.Random(0)
+    model, rng = drafting_model(model_type, kind), random.Random(SEED)
     requests = [draw_request(rng, tokenizer, number, 24) for number in range(3)]
     rounds = record_rounds(monkeypatch)
-    for client in run_together(model, requests, 0):
+    for client in run_together(model, requests, SEED):
         assert_replied_as_alone(model, client, tokenizer)
     assert any(len(set(accepted)) > 1 for _, accepted in rounds)
+
+
+@pytest.mark.slow
+@one_of_each_model
+def test_on_the_kernels_a_joint_round_has_the_bits_of_single_steps(model_type, kind, metal):
+    """The rows close different numbers of groups, and only the longer one chooses its keys."""
+    model, starts, depths = drafting_model(model_type, kind), [30, 5], [2, 1]
+    with plain():
+        caches = [prefilled(model, TEXT[:start])[0] for start in starts]
+    ids = mx.array([TEXT[start : start + 6] for start in starts], mx.uint32)
+    drafts = Drafts(ids, mx.arange(6) <= mx.array(depths)[:, None])
+    together = model.drafting.verify(model, Cache.joined(caches), drafts)
+    for row, (cache, depth) in enumerate(zip(caches, depths, strict=True)):
+        for n in range(1 + depth):
+            alone = Network.__call__(model, ids[row : row + 1, n : n + 1], cache)
+            assert mx.array_equal(together[row, n], alone[0, 0])
+
+
+@pytest.mark.slow
+def test_joint_rounds_are_replayed_from_traces(monkeypatch):
+    for module in ("models.network", "draft.proposer"):
+        monkeypatch.setattr(f"mlx_hyds.{module}.kernel_choice", lambda: "any")
+    monkeypatch.setattr("mlx_hyds.models.tracing.BUILDS_BEFORE_TRACING", 1)
+    model = tiny_model("deepseek_v4", drafter="dspark")
+    model.draft_depth, rounds, builds, build = 3, record_rounds(monkeypatch), [], Network._pass
+    monkeypatch.setattr(Network, "_pass", lambda *args: builds.append(args) or build(*args))
+    scheduler = scheduler_of(model)
+    clients = [Client(scheduler, TEXT[:n], 40, SAMPLINGS[-1], seed=n) for n in (7, 18)]
+    run(scheduler)
+    assert 0 < sum(step.batch == 2 and step.length > 1 for _, step, *_ in builds) < len(rounds) - 3
+    for client in clients:
+        assert_replied_as_alone(model, client)
 
 
 @every_drafter

@@ -1,3 +1,5 @@
+import pytest
+
 from devtools.drafting import drafting_model
 from devtools.engines import Client, tick
 from devtools.graphcount.waits import counting_waits
@@ -6,11 +8,12 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.engine.scheduler import Scheduler
 
 
-def test_the_host_waits_for_the_gpu_once_in_a_round_of_drafts():
+@pytest.mark.parametrize("requests", [1, 3])
+def test_the_host_waits_for_the_gpu_once_in_a_round_of_drafts(requests):
     model = drafting_model("deepseek_v4", "dspark")
     model.draft_depth = 3
     scheduler = Scheduler(model, MemoryBudget.measure(model, None))
-    client = Client(scheduler, range(20), max_tokens=200, sampling=Sampling())
+    client, *_ = [Client(scheduler, range(20 + n), 200, Sampling()) for n in range(requests)]
     for _ in range(8):
         tick(scheduler)
     before = client.generation.statistics.drafts.rounds

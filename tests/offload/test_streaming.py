@@ -60,6 +60,16 @@ def test_every_cache_size_gives_the_resident_logits(folder):
         assert model.pools[0].residency.evictions or slots > 17
 
 
+def test_a_round_s_padding_gets_no_experts(folder):
+    def verified(model):
+        cache, ids = model.new_cache(), random_tokens(4, batch=2)
+        with cache.advancing(ids.shape, ids) as step:
+            step.live = mx.arange(4) < mx.array([[2], [1]])
+            return model.forward(step)
+
+    assert relative_error(verified(streamed(folder, 3)), verified(load(folder))) < 1e-5
+
+
 def test_in_bfloat16_the_cache_size_changes_no_bit(tmp_path):
     folder = small_release(tmp_path, "fp4", **MANY)
     assert mx.array_equal(logits(streamed(folder, 1)), logits(streamed(folder, 60)))
