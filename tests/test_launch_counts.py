@@ -140,6 +140,4 @@ def test_the_projection_reads_the_bytes_that_the_model_does(model):
 
 
 def test_a_short_chunk_takes_few_launches(model):
-    if model.name != "flash":
-        pytest.skip("the limit is Flash's")
-    assert model.at(8192).launches(1, 200).total <= 1250
+    assert model.at(8192).launches(1, 200).total <= {"flash": 1250, "hy4-fp8": 2400}[model.name]
