@@ -95,12 +95,15 @@ def observe(mode, folder, group, scratch):
     draw, cache = mx.random.uniform().item(), model.make_cache()
     # By rank 0's clock a round costs what a step does, so it drafts.
     model.drafting.clock = slow_clock if group.rank() == 1 else itertools.count().__next__
-    with mock.patch.object(Network, "_pass", autospec=True, side_effect=Network._pass) as passes:
+    with (
+        mock.patch.object(Network, "_pass", autospec=True, side_effect=Network._pass) as passes,
+        mock.patch.object(model.drafting, "verify", wraps=model.drafting.verify) as rounds,
+    ):
         text = generate(model, cache)
     return {
         "draw": draw,
         "text": text,
-        "rounds": model.drafting.stats.rounds,
+        "rounds": rounds.call_count,  # the statistics leave out a round that the reply ends in
         "traces": sum(not hasattr(call.args[1], "on_host") for call in passes.call_args_list),
         "unevaluated": unevaluated_nodes(cache[0].arrays()),
         "cache": sum(part.nbytes for part in cache),
