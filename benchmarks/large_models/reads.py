@@ -18,10 +18,12 @@ ROUNDS, SLOTS = 5, 64
 
 
 def through_the_pool(pool, requests):
-    pool.residency.vacate(np.arange(len(pool.residency.expert_in)))
+    pool.residency.reset({})
     for chosen in requests:
-        for _ in pool.waves(chosen):
-            pass
+        if chosen.size <= pool.capacity:
+            pool.fetch(0, chosen)
+        else:
+            list(pool.waves(0, chosen))
 
 
 def plainly(folder, pool, requests):
@@ -59,5 +61,5 @@ def run(scratch):
                 speeds[read].append(len(experts) * size / (time.perf_counter() - start) / 1e9)
         ours, plain = map(statistics.median, speeds.values())
         print(f"| {name} | {ours:.2f} | {plain:.2f} | {ours / plain:.2f} |")
-        if ours < 0.8 * plain:
-            sys.exit("that is under 80% of a plain read")
+        if ours < 0.9 * plain:
+            sys.exit("that is under 90% of a plain read")

@@ -2,7 +2,8 @@
 
 A simulated kernel needs values, which a trace does not have. So each launch becomes a hole in the
 trace: its inputs are further results, and its outputs are further arguments. The compiled graph
-is then copied once for each launch, with one more hole filled each time.
+is then copied once for each launch, with one more hole filled each time. The step's pauses run
+before the launches that follow them.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+
+from mlx_hyds.models.tracing import traced_pauses
 
 from .intercept import Call, Kernel, Listener, intercept
 
@@ -27,7 +30,7 @@ def staged(function: Callable, run: Listener, **options: Any) -> Callable:
         outputs, inputs = iter(holes), []
 
         def hole(_: Kernel, call: Call) -> list[mx.array]:
-            inputs.append(list(call.inputs))
+            inputs.append((list(traced_pauses.get() or ()), list(call.inputs)))
             return next(outputs)
 
         with intercept(hole):
@@ -37,9 +40,12 @@ def staged(function: Callable, run: Listener, **options: Any) -> Callable:
         if (key := repr(list(_describe(args)))) not in plans:
             plans[key] = _launches(function, args), _compile(with_holes)
         launches, graph = plans[key]
-        holes = [_blanks(call) for _, call in launches]
+        holes, done = [_blanks(call) for _, call in launches], 0
         for index, (kernel, call) in enumerate(launches):
-            holes[index] = run(kernel, replace(call, inputs=graph(args, holes)[1][index]))
+            pauses, inputs = graph(args, holes)[1][index]
+            for action, arrays in pauses[done:]:
+                action(*arrays)
+            holes[index], done = run(kernel, replace(call, inputs=inputs)), len(pauses)
         return graph(args, holes)[0]
 
     return compiled

@@ -255,7 +255,7 @@ def _offers(network: Network, reply: Reply, deepest: int) -> tuple[Offers, list[
         return offers, []
     if (drafter := network.drafter) is not None:
         offers.depths[DraftSource.DRAFTER] = drafter.deepest(usual)
-        # A step that talks to the host reads its experts from the SSD, or from another stage.
+        # An untraced step reads its experts in waves from the SSD, or from another stage.
         if drafter.has_confidence and network.replays is not None:
             offers.depths[DraftSource.MASKED_DRAFTER] = drafter.deepest(usual)
     if (match := reply.history.match(deepest)) is None:

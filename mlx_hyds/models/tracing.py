@@ -6,7 +6,8 @@ lengths. Weights, buffers and all that is derived from positions are inputs of t
 else about a module is baked in, so all traces are dropped when any of that changes.
 
 A module's class may say whether it is `traceable`. One that must be called at every step, or that
-reads values on the host, is not. That is assumed of any class from outside `_LIBRARIES`.
+reads values on the host other than in a `pause`, is not. That is assumed of any class from outside
+`_LIBRARIES`.
 """
 
 import warnings
@@ -14,6 +15,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import getitem, is_
@@ -29,8 +31,10 @@ from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.ops.runtime.agreement import arrays_in
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.slices import on_bulky, report_bulky
+from mlx_hyds.ops.runtime.transforms import transforming
 
 Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or tuple of them
+Pause = tuple[Callable[..., None], tuple[mx.array, ...]]
 
 # A trace costs about this many builds, so a kind of step must first show that it recurs. Those
 # builds also check its kernels and make its buffers, neither of which a trace can do.
@@ -45,9 +49,33 @@ TOLERANCE = 2**-3
 
 _LIBRARIES = ("mlx", "mlx_lm", "mlx_hyds")
 
+# Those of the trace that is being made, so far.
+traced_pauses: ContextVar[list[Pause] | None] = ContextVar("traced_pauses", default=None)
+
 
 class TracingWarning(UserWarning):
     """Steps are built in Python instead of being replayed, which slows decoding."""
+
+
+def pause(action: Callable[..., None], *arrays: mx.array) -> None:
+    """Calls `action(*arrays)` on the host, before anything later in the step is computed.
+
+    A build does so at once. A replay copies the whole graph, which is lazy, and then runs its
+    pauses in order. So an action may evaluate its arrays, and write to memory that the rest of the
+    graph reads. It must not hold the model.
+    """
+    if (pauses := traced_pauses.get()) is None:
+        action(*arrays)
+    else:
+        pauses.append((action, arrays))
+
+
+def _resume(result: Any, pauses: list[Pause]) -> Any:
+    """The `result` of a replay, once its pauses have run."""
+    while pauses:  # letting go of each, so that its arrays' memory serves the next layers
+        action, arrays = pauses.pop(0)
+        action(*arrays)
+    return result
 
 
 @dataclass
@@ -121,14 +149,15 @@ class Replays:
                 kind.trace = _trace(model, modules, build, type(step), own, function.script, facts)
         elif forward not in self.verdicts and kernel_mode() == "auto":
             result, self.verdicts[forward] = _check(
-                lambda: trace(weights, parts, arrays, step.tokens, inputs)[0],
+                lambda: _resume(*trace(weights, parts, arrays, step.tokens, inputs)[:2]),
                 lambda: build(model, step, *inputs),
             )
         else:
-            result, written = trace(weights, parts, arrays, step.tokens, inputs)
+            result, pauses, written = trace(weights, parts, arrays, step.tokens, inputs)
             for buffer, group in zip(buffers.values(), written, strict=True):
                 buffer.parts = group
-            result = tree_map(step.after_writes, result)
+            parts.clear()  # as for a build: a pause evaluates
+            result = tree_map(step.after_writes, _resume(result, pauses))
 
         function.kinds[key] = kind
         if len(function.kinds) > MAX_KINDS:
@@ -273,12 +302,16 @@ def _trace(
         model: Any = owner()
         # Not `parameters()`, which leaves out the arrays whose names begin with an underscore.
         store, real = _refilled(empty, parts), tree_map(lambda leaf: leaf, model)
+        pauses: list[Pause] = []
+        # After `mx.disable_compile` this is a build, in which anything may evaluate.
+        outer = traced_pauses.set(pauses if transforming() else None)
         try:
             put()(model, weights)  # type: ignore[misc]
             result = forward(model, kind.traced(script, facts, arrays, tokens, store), *inputs)
         finally:
+            traced_pauses.reset(outer)
             _put_arrays(model, real)
-        return result, [buffer.parts for buffer in store.buffers.values()]
+        return result, pauses, [buffer.parts for buffer in store.buffers.values()]
 
     return mx.compile(run)
 

@@ -1,8 +1,9 @@
 """A bounded set of slots in MLX's memory, filled with experts straight from the shards."""
 
 import copy
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -13,34 +14,43 @@ from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS, Experts
 from mlx_hyds.offload.residency import Residency
-from mlx_hyds.offload.uncached import read_uncached
+from mlx_hyds.offload.uncached import ShardReader
 
-# Prefill needs nearly every expert once. Reading a few at a time keeps it from emptying the pool.
-WAVE = 16
+WAVE = 16  # the experts read at a time when a step needs more of a layer than the pool holds
 # For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
 MAX_TOKENS_COUNTED = 32
+# A chunk that needs this share of a layer's experts is taken to need all of the next layer's.
+MOST = 0.75
 
 
 class Pool:
     """The slots shared by `layers`, whose experts all have one format.
 
-    Expert e of the n-th of them is number n x experts + e.
+    Expert e of the n-th of them is number n x experts + e. Give whatever is computed from the
+    slots to `queue`: no slot is written until that has been computed.
     """
 
     def __init__(
-        self, like: Experts, layers: Sequence[str], source: StoredParameters, slots: int
+        self,
+        like: Experts,
+        layers: Sequence[str],
+        source: StoredParameters,
+        slots: int,
+        reader: ShardReader,
     ) -> None:
-        self.per_layer = len(like.gate_proj.weight)
+        self.per_layer, self.capacity, self.reader = len(like.gate_proj.weight), slots, reader
         self.residency = Residency(len(layers) * self.per_layer, slots, len(layers))
+        self.seconds_waited = 0.0  # for the disk
         self._weights = [
             [source.weights[f"{layer}.{projection}.weight"] for projection in PROJECTIONS]
             for layer in layers
         ]
-        self._folder, self._tensors = source.folder.absolute(), source.checkpoint.tensors
-        self._as_loaded = {file: (self._folder / file).stat() for file in source.checkpoint.shards}
-        self._readers = ThreadPoolExecutor(READS_IN_FLIGHT, "experts")
-        self._filling: dict[int, list[Future]] = {}
-        self.in_use: list[mx.array] = []  # outputs whose computation reads the slots
+        self._tensors = source.checkpoint.tensors
+        self._threads = ThreadPoolExecutor(READS_IN_FLIGHT, "experts")
+        self._filling: dict[int, list[Future]] = {}  # each slot's reads, until they are awaited
+        self._whole: dict[int, int] = {}  # the expert of each slot whose reads all ended well
+        self._in_doubt = False  # whether `residency` may name an expert that will never arrive
+        self._queued: list[mx.array] = []
 
         # The same modules as resident experts have, so the same kernels run them.
         self.experts = copy.deepcopy(like)
@@ -52,62 +62,46 @@ class Pool:
                 linear[name] = mx.zeros((slots, *linear[name].shape[1:]), linear[name].dtype)
             self._memory.append([raw_bytes(linear[name]).reshape(slots, -1) for name in names])
 
-    def prefetch(self, experts: np.ndarray) -> None:
-        """Starts to read distinct `experts`, if they leave room for those needed before them."""
-        slots = self.residency.slot_of[experts]
-        if 2 * (len(experts) + len(self._filling)) <= len(self.residency.expert_in):
-            self._start(experts[slots < 0], keep=slots[slots >= 0])
+    def queue(self, output: mx.array) -> None:
+        """Starts to compute an `output` that reads the slots."""
+        self._queued.append(output)
+        mx.async_eval(output)
 
-    def waves(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields the experts in `chosen` [tokens, k], each once, in groups that are in their slots.
+    def fetch(self, layer: int, chosen: np.ndarray) -> np.ndarray:
+        """The slots of a layer's `chosen` experts [tokens, k], once all are in them. -1 stays -1.
 
-        The next group is being read meanwhile. Put what is computed from a group into `in_use`.
+        They must fit together. If they are most of the layer, the next layer is read behind them.
         """
-        needed, times = np.unique(chosen, return_counts=True)
-        self.residency.use(needed, times * min(MAX_TOKENS_COUNTED / len(chosen), 1))
-        slot_of, capacity = self.residency.slot_of, len(self.residency.expert_in)
+        needed, slot_of = self._count(layer, chosen), self.residency.slot_of
+        self._start(needed[slot_of[needed] < 0], keep=needed)
+        if len(chosen) > 1 and len(needed) >= MOST * self.per_layer:
+            after = (layer + 1) * self.per_layer
+            self.prefetch(np.arange(after, min(after + self.per_layer, len(slot_of))), keep=needed)
+        self._finish_layer(layer)
+        return np.where(chosen < 0, -1, slot_of[chosen + layer * self.per_layer])
+
+    def waves(self, layer: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
+        """`fetch` for experts that do not fit together: each result has the slots of some of them,
+        and -1 for the others. The next are being read meanwhile."""
+        needed, slot_of = self._count(layer, chosen), self.residency.slot_of
+        numbers = np.where(chosen < 0, -1, chosen + layer * self.per_layer)
         ready, missing = needed[slot_of[needed] >= 0], needed[slot_of[needed] < 0]
+        self._finish_layer(layer)
         while len(ready) or len(missing):
-            coming, missing = np.split(missing, [min(WAVE, capacity - len(ready))])
-            self._start(coming, keep=slot_of[ready])
+            coming, missing = np.split(missing, [min(WAVE, self.capacity - len(ready))])
+            self._start(coming, keep=ready)
             if len(ready):
-                self._finish(slot_of[ready])
-                yield ready
+                self._finish(slot_of[ready].tolist())
+                yield np.where(np.isin(numbers, ready), slot_of[numbers], -1)
             ready = coming
 
-    def _start(self, experts: np.ndarray, keep: np.ndarray) -> None:
-        mx.eval(self.in_use)
-        self.in_use = []
-        if not len(experts):
-            return
-        with_prefetched = np.union1d(keep, list(self._filling)).astype(int)
-        if len(with_prefetched) + len(experts) <= len(self.residency.expert_in):
-            keep = with_prefetched
-        try:
-            slots = self.residency.admit(experts, keep)
-            for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True):
-                wait(self._filling.get(slot, []))
-                reads = self._filling[slot] = []
-                for file, offset, memory in self.ranges(expert, slot):
-                    reads.append(self._readers.submit(self._read, file, offset, memory))
-        except BaseException:  # an interrupt must not leave slots that claim what they lack
-            self._abandon_reads(self.residency.slot_of[experts])
-            raise
+    def prefetch(self, experts: np.ndarray, keep: Sequence[int] | np.ndarray = ()) -> None:
+        """Starts to read distinct `experts`, if that leaves half of the pool as it is."""
+        self._settle()
+        if 2 * (len(experts) + len({*self._filling, *self._slots_of(keep)})) <= self.capacity:
+            self._start(experts[self.residency.slot_of[experts] < 0], keep=[*keep, *experts])
 
-    def _read(self, file: str, offset: int, memory: memoryview) -> None:
-        """Refuses a shard that was edited or replaced: its experts would join another model's."""
-        path, then = self._folder / file, self._as_loaded[file]
-        now = read_uncached(path, offset, memory)
-        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-            raise InputError(f"{path} has changed since it was loaded: load the model again")
-
-    def _abandon_reads(self, also: Iterable[int] = ()) -> None:
-        slots = [*self._filling, *(slot for slot in also if slot >= 0)]
-        self.residency.vacate(np.array(slots, int))
-        wait([read for reads in self._filling.values() for read in reads])
-        self._filling.clear()
-
-    def ranges(self, expert: int, slot: int) -> Iterator[tuple[str, int, memoryview]]:
+    def ranges(self, expert: int, slot: int) -> Iterator[tuple[str, int, np.ndarray]]:
         """The file and offset of each of an expert's tensors, and its place in `slot`."""
         layer, index = divmod(expert, self.per_layer)
         for weight, memory in zip(self._weights[layer], self._memory, strict=True):
@@ -116,12 +110,67 @@ class Pool:
             spans = stored.spans(first + row, first + row + weight.shape[1])
             for (name, start, _), slots in zip(spans, memory, strict=True):
                 tensor = self._tensors[name]
-                yield tensor.file, tensor.offset + start * tensor.row_bytes, slots[slot].data
+                yield tensor.file, tensor.offset + start * tensor.row_bytes, slots[slot]
 
-    def _finish(self, slots: np.ndarray) -> None:
-        for slot in slots.tolist():
-            for read in self._filling.get(slot, []):
+    def _count(self, layer: int, chosen: np.ndarray) -> np.ndarray:
+        """The numbers of the distinct experts in `chosen`, whose use it tells `residency`."""
+        self._settle()
+        times = np.bincount(chosen.ravel() + 1)[1:]
+        (distinct,) = times.nonzero()
+        needed = distinct + layer * self.per_layer
+        self.residency.use(needed, times[distinct] * min(MAX_TOKENS_COUNTED / len(chosen), 1))
+        return needed
+
+    def _settle(self) -> None:
+        """Waits for the GPU. After an error or an interrupt, empties all slots that are not whole.
+
+        That is done here rather than in a handler, which a second interrupt could cut short.
+        """
+        queued = self._queued
+        try:
+            mx.eval(queued)
+        except Exception:  # the GPU has given it up, and reads no more
+            queued.clear()
+            raise
+        queued.clear()
+        if self._in_doubt:
+            self._threads.shutdown(cancel_futures=True)
+            self._threads, self._filling = ThreadPoolExecutor(READS_IN_FLIGHT, "experts"), {}
+            self.residency.reset(self._whole)
+            self._in_doubt = False
+
+    def _slots_of(self, experts: Iterable[int]) -> set[int]:
+        return set(map(self.residency.slot_of.item, experts)) - {-1}
+
+    def _start(self, experts: np.ndarray, keep: Iterable[int]) -> None:
+        """Starts to read absent `experts`, without evicting those in `keep`."""
+        if not len(experts):
+            return
+        self._settle()
+        kept = self._slots_of(keep)
+        if len(spared := kept.union(self._filling)) + len(experts) > self.capacity:
+            self._finish(list(self._filling))  # what was read ahead has to make room
+            spared = kept
+        self._in_doubt = True
+        slots = self.residency.admit(experts, spared)
+        for expert, slot in zip(experts.tolist(), slots, strict=True):
+            self._whole.pop(slot, None)
+            self._filling[slot] = [
+                self._threads.submit(self.reader.read, *each) for each in self.ranges(expert, slot)
+            ]
+        self._in_doubt = False
+
+    def _finish_layer(self, layer: int) -> None:
+        expert_in = self.residency.expert_in.item
+        self._finish([slot for slot in self._filling if expert_in(slot) // self.per_layer == layer])
+
+    def _finish(self, slots: list[int]) -> None:
+        for slot in filter(self._filling.__contains__, slots):
+            start = time.perf_counter()
+            for read in self._filling[slot]:
                 if error := read.exception():
-                    self._abandon_reads()
+                    self._in_doubt = True
                     raise InputError(f"cannot read an expert from the disk: {error}")
-            self._filling.pop(slot, None)
+            self.seconds_waited += time.perf_counter() - start
+            self._whole[slot] = self.residency.expert_in.item(slot)
+            del self._filling[slot]

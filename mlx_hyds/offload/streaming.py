@@ -1,8 +1,9 @@
 """Runs a model whose routed experts stay on the SSD."""
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import UserList, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,65 +11,80 @@ import numpy as np
 from mlx.utils import tree_unflatten
 
 from mlx_hyds.cache.step import Step, indices
+from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS, MoE
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.parameters import is_routed
+from mlx_hyds.models.tracing import pause
 from mlx_hyds.offload.pool import Pool
+from mlx_hyds.offload.uncached import ShardReader
+from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.ops.sum_experts import sum_experts
 
 
-@dataclass(frozen=True)
-class HashPrefetch:
-    """A hash layer, whose experts follow from the tokens alone."""
+@dataclass(frozen=True, eq=False)
+class HashLayers:
+    """The layers whose experts follow from the tokens alone, and can be read before they run."""
 
-    table: np.ndarray
-    pool: Pool
-    first: int
+    tables: list[tuple[Pool, np.ndarray]]  # the pool's numbers of each token's experts
 
     def prefetch(self, tokens: mx.array) -> None:
-        self.pool.prefetch(self.first + np.unique(self.table[np.array(tokens)]))
+        for pool, table in self.tables:
+            pool.prefetch(np.unique(table[np.array(tokens)]))
 
 
 class StreamedMoE(nn.Module):
     """A MoE layer whose routed experts come from a `Pool`.
 
-    Each choice is computed alone and all are summed last, so hits and misses round alike.
+    It is a resident layer's graph, with slots in place of experts. The step pauses after the
+    router, while the host reads what is absent and writes the slots' numbers into that graph.
     """
 
-    traceable = False
-
-    def __init__(self, moe: MoE, pool: Pool, first: int) -> None:
+    def __init__(self, moe: MoE, pool: Pool, layer: int) -> None:
         super().__init__()
         self.gate, self.shared_experts = moe.gate, moe.shared_experts
-        self.pool, self.first = pool, first  # the pool's number for this layer's expert 0
-        self.hash_prefetches: list[HashPrefetch] = []
+        self.pool, self.layer = pool, layer  # among the pool's
+        self.hash_layers: HashLayers | None = None  # in the first of them
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    @property
+    def first_layers(self) -> tuple[Float32]:
+        return (Float32(self.gate),)
+
+    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         if self.training or (step.plain and transforming()):
             raise InputError("a model whose experts stream from the disk cannot be trained")
         pool = self.pool
-        experts, weights = self.gate.choose(x, step)
-        for layer in self.hash_prefetches:
-            layer.prefetch(step.token_ids)
-        chosen = np.array(experts).reshape(-1, experts.shape[-1])
-        live = chosen[:, 0] >= 0  # a round's padding has no experts
-        chosen[live] += self.first
+        experts, weights = self.gate.choose(x, step, *projected)
+        if self.hash_layers is not None:
+            pause(self.hash_layers.prefetch, step.token_ids)
+        if min(experts.size, pool.per_layer) > pool.capacity:
+            return self._in_waves(x, experts, weights, step)
+        slots = indices(np.full(experts.shape, -1))
+        pause(partial(_fetch, pool, self.layer), experts, slots)
+        # Otherwise a trace would take them for a constant, whose value it may bake in.
+        (slots,) = mx.depends([slots], [experts])
+        y = pool.experts(x, slots, weights, self.shared_experts)
+        pause(pool.queue, y)
+        return y
+
+    def _in_waves(self, x: mx.array, experts: mx.array, weights: mx.array, step: Step) -> mx.array:
+        """Computes each choice alone and sums them last, so that all waves round as one would."""
+        pool, chosen = self.pool, np.array(experts).reshape(-1, experts.shape[-1])
         shared = self.shared_experts(x, step).flatten(0, 1)
         mx.async_eval(shared)
 
         tokens, outputs, places, done = x.flatten(0, 1), [], np.full_like(chosen, -1), 0
-        for wave in pool.waves(chosen[live]):
-            pairs = np.argwhere(np.isin(chosen, wave))
+        for wave in pool.waves(self.layer, chosen):
+            pairs = np.argwhere(wave >= 0)
             # In order of expert: the kernels read one once only for the rows that lie together.
             token, choice = pairs[np.argsort(chosen[*pairs.T], kind="stable")].T
-            slots = indices(pool.residency.slot_of[chosen[token, choice]].reshape(1, -1, 1))
+            slots = indices(wave[token, choice].reshape(1, -1, 1))
             y = pool.experts(tokens[indices(token)][None], slots, mx.ones(slots.shape), None)[0]
-            pool.in_use.append(y)
-            mx.async_eval(y)
+            pool.queue(y)
             places[token, choice] = done + np.arange(len(token))
             outputs.append(y)
             done += len(token)
@@ -76,6 +92,12 @@ class StreamedMoE(nn.Module):
             mx.concatenate(outputs), indices(places), weights.flatten(0, 1), shared
         )
         return summed.reshape(x.shape)
+
+
+def _fetch(pool: Pool, layer: int, experts: mx.array, slots: mx.array) -> None:
+    """Writes where `experts` [B, L, k] are into the memory of `slots`."""
+    found = pool.fetch(layer, np.asarray(experts).reshape(-1, experts.shape[-1]))
+    raw_bytes(slots).view(np.int32)[:] = found.ravel()
 
 
 @dataclass(frozen=True)
@@ -97,7 +119,7 @@ def kinds_of(weights: dict[str, Weight]) -> list[ExpertGroup]:
     return [ExpertGroup(names, sizes[names[0]]) for names in layers.values()]
 
 
-def stream_experts(network: Network, source: StoredParameters, room: int) -> list[Pool]:
+def stream_experts(network: Network, source: StoredParameters, room: int) -> Sequence[Pool]:
     """Replaces the still unread experts by pools that take `room` bytes, and at least one slot."""
     for name, weight in source.weights.items():
         repacked = weight.pieces[0][0].block_scaled or weight.stored_format != weight.lossless
@@ -109,19 +131,20 @@ def stream_experts(network: Network, source: StoredParameters, room: int) -> lis
     modules, kinds = dict(network.named_modules()), kinds_of(source.weights)
     spare = room - sum(kind.slot_bytes for kind in kinds)
     per_layer = spare / sum(kind.slot_bytes * len(kind.layers) for kind in kinds)
-    pools, streamed = [], {}
+    pools, streamed, reader = [], {}, ShardReader(source.folder, source.checkpoint.shards)
     for kind in kinds:
         slots = 1 + int(max(per_layer, 0) * len(kind.layers))
         slots = min(slots, network.config.n_routed_experts * len(kind.layers))
-        pools.append(pool := Pool(modules[kind.layers[0]], kind.layers, source, slots))
+        pools.append(pool := Pool(modules[kind.layers[0]], kind.layers, source, slots, reader))
         for number, layer in enumerate(kind.layers):
             name = layer.removesuffix(".switch_mlp")
-            streamed[name] = StreamedMoE(modules[name], pool, number * pool.per_layer)
-    hashed = [moe for moe in streamed.values() if "tid2eid" in moe.gate]
-    for moe in hashed:
-        hashed[0].hash_prefetches.append(
-            HashPrefetch(np.array(moe.gate.tid2eid), moe.pool, moe.first)
+            streamed[name] = StreamedMoE(modules[name], pool, number)
+    if hashed := [moe for moe in streamed.values() if "tid2eid" in moe.gate]:
+        hashed[0].hash_layers = HashLayers(
+            [(x.pool, np.array(x.gate.tid2eid) + x.layer * x.pool.per_layer) for x in hashed]
         )
+    if any(pool.capacity < pool.per_layer for pool in pools):
+        network.replays = None  # a step may need waves, whose number no trace can know
     network.update_modules(tree_unflatten(streamed))
     network.train(network.training)
-    return pools
+    return UserList(pools)  # a module would take a list for parameters, and a trace for inputs

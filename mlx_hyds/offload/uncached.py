@@ -8,8 +8,11 @@ import contextlib
 import fcntl
 import mmap
 import os
+import resource
 import sys
 import threading
+import weakref
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -18,36 +21,85 @@ from mlx_hyds.errors import InputError
 
 PAGE = 16_384  # Apple Silicon's, and a multiple of a disk's block
 BUFFER_BYTES = 4 * 2**20
+SPARE_DESCRIPTORS = 256  # all that macOS gives a process by default
 
 _per_thread = threading.local()
 
 
-def read_uncached(path: Path, offset: int, target: memoryview) -> os.stat_result:
-    """Fills `target` from a file, and returns the file's status after that. Any thread may call it.
+class ShardReader:
+    """Reads from a checkpoint's shards, which it keeps open. Any thread may call `read`."""
 
-    macOS quietly goes through its cache unless both the offset and the address are aligned to the
-    disk's blocks (XNU's `cluster_read_direct`), and Linux refuses. A tensor's offset is not, so
-    whole pages are read into an aligned buffer, and the wanted part is copied out.
-    """
-    if not hasattr(_per_thread, "buffer"):
-        _per_thread.buffer = np.frombuffer(mmap.mmap(-1, BUFFER_BYTES), np.uint8)
-    buffer, missing = _per_thread.buffer, np.frombuffer(target, np.uint8)
-    with open(path, "rb", buffering=0) as file:
-        _bypass_cache(file.fileno())
-        while len(missing):
-            skipped = offset % PAGE
-            pages = buffer[: -(-(skipped + len(missing)) // PAGE) * PAGE]
-            count = min(os.preadv(file.fileno(), [pages], offset - skipped) - skipped, len(missing))
-            if count <= 0:
-                raise InputError(f"{path} is truncated: it ends before byte {offset:,}")
-            missing[:count] = pages[skipped : skipped + count]
-            missing, offset = missing[count:], offset + count
-        return os.fstat(file.fileno())
+    def __init__(self, folder: Path, shards: Collection[str]) -> None:
+        _allow_open_files(len(shards) + SPARE_DESCRIPTORS)
+        self._folder = folder.absolute()
+        self._open = {shard: UncachedFile(self._folder / shard) for shard in shards}
+        self._as_loaded = {shard: file.stamp() for shard, file in self._open.items()}
+
+    def read(self, shard: str, offset: int, target: np.ndarray) -> None:
+        """Fills `target`. Refuses an edited shard, whose experts would join another model's."""
+        try:
+            if (file := self._open.get(shard)) is None:
+                file = self._open[shard] = UncachedFile(self._folder / shard)
+            file.read(offset, target)
+            if file.stamp() != self._as_loaded[shard]:
+                raise InputError(
+                    f"{file.path} has changed since it was loaded: load the model again"
+                )
+        except (OSError, InputError) as error:
+            self._open.pop(shard, None)  # a disk that is plugged back in needs a new descriptor
+            if isinstance(error, OSError):
+                error.filename = str(self._folder / shard)
+            raise
 
 
-def _bypass_cache(descriptor: int) -> None:
+class UncachedFile:
+    """An open file. It closes with its last reference, and so never under a thread that reads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        bypass_cache(self._descriptor)
+
+    def stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, target: np.ndarray) -> None:
+        """Fills `target`, an array of bytes.
+
+        macOS quietly goes through its cache unless both the offset and the address are aligned to
+        the disk's blocks (XNU's `cluster_read_direct`), and Linux refuses. Where they are, whole
+        pages go straight into `target`. The rest is read into an aligned buffer, and copied out.
+        """
+        while len(target):
+            skipped, whole = offset % PAGE, len(target) // PAGE * PAGE
+            if whole and not skipped and target.ctypes.data % mmap.PAGESIZE == 0:
+                count = os.preadv(self._descriptor, [target[:whole].data], offset)
+            else:
+                pages = _buffer()[: -(-(skipped + len(target)) // PAGE) * PAGE]
+                count = os.preadv(self._descriptor, [pages.data], offset - skipped) - skipped
+                count = min(max(count, 0), len(target))
+                target[:count] = pages[skipped : skipped + count]
+            if not count:
+                raise InputError(f"{self.path} is truncated: it ends before byte {offset:,}")
+            target, offset = target[count:], offset + count
+
+
+def bypass_cache(descriptor: int) -> None:
     with contextlib.suppress(OSError):  # a file system may refuse, and then reads work as ever
         if sys.platform == "darwin":
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
         else:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def _buffer() -> np.ndarray:
+    if not hasattr(_per_thread, "buffer"):
+        _per_thread.buffer = np.frombuffer(mmap.mmap(-1, BUFFER_BYTES), np.uint8)
+    return _per_thread.buffer
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # no limit is -1 on Linux
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

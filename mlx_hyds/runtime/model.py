@@ -1,5 +1,6 @@
 """A network with all that loading has settled about it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class LoadedModel(Network):
         self.folder: Path | None = None  # of its checkpoint
         self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
-        self.pools: list[Pool] = []  # if the experts stream from the disk
+        self.pools: Sequence[Pool] = []  # if the experts stream from the disk
         self.stage: Stage | None = None  # in a pipeline
 
     @property

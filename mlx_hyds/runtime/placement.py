@@ -37,7 +37,7 @@ def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:
     if (missing := sum(kind.slot_bytes for kind in kinds_of(source.weights)) - room) > 0:
         needs = _needs(usable + missing, model.memory_limit)
         raise InputError(f"even with its experts on the SSD this model {needs}")
-    model.pools, model.replays = stream_experts(model, source, room), None
+    model.pools = stream_experts(model, source, room)
     # By default MLX keeps freed buffers up to all of memory.
     mx.set_cache_limit(budget.streaming_reserve(config, total, usable) // 8)
     _keep_wired(model.memory_limit)

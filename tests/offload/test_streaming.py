@@ -40,7 +40,6 @@ def streamed(folder, slots):
     model = load(folder, lazy=True)
     (kind,) = kinds_of(model.source.weights)
     model.pools = stream_experts(model, model.source, slots * kind.slot_bytes + 8)
-    model.replays = None
     assert len(model.pools[0].residency.expert_in) == slots
     return model
 
@@ -94,19 +93,27 @@ def test_a_chunk_reads_each_expert_once_and_hash_layers_are_read_early(tmp_path)
     assert len(read) == len(set(read)) > 60
 
 
+def test_a_chunk_that_needs_most_of_a_layer_reads_the_next_behind_it(tmp_path):
+    (pool,) = streamed(small_release(tmp_path, "fp4", **MANY), 96).pools
+    pool.fetch(0, np.arange(8).reshape(-1, 2))
+    assert (pool.residency.slot_of >= 0).sum() == 8
+    pool.fetch(0, np.arange(20).reshape(-1, 2))
+    assert (pool.residency.slot_of[24:48] >= 0).all()
+
+
 def test_a_chunk_lets_go_of_each_layer_s_output(tmp_path):
     """Streamed layers are computed one by one. All of Flash's outputs would take 3.6 GB."""
     config = MANY | {"num_hidden_layers": 8, "compress_ratios": [0] * 9}
     model = streamed(small_release(tmp_path, "fp4", drafter="mtp", **config), 24)
-    (pool,), waves, held = model.pools, model.pools[0].waves, []
+    (pool,), fetch, held = model.pools, model.pools[0].fetch, []
     mx.eval(model.parameters())
 
-    def measured(chosen):
+    def measured(*args):
         mx.synchronize()
         held.append(mx.get_active_memory())
-        return waves(chosen)
+        return fetch(*args)
 
-    pool.waves, tokens = measured, random_tokens(256)
+    pool.fetch, tokens = measured, random_tokens(256)
     model(tokens, model.make_cache())
     one_output = tokens.size * model.config.hc_mult * model.config.hidden_size * 2
     assert held[-1] - held[2] < 2 * one_output
@@ -132,7 +139,7 @@ def test_the_loader_streams_says_so_and_generates_the_same(folder, monkeypatch, 
         model.train()(random_tokens(2))
 
 
-@pytest.mark.parametrize("damage", ["vanishes", "shrinks", "is edited"])
+@pytest.mark.parametrize("damage", ["shrinks", "is edited"])
 def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage, tmp_path):
     folder = shutil.copytree(folder, tmp_path / "copy")
     expected, model = logits(load(folder)), streamed(folder, 4)
@@ -140,12 +147,19 @@ def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage, tm
     shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
     data, status = shard.read_bytes(), shard.stat()
     other = data[: len(data) // 3] if damage == "shrinks" else data[::-1]
-    shard.unlink() if damage == "vanishes" else shard.write_bytes(other)
+    shard.write_bytes(other)
     with pytest.raises(InputError, match=f"cannot read an expert.*{shard.name}"):
         logits(model)
     shard.write_bytes(data)
     os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))  # as on a disk plugged back in
     assert relative_error(logits(model), expected) < 1e-5
+
+
+def test_files_that_are_removed_go_on_serving_the_model_that_was_loaded(folder, tmp_path):
+    model = streamed(shutil.copytree(folder, tmp_path / "copy"), 4)
+    mx.eval(model.parameters())
+    shutil.rmtree(tmp_path / "copy")
+    assert relative_error(logits(model), logits(load(folder))) < 1e-5
 
 
 @pytest.mark.parametrize("cut", ["admit", "ranges"])
@@ -169,7 +183,7 @@ def test_an_interrupt_leaves_no_slot_wrong_or_lost(cut, tmp_path):
 
 
 def test_the_kernels_read_an_expert_once_for_many_rows_of_a_chunk(tmp_path):
-    model = streamed(small_release(tmp_path, "fp4", **MANY), 96)
+    model = streamed(small_release(tmp_path, "fp4", **MANY), 20)
     with recording() as calls:
         model(random_tokens(100))
     for call in (call for call in calls if call.op.name == "mix_experts"):
@@ -246,9 +260,9 @@ def test_a_streamed_model_is_wired_for_good_and_stays_under_95_percent(folder, m
 
 @pytest.mark.parametrize(("scan", "kept"), [(HALF_LIFE - 8, {7, 8}), (2 * HALF_LIFE, set())])
 def test_often_used_experts_outlast_a_scan_until_their_uses_fade(scan, kept):
-    residency, none = Residency(experts=10 + scan, slots=4, layers=1), np.array([], int)
+    residency = Residency(experts=10 + scan, slots=4, layers=1)
     for expert in [7, 7, 7, 8, 8, *range(10, 10 + scan)]:
         residency.use(used := np.array([expert]))
         if residency.slot_of[expert] < 0:
-            residency.admit(used, none)
+            residency.admit(used, ())
     assert {7, 8} & set(residency.expert_in) == kept

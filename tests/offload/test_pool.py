@@ -1,0 +1,133 @@
+"""A slot holds what it claims to, whatever goes wrong and however late the GPU runs."""
+
+import errno
+import itertools
+import os
+import sys
+import time
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from devtools.releases import load, small_release
+from mlx_hyds.errors import InputError
+from mlx_hyds.offload.residency import Residency
+from mlx_hyds.offload.streaming import kinds_of, stream_experts
+
+EXPERTS, LAYERS = 8, 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return small_release(tmp_path_factory.mktemp("pool"), "fp4", n_routed_experts=EXPERTS)
+
+
+def new_pool(folder, slots):
+    model = load(folder, lazy=True)
+    (kind,) = kinds_of(model.source.weights)
+    (pool,) = stream_experts(model, model.source, slots * kind.slot_bytes + 8)
+    return pool
+
+
+def holds(folder, pool, expert, slot):
+    return all(
+        np.array_equal(memory, np.fromfile(folder / file, np.uint8, len(memory), offset=offset))
+        for file, offset, memory in pool.ranges(expert, slot)
+    )
+
+
+def served(pool, steps, seed=0):
+    """The pairs of expert and slot that random steps are given, a wave at a time."""
+    chance = np.random.default_rng(seed)
+    for _, layer in itertools.product(range(steps), range(LAYERS)):
+        chosen = chance.integers(-1, EXPERTS, (chance.choice([1, 1, 9]), 2))
+        if chance.random() < 0.3:
+            pool.prefetch(chance.choice(LAYERS * EXPERTS, 2, replace=False))
+        fits, given = min(chosen.size, EXPERTS) <= pool.capacity, 0
+        for slots in [pool.fetch(layer, chosen)] if fits else pool.waves(layer, chosen):
+            given += slots >= 0
+            yield set(zip(chosen[slots >= 0] + layer * EXPERTS, slots[slots >= 0], strict=True))
+        assert np.all(given == (chosen >= 0))
+
+
+def assert_sound(folder, pool, steps=3):
+    for pairs in served(pool, steps, seed=1):
+        assert all(holds(folder, pool, *pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("slots", [1, 3, 8, 20])
+def test_no_slot_is_written_before_a_late_gpu_has_read_it(folder, slots, monkeypatch):
+    """This GPU runs nothing until the host waits for it, and by then the disk has had its time."""
+    pool, ran = new_pool(folder, slots), []
+
+    def wait_for(outputs):
+        time.sleep(0.002 * len(outputs))
+        ran.extend(holds(folder, pool, *pair) for pairs in outputs for pair in pairs)
+
+    monkeypatch.setattr(mx, "async_eval", lambda _: None)
+    monkeypatch.setattr(mx, "eval", wait_for)
+    for pairs in served(pool, 6):
+        pool.queue(pairs)
+    assert len(ran) > 30 and all(ran) and pool.residency.evictions
+
+
+@pytest.mark.parametrize("slots", [3, 20])
+def test_a_read_that_fails_halfway_leaves_no_slot_wrong(folder, slots):
+    pool, calls, preadv = new_pool(folder, slots), itertools.count(), os.preadv
+
+    def failing(*args):
+        if next(calls) == 40:
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(*args)
+
+    with mock.patch("os.preadv", failing), pytest.raises(InputError, match=r"error.*safetensors"):
+        list(served(pool, 9))
+    assert_sound(folder, pool)
+
+
+@pytest.mark.parametrize("slots", [3, 20])
+def test_an_interrupt_at_any_line_leaves_no_slot_wrong_or_lost(folder, slots):
+    pool, interrupted = new_pool(folder, slots), 0
+
+    def interrupt(frame, event, _):
+        if f"mlx_hyds{os.sep}offload" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == last:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for last in range(0, 400, 13):
+        lines, before = itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            list(served(pool, 3, seed=last))
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(before)
+        assert_sound(folder, pool, steps=1)
+    assert interrupted > 20
+    assert_sound(folder, pool, steps=9)
+    assert (pool.residency.expert_in >= 0).all()
+
+
+def test_reading_opens_no_file(folder):
+    pool = new_pool(folder, 3)
+    with mock.patch("os.open", side_effect=AssertionError):
+        list(served(pool, 3))
+    assert pool.residency.misses > 10 and pool.seconds_waited > 0
+
+
+def test_the_victims_are_those_that_a_scan_of_all_slots_would_find():
+    chance, residency, uses = np.random.default_rng(0), Residency(40, 12, 10**9), np.zeros(40)
+    for _ in range(300):
+        needed, times = chance.choice(40, 3, replace=False), chance.random(3)
+        residency.use(needed, times)
+        uses[needed] += times
+        before, slots = residency.expert_in.copy(), residency.slot_of[needed]
+        scan = np.where(before < 0, -1, uses[before])
+        scan[slots[slots >= 0]] = np.inf
+        victims = residency.admit(needed[slots < 0], set(slots))
+        assert sorted(scan[victims]) == sorted(scan)[: len(victims)]
