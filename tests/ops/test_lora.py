@@ -6,6 +6,7 @@ import pytest
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
+from mlx_hyds.checkpoint.formats import Trellis
 from mlx_hyds.layers.moe import MLP, Experts
 from mlx_hyds.ops.experts import mix_experts
 from mlx_hyds.ops.lora import add_lora, bases_of
@@ -13,6 +14,7 @@ from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.runtime.linears import Layout, MlpLayout
 from tests.ops.compare import assert_close, assert_variants_match_definition
 from tests.ops.layers import DTYPES, assert_rows_stand_alone
 
@@ -107,3 +109,13 @@ def test_experts_keep_their_kernels(metal, dtype, on_routed, on_shared, launches
     assert metal.launches == {"experts_up": 1, "experts_down": 1, "lora_a": launches}
     assert_variants_match_definition(mix_experts, *rows, *mlps)
     assert_rows_stand_alone(lambda *rows: mix_experts(*rows, *mlps), *rows)
+
+
+@pytest.mark.slow
+def test_every_variant_passes_the_self_check_on_trellis_experts_and_an_adapter(unchecked_mac):
+    draw, dtype = Draw(), mx.float16
+    layout = Layout(Trellis(dtype, 3, 64), (3, 64, 64))
+    routed = MlpLayout(layout, layout, layout, 0.8).example(draw, 3)
+    rows = draw.normal([1, 4, 64], dtype), draw.integers([1, 4, 2], 0, 3), draw.normal([1, 4, 2])
+    launchers = mix_experts.launchers_for(*rows, routed, experts(draw, dtype, (), ALL)[1])
+    assert [mix_experts.check(launcher) for launcher in launchers] == [verdicts.PASSED] * 4
