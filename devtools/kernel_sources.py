@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import mlx.core as mx
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from devtools.graphcount.ours import hollow_conversion
 from devtools.metalsim import intercept
@@ -72,6 +73,12 @@ def searches() -> Iterator[Call]:
         yield Call(trellis_search, (mx.zeros((1, 64, run)), mx.ones((1, run)), bits), {}, None)
 
 
+def with_adapters(network: Network) -> Iterator[Call]:
+    """Its calls once it has `mlx_lm.lora`'s default adapters, which it keeps."""
+    linear_to_lora_layers(network.model, LAYERS, {"rank": 8, "scale": 20.0, "dropout": 0.0})
+    yield from calls_of(network.eval())
+
+
 def _with_a_quantized_cache(network: Network) -> list[Call]:
     with plain(), recording() as calls:
         for length in (1, 64):
@@ -93,6 +100,9 @@ def _calls(scratch: Path) -> Iterator[Call]:
                 yield from _with_a_quantized_cache(model)
                 model.set_dtype(mx.float16, lambda dtype: dtype == mx.bfloat16)
                 yield from calls_of(model)
+                with plain():
+                    model = load(folder, lazy=True)
+                yield from with_adapters(model)
 
 
 def main() -> None:

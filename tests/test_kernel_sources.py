@@ -4,7 +4,7 @@ from itertools import chain
 
 import pytest
 
-from devtools.kernel_sources import PREAMBLE, searches, write_sources
+from devtools.kernel_sources import PREAMBLE, searches, with_adapters, write_sources
 from devtools.metalsim.compiler import kernel_library
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.translate import translate
@@ -15,7 +15,8 @@ from mlx_hyds.tuning.self_check import calls_of
 
 @pytest.mark.skipif(HAS_GPU, reason="the simulator's compiler stands in for Apple's")
 def test_every_kernel_is_written_whole_in_each_back_end(tmp_path):
-    write_sources(chain(searches(), calls_of(synthetic_model("flash"))), tmp_path)
+    model = synthetic_model("flash")
+    write_sources(chain(searches(), calls_of(model), with_adapters(model)), tmp_path)
     written = {path.name.partition("-")[0] for path in tmp_path.glob("metal3/*")}
     assert {path.stem for path in SOURCES.glob("*.metal")} - written == {
         "hadamard_choices"
