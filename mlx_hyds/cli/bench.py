@@ -93,8 +93,11 @@ def _speeds(report: Report) -> str:
         )
         for speed in report.speeds
     ]
+    disk = "".join(
+        f"Decoding at {speed.context:,}: {speed.disk}.\n" for speed in report.speeds if speed.disk
+    )
     return (
-        f"{render_table([heading, *rows], text_columns=0)}\n"
+        f"{render_table([heading, *rows], text_columns=0)}\n{disk}"
         f"In brackets: estimated for an {report.chip.name}, with every weight in memory.\n"
         f"Bandwidth is a share of the {report.bandwidth / 1e9:,.0f} GB/s measured here."
     )

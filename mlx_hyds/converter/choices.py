@@ -28,7 +28,7 @@ def describe(offers: Sequence[Conversion]) -> str:
     for number, offer in enumerate(offers, 1):
         label = f"  {f'{number} ' if len(offers) > 1 else ''}{offer.plan.preferences[0]:<9}"
         indent = " " * len(label)
-        lines = _wrapped(_figures(offer, left), label, indent), _wrapped(_costs(offer.plan), indent)
+        lines = _wrapped(_figures(offer, left), label, indent), _wrapped(_costs(offer), indent)
         paragraphs.append("\n".join(lines))
     facts = f"The download is {decimal(download)}"
     if left:
@@ -63,7 +63,7 @@ def _figures(offer: Conversion, left: Plan | None) -> str:
     times = timing.times(left or plan, offer.calibration, report.chip_of(plan))
     return (
         f"{decimal(plan.total_bytes)}, {_tokens(plan.context)} of context, "
-        f"{report.speed_range(plan, plan.streaming_limit)} tokens/s, "
+        f"{report.speed_range(plan, plan.streaming_limit, offer.output.folder)} tokens/s, "
         f"ready in {report.duration(times.total)}"
     )
 
@@ -75,7 +75,8 @@ def _tokens(count: int) -> str:
     return f"{count // 1024}K" if count >= 1024 else f"{count} tokens"
 
 
-def _costs(plan: Plan) -> str:
+def _costs(offer: Conversion) -> str:
+    plan, folder = offer.plan, offer.output.folder
     rounded = {class_of(weight) for weight in plan.weights.values() if not plan.is_exact(weight)}
 
     def bits(*classes: str) -> str:
@@ -88,6 +89,7 @@ def _costs(plan: Plan) -> str:
     if plan.streaming_limit is not None:
         held = plan.share_held(plan.streaming_limit)
         costs.append(f"Memory holds {held:.0%} of the experts, and the rest stream from the SSD.")
+        costs.append(f"{report.streamed_prefill(plan, plan.streaming_limit, folder)}.")
     elif plan.drafter != plan.source.drafter:
         costs.append("No drafter.")
     if plan.mac and report.needs_sudo(plan, plan.mac):

@@ -145,7 +145,8 @@ class Conversion:
         return self.output.bytes_to_write() + max(spare - taken, 0)
 
     def describe(self) -> str:
-        return report.describe(self.plan, self.disk_bytes, self.calibration, self.remainder())
+        left, folder = self.remainder(), self.output.folder
+        return report.describe(self.plan, self.disk_bytes, self.calibration, left, folder)
 
     def summary(self) -> dict:
         return report.summary(self.plan, self.disk_bytes, self.calibration, self.remainder())

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -16,6 +17,7 @@ from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.mac import MAC_SIZES, MIB, Mac, wired_limit_command
 from mlx_hyds.models import architecture_of, budget
 from mlx_hyds.models.parameters import is_routed
+from mlx_hyds.offload.disk_speed import disk_bandwidth
 from mlx_hyds.settings import GIB
 from mlx_hyds.tables import render_table
 from mlx_hyds.tuning import estimate
@@ -79,7 +81,7 @@ def _rounded_fp8(plan: Plan) -> str | None:
 def summary(
     plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
 ) -> dict:
-    """What `--dry-run --json` prints. The arguments are those of `describe`."""
+    """What `--dry-run --json` prints. The arguments are as for `describe`."""
     mac, times = plan.mac or Mac.this(), timing.times(left or plan, calibration, chip_of(plan))
     return {
         "version": JSON_VERSION,
@@ -103,9 +105,16 @@ def summary(
 
 
 def describe(
-    plan: Plan, disk_bytes: int, calibration: Calibration | None, left: Plan | None = None
+    plan: Plan,
+    disk_bytes: int,
+    calibration: Calibration | None,
+    left: Plan | None = None,
+    folder: Path | None = None,
 ) -> str:
-    """The plan as text. If it resumes, download and time are those of the part that is `left`."""
+    """The plan as text. If it resumes, download and time are those of the part that is `left`.
+
+    If its experts stream, the disk of the output's `folder` is measured.
+    """
     source = plan.source
     drafter = plan.drafter or ("left out" if source.drafter else "absent")
     tensors = source.checkpoint.tensors.values()
@@ -124,7 +133,7 @@ def describe(
         "Disk": decimal(disk_bytes),
         "Time": _time(left or plan, calibration),
         "Memory": f"{plan.needed_bytes / GIB:.1f} GiB with {plan.context:,} tokens of context",
-        "Speed": _speed(plan),
+        "Speed": _speed(plan, folder),
         "Mac": _mac(plan),
         "Note": "\n".join(notes_on(plan, calibration)),
     }
@@ -151,22 +160,32 @@ def needs_sudo(plan: Plan, mac: Mac) -> bool:
     return plan.needed_bytes > budget.usable_bytes(mac.default_limit)
 
 
-def streaming_cost(plan: Plan, limit: int) -> str:
+def streaming_cost(plan: Plan, limit: int, folder: Path | None) -> str:
     """What it costs to stream this plan's experts under a working set of `limit`."""
     return (
         f"{plan.share_held(limit):.0%} of the experts stay in memory and the rest are read from "
-        f"the SSD, for an estimated {speed_range(plan, limit)} tokens/s on an {chip_of(plan).name} "
-        f"instead of {speed_range(plan, None)}"
+        f"the SSD, for an estimated {speed_range(plan, limit, folder)} tokens/s on an "
+        f"{chip_of(plan).name} instead of {speed_range(plan, None)}"
     )
 
 
 def chip_of(plan: Plan) -> Chip:
     """This Mac's, or an M3 Ultra if the plan is not for this Mac."""
-    here = plan.mac is None or plan.mac.ram == settings.installed_memory()
-    return (this_chip() if here else None) or M3_ULTRA
+    return (this_chip() if _for_this_mac(plan) else None) or M3_ULTRA
 
 
-def speed_range(plan: Plan, streaming_limit: int | None) -> str:
+def _for_this_mac(plan: Plan) -> bool:
+    return plan.mac is None or plan.mac.ram == settings.installed_memory()
+
+
+def _disk_of(plan: Plan, folder: Path | None) -> tuple[float, str]:
+    """The bytes a second of the disk that the plan's experts stream from, and how that is known."""
+    if folder and _for_this_mac(plan) and (measured := disk_bandwidth(folder)):
+        return measured, "measured"
+    return estimate.SSD_BANDWIDTH, "assumed"
+
+
+def speed_range(plan: Plan, streaming_limit: int | None, folder: Path | None = None) -> str:
     """Tokens a second without drafts: from memory, or with the experts streamed under a limit."""
     config = plan.source.config
     read = budget.bytes_per_token(config, plan.sizes)
@@ -174,13 +193,27 @@ def speed_range(plan: Plan, streaming_limit: int | None) -> str:
     if streaming_limit is not None:
         routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
         read, held = budget.bytes_per_token(config, routed), plan.share_held(streaming_limit)
-        seconds += estimate.streaming_seconds(config, read, held)
+        seconds += estimate.streaming_seconds(config, read, held, _disk_of(plan, folder)[0])
     return estimate.speed_range(seconds)
 
 
-def _speed(plan: Plan) -> str:
-    if plan.streaming_limit is not None:
-        return streaming_cost(plan, plan.streaming_limit)
+def streamed_prefill(plan: Plan, limit: int, folder: Path | None) -> str:
+    """The speed of a long prompt with the experts streamed under a limit, and the disk's."""
+    config, tokens, (disk, how) = plan.source.config, estimate.CONTEXT, _disk_of(plan, folder)
+    counts = {name: math.prod(weight.shape) for name, weight in plan.weights.items()}
+    weights = budget.bytes_per_token(config, counts)  # as if each had a byte
+    computing = estimate.prompt_seconds(config, weights, chip_of(plan), tokens)
+    absent = plan.expert_bytes * (1 - plan.share_held(limit))
+    seconds = estimate.streamed_prompt_seconds(computing, absent, disk)
+    return (
+        f"Long prompts run at an estimated {estimate.speed_range(seconds / tokens)} tokens/s, "
+        f"with a disk {how} to read {decimal(int(disk))}/s"
+    )
+
+
+def _speed(plan: Plan, folder: Path | None) -> str:
+    if (limit := plan.streaming_limit) is not None:
+        return f"{streaming_cost(plan, limit, folder)}\n{streamed_prefill(plan, limit, folder)}"
     speeds = speed_range(plan, None)
     return f"an estimated {speeds} tokens/s on an {chip_of(plan).name}, without drafts"
 

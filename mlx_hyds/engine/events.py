@@ -8,6 +8,7 @@ from pydantic import Field
 
 from mlx_hyds.draft import DraftStats
 from mlx_hyds.engine.options import Penalties, Sampling
+from mlx_hyds.offload.usage import DiskUse
 from mlx_hyds.validation import check_fields
 
 MAX_TOP_LOGPROBS = 20
@@ -45,6 +46,7 @@ class Statistics:
     decode_speed: float = 0.0
     finish_reason: FinishReason = "interrupted"
     drafts: DraftStats = field(default_factory=DraftStats)
+    disk: DiskUse = field(default_factory=DiskUse)  # in decoding, by all requests that ran then
 
 
 class Logprobs(NamedTuple):

@@ -25,15 +25,19 @@ from mlx_hyds.engine.events import (
 )
 from mlx_hyds.engine.sampling import Sampler
 from mlx_hyds.errors import InputError
+from mlx_hyds.offload.pool import Pool
+from mlx_hyds.offload.usage import DiskUse
 
 
 class Generation:
     """A request's tokens so far, and the events that it sends. It holds no cache.
 
-    The request's `seed` and `max_tokens` must be numbers.
+    The request's `seed` and `max_tokens` must be numbers. `pools` are those of the model.
     """
 
-    def __init__(self, request: Request, tokenizer: Any, send: Listener) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Any, send: Listener, pools: Sequence[Pool] = ()
+    ) -> None:
         assert request.seed is not None and request.max_tokens is not None
         self.request, self.send = request, send
         self.history = History(np.array(request.tokens))
@@ -53,6 +57,7 @@ class Generation:
         protected = [*newline, *self._stop_tokens]
         self.sampler = Sampler(request.sampling, request.penalties, request.seed, protected)
         self._tokenizer, self._first_token = tokenizer, 0.0
+        self._pools, self._disk_at_first_token = pools, DiskUse()
         self._detokenizer = tokenizer.detokenizer
         # mlx-lm drops a space at the very start of a text, which a continuation must keep.
         for token in newline:
@@ -150,9 +155,10 @@ class Generation:
         counts, now = self.statistics, time.perf_counter()
         if counts.reply_tokens:
             counts.decode_speed = counts.reply_tokens / (now - self._first_token)
+            counts.disk = DiskUse.of(self._pools) - self._disk_at_first_token
         else:
             assert self.admitted is not None
-            self._first_token = now
+            self._first_token, self._disk_at_first_token = now, DiskUse.of(self._pools)
             run = counts.prompt_tokens - counts.reused_tokens
             counts.prefill_speed = run / (now - self.admitted)
         counts.reply_tokens += 1

@@ -112,7 +112,8 @@ class Worker(threading.Thread):
             if idle and tick.arrivals:
                 self._awake.enter_context(kept_awake())
             for number, request in tick.arrivals.items():
-                generation = Generation(request, self._tokenizer, partial(self._send, number))
+                send, pools = partial(self._send, number), scheduler.model.pools
+                generation = Generation(request, self._tokenizer, send, pools)
                 self._generations[number] = generation
                 scheduler.add(generation)
             for number in tick.cancelled:

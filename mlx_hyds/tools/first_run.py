@@ -140,7 +140,7 @@ def _offer_a_higher_limit(folder: Path, config: Config, yes: bool, limit_at_star
         f"Metal's memory limit is too low for this model. For {plan.context:,} tokens of context, "
         "run this in another terminal (it lasts until the Mac restarts):\n\n"
         f"    {wired_limit_command(report.wired_limit(plan))}\n\n"
-        f"Without it, {_cost_of_the_present_limit(plan, mac)}.",
+        f"Without it, {_cost_of_the_present_limit(plan, mac, folder)}.",
         file=sys.stderr,
     )
     if not yes:
@@ -154,13 +154,13 @@ def _restart_if_changed(limit_at_start: str) -> None:
         os.execv(sys.executable, sys.orig_argv)
 
 
-def _cost_of_the_present_limit(plan: Plan, mac: Mac) -> str:
+def _cost_of_the_present_limit(plan: Plan, mac: Mac, folder: Path) -> str:
     if not plan.streams(mac.limit):
         spare = budget.usable_bytes(mac.limit) - plan.fixed_bytes
         return f"there is room for {plan.cache_size.max_tokens(spare):,} tokens"
     if plan.pool_bytes(mac.limit) <= 0:
         return "the model cannot run"
-    return report.streaming_cost(plan, mac.limit)
+    return report.streaming_cost(plan, mac.limit, folder)
 
 
 def _ask(question: str) -> str | None:

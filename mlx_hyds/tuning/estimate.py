@@ -15,8 +15,7 @@ LOW_END = 2 / 3  # of the formula's speed: it assumes that every kernel does wel
 # Of the peak FLOPS in prefill, without and with tensor units, as other engines reach them.
 PREFILL_SHARE, TENSOR_PREFILL_SHARE = 0.6, 0.35
 
-# Streaming is all assumptions.
-SSD_BANDWIDTH = 5e9
+SSD_BANDWIDTH = 5e9  # assumed of a disk that cannot be measured
 WAIT_SECONDS = 0.3e-3  # in each layer, the host must learn which experts to read
 HIT_EXPONENT = 0.27  # holding a share s of the experts finds s^0.27 of them, on Zipf's routing
 
@@ -27,10 +26,15 @@ def token_seconds(config: Config, weight_bytes: int, chip: Chip, context: int = 
     return nbytes / (BANDWIDTH_SHARE * chip.bandwidth) + config.num_hidden_layers * LAYER_SECONDS
 
 
-def streaming_seconds(config: Config, expert_bytes: int, held: float) -> float:
-    """What the SSD adds to a step that reads `expert_bytes`, with a share `held` in memory."""
+def streaming_seconds(
+    config: Config, expert_bytes: int, held: float, disk: float = SSD_BANDWIDTH
+) -> float:
+    """What a `disk` of so many bytes a second adds to a step that reads `expert_bytes`.
+
+    A share `held` of the experts is in memory.
+    """
     missed = expert_bytes * (1 - held**HIT_EXPONENT)
-    return missed / SSD_BANDWIDTH + config.num_hidden_layers * WAIT_SECONDS
+    return missed / disk + config.num_hidden_layers * WAIT_SECONDS
 
 
 def prompt_seconds(config: Config, weights: int, chip: Chip, tokens: int) -> float:
@@ -40,6 +44,11 @@ def prompt_seconds(config: Config, weights: int, chip: Chip, tokens: int) -> flo
     products += config.index_n_heads * keys.scored
     share = TENSOR_PREFILL_SHARE if chip.tensor_units else PREFILL_SHARE
     return 2 * tokens * products / (share * chip.peak_flops(chip.tensor_units))
+
+
+def streamed_prompt_seconds(computing: float, absent_bytes: float, disk: float) -> float:
+    """A long chunk, which needs every expert and reads the absent ones while it computes."""
+    return max(computing, absent_bytes / disk)
 
 
 def speed_range(seconds: float) -> str:

@@ -13,6 +13,7 @@ from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
 from mlx_hyds.models.network import Network
+from mlx_hyds.offload.usage import DiskUse
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.examples import Draw
@@ -43,6 +44,7 @@ class MeasuredSpeed:
     bytes_per_token: int
     bandwidth_share: float
     peak_bytes: int
+    disk: DiskUse | None  # in those steps, if the experts stream
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ def bench(
             weight_bytes + cached,
             (weight_bytes + cached) * first.decode / report.bandwidth,
             mx.get_peak_memory(),
+            first.statistics.disk or None,
         )
 
     with stopwatch(model, NoText(), clock, drafts=False) as watch:

@@ -73,6 +73,7 @@ class Display:
             parts += [
                 f"{reply.reply_tokens:,} tokens at {reply.decode_speed:,.1f}/s",
                 *([str(reply.drafts)] if reply.drafts.rounds else []),
+                *([str(reply.disk)] if reply.disk else []),
                 f"read {new:,} at {reply.prefill_speed:,.0f}/s",
                 f"context {reply.prompt_tokens + reply.reply_tokens:,} of {context:,}",
                 f"{mx.get_active_memory() / GIB:.1f} GiB",
