@@ -48,6 +48,7 @@ def run(scratch):
     (pool,) = stream_experts(model, model.source, SLOTS * size)
     experts = np.random.default_rng(0).permutation(252)
     print("| Reading | Ours, GB/s | Plain, GB/s | Ratio |\n|---|---|---|---|")
+    ratios = []
     for name, requests in (
         ("decode: 6 experts at a time", list(experts.reshape(-1, 1, 6))),
         ("prefill: a whole layer", [experts.reshape(-1, 6)]),
@@ -61,5 +62,6 @@ def run(scratch):
                 speeds[read].append(len(experts) * size / (time.perf_counter() - start) / 1e9)
         ours, plain = map(statistics.median, speeds.values())
         print(f"| {name} | {ours:.2f} | {plain:.2f} | {ours / plain:.2f} |")
-        if ours < 0.9 * plain:
-            sys.exit("that is under 90% of a plain read")
+        ratios.append(ours / plain)
+    if min(ratios) < 0.9:
+        sys.exit("that is under 90% of a plain read")

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import mlx.core as mx
 import numpy as np
@@ -19,8 +19,8 @@ from mlx_hyds.offload.uncached import ShardReader
 WAVE = 16  # the experts read at a time when a step needs more of a layer than the pool holds
 # For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
 MAX_TOKENS_COUNTED = 32
-# A chunk that needs this share of a layer's experts is taken to need all of the next layer's.
-MOST = 0.75
+# From this share of a layer's experts on, a chunk needs enough of the next layer's to guess them.
+READ_AHEAD_SHARE = 1 / 3
 
 
 class Pool:
@@ -70,23 +70,25 @@ class Pool:
     def fetch(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """The slots of a layer's `chosen` experts [tokens, k], once all are in them. -1 stays -1.
 
-        They must fit together. If they are most of the layer, the next layer is read behind them.
+        They must fit together. For a chunk of a prompt the next layer is queued behind them, most
+        used first. The disk works on that until its router has run, and the rest is then dropped.
         """
-        needed, slot_of = self._count(layer, chosen), self.residency.slot_of
+        needed, slot_of = self._need(layer, chosen), self.residency.slot_of
         self._start(needed[slot_of[needed] < 0], keep=needed)
-        if len(chosen) > 1 and len(needed) >= MOST * self.per_layer:
+        if len(chosen) > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
             after = (layer + 1) * self.per_layer
-            self.prefetch(np.arange(after, min(after + self.per_layer, len(slot_of))), keep=needed)
-        self._finish_layer(layer)
+            following = np.arange(after, min(after + self.per_layer, len(slot_of)))
+            self.prefetch(self.residency.most_used_first(following), keep=needed)
+        self._finish(self._filling_in(layer))
         return np.where(chosen < 0, -1, slot_of[chosen + layer * self.per_layer])
 
     def waves(self, layer: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
         """`fetch` for experts that do not fit together: each result has the slots of some of them,
         and -1 for the others. The next are being read meanwhile."""
-        needed, slot_of = self._count(layer, chosen), self.residency.slot_of
+        needed, slot_of = self._need(layer, chosen), self.residency.slot_of
         numbers = np.where(chosen < 0, -1, chosen + layer * self.per_layer)
         ready, missing = needed[slot_of[needed] >= 0], needed[slot_of[needed] < 0]
-        self._finish_layer(layer)
+        self._finish(self._filling_in(layer))
         while len(ready) or len(missing):
             coming, missing = np.split(missing, [min(WAVE, self.capacity - len(ready))])
             self._start(coming, keep=ready)
@@ -112,14 +114,28 @@ class Pool:
                 tensor = self._tensors[name]
                 yield tensor.file, tensor.offset + start * tensor.row_bytes, slots[slot]
 
-    def _count(self, layer: int, chosen: np.ndarray) -> np.ndarray:
-        """The numbers of the distinct experts in `chosen`, whose use it tells `residency`."""
+    def _need(self, layer: int, chosen: np.ndarray) -> np.ndarray:
+        """The numbers of the distinct experts in `chosen`. Notes that they, and no others of this
+        layer, are needed."""
         self._settle()
         times = np.bincount(chosen.ravel() + 1)[1:]
         (distinct,) = times.nonzero()
         needed = distinct + layer * self.per_layer
         self.residency.use(needed, times[distinct] * min(MAX_TOKENS_COUNTED / len(chosen), 1))
+        if ahead := self._filling_in(layer):
+            self._cancel(set(ahead) - self._slots_of(needed))
         return needed
+
+    def _cancel(self, slots: set[int]) -> None:
+        """Empties those of `slots` that have a read which has not yet begun."""
+        self._in_doubt = True
+        begun = {slot: [x for x in self._filling[slot] if not x.cancel()] for slot in slots}
+        if cut := {slot for slot in slots if len(begun[slot]) < len(self._filling[slot])}:
+            for slot in cut:
+                wait(begun[slot])  # they are still writing to it
+                del self._filling[slot]
+            self.residency.vacate(cut)
+        self._in_doubt = False
 
     def _settle(self) -> None:
         """Waits for the GPU. After an error or an interrupt, empties all slots that are not whole.
@@ -160,9 +176,9 @@ class Pool:
             ]
         self._in_doubt = False
 
-    def _finish_layer(self, layer: int) -> None:
+    def _filling_in(self, layer: int) -> list[int]:
         expert_in = self.residency.expert_in.item
-        self._finish([slot for slot in self._filling if expert_in(slot) // self.per_layer == layer])
+        return [slot for slot in self._filling if expert_in(slot) // self.per_layer == layer]
 
     def _finish(self, slots: list[int]) -> None:
         for slot in filter(self._filling.__contains__, slots):

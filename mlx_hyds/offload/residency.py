@@ -22,6 +22,7 @@ class Residency:
         # Evicted experts keep their counts, so that a popular one is not evicted again at once.
         self._uses = np.zeros(experts)
         self._worth, self._growth = 1.0, 2 ** (1 / (HALF_LIFE * layers))
+        self._heap: list[tuple[float, int]] = []
         self._rank_slots()
 
     def use(self, experts: np.ndarray, times: np.ndarray | float = 1.0) -> None:
@@ -54,6 +55,15 @@ class Residency:
         for slot in kept + slots:
             heappush(self._heap, (self._uses_of(slot), slot))
         return slots
+
+    def vacate(self, slots: set[int]) -> None:
+        for slot in slots:
+            self.slot_of[self.expert_in[slot]], self.expert_in[slot] = -1, -1
+        self._heap = [(-1.0, entry[1]) if entry[1] in slots else entry for entry in self._heap]
+        heapify(self._heap)
+
+    def most_used_first(self, experts: np.ndarray) -> np.ndarray:
+        return experts[np.argsort(-self._uses[experts], kind="stable")]
 
     def reset(self, held: Mapping[int, int]) -> None:
         """Empties all slots but those in `held`, which gives the expert of each."""

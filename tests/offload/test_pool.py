@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import sys
+import threading
 import time
 from unittest import mock
 
@@ -16,7 +17,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 
-EXPERTS, LAYERS = 8, 3
+EXPERTS, LAYERS = 8, 4
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,8 @@ def served(pool, steps, seed=0):
     """The pairs of expert and slot that random steps are given, a wave at a time."""
     chance = np.random.default_rng(seed)
     for _, layer in itertools.product(range(steps), range(LAYERS)):
-        chosen = chance.integers(-1, EXPERTS, (chance.choice([1, 1, 9]), 2))
+        some = [-1, *chance.choice(EXPERTS, 5)]
+        chosen = chance.choice(some, (chance.choice([1, 1, 40]), 2))
         if chance.random() < 0.3:
             pool.prefetch(chance.choice(LAYERS * EXPERTS, 2, replace=False))
         fits, given = min(chosen.size, EXPERTS) <= pool.capacity, 0
@@ -57,7 +59,7 @@ def assert_sound(folder, pool, steps=3):
         assert all(holds(folder, pool, *pair) for pair in pairs)
 
 
-@pytest.mark.parametrize("slots", [1, 3, 8, 20])
+@pytest.mark.parametrize("slots", [1, 3, 8, 26])
 def test_no_slot_is_written_before_a_late_gpu_has_read_it(folder, slots, monkeypatch):
     """This GPU runs nothing until the host waits for it, and by then the disk has had its time."""
     pool, ran = new_pool(folder, slots), []
@@ -73,7 +75,7 @@ def test_no_slot_is_written_before_a_late_gpu_has_read_it(folder, slots, monkeyp
     assert len(ran) > 30 and all(ran) and pool.residency.evictions
 
 
-@pytest.mark.parametrize("slots", [3, 20])
+@pytest.mark.parametrize("slots", [3, 26])
 def test_a_read_that_fails_halfway_leaves_no_slot_wrong(folder, slots):
     pool, calls, preadv = new_pool(folder, slots), itertools.count(), os.preadv
 
@@ -87,7 +89,7 @@ def test_a_read_that_fails_halfway_leaves_no_slot_wrong(folder, slots):
     assert_sound(folder, pool)
 
 
-@pytest.mark.parametrize("slots", [3, 20])
+@pytest.mark.parametrize("slots", [3, 26])
 def test_an_interrupt_at_any_line_leaves_no_slot_wrong_or_lost(folder, slots):
     pool, interrupted = new_pool(folder, slots), 0
 
@@ -110,7 +112,33 @@ def test_an_interrupt_at_any_line_leaves_no_slot_wrong_or_lost(folder, slots):
         assert_sound(folder, pool, steps=1)
     assert interrupted > 20
     assert_sound(folder, pool, steps=9)
-    assert (pool.residency.expert_in >= 0).all()
+    assert sorted(pool.residency.admit(np.arange(slots), ())) == list(range(slots))
+
+
+def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
+    pool, arrived = new_pool(folder, 32), threading.Event()
+    read, ranges, expert_of = pool.reader.read, pool.ranges, {}
+
+    def noted(expert, slot):
+        for each in ranges(expert, slot):
+            expert_of[each[:2]] = expert
+            yield each
+
+    def slowly(*each):
+        assert expert_of[each[:2]] < EXPERTS or arrived.wait(10)
+        read(*each)
+
+    pool.ranges, pool.reader.read = noted, slowly
+    pool.residency.use(np.array([EXPERTS + 5]))
+    pool.fetch(0, np.tile([[0, 1], [2, 3]], (20, 1)))
+    assert [*dict.fromkeys(expert_of.values())] == [0, 1, 2, 3, 13, 8, 9, 10, 11, 12, 14, 15]
+    threading.Timer(0.1, arrived.set).start()
+    pool.fetch(1, np.array([[5, 7]]))
+    held = {expert: slot for slot, expert in enumerate(pool.residency.expert_in) if expert >= 0}
+    assert {13, 15} <= held.keys() and not {11, 12, 14} & held.keys()
+    assert all(holds(folder, pool, *pair) for pair in held.items())
+    pool.fetch(2, np.array([[0, 1]]))
+    assert not pool.residency.evictions
 
 
 def test_reading_opens_no_file(folder):

@@ -93,14 +93,6 @@ def test_a_chunk_reads_each_expert_once_and_hash_layers_are_read_early(tmp_path)
     assert len(read) == len(set(read)) > 60
 
 
-def test_a_chunk_that_needs_most_of_a_layer_reads_the_next_behind_it(tmp_path):
-    (pool,) = streamed(small_release(tmp_path, "fp4", **MANY), 96).pools
-    pool.fetch(0, np.arange(8).reshape(-1, 2))
-    assert (pool.residency.slot_of >= 0).sum() == 8
-    pool.fetch(0, np.arange(20).reshape(-1, 2))
-    assert (pool.residency.slot_of[24:48] >= 0).all()
-
-
 def test_a_chunk_lets_go_of_each_layer_s_output(tmp_path):
     """Streamed layers are computed one by one. All of Flash's outputs would take 3.6 GB."""
     config = MANY | {"num_hidden_layers": 8, "compress_ratios": [0] * 9}
