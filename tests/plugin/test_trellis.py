@@ -69,6 +69,24 @@ def test_its_experts_stream(folders, slots):
     assert relative_error(model(TOKENS), load(folders[1])(TOKENS)) < 1e-4
 
 
+@pytest.mark.slow
+def test_streamed_and_traced_over_the_kernels_it_gives_the_same_bits(folders, monkeypatch):
+    monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
+    monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
+    resident, model = load(folders[0]), load(folders[0], lazy=True)
+    (kind,) = kinds_of(model.source.weights)
+    (pool,) = stream_experts(
+        model, model.source, model.config.n_routed_experts * kind.slot_bytes + 8
+    )
+    resident.replays, caches = None, [model.make_cache(), resident.make_cache()]
+    assert model.replays is not None
+    with simulate(checked=False, traced=True):
+        for seed in range(7):
+            ids = random_tokens(1, batch=2, seed=seed)
+            assert mx.array_equal(model(ids, caches[0]), resident(ids, caches[1]))
+    assert pool.residency.evictions
+
+
 @pytest.mark.parametrize("axis", range(3))
 def test_a_rank_reads_its_part_of_the_same_weights(folders, axis):
     name = f"{EXPERTS}.down_proj.weight"
