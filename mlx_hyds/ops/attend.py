@@ -115,8 +115,8 @@ class Attend(Launcher):
             return None
         stored = None
         if entries is not None and entries.buffer.data.size:
-            stored, (_, *scales) = entries.buffer
-            if stored.dtype != q.dtype or any(x.size < MIN_ON_DEVICE for x in scales):
+            stored = entries.buffer.format
+            if stored.dtype != q.dtype:
                 return None
         size = 0 if window is None else window.size
         layout = AttentionLayout(q.dtype, count, width, rotation.shape[2], heads, size, stored)
@@ -253,4 +253,8 @@ def _key_inputs(
         chosen, choices = visible, 0
     else:
         chosen, choices = slice_seq(queries, entries.chosen), entries.chosen.shape[2]
-    return [ring, last, *entries.buffer.arrays, visible, chosen, scalar(choices)]
+    buffer = entries.buffer
+    # The kernel reads device memory. A short row that has left a batch may have too few scales.
+    if any(array.size < MIN_ON_DEVICE for array in buffer.arrays):
+        buffer = buffer.mapped(lambda array: mx.pad(array, [(0, 0), (0, MIN_ON_DEVICE), (0, 0)]))
+    return [ring, last, *buffer.arrays, visible, chosen, scalar(choices)]

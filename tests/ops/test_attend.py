@@ -221,3 +221,15 @@ def test_the_self_check_reaches_every_variant(positions, tmp_path, monkeypatch):
     arguments = attend_arguments(RAGGED["sparse"], mx.bfloat16, positions)
     for launcher in attend.launchers_for(*arguments):
         assert attend.trusts(launcher)
+
+
+def test_a_packed_buffer_of_one_entry_gives_the_bits_of_a_roomy_one(metal):
+    """A row that leaves a batch keeps no spare room, and its reply must not depend on that."""
+    layer = Layer(4, 64, 64, 8, window=5, entries=20)
+    *rest, entries = attend_arguments(layer, mx.bfloat16, runs([400], 2))
+    roomy = Packed(Affine(mx.bfloat16, 4, 64), tuple(mx.quantize(entries.buffer.data, 64, 4)))
+    results = [
+        attend(*rest, Entries(buffer, mx.array([[0, 1]]), 1))
+        for buffer in (roomy, roomy.mapped(lambda array: array[:, :1]))
+    ]
+    assert metal.launches["attend"] == 2 and mx.array_equal(*results)
