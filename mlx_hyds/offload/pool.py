@@ -50,6 +50,7 @@ class Pool:
         self._filling: dict[int, list[Future]] = {}  # each slot's reads, until they are awaited
         self._whole: dict[int, int] = {}  # the expert of each slot whose reads all ended well
         self._in_doubt = False  # whether `residency` may name an expert that will never arrive
+        self._guessed: int | None = None  # the layer that a chunk expects to run next
         self._queued: list[mx.array] = []
 
         # The same modules as resident experts have, so the same kernels run them.
@@ -76,7 +77,7 @@ class Pool:
         needed, slot_of = self._need(layer, chosen), self.residency.slot_of
         self._start(needed[slot_of[needed] < 0], keep=needed)
         if len(chosen) > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
-            after = (layer + 1) * self.per_layer
+            self._guessed, after = layer + 1, (layer + 1) * self.per_layer
             following = np.arange(after, min(after + self.per_layer, len(slot_of)))
             self.prefetch(self.residency.most_used_first(following), keep=needed)
         self._finish(self._filling_in(layer))
@@ -118,6 +119,10 @@ class Pool:
         """The numbers of the distinct experts in `chosen`. Notes that they, and no others of this
         layer, are needed."""
         self._settle()
+        guessed, self._guessed = self._guessed, None
+        if guessed is not None and guessed != layer:  # it may never run, as an idle drafter's
+            self._cancel(set(self._filling_in(guessed)))
+            self._finish(self._filling_in(guessed))
         times = np.bincount(chosen.ravel() + 1)[1:]
         (distinct,) = times.nonzero()
         needed = distinct + layer * self.per_layer

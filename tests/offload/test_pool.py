@@ -141,6 +141,15 @@ def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
     assert not pool.residency.evictions
 
 
+def test_a_layer_that_was_read_ahead_and_never_runs_pins_no_slot(folder):
+    pool = new_pool(folder, 24)
+    pool.fetch(2, np.tile([[0, 1], [2, 3]], (20, 1)))
+    assert (pool.residency.slot_of[24:] >= 0).all()
+    for layer, expert in itertools.product(range(3), range(EXPERTS)):
+        pool.fetch(layer, np.array([[expert]]))
+    assert (pool.residency.slot_of[:24] >= 0).all()
+
+
 def test_reading_opens_no_file(folder):
     pool = new_pool(folder, 3)
     with mock.patch("os.open", side_effect=AssertionError):
