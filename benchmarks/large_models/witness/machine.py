@@ -124,3 +124,8 @@ class Read:
         machine = self._disk.machine
         wait = max(self.end - machine.clock(), 0)
         machine.now, machine.waited = machine.now + wait, machine.waited + wait
+
+
+def wait(reads: list[Read]) -> None:
+    for read in reads:
+        read.exception()

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.cost_model.costs import Costs, Passes
-from benchmarks.large_models.witness.machine import Machine
+from benchmarks.large_models.witness.machine import Machine, wait
 from benchmarks.large_models.witness.routing import HASH_LAYERS
 from mlx_hyds.offload import pool as pools
 from mlx_hyds.offload.streaming import kinds_of
@@ -59,7 +59,10 @@ class Replay:
     @contextmanager
     def simulated(self) -> Iterator[None]:
         clock = SimpleNamespace(perf_counter=self.machine.clock)
-        with patch("os.preadv", self.machine.disk.preadv), patch.object(pools, "time", clock):
+        with (
+            patch("os.preadv", self.machine.disk.preadv),
+            patch.multiple(pools, time=clock, wait=wait),
+        ):
             yield
 
     def forward(self, chosen: np.ndarray, work: Work) -> None:
