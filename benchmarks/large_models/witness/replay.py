@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.cost_model.costs import Costs, Passes
 from benchmarks.large_models.witness.machine import Machine, wait
 from benchmarks.large_models.witness.routing import HASH_LAYERS
+from mlx_hyds.models.parameters import in_drafter
 from mlx_hyds.offload import pool as pools
 from mlx_hyds.offload.streaming import kinds_of
 from mlx_hyds.offload.uncached import ShardReader
@@ -46,14 +47,15 @@ class Replay:
     def __init__(self, model, slots: int, machine: Machine) -> None:
         self.machine, source = machine, model.source
         (kind,) = kinds_of(source.weights)
-        like = dict(model.named_modules())[kind.layers[0]]
+        layers = [name for name in kind.layers if not in_drafter(name)]  # as a plan leaves it out
+        like = dict(model.named_modules())[layers[0]]
 
         def memory(array):
             return machine.disk.slots(slots, array.nbytes // slots)
 
         with patch.object(pools, "raw_bytes", memory):
             reader = ShardReader(source.folder, source.checkpoint.shards)
-            self.pool = pools.Pool(like, kind.layers, source, slots, reader)
+            self.pool = pools.Pool(like, layers, source, slots, reader)
         self.pool._threads = machine.disk
 
     @contextmanager
