@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from mlx.utils import tree_flatten
 
+from benchmarks.cost_model.chips import M3_ULTRA
 from benchmarks.cost_model.profile import counted
 from benchmarks.cost_model.projection import Projection
 from benchmarks.cost_model.workload import Workload
@@ -19,7 +20,6 @@ from devtools.releases import TRELLIS_RECIPE, sparse_release
 from mlx_hyds.draft.policy import DraftSource
 from mlx_hyds.models.budget import bytes_per_token, scratch_bytes
 from mlx_hyds.runtime.command_buffers import LIMITS
-from mlx_hyds.tuning.chip import M3_ULTRA
 
 pytestmark = pytest.mark.slow
 

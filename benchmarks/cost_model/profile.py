@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -83,6 +83,15 @@ def our_profile(config: Config) -> Profile:
         shares_noise=True,
         idle_seconds=1e-3,  # an estimate: the next drafts run while the host builds their verify
     )
+
+
+def stock_profile(config: Config) -> Profile:
+    """The same under `mlx_lm.generate`, whose rounds are the engine's.
+
+    Each takes 0.13 ms more of the host, timed on Linux, and about three more command buffers.
+    """
+    ours = our_profile(config)
+    return replace(ours, idle_seconds=ours.idle_seconds + 0.2e-3)
 
 
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:

@@ -70,7 +70,7 @@ def count_operations(kernel: str, format_name: str) -> list[list[float]]:
     form, table = FORMATS[kernel][format_name], []
     for rows in ROWS[kernel]:
         if kernel == "project":
-            loop, whole = matvecs.of_project(form, rows, normed=True)
+            loop, whole = matvecs.of_project(form, rows)  # most inputs take no norm
         else:
             loop, whole = matvecs.of_experts(form, rows)
         per_output = (whole.operations - loop.operations) * matvecs.WIDTH

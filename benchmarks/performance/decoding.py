@@ -1,6 +1,7 @@
 """Decoding at 8K context: our counts, and the projected speeds."""
 
 from benchmarks.cost_model.chips import M3_ULTRA
+from benchmarks.cost_model.profile import stock_profile
 from benchmarks.cost_model.projection import DSPARK_CODE, Projection, Speed
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.buffers import DEFAULT_LIMITS, count_command_buffers
@@ -55,6 +56,8 @@ def _speeds(real: RealSize) -> Rows:
         if projection.workload.markov_head:
             speeds["code"] = projection.drafted(DSPARK_CODE)
         if recipe == "lossless":
+            stock = stock_profile(projection.workload.config)
+            speeds["`mlx_lm.generate`"] = Projection(projection.workload, M3_ULTRA, stock).chat()
             speeds |= {
                 f"code, {n} requests": projection.drafted(DSPARK_CODE, requests=n) for n in (2, 4)
             }
