@@ -1,12 +1,14 @@
 """A checkpoint's files, read by byte range, whether they are in a folder or on the hub."""
 
 import json
+import resource
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 from mlx_hyds.errors import InputError
 
 MAX_SMALL_FILE = 256 * 2**20  # a config, an index or a tokenizer; the real ones are below 20 MB
+OPEN_MAX = 10_240  # the open files that macOS lets any process ask for
 
 
 class Files(ABC):
@@ -88,6 +90,16 @@ def read_file_into(path: Path, offset: int, buffer: memoryview) -> None:
             if not (count := stream.readinto(buffer)):
                 raise InputError(f"{path} is truncated: it ends before byte {stream.tell():,}")
             buffer = buffer[count:]
+
+
+def allow_many_open_files() -> None:
+    """Raises the process's limit, which is 256 on macOS. MLX holds every shard open while a model
+    loads, and a model whose experts stream holds each once more, for as long as it lives."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_MAX:  # no limit is -1 on Linux
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_MAX else OPEN_MAX, hard)
+        )
 
 
 def refuse_lfs_pointer(opening: bytes, where: str) -> None:

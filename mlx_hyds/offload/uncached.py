@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import resource
 import sys
 import threading
 import weakref
@@ -21,7 +20,6 @@ from mlx_hyds.errors import InputError
 
 PAGE = 16_384  # Apple Silicon's, and a multiple of a disk's block
 BUFFER_BYTES = 4 * 2**20
-SPARE_DESCRIPTORS = 256  # all that macOS gives a process by default
 
 _per_thread = threading.local()
 
@@ -30,7 +28,6 @@ class ShardReader:
     """Reads from a checkpoint's shards, which it keeps open. Any thread may call `read`."""
 
     def __init__(self, folder: Path, shards: Collection[str]) -> None:
-        _allow_open_files(len(shards) + SPARE_DESCRIPTORS)
         self._folder = folder.absolute()
         self._open = {shard: UncachedFile(self._folder / shard) for shard in shards}
         self._as_loaded = {shard: file.stamp() for shard, file in self._open.items()}
@@ -97,9 +94,3 @@ def _buffer() -> np.ndarray:
     if not hasattr(_per_thread, "buffer"):
         _per_thread.buffer = np.frombuffer(mmap.mmap(-1, BUFFER_BYTES), np.uint8)
     return _per_thread.buffer
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:  # no limit is -1 on Linux
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

@@ -142,9 +142,10 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
     given = call.arguments
     if not _holds_ours(given["model_path"], given["model_config"]):
         return stock(*call.args, **call.kwargs)
-    from mlx_hyds.checkpoint.files import LocalFiles
+    from mlx_hyds.checkpoint.files import LocalFiles, allow_many_open_files
     from mlx_hyds.checkpoint.shards import read_shards
 
+    allow_many_open_files()
     folder = Path(given["model_path"])
     shards = read_shards(LocalFiles(folder), whole=given["strict"])
     with (

@@ -1,6 +1,8 @@
 """Unusual folders: every reader takes the tensors that the index names, or says why it cannot."""
 
 import json
+import os
+import resource
 import shutil
 
 import mlx.core as mx
@@ -87,6 +89,25 @@ def test_every_reader_takes_the_overlay(folder, tuned, tmp_path, name):
     assert mx.array_equal(share, expected.layers[1].ffn.switch_mlp.down_proj.weight[:2])
     model.pools, model.replays = stream_experts(model, model.source, 0), None
     assert relative_error(model(TOKENS), expected(TOKENS)) < 0.02  # in bfloat16
+
+
+def test_there_may_be_more_shards_than_the_process_may_open(base, folder):
+    weights = read_checkpoint(base)[1]
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    files = {name: f"model-{number}.safetensors" for number, name in enumerate(weights)}
+    for name, file in files.items():
+        mx.save_safetensors(str(folder / file), {name: weights[name]})
+    edit_index(folder, lambda _: files)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + len(files) // 2, hard))
+    try:
+        models = [load(folder, lazy=True) for _ in range(2)]
+        for model in models:
+            model.pools = stream_experts(model, model.source, 2**30)
+        assert relative_error(models[1](TOKENS), load(base)(TOKENS)) < 0.02  # in bfloat16
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_the_index_may_also_prefer_the_base(base, folder, tuned):
