@@ -11,7 +11,6 @@ import numpy as np
 from mlx_hyds.checkpoint.formats import format_of, raw_bytes
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
-from mlx_hyds.errors import InputError
 from mlx_hyds.layers.moe import PROJECTIONS, Experts
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.uncached import ShardReader
@@ -71,15 +70,16 @@ class Pool:
     def fetch(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """The slots of a layer's `chosen` experts [tokens, k], once all are in them. -1 stays -1.
 
-        They must fit together. For a chunk of a prompt the next layer is queued behind them, most
-        used first. The disk works on that until its router has run, and the rest is then dropped.
+        They must fit together. For a chunk of a prompt, as many of the next layer's most used are
+        queued behind them. The disk works on those until its router has run, and the rest is then
+        dropped.
         """
         needed, slot_of = self._need(layer, chosen), self.residency.slot_of
         self._start(needed[slot_of[needed] < 0], keep=needed)
         if len(chosen) > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
             self._guessed, after = layer + 1, (layer + 1) * self.per_layer
             following = np.arange(after, min(after + self.per_layer, len(slot_of)))
-            self.prefetch(self.residency.most_used_first(following), keep=needed)
+            self.prefetch(self.residency.most_used_first(following)[: len(needed)], keep=needed)
         self._finish(self._filling_in(layer))
         return np.where(chosen < 0, -1, slot_of[chosen + layer * self.per_layer])
 
@@ -191,7 +191,8 @@ class Pool:
             for read in self._filling[slot]:
                 if error := read.exception():
                     self._in_doubt = True
-                    raise InputError(f"cannot read an expert from the disk: {error}")
+                    # Not an `InputError`, which a server would blame on the request.
+                    raise OSError(f"cannot read an expert from the disk: {error}")
             self.seconds_waited += time.perf_counter() - start
             self._whole[slot] = self.residency.expert_in.item(slot)
             del self._filling[slot]

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from devtools.releases import load, small_release
-from mlx_hyds.errors import InputError
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 
@@ -84,7 +83,7 @@ def test_a_read_that_fails_halfway_leaves_no_slot_wrong(folder, slots):
             raise OSError(errno.EIO, "Input/output error")
         return preadv(*args)
 
-    with mock.patch("os.preadv", failing), pytest.raises(InputError, match=r"error.*safetensors"):
+    with mock.patch("os.preadv", failing), pytest.raises(OSError, match=r"error.*safetensors"):
         list(served(pool, 9))
     assert_sound(folder, pool)
 
@@ -130,8 +129,8 @@ def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
 
     pool.ranges, pool.reader.read = noted, slowly
     pool.residency.use(np.array([EXPERTS + 5]))
-    pool.fetch(0, np.tile([[0, 1], [2, 3]], (20, 1)))
-    assert [*dict.fromkeys(expert_of.values())] == [0, 1, 2, 3, 13, 8, 9, 10, 11, 12, 14, 15]
+    pool.fetch(0, np.tile([[0, 1], [2, 3], [4, 5], [6, 0]], (10, 1)))
+    assert [*dict.fromkeys(expert_of.values())] == [*range(7), 13, 8, 9, 10, 11, 12, 14]
     threading.Timer(0.1, arrived.set).start()
     pool.fetch(1, np.array([[5, 7]]))
     held = {expert: slot for slot, expert in enumerate(pool.residency.expert_in) if expert >= 0}
@@ -144,7 +143,7 @@ def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
 def test_a_layer_that_was_read_ahead_and_never_runs_pins_no_slot(folder):
     pool = new_pool(folder, 24)
     pool.fetch(2, np.tile([[0, 1], [2, 3]], (20, 1)))
-    assert (pool.residency.slot_of[24:] >= 0).all()
+    assert np.count_nonzero(pool.residency.slot_of[24:] >= 0) == 4
     for layer, expert in itertools.product(range(3), range(EXPERTS)):
         pool.fetch(layer, np.array([[expert]]))
     assert (pool.residency.slot_of[:24] >= 0).all()

@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
 
+import mlx_hyds
 from devtools.metalsim import simulate
 from devtools.releases import load, small_release
 from devtools.tiny import random_tokens, relative_error
@@ -26,9 +27,11 @@ pytestmark = [
 EXPERTS = 8
 
 
-def twins(tmp_path, release, **config):
+def twins(tmp_path, release, bits=None, **config):
     """A resident model, and one whose pool holds one layer's experts."""
-    folder = small_release(tmp_path, release, n_routed_experts=EXPERTS, **config)
+    folder = small_release(tmp_path / "release", release, n_routed_experts=EXPERTS, **config)
+    if bits:
+        mlx_hyds.convert(folder, folder := tmp_path / "affine", True, q_bits=bits, quiet=True)
     model = load(folder, lazy=True)
     (kind,) = kinds_of(model.source.weights)
     model.pools = stream_experts(model, model.source, EXPERTS * kind.slot_bytes + 8)
@@ -55,13 +58,16 @@ def traces(monkeypatch):
         monkeypatch.setattr(module, "kernel_choice", lambda: "as if on Metal")
 
 
-@pytest.mark.parametrize(("release", "length", "batch"), [("fp4", 1, 1), ("bf16", 4, 2)])
+@pytest.mark.parametrize(
+    ("release", "bits", "length", "batch"),
+    [("fp4", None, 1, 1), ("fp4", 4, 1, 1), ("bf16", None, 4, 2)],
+)
 def test_real_traces_over_kernels_give_a_resident_model_s_bits(
-    tmp_path, monkeypatch, builds, release, length, batch
+    tmp_path, monkeypatch, builds, release, bits, length, batch
 ):
     monkeypatch.setenv("MLX_HYDS_KERNELS", "on")
     layers = {"num_hidden_layers": 2, "compress_ratios": [0] * 3} if release == "fp4" else {}
-    resident, model = twins(tmp_path, release, **layers)
+    resident, model = twins(tmp_path, release, bits, **layers)
     resident.replays, caches = None, [model.new_cache(), model.new_cache()]
     with simulate(checked=False, traced=True):
         for seeds in (range(6), range(6, 8)):

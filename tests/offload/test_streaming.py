@@ -140,7 +140,7 @@ def test_a_damaged_file_is_named_and_a_mended_one_works_again(folder, damage, tm
     data, status = shard.read_bytes(), shard.stat()
     other = data[: len(data) // 3] if damage == "shrinks" else data[::-1]
     shard.write_bytes(other)
-    with pytest.raises(InputError, match=f"cannot read an expert.*{shard.name}"):
+    with pytest.raises(OSError, match=f"cannot read an expert.*{shard.name}"):
         logits(model)
     shard.write_bytes(data)
     os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))  # as on a disk plugged back in
