@@ -31,12 +31,14 @@ assert any(one.evictions for one in made), "the cache never filled"
 
 
 def vary_the_routing(folder):
-    """Everything else stays a hole."""
+    """The head is filled too, since all-zero logits are an error. The rest stays a hole."""
     for name, tensor in Checkpoint(LocalFiles(folder)).tensors.items():
         if name.endswith("tid2eid"):
             values = (mx.random.randint(0, 256, (tensor.shape[0], 1)) + 41 * mx.arange(6)) % 256
-        elif name.endswith(("embed_tokens.weight", "norm.weight", ".gate.weight")):
-            scale = 0.02 if ".gate." in name else 1
+        elif name.endswith(
+            ("embed_tokens.weight", "norm.weight", ".gate.weight", "lm_head.weight")
+        ):
+            scale = 0.02 if ".gate." in name or "lm_head" in name else 1
             values = mx.random.normal(tensor.shape, tensor.dtype, scale=scale)
         else:
             continue
