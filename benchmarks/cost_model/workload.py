@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import MODES, Dense, Format, Shape
+from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.models import Config
 from mlx_hyds.models.parameters import in_drafter, is_routed
 
@@ -46,7 +47,7 @@ class Workload:
 
     @classmethod
     def of(cls, config: Config, parameters: Mapping[str, tuple[Shape, Format]]) -> Self:
-        """From each parameter's name, shape and format, as a conversion plans them."""
+        """From each parameter's name, shape and format."""
         sums: dict[tuple, list[int]] = defaultdict(lambda: [0, 0])
         for name, (shape, form) in parameters.items():
             if config.tie_word_embeddings and name == "model.embed_tokens.weight":
@@ -60,6 +61,12 @@ class Workload:
         for (part, kernel, form, routed), (weights, outputs) in sums.items():
             parts[part].append(Matrices(kernel, form, routed, weights, outputs))
         return cls(config, parts["trunk"], parts["head"], parts["drafter"], parts["markov_head"])
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Self:
+        """From what a conversion would write."""
+        parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
+        return cls.of(plan.source.config, parameters)
 
     @classmethod
     def of_model(cls, model: nn.Module) -> Self:

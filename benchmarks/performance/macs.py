@@ -8,8 +8,6 @@ from mlx_hyds.converter.plan.fit import plan_to_fit
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.mac import Mac
-from mlx_hyds.models import budget
-from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.tuning.estimate import streaming_seconds
 
 from .checkpoints import RealSize
@@ -31,14 +29,13 @@ def report(real: RealSize) -> None:
 
 def _speeds(plan: Plan, chip: KnownChip) -> tuple[float, float]:
     """Tokens a second without drafts, and in chat. A model that streams has no drafts."""
-    config = plan.source.config
-    parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-    projection = Projection(Workload.of(config, parameters), chip)
+    projection = Projection(Workload.of_plan(plan), chip)
     if plan.streaming_limit is None:
         return projection.decode().tokens_per_second, projection.chat().tokens_per_second
-    routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
-    read, held = budget.bytes_per_token(config, routed), plan.share_held(plan.streaming_limit)
-    speed = 1 / (projection.decode().costs.total + streaming_seconds(config, read, held))
+    read, held = plan.expert_bytes_per_token, plan.share_held(plan.streaming_limit)
+    speed = 1 / (
+        projection.decode().costs.total + streaming_seconds(plan.source.config, read, held)
+    )
     return speed, speed
 
 

@@ -191,8 +191,7 @@ def speed_range(plan: Plan, streaming_limit: int | None, folder: Path | None = N
     read = budget.bytes_per_token(config, plan.sizes)
     seconds = estimate.token_seconds(config, read, chip_of(plan))
     if streaming_limit is not None:
-        routed = {name: size for name, size in plan.sizes.items() if is_routed(name)}
-        read, held = budget.bytes_per_token(config, routed), plan.share_held(streaming_limit)
+        read, held = plan.expert_bytes_per_token, plan.share_held(streaming_limit)
         seconds += estimate.streaming_seconds(config, read, held, _disk_of(plan, folder)[0])
     return estimate.speed_range(seconds)
 

@@ -107,8 +107,7 @@ def run(scratch):
         slots = (
             plan.pool_bytes(plan.streaming_limit) // kinds_of(model.source.weights)[0].slot_bytes
         )
-        parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-        passes = Projection(Workload.of(source.config, parameters), chip).passes
+        passes = Projection(Workload.of_plan(plan), chip).passes
         mac = f"{chip.name} {gib} GB, {bandwidth / 1e9:g} GB/s, "
         mac += f"{plan.share_held(plan.streaming_limit):.0%} held"
         for text, chosen in texts.items():

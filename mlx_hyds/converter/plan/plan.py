@@ -114,6 +114,11 @@ class Plan:
         return sum(size for name, size in self.sizes.items() if is_routed(name))
 
     @property
+    def expert_bytes_per_token(self) -> int:
+        routed = {name: size for name, size in self.sizes.items() if is_routed(name)}
+        return budget.bytes_per_token(self.source.config, routed)
+
+    @property
     def cache_size(self) -> budget.CacheSize:
         return budget.cache_size(self.source.config, self.dtype, None, self.drafter)
 
