@@ -13,6 +13,14 @@ class ContextOverflow(InputError):
         self.tokens, self.limit = tokens, limit
 
 
+class NoRoom(InputError):
+    """A disk that is `missing` so many bytes."""
+
+    def __init__(self, message: str, missing: int) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+
 class GarbageError(RuntimeError):
     """The model's results are no numbers that it could have meant."""
 

@@ -16,6 +16,11 @@ def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower() or "auto"
 
 
+def home() -> str | None:
+    """The folder that the user has chosen for models and caches, as typed."""
+    return os.environ.get("MLX_HYDS_HOME", "").strip() or None
+
+
 def enabled() -> bool:
     """False if both model types are to be left to mlx-lm."""
     return _read("MLX_HYDS") != "off"
@@ -48,11 +53,16 @@ def installed_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def working_set() -> int:
+    """The bytes that Metal recommends at most, or without Metal all of RAM."""
+    return int(mx.device_info().get("max_recommended_working_set_size", installed_memory()))
+
+
 def memory_limit() -> int:
-    """The bytes to stay within: Metal's recommended working set, or without Metal all of RAM."""
+    """The bytes that this process stays within."""
     text = _read("MLX_HYDS_MEMORY_GB")
     if text == "auto":
-        return int(mx.device_info().get("max_recommended_working_set_size", installed_memory()))
+        return working_set()
     try:
         gib = float(text)
     except ValueError:

@@ -13,9 +13,11 @@ from devtools.metalsim import simulate
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.probe import runs_kernels
 from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, override
+from mlx_hyds.runtime import neighbours
 
 # On M5, MLX's float32 matmul keeps 10 bits unless told otherwise: too few for a reference.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+os.environ.pop("MLX_HYDS_HOME", None)  # tests move HOME, to keep away from real models
 if HAS_GPU and not runs_kernels():  # MLX's own kernels need as much
     mx.set_default_device(mx.cpu)
 # Otherwise MLX's CPU thread preempts Python for each tiny op, at 40% of a tiny model's step.
@@ -64,6 +66,14 @@ def plain_unless_asked():
     """Outside `simulate`, a Mac too runs the plain path, or no test there would reach it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.metal, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_neighbours(tmp_path_factory):
+    """Workers pretend to have different Macs, so none may see the models that another holds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(neighbours, "LOADED", tmp_path_factory.mktemp("loaded"))
         yield
 
 

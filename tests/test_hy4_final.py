@@ -25,7 +25,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac
 from mlx_hyds.models import read_config
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
-from mlx_hyds.tools import first_run
+from mlx_hyds.tools import first_run, pull
 from mlx_hyds.tools.conversation import Conversation
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
 from tests.models.test_parity import TOLERANCE, in_chunks
@@ -226,7 +226,7 @@ def trained(tmp_path_factory):
 
 def test_the_alias_converts_from_the_hub_and_stock_mlx_lm_chats(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(first_run, "tune_folder", lambda folder: None)
+    monkeypatch.setattr(pull, "tune_folder", lambda folder: None)
     with hub_server.serve(trained, tmp_path / "cache", monkeypatch, repo="tencent/Hy4-FP8") as hub:
         folder = first_run.prepare_model("hy4-final", yes=True)
     unwanted = sum(2 * rows * width for rows, width in SPARE.values())

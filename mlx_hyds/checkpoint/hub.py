@@ -20,18 +20,21 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mlx_hyds.checkpoint.files import Files, LocalFiles, read_file_into
 from mlx_hyds.checkpoint.foreign import refuse_foreign_file
+from mlx_hyds.checkpoint.kept import NAME, kept_folder
 from mlx_hyds.checkpoint.retries import Retries, describe, is_transient
 from mlx_hyds.checkpoint.shards import shard_files
 from mlx_hyds.errors import InputError
-from mlx_hyds.paths import user_path
+from mlx_hyds.paths import require_connected, user_path
 
 MAX_REDIRECTS = 10
 MAX_REFUSALS = 3  # of one read by the CDN, each at a new address, without a byte in between
 
 
 def open_files(path_or_repo: str | Path, revision: str | None = None) -> "LocalFiles | HubFiles":
-    """A folder if there is one of this name, and otherwise a repository."""
-    path = user_path(path_or_repo)
+    """A folder if there is one of this name, and otherwise a kept model or a repository."""
+    require_connected(path := user_path(path_or_repo))
+    if not path.exists() and NAME.fullmatch(str(path_or_repo)):
+        path = kept_folder(str(path_or_repo))
     if path.is_dir():
         if revision is not None:
             raise InputError(f"--revision is for hub repositories, and {path} is a folder")
@@ -72,7 +75,7 @@ class HubFiles(Files):
         except (httpx.HTTPError, errors.OfflineModeIsEnabled) as error:
             if not isinstance(error, errors.OfflineModeIsEnabled) and not is_transient(error):
                 raise
-            if snapshot := _whole_snapshot(self.name, self._revision):
+            if snapshot := whole_snapshot(self.name, self._revision):
                 held = [path for path in snapshot.rglob("*") if path.is_file()]
                 return snapshot.name, [path.relative_to(snapshot).as_posix() for path in held]
             if isinstance(error, errors.HfHubHTTPError):
@@ -194,9 +197,10 @@ class HubFiles(Files):
                 raise httpx.ReadError("the reply was empty")
 
 
-def _whole_snapshot(repo: str, revision: str | None) -> Path | None:
+def whole_snapshot(repo: str, revision: str | None = None) -> Path | None:
     """The cache's folder for a revision, if it has the config and all the shards."""
-    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+    with explained(repo):
+        config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
     files = LocalFiles(Path(config).parent)

@@ -10,6 +10,9 @@ from importlib.metadata import version
 from mlx_hyds.errors import GarbageError, InputError
 
 COMMANDS = {
+    "pull": "make a model that fits this Mac, and keep it under a name",
+    "list": "show the models that are kept",
+    "rm": "delete a kept model",
     "convert": "convert a release to MLX, losslessly or to fit a Mac",
     "chat": "talk to a model in the terminal",
     "serve": "serve a model over HTTP",
@@ -25,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # macOS unwires a model after a second or two without GPU work, and wiring it again takes
     # seconds. MLX reads its remedy once, when it opens the GPU, which an import may do.
     os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # `list` is a subcommand here
     parser = argparse.ArgumentParser(prog="mlx_hyds")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mlx_hyds')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import mlx.core as mx
 
+from mlx_hyds.cli.model import HELP, add_first_run_arguments, obtained
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models.network import Network
 from mlx_hyds.plugin.load import load, load_lazily
@@ -29,7 +30,7 @@ JSON_VERSION = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--model", help="a folder or hub repository")
+    which.add_argument("--model", help=HELP)
     which.add_argument(
         "--synthetic",
         choices=list(CONFIGS),
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="do not tune or time the kernels, and store no winners",
     )
     add("--json", action="store_true", help="print JSON instead of tables")
+    add_first_run_arguments(parser)
 
 
 @kept_awake()
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         name, model, tokenizer = f"synthetic {args.synthetic}", runnable_model(args.synthetic), None
         surveyed = look_at(model)
     else:
-        folder = find_model(args.model)[0]
+        folder = find_model(obtained(args))[0]
         surveyed = look_at(load_lazily(folder))  # first, while the tuner has memory to itself
         mx.clear_cache()
         name, (model, tokenizer) = args.model, load(folder)

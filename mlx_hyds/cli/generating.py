@@ -7,13 +7,13 @@ from dataclasses import fields
 from typing import Any
 
 from mlx_hyds.chat.request import EFFORTS
-from mlx_hyds.converter.plan.fit import PREFERENCES
+from mlx_hyds.cli.model import HELP, add_first_run_arguments
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.parallel import ranks
-from mlx_hyds.paths import HOME, home
-from mlx_hyds.tools.first_run import ALIASES, prepare_model
+from mlx_hyds.paths import home
+from mlx_hyds.tools.first_run import prepare_model
 
 
 def positive(text: str) -> int:
@@ -29,15 +29,8 @@ def gigabytes(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        required=True,
-        help=f"a folder, an id on the hub, or one of {', '.join(ALIASES)}, made to fit this Mac",
-    )
-    parser.add_argument(
-        "--prefer", choices=PREFERENCES, help="on a first run, the model to make (default: ask)"
-    )
-    parser.add_argument("--yes", action="store_true", help="start a first download without asking")
+    parser.add_argument("--model", required=True, help=HELP)
+    add_first_run_arguments(parser)
     parser.add_argument("--adapter-path", help="LoRA adapters to apply")
     parser.add_argument("--effort", choices=EFFORTS, help="how hard to think; none turns it off")
     parser.add_argument(
@@ -57,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--disk-cache-gb",
         type=gigabytes,
         metavar="GB",
-        help=f"the size of the prefix cache in {HOME}/prefixes, 0 for none "
+        help="the size of the prefix cache on disk, 0 for none "
         "(default: 20, or a tenth of the free disk if that is less)",
     )
     sampling = parser.add_argument_group("sampling (default: the checkpoint's)")

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -16,8 +17,8 @@ from mlx_hyds.settings import GIB
 WIDTH = 80
 
 
-def describe(offers: Sequence[Conversion]) -> str:
-    """Conversions of one source into one folder, numbered if there are several."""
+def describe(offers: Sequence[Conversion], folder: Path) -> str:
+    """Conversions of one source that end up in `folder`, numbered if there are several."""
     plan, left = offers[0].plan, offers[0].remainder()
     assert plan.mac
     download = timing.download_bytes(left) if left else max(map(_download_bytes, offers))
@@ -26,7 +27,8 @@ def describe(offers: Sequence[Conversion]) -> str:
         f"{report.chip_of(plan).name}, without drafts:"
     ]
     for number, offer in enumerate(offers, 1):
-        label = f"  {f'{number} ' if len(offers) > 1 else ''}{offer.plan.preferences[0]:<9}"
+        name, *_ = *offer.plan.preferences, "recipe"
+        label = f"  {f'{number} ' if len(offers) > 1 else ''}{name:<9}"
         indent = " " * len(label)
         lines = _wrapped(_figures(offer, left), label, indent), _wrapped(_costs(offer), indent)
         paragraphs.append("\n".join(lines))
@@ -35,12 +37,12 @@ def describe(offers: Sequence[Conversion]) -> str:
         done = 1 - left.total_bytes / plan.total_bytes
         facts = f"{done:.0%} is done already. {decimal(download)} is left to download"
     facts += f", and times assume {decimal(int(timing.NETWORK_BYTES))}/s."
-    closing = [facts]
+    closing = [facts] if download else []
     if any(offer.plan.fewest_bits for offer in offers):
         closing.append("Nobody has measured what fewer bits do to this model.")
     if licence := licence_in_words(plan.source):
         closing.append(_wrapped(f"Licence: {licence}"))
-    closing.append(f"The model goes into {offers[0].output.folder}")
+    closing.append(f"The model goes into {folder}")
     return "\n\n".join(["", *paragraphs, "\n".join(closing)])[1:]
 
 

@@ -25,15 +25,20 @@ from mlx_hyds.converter.output import (
     read_journal,
     require_disk,
 )
-from mlx_hyds.converter.plan.fit import DEFAULT, PREFERENCES, plans_to_fit
+from mlx_hyds.converter.plan.fit import (
+    DEFAULT,
+    PREFERENCES,
+    plans_to_fit,
+    with_spare_memory_as_context,
+)
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.plan.recipe import BUILT_IN, Recipe, Rule, load_recipe, uniform_recipe
-from mlx_hyds.converter.small_files import card_section, small_files
+from mlx_hyds.converter.small_files import CARD, card_section, small_files
 from mlx_hyds.converter.source import Source
 from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, kept_awake
 from mlx_hyds.models.budget import SHORT_CONTEXT
-from mlx_hyds.paths import user_path
+from mlx_hyds.paths import require_connected, user_path
 from mlx_hyds.tuning.trellis import TrellisCheck, check_trellis
 from mlx_hyds.validation import one_of
 
@@ -89,8 +94,7 @@ def convert(
         raise InputError(f"--dtype must be one of {', '.join(FLOATS)}, not {dtype!r}")
     if json and not dry_run:
         raise InputError("--json needs --dry-run")
-    if context is not None and context < 1:
-        raise InputError(f"--context must be a positive number of tokens, not {context}")
+    require_context(context)
     if quantize:
         chosen = uniform_recipe(q_mode, q_bits, q_group_size)
     elif dequantize:
@@ -98,7 +102,7 @@ def convert(
     else:
         chosen = load_recipe("lossless" if recipe is None else recipe)
 
-    folder = user_path(mlx_path)
+    require_connected(folder := user_path(mlx_path))
     source = resume.source_to_continue(hf_path, revision, folder)
     with contextlib.closing(source.checkpoint):
         floats = FLOATS[dtype] if dtype else source.dtype
@@ -115,6 +119,11 @@ def convert(
         if not dry_run:
             job.carry_out(upload_repo, quiet)
     return job.plan
+
+
+def require_context(context: int | None) -> None:
+    if context is not None and context < 1:
+        raise InputError(f"--context must be a positive number of tokens, not {context}")
 
 
 class Conversion:
@@ -201,7 +210,7 @@ class Conversion:
             slices.write_weights(output, None, quiet)
         else:
             found = self._write_calibrated(self.calibration, quiet)
-            output.small_files["README.md"] += card_section(
+            output.small_files[CARD] += card_section(
                 "Calibration", f"Codes were chosen with {self.calibration}. {found}"
             )
             if not quiet:
@@ -238,6 +247,18 @@ def plans_for_mac(
         return [plan for plan in plans if prefer in (None, *plan.preferences)]
 
     return _checked_on_this_mac(fitted(portable), lambda: fitted(True), folder)
+
+
+def plan_for_recipe(
+    source: Source, folder: Path, recipe: Recipe, mac: Mac, context: int | None = None
+) -> Plan:
+    """The plan of a recipe as it would run on `mac`. Raises if that has less than `context`."""
+    plan = with_spare_memory_as_context(Plan(source, recipe, source.dtype), mac)
+    if context and plan.context < context:
+        raise InputError(
+            f"with this recipe there is memory for {plan.context:,} tokens, not {context:,}"
+        )
+    return _checked_on_this_mac([plan], lambda: [plan.made_portable()], folder)[0]
 
 
 def _checked_on_this_mac(

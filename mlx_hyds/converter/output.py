@@ -19,7 +19,7 @@ from mlx_hyds.checkpoint.formats import Packed, Shape, raw_bytes
 from mlx_hyds.checkpoint.header import INDEX, LABELS, Tensor, lay_out_shard, make_index, shard_name
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.converter.plan.plan import Plan
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import InputError, NoRoom
 from mlx_hyds.mac import available_disk
 
 JOURNAL = "unfinished-conversion.json"
@@ -35,6 +35,20 @@ def read_journal(folder: Path) -> dict:
     """The journal of an unfinished conversion, or an empty table."""
     path = folder / JOURNAL
     return parse_json(path.read_bytes(), str(path)) if path.exists() else {}
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """A folder's descriptor, for one writer. The lock ends with the process, even a killed one."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another conversion is writing to {folder}") from None
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 class Output:
@@ -93,15 +107,9 @@ class Output:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Creates and locks the folder. The lock ends with the process, even a killed one."""
+        """Creates and locks the folder."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            self._directory = os.open(self.folder, os.O_RDONLY)
-            stack.callback(os.close, self._directory)
-            try:
-                fcntl.flock(self._directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another conversion is writing to {self.folder}") from None
+        with locked(self.folder) as self._directory:
             self.check()  # again, now that nobody else can change it
             for abandoned in self.folder.glob(f"{STAGING}*"):
                 abandoned.unlink()
@@ -181,9 +189,10 @@ def require_disk(needs: list[tuple[Path, int]]) -> None:
         disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         totals[disk] = totals.get(disk, 0) + size
         if totals[disk] > free and totals[disk] > (free := available_disk(existing)):
-            raise InputError(
+            raise NoRoom(
                 f"the disk of {folder} has {free / 1e9:.1f} GB free, "
-                f"and this needs {totals[disk] / 1e9:.1f} GB"
+                f"and this needs {totals[disk] / 1e9:.1f} GB",
+                missing=totals[disk] - free,
             )
 
 

@@ -4,10 +4,11 @@ import codecs
 import re
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from huggingface_hub import ModelCardData
 
-from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
+from mlx_hyds.checkpoint.files import Files, LocalFiles, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import VERSIONS, dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.licence import licence_in_words, licence_metadata
@@ -22,6 +23,36 @@ COPIED = re.compile(
 # These name code in the source's folder, which is neither copied nor run.
 _CODE_KEYS = ("auto_map", "model_file")
 FITTED = "fitted.json"  # what `--fit` made the model for
+CARD = "README.md"
+WRITTEN = "config.json", "generation_config.json", "tokenizer_config.json", FITTED, CARD
+_ORIGIN = re.compile(
+    r"(?m)^Converted by mlx_hyds from (?:\[([\w./-]+)\].*`(\w+)`|a local folder, `([\w.+-]*)`)"
+)
+
+
+class Origin(NamedTuple):
+    """What a model was converted from: a hub id and its commit, or a folder's name and None."""
+
+    name: str
+    commit: str | None
+
+    @classmethod
+    def of(cls, files: Files) -> Self:
+        if isinstance(files, HubFiles):
+            return cls(files.name, files.commit)
+        return cls.of_folder(Path(files.name))
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        """Only the folder's own name: the path says who you are, and the card may be uploaded."""
+        return cls(re.sub(r"[^\w.+-]", "_", folder.resolve().name), None)
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """The origin that a folder's model card states, if the converter wrote that card."""
+    card = LocalFiles(folder).read_small(CARD) or b""
+    found = _ORIGIN.search(card.decode(errors="replace"))
+    return Origin(found[1] or found[3], found[2]) if found else None
 
 
 def small_files(plan: Plan) -> dict[str, bytes]:
@@ -36,7 +67,7 @@ def small_files(plan: Plan) -> dict[str, bytes]:
         contents["tokenizer_config.json"] = encode_json(tokenizer)
     if plan.preferences:
         contents[FITTED] = encode_json({"version": 1, "preferences": plan.preferences})
-    return contents | {"config.json": encode_json(_config(plan)), "README.md": _card(plan).encode()}
+    return contents | {"config.json": encode_json(_config(plan)), CARD: _card(plan).encode()}
 
 
 def _copy(files: Files, file: str) -> bytes:
@@ -91,13 +122,11 @@ def _card(plan: Plan) -> str:
     for key, value in licence_metadata(plan.source).items():
         metadata[key] = value
     terms = f"\nLicence: {words}\n" if (words := licence_in_words(plan.source)) else ""
-    if isinstance(files, HubFiles):
-        metadata.base_model = name = files.name
-        origin = f"[{name}](https://huggingface.co/{name}), revision `{files.commit}`"
-    else:
-        # Only the folder's own name: the path says who you are, and the card may be uploaded.
-        name = re.sub(r"[^\w.+-]", "_", Path(files.name).resolve().name)
-        origin = f"a local folder, `{name}`, whose revision is not known"
+    name, commit = Origin.of(files)
+    origin = f"a local folder, `{name}`, whose revision is not known"
+    if commit is not None:
+        metadata.base_model = name
+        origin = f"[{name}](https://huggingface.co/{name}), revision `{commit}`"
     table = format_table(plan)
     table.insert(1, ["---"] * len(table[0]))
     rows = "\n".join(f"| {' | '.join(row)} |" for row in table)

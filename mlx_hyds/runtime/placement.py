@@ -21,6 +21,7 @@ from mlx_hyds.parallel.pipeline import Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.ranks import Group, from_all_ranks
 from mlx_hyds.parallel.tensor import Split, split_tensors
 from mlx_hyds.runtime.model import LoadedModel
+from mlx_hyds.runtime.neighbours import reserve_memory
 from mlx_hyds.settings import GIB
 from mlx_hyds.tuning.self_check import agree_on_kernels
 from mlx_hyds.tuning.trellis import warn_if_crawling
@@ -31,7 +32,9 @@ def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:
     config, sizes, usable = model.config, source.sizes, model.usable_bytes
     total = sum(sizes.values())
     _require_installed(min(total, usable))
-    if (whole := budget.least_bytes(config, total)) <= usable:
+    whole = budget.least_bytes(config, total)
+    reserve_memory(model, min(whole, usable))
+    if whole <= usable:
         return
     room = budget.pool_bytes(config, sizes, usable)
     if (missing := sum(kind.slot_bytes for kind in kinds_of(source.weights)) - room) > 0:
@@ -99,6 +102,7 @@ def _require_room(model: LoadedModel, weight_bytes: int, group: Group) -> None:
     if needed > usable:
         rank, needs = f"rank {group.rank()} of {group.size()}", _needs(needed, model.memory_limit)
         raise InputError(f"for its share of this model, {rank} {needs}")
+    reserve_memory(model, needed)
 
 
 def _require_installed(held: int) -> None:

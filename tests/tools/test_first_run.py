@@ -2,11 +2,8 @@
 
 import json
 import os
-import pty
 import shutil
-import signal
 import sys
-import termios
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +12,9 @@ import numpy as np
 import pytest
 
 import mlx_hyds
-from devtools import hub_server
 from devtools.releases import load, sparse_release
 from mlx_hyds import cli, mac, settings
+from mlx_hyds.checkpoint.kept import folder_named
 from mlx_hyds.converter import resume
 from mlx_hyds.converter.calibrate import calibrate, one_pass
 from mlx_hyds.converter.calibrate.progress import SavedPass
@@ -30,47 +27,14 @@ from mlx_hyds.converter.source import open_source
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import budget
 from mlx_hyds.settings import GIB
-from mlx_hyds.tools import first_run
-from mlx_hyds.tools.first_run import ALIASES, prepare_model
+from mlx_hyds.tools import first_run, pull
+from mlx_hyds.tools.first_run import prepare_model
 
 SAMPLE = Path(mlx_hyds.__file__).with_name("samples") / "deepseek_v4"
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path)
-    with hub_server.serve(SAMPLE, tmp_path / "cache", monkeypatch, repo=ALIASES["flash"]) as state:
-        yield state
-
-
-@pytest.fixture
-def keyboard(monkeypatch, capsys):
-    """Answers questions on a terminal that is not standard input, after typing `ahead`."""
-    typing, terminal = pty.openpty()
-    monkeypatch.setattr(first_run, "TERMINAL", os.ttyname(terminal))
-    # In a session leader it becomes the controlling terminal, and closing it would hang up.
-    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-
-    def type_on_it(*answers, ahead=""):
-        left, flush = list(answers), termios.tcflush
-
-        def flush_and_answer(*args):
-            flush(*args)
-            os.write(typing, left.pop(0).encode())
-
-        monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-        monkeypatch.setattr(termios, "tcflush", flush_and_answer)
-        os.write(typing, ahead.encode())
-
-    yield type_on_it
-    os.close(typing)
-    os.close(terminal)
-    signal.signal(signal.SIGHUP, handler)
-
-
 def test_it_asks_once_converts_and_then_just_starts(hub, keyboard, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(first_run, "tune_folder", (tuned := []).append)
+    monkeypatch.setattr(pull, "tune_folder", (tuned := []).append)
     keyboard("\n")
     folder = prepare_model("flash")
     printed = capsys.readouterr()
@@ -121,7 +85,7 @@ def test_a_conversion_keeps_the_default_limit_that_it_began_under(tmp_path):
 
 
 def test_prefer_is_refused_where_it_would_do_nothing(tmp_path):
-    with pytest.raises(InputError, match="--prefer is for flash, "):
+    with pytest.raises(InputError, match="--prefer is for a first run"):
         prepare_model(str(SAMPLE), prefer="speed")
     with pytest.raises(InputError, match="--prefer needs --fit"):
         mlx_hyds.convert(SAMPLE, tmp_path, prefer="speed")
@@ -160,7 +124,7 @@ def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypat
     smallest = Plan(source, ladder(source, portable=False)[-1], source.dtype)
     limit = budget.limit_for(smallest.needed_bytes + 1, step=1)
     monkeypatch.setattr(mac.Mac, "this", lambda: mac.Mac(limit, limit, limit, limit))
-    monkeypatch.setattr(first_run, "tune_folder", lambda _: None)
+    monkeypatch.setattr(pull, "tune_folder", lambda _: None)
     monkeypatch.setattr(calibrate, "TOKENS_PER_EXPERT", 16)
     monkeypatch.setattr(one_pass, "SAVE_SECONDS", 0)
     save, sizes = SavedPass.save, []
@@ -187,7 +151,7 @@ def test_a_limit_raised_during_the_conversion_restarts_the_process(hub, monkeypa
     values, restarts = iter(["0", "28672"]), []
     monkeypatch.setattr(first_run, "wired_limit_setting", lambda: next(values))
     monkeypatch.setattr(
-        first_run, "_convert", lambda _, folder, *__: shutil.copytree(SAMPLE, folder)
+        first_run, "pull", lambda name, **_: shutil.copytree(SAMPLE, folder_named(name))
     )
     monkeypatch.setattr(os, "execv", lambda *args: restarts.append(args))
     prepare_model("flash", yes=True)
@@ -236,7 +200,7 @@ def test_a_low_limit_waits_for_enter_and_a_raised_one_restarts(
     large, keyboard, monkeypatch, capsys, after
 ):
     pretend(monkeypatch, ram=36, limit=24)
-    values, restarts = iter(["0", after]), []
+    values, restarts = iter(["0", "0", after]), []
     monkeypatch.setattr(first_run, "wired_limit_setting", lambda: next(values))
     monkeypatch.setattr(os, "execv", lambda *args: restarts.append(args))
     keyboard("\n")

@@ -1,14 +1,12 @@
 """Keeps each chat in a file of its own, so that none replaces another."""
 
-import fcntl
-import os
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 
+from mlx_hyds.paths import private_locked
 from mlx_hyds.tools.conversation import Conversation
 
 CHATS = "chats"
@@ -45,7 +43,7 @@ class Autosave:
     def save(self, conversation: Conversation) -> None:
         """Writes to its file, or to a new one if another chat has changed that meanwhile."""
         link = self._home / LAST_CHAT
-        with _locked(self._home / CHATS):
+        with private_locked(self._home / CHATS):
             if link.is_file() and not link.is_symlink():
                 moved = link.rename(self._new_file(ChatKind.TYPED))
                 self.file = moved if self.file == link else self.file
@@ -85,14 +83,3 @@ def _stamp(path: Path) -> tuple[int, int] | None:
         status = path.stat()
         return status.st_mtime_ns, status.st_ino
     return None
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -194,7 +194,7 @@ def test_the_default_needs_sudo_only_for_the_release_or_to_save_the_last_bits(
 def test_a_first_run_shows_each_choice_with_its_cost(opened, tmp_path):
     plans = choices(opened, "flash-0731", 128, False)
     offers = [Conversion(plans[prefer], tmp_path) for prefer in ("default", "quality")]
-    _, default, quality, _ = describe_choices(offers).split("\n\n")
+    _, default, quality, _ = describe_choices(offers, tmp_path).split("\n\n")
     assert "1 default  105.1 GB, 191K of context" in default and "Experts at 2.7 bits" in default
     assert "2 quality  117.4 GB, 223K of context" in quality and "leaves 8 GB" in quality
     assert "sudo" in quality and "sudo" not in default
