@@ -40,6 +40,7 @@ class Lexeme(NamedTuple):
     text: str
     name: str = ""  # of the tool or the parameter
     is_string: bool | None = None  # what a parameter's tag says of its value, if anything
+    forced: bool = False  # a thinking budget put it there, so it is neither quoted nor a slip
 
     @property
     def blank(self) -> bool:

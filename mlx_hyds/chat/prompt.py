@@ -25,6 +25,7 @@ class Prompt:
     grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
     begun: str = ""  # the prose that the reply goes on from, which may have opened a quote
     single_call: bool = False  # the reply ends with its first call
+    thinking_budget: int | None = None  # only if it is `thinking`
 
     def parser(self, *, stop: Iterable[str] = (), streamed: bool = False) -> ReplyParser:
         return ReplyParser(
@@ -35,6 +36,7 @@ class Prompt:
             begun=self.begun,
             streamed=streamed,
             single_call=self.single_call,
+            thinking_budget=self.thinking_budget,
         )
 
 
@@ -86,7 +88,16 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
         must_call=must_call,
         single_call=choice.names_one or not request.parallel_calls,
     )
-    return Prompt(tokens, markup, tools, thinking, grammar, prose, not request.parallel_calls)
+    return Prompt(
+        tokens,
+        markup,
+        tools,
+        thinking,
+        grammar,
+        begun=prose,
+        single_call=not request.parallel_calls,
+        thinking_budget=request.thinking_budget if thinking else None,
+    )
 
 
 def _take_begun_turn(messages: list[Message]) -> Message:

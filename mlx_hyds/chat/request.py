@@ -44,6 +44,17 @@ def effort_level(
     return None if thinking and level == "none" else level
 
 
+def at_most(level: str | None, highest: str | None) -> str | None:
+    """The lower of two `effort_level`s. No checkpoint's own level is above `high`."""
+    order = ["none", "low", None, "high", "max"]
+    return level if highest is None else min(level, highest, key=order.index)
+
+
+def smallest_budget(*budgets: int | None) -> int | None:
+    """The thinking budget that binds. None stands for no limit."""
+    return min((budget for budget in budgets if budget is not None), default=None)
+
+
 class ToolChoice(NamedTuple):
     mode: Literal["auto", "none", "required"] = "auto"
     names: Sequence[str] | None = None  # the tools to choose among; None for all
@@ -66,6 +77,7 @@ class ChatRequest:
     effort: str | None = None  # an `effort_level`
     continue_final: bool = False  # the reply goes on from the last message, the assistant's
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    thinking_budget: int | None = None  # the most tokens of reasoning
 
     def callable_tools(self) -> list[Tool]:
         """The tools that `tool_choice` lets the model call."""

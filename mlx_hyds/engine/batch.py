@@ -57,7 +57,6 @@ class Batch:
 
     def __init__(self, model: LoadedModel, generations: list[Generation], cache: Cache) -> None:
         self.model, self.generations, self.cache = model, generations, cache
-        self._has_grammar = any(each.request.grammar for each in generations)
         self._replies = [each.reply for each in generations]
         self._unread: Sampled | None = None
         self._ahead: Ahead | None = None
@@ -134,12 +133,15 @@ class Batch:
             return self._unread.tokens
         return mx.array([[each.history.tokens[-1]] for each in self.generations], mx.uint32)
 
+    def _is_masked_within(self, tokens: int) -> bool:
+        return any(each.is_masked_within(tokens) for each in self.generations)
+
     def _step(self) -> None:
         ids = self._last_tokens()
         with self.cache.advancing(ids.shape, ids) as step:
             logits = self.model.forward(step)
         self._steps_in_a_row += 1
-        if self._has_grammar:
+        if self._is_masked_within(1):
             mx.async_eval(logits)  # a mask needs the last token, and is made while the step runs
             self._hand_out()
         sampled = self._sample(logits, [()] * len(ids))
@@ -177,11 +179,11 @@ class Batch:
     def _verify(self, drafts: Drafts) -> Sampled:
         """Runs the tokens and drafts, and chooses a token after each."""
         batch, length = drafts.ids.shape
-        on_host: Any = [[0] * (length - 1)] * batch  # only a grammar reads them, during the pass
-        if self._has_grammar:
+        on_host: Any = [[0] * (length - 1)] * batch  # only masks need them, during the pass
+        if masked := self._is_masked_within(length - 1):
             mx.async_eval(guesses := drafts.acceptable[:, 1:])
         logits = self.model.drafting.verify(self.model, self.cache, drafts)
-        if self._has_grammar:
+        if masked:
             mx.async_eval(logits)
             on_host = guesses.tolist()
         return self._sample(logits, on_host)

@@ -22,6 +22,7 @@ from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.scheduler import Scheduler
+from mlx_hyds.engine.thinking import ThinkingBudget
 from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.dispatch import kernels_in_use
@@ -136,6 +137,8 @@ class Engine:
             raise InputError(f"top_k must be less than the vocabulary, {vocabulary:,}")
         if request.grammar is not None:
             Matcher(self.tokenizer, request.grammar)  # compiled now, the engine's thread copies it
+        if request.thinking_budget is not None:
+            ThinkingBudget(self.tokenizer, request.thinking_budget)
         seed = secrets.randbits(63) if request.seed is None else request.seed
         return replace(request, tokens=list(request.tokens), max_tokens=max_tokens, seed=seed)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -23,7 +24,9 @@ from mlx_hyds.engine.events import (
     Statistics,
     Token,
 )
+from mlx_hyds.engine.options import MAX_BIAS
 from mlx_hyds.engine.sampling import Sampler
+from mlx_hyds.engine.thinking import ThinkingBudget
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.offload.usage import DiskUse
@@ -55,7 +58,13 @@ class Generation:
         self._stop_tokens = tokenizer.eos_token_ids
         newline = tokenizer.encode("\n", add_special_tokens=False)
         protected = [*newline, *self._stop_tokens]
-        self.sampler = Sampler(request.sampling, request.penalties, request.seed, protected)
+        penalties, self._budget = request.penalties, None
+        if request.thinking_budget is not None:
+            self._budget = ThinkingBudget(tokenizer, request.thinking_budget)
+            # Or the model could answer the end of its reasoning by opening another.
+            biases = {**penalties.logit_bias, self._budget.start: -MAX_BIAS}
+            penalties = replace(penalties, logit_bias=biases)
+        self.sampler = Sampler(request.sampling, penalties, request.seed, protected)
         self._tokenizer, self._first_token = tokenizer, 0.0
         self._pools, self._disk_at_first_token = pools, DiskUse()
         self._detokenizer = tokenizer.detokenizer
@@ -87,24 +96,33 @@ class Generation:
         assert self.request.grammar is not None
         return Matcher(self._tokenizer, self.request.grammar)
 
-    def allowed(self, vocabulary: int, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
-        """The tokens that its grammar permits next, and after each of `drafts`. None for any.
+    def is_masked_within(self, tokens: int) -> bool:
+        """Whether what is `allowed` may depend on so many tokens that it has not yet been given."""
+        spent = self._budget is not None and self._budget.runs_out_within(tokens)
+        return spent or self.request.grammar is not None
 
-        Nothing is sampled after a draft that the grammar forbids, since that one is rejected.
+    def allowed(self, vocabulary: int, drafts: Sequence[int] = ()) -> list[np.ndarray | None]:
+        """The tokens that its grammar and budget permit next, and after each of `drafts`.
+
+        None stands for any. Nothing is sampled after a draft that is forbidden, since that one is
+        rejected.
         """
-        masks: list[np.ndarray | None] = []
-        if self.request.grammar is not None and not self.ended:
+        masks: list[np.ndarray | None] = [None] * (1 + len(drafts))
+        if self.ended or not self.is_masked_within(len(drafts)):
+            return masks
+        tokens = list(takewhile(lambda x: x not in self._stop_tokens and x < vocabulary, drafts))
+        if self.request.grammar is not None:
             with self._failing_on_input():
-                tokens = list(
-                    takewhile(lambda x: x not in self._stop_tokens and x < vocabulary, drafts)
-                )
                 valid = tokens[: self._matcher.accepts(tokens)]
-                masks.append(self._matcher.allowed(vocabulary))
-                for draft in valid:
+                masks[0] = self._matcher.allowed(vocabulary)
+                for n, draft in enumerate(valid, 1):
                     self._matcher.advance(draft)
-                    masks.append(self._matcher.allowed(vocabulary))
+                    masks[n] = self._matcher.allowed(vocabulary)
                 self._matcher.rollback(len(valid))
-        return masks + [None] * (1 + len(drafts) - len(masks))
+        if self._budget is not None:
+            for n in range(1 + len(tokens)):
+                masks[n] = self._budget.narrowed(masks[n], tokens[:n], vocabulary)
+        return masks
 
     @contextmanager
     def _failing_on_input(self) -> Iterator[None]:
@@ -122,6 +140,8 @@ class Generation:
                 self._matcher.advance(token)
             if self.ended:
                 return
+        if self._budget is not None:
+            self._budget.add(token)
         self.history.append(token)
         self.remaining -= 1
         self._count_token()

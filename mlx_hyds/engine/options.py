@@ -12,11 +12,12 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.validation import check_fields
 
 MAX_PENALTY = 1e4  # far beyond any that is useful, and far from overflowing a float32 logit
+MAX_BIAS = 1e30
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 ContextSize = Annotated[int, Field(ge=0, le=2**20)]
-Bias = Annotated[float, Field(ge=-1e30, le=1e30)]
+Bias = Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakSet
 
 from starlette.concurrency import run_in_threadpool
 
 from mlx_hyds.chat.prompt import Prompt, chat_prompt, text_prompt
-from mlx_hyds.chat.request import ChatRequest
+from mlx_hyds.chat.request import ChatRequest, at_most, smallest_budget
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Request
 from mlx_hyds.engine.options import Penalties, Sampling
@@ -35,7 +35,10 @@ class Job:
 
 
 class Service:
-    """The engine, with the name that clients see and the defaults for what they leave out."""
+    """The engine, with the name that clients see and the defaults for what they leave out.
+
+    `max_effort` and `thinking_budget` also bind a client that asks for more.
+    """
 
     def __init__(
         self,
@@ -44,9 +47,13 @@ class Service:
         sampling: Sampling,
         effort: str | None = None,
         max_tokens: int | None = None,
+        *,
+        max_effort: str | None = None,
+        thinking_budget: int | None = None,
     ) -> None:
         self.engine, self.name, self.context = engine, name, engine.memory.context
         self.sampling, self.effort, self.max_tokens = sampling, effort, max_tokens
+        self.max_effort, self.thinking_budget = max_effort, thinking_budget
         self.started = int(time.time())
         self._scorer = Scorer(engine.tokenizer)
         self._replies: WeakSet[ReplyStream] = WeakSet()
@@ -88,13 +95,19 @@ class Service:
             seed=job.seed,
             top_logprobs=job.top_logprobs,
             grammar=prompt.grammar,
+            thinking_budget=prompt.thinking_budget,
             score_prompt=job.echo and job.top_logprobs is not None,
         )
 
     def _prompt(self, given: Input) -> Prompt:
         match given:
             case ChatRequest():
-                return chat_prompt(self.engine.tokenizer, given, limit=self.context)
+                chat = replace(
+                    given,
+                    effort=at_most(given.effort, self.max_effort),
+                    thinking_budget=smallest_budget(given.thinking_budget, self.thinking_budget),
+                )
+                return chat_prompt(self.engine.tokenizer, chat, limit=self.context)
             case str():
                 return text_prompt(self.engine.tokenizer, given, limit=self.context)
         return Prompt(given)

@@ -23,6 +23,7 @@ class ReplyParser:
     Calls after the first wait for the reply's end, which may show that they were part of an
     argument. If they are `streamed` they do not wait, and in that case `finish` raises
     `AmbiguousCalls`. With `single_call` the reply has `ended` where a second call begins.
+    A tag that closes the reasoning after `thinking_budget` tokens does so wherever it stands.
     """
 
     def __init__(
@@ -35,9 +36,11 @@ class ReplyParser:
         begun: str = "",
         streamed: bool = False,
         single_call: bool = False,
+        thinking_budget: int | None = None,
     ) -> None:
         self.starts_thinking = thinking
         self._markup, self._single_call = markup, single_call
+        self._budget, self._tokens = thinking_budget, 0
         self._stops = Stops(stop)
         self._events: list[Event] = []
         self._in_call = False
@@ -70,6 +73,7 @@ class ReplyParser:
             self._emit(Content(text))
         else:
             self._read(self._lexer.feed(text))
+        self._tokens += 1
         return self._take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
@@ -84,6 +88,8 @@ class ReplyParser:
         return self._take()
 
     def _read(self, lexemes: list[Lexeme]) -> None:
+        if self._budget is not None and self._tokens >= self._budget:
+            lexemes = [each._replace(forced=each.kind is Kind.THINK_END) for each in lexemes]
         if self._streamed is not None:
             self._streamed += lexemes
         for lexeme in lexemes:

@@ -45,6 +45,8 @@ class ReplyReader:
             self._switch.append(lexeme)
         elif self._switch:
             self._read_switch([lexeme])
+        elif lexeme.forced and self._thinking:
+            self._begin_answer(tangled=False)
         elif lexeme.kind is (Kind.THINK_END if self._thinking else Kind.THINK):
             self._switch = [lexeme]
         elif not (at_start and lexeme.kind is Kind.THINK):
@@ -85,8 +87,10 @@ class ReplyReader:
             self._pass_on(quotes.feed(Lexeme(Kind.MALFORMED, tag.text)))
             return
         # A tag inside a fence or a value may be quoted too, and with it the answer's calls.
-        tangled = quotes.in_value or quotes.markdown.in_fence()
-        self._pass_on(quotes.finish(cut_off=True))
+        self._begin_answer(tangled=quotes.in_value or quotes.markdown.in_fence())
+
+    def _begin_answer(self, *, tangled: bool) -> None:
+        self._pass_on(self._quotes.finish(cut_off=True))
         self._end_reasoning()
         self._thinking, self._quotes = False, QuoteFilter(Markdown(tangled=tangled))
 

@@ -60,6 +60,7 @@ class Conversation:
         tool_choice: str = "auto",
         response_format: Any = None,
         effort: str | None = None,
+        thinking_budget: int | None = None,
         max_tokens: int | None = None,
         **sampling: Any,
     ) -> None:
@@ -71,6 +72,7 @@ class Conversation:
         self.tool_choice = tool_choice  # or "none", "required", or the name of the tool to call
         self.response_format = response_format  # a JSON schema that the answer must follow
         self.effort = effort  # None is the checkpoint's default, and "none" is no thinking
+        self.thinking_budget = thinking_budget  # the most tokens of reasoning in one reply
         self.max_tokens = max_tokens
         self.sampling = Sampling.of_checkpoint(self.engine.folder).changed(**sampling)
         self.messages: list[Message] = []
@@ -102,6 +104,7 @@ class Conversation:
             max_tokens=self.max_tokens or None,
             seed=seed,
             grammar=prompt.grammar,
+            thinking_budget=prompt.thinking_budget,
         )
         inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._running = ticket = self.engine.submit(request, inbox.put)
@@ -150,6 +153,7 @@ class Conversation:
             _tool_choice(self.tool_choice),
             response_format=self.response_format,
             effort=effort_level(self.effort),
+            thinking_budget=self.thinking_budget,
         )
         return chat_prompt(
             self.engine.tokenizer, request, limit=limit or self.engine.memory.context

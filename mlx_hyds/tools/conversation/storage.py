@@ -40,8 +40,9 @@ class Saved:
     sampling: Sampling
     tools: list[dict[str, Any]] | None
     messages: list[Message]
-    tool_choice: str = "auto"  # from format 2 on, as is the next
+    tool_choice: str = "auto"  # from format 2 on, as are the next
     response_format: dict[str, Any] | None = None
+    thinking_budget: Annotated[int, Field(ge=0)] | None = None
 
 
 FIELDS = [field.name for field in fields(Saved)]

@@ -95,7 +95,9 @@ class Repl:
             self._answer(text, end="")
         reply = self.conversation.last_reply
         if reply.statistics.finish_reason == "length" and not (reply.content or reply.tool_calls):
-            raise InputError("the token limit came before the answer: raise it, or lower --effort")
+            raise InputError(
+                "the token limit came before the answer: raise it, or give a --thinking-budget"
+            )
 
     @contextmanager
     def _saving_afterwards(self) -> Iterator[None]:
@@ -177,6 +179,16 @@ class Repl:
             self.conversation.effort = effort_level(name)
         self.display.note(f"effort: {self.conversation.effort or 'default'}")
 
+    @command("/budget", "[TOKENS|off]", "show or set the longest reasoning")
+    def budget(self, tokens: str) -> None:
+        chat = self.conversation
+        if not re.fullmatch("[0-9]{0,18}|off", tokens):
+            raise InputError("usage: /budget TOKENS|off")
+        if tokens:
+            chat.thinking_budget = None if tokens == "off" else int(tokens)
+        shown = "off" if chat.thinking_budget is None else chat.thinking_budget
+        self.display.note(f"thinking budget: {shown}")
+
     @command("/set", "[NAME VALUE]", "show or set temp, top_p, top_k, min_p or max_tokens")
     def set_option(self, setting: str) -> None:
         chat = self.conversation
@@ -186,6 +198,8 @@ class Repl:
                 chat.sampling = chat.sampling.changed(**{name: value})
             elif name == "max_tokens" and isinstance(value, int) and value >= 0:
                 chat.max_tokens = value or None
+            elif name == "thinking_budget":
+                return self.budget(str(value))
             else:
                 raise InputError(f"cannot set {name} to {value}: see /help")
         values = {**asdict(chat.sampling), "max_tokens": chat.max_tokens or "unlimited"}
