@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _apply_options(args: argparse.Namespace, chat: Conversation) -> None:
     chat.sampling = chat.sampling.changed(**generating.sampling_changes(args))
-    for name in ("system", "effort", "max_tokens"):
+    for name in ("system", "effort", "thinking_budget", "max_tokens"):
         if getattr(args, name) is not None:
             setattr(chat, name, getattr(args, name))
     if args.seed is not None:

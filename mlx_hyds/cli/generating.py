@@ -22,6 +22,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
 def gigabytes(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ValueError(text)
@@ -33,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_first_run_arguments(parser)
     parser.add_argument("--adapter-path", help="LoRA adapters to apply")
     parser.add_argument("--effort", choices=EFFORTS, help="how hard to think; none turns it off")
+    parser.add_argument(
+        "--thinking-budget",
+        type=count,
+        metavar="TOKENS",
+        help="close the reasoning after so many tokens, even if a client asks for more",
+    )
     parser.add_argument(
         "--max-tokens", type=positive, help="the longest reply (default: the rest of the context)"
     )

@@ -3,6 +3,7 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
+from mlx_hyds.chat.request import EFFORTS, effort_level
 from mlx_hyds.cli import generating
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
@@ -21,6 +22,9 @@ def origins(text: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_arguments(parser)
+    parser.add_argument(
+        "--max-effort", choices=EFFORTS, help="the highest effort, whatever a client asks for"
+    )
     group = parser.add_argument_group("access")
     group.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     group.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
@@ -47,7 +51,15 @@ def run(args: argparse.Namespace) -> None:
         with listen(access, args.port) as listener, closing(generating.open_engine(args)) as engine:
             sampling = Sampling.of_checkpoint(engine.folder).changed(**changes)
             name = Path(args.model).expanduser().absolute().name  # clients never see the path
-            service = Service(engine, name, sampling, args.effort, args.max_tokens)
+            service = Service(
+                engine,
+                name,
+                sampling,
+                args.effort,
+                args.max_tokens,
+                max_effort=effort_level(args.max_effort),
+                thinking_budget=args.thinking_budget,
+            )
             server = Server(service, access, listener)
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
             logging.getLogger("mlx_hyds.server").setLevel(logging.INFO)

@@ -199,7 +199,7 @@ class Repl:
             elif name == "max_tokens" and isinstance(value, int) and value >= 0:
                 chat.max_tokens = value or None
             elif name == "thinking_budget":
-                return self.budget(str(value))
+                self.budget(str(value))
             else:
                 raise InputError(f"cannot set {name} to {value}: see /help")
         values = {**asdict(chat.sampling), "max_tokens": chat.max_tokens or "unlimited"}
