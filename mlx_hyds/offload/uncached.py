@@ -19,7 +19,8 @@ import numpy as np
 from mlx_hyds.errors import InputError
 
 PAGE = 16_384  # Apple Silicon's, and a multiple of a disk's block
-BUFFER_BYTES = 4 * 2**20
+BUFFER_BYTES = 8 * 2**20  # a matrix of one of Flash's experts takes one read, wherever it begins
+HUGE_PAGE = 2 * 2**20
 
 _per_thread = threading.local()
 
@@ -91,6 +92,8 @@ def bypass_cache(descriptor: int) -> None:
 
 
 def _buffer() -> np.ndarray:
+    """This thread's. NumPy asks Linux for huge pages, which a disk fills in far fewer pieces."""
     if not hasattr(_per_thread, "buffer"):
-        _per_thread.buffer = np.frombuffer(mmap.mmap(-1, BUFFER_BYTES), np.uint8)
+        memory = np.empty(BUFFER_BYTES + HUGE_PAGE, np.uint8)
+        _per_thread.buffer = memory[-memory.ctypes.data % HUGE_PAGE :][:BUFFER_BYTES]
     return _per_thread.buffer
