@@ -1,6 +1,7 @@
 """A checkpoint's files, read by byte range, whether they are in a folder or on the hub."""
 
 import json
+import os
 import resource
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -61,9 +62,13 @@ class Files(ABC):
 
 
 class LocalFiles(Files):
+    """A folder. It refuses a file that has changed since it first looked at it, so that all it
+    gives is of one checkpoint."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.name = str(folder)
+        self._first_seen: dict[str, tuple[int, int, int]] = {}
 
     def listing(self, depth: int = 0) -> list[str]:
         found = filter(Path.is_file, self.folder.glob("*/" * depth + "*"))
@@ -73,14 +78,30 @@ class LocalFiles(Files):
         return (self.folder / file).is_file()
 
     def size(self, file: str) -> int:
-        return (self.folder / file).stat().st_size
+        return self._status(file).st_size
 
     def version(self, file: str) -> str:
         status = (self.folder / file).stat()
         return f"{status.st_size} {status.st_mtime_ns}"
 
     def read_into(self, file: str, offset: int, buffer: memoryview) -> None:
+        if file not in self._first_seen:
+            self._status(file)
         read_file_into(self.folder / file, offset, buffer)
+        self._status(file)
+
+    def require_unchanged(self) -> None:
+        """Vouches for what others have read from the files that were seen here first."""
+        for file in list(self._first_seen):
+            self._status(file)
+
+    def _status(self, file: str) -> os.stat_result:
+        status = (self.folder / file).stat()
+        # Not its ctime, which a backup or a tag in Finder changes too.
+        seen = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._first_seen.setdefault(file, seen) != seen:
+            raise InputError(f"{self.describe(file)} has changed while it was read: start again")
+        return status
 
 
 def read_file_into(path: Path, offset: int, buffer: memoryview) -> None:

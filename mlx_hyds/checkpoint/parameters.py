@@ -36,12 +36,16 @@ class Cut(NamedTuple):
 
 @dataclass
 class StoredParameters:
-    folder: Path
+    files: LocalFiles  # the same that the load began with
     weights: dict[str, Weight]
+
+    @property
+    def folder(self) -> Path:
+        return self.files.folder
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(LocalFiles(self.folder))
+        return Checkpoint(self.files)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from mlx_hyds.checkpoint.files import LocalFiles
     from mlx_hyds.checkpoint.shards import Shards
 
 
 class Loading(NamedTuple):
-    folder: Path
+    files: "LocalFiles"
     shards: "Shards"
     lazy: bool
     strict: bool

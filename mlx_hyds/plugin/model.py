@@ -10,7 +10,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft.sampler import KeyedSampler
@@ -65,13 +64,13 @@ class Model(LoadedModel):
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         if call := loading():
-            weights = as_indexed(weights, call.folder, call.shards)
+            weights = as_indexed(weights, call.files.folder, call.shards)
         if (drafter := architecture_of(self.config).names.drafter_kind(weights)) is not None:
             self.add_drafter(drafter)
-        with blaming_a_foreign_format(LocalFiles(call.folder)) if call else nullcontext():
+        with blaming_a_foreign_format(call.files) if call else nullcontext():
             found = find_weights(self, self.config, weights, partial=bool(call and not call.strict))
         self.unloaded = sorted(dict(tree_flatten(self.parameters())).keys() - found.keys())
-        self.source = call and StoredParameters(call.folder, found)
+        self.source = call and StoredParameters(call.files, found)
         parameters = as_parameters(self.config, found, weights)
         install_trellis_layers(self, parameters)
         return parameters
@@ -88,8 +87,8 @@ class Model(LoadedModel):
             weights = {name: LoadedArray(array) for name, array in weights.items()}
         super().load_weights(list(weights.items()), strict)
         if call:
-            self.folder = call.folder
-            self.identity.note_checkpoint(self, call.folder, call.shards)
+            self.folder = call.files.folder
+            self.identity.note_checkpoint(self, call.files.folder, call.shards)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
             warn_if_crawling(self)

@@ -146,13 +146,16 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
     from mlx_hyds.checkpoint.shards import read_shards
 
     allow_many_open_files()
-    folder = Path(given["model_path"])
-    shards = read_shards(LocalFiles(folder), whole=given["strict"])
+    files = LocalFiles(given["model_path"])
+    files.size("config.json")  # which is then watched like the shards
+    shards = read_shards(files, whole=given["strict"])
     with (
-        under_way(Loading(folder, shards, given["lazy"], given["strict"])),
-        _linked(folder, shards.files) as given["model_path"],
+        under_way(Loading(files, shards, given["lazy"], given["strict"])),
+        _linked(files.folder, shards.files) as given["model_path"],
     ):
-        return stock(*call.args, **call.kwargs)
+        loaded = stock(*call.args, **call.kwargs)
+    files.require_unchanged()  # MLX, the identity and a pool have each opened them by name
+    return loaded
 
 
 def _load_adapters(stock: Function, call: BoundArguments) -> Any:
@@ -181,8 +184,9 @@ def _load_tokenizer(stock: Function, call: BoundArguments) -> Any:
 def _sharded_load(stock: Function, call: BoundArguments) -> Any:
     """Refuse a checkpoint with tensors missing, where mlx-lm would run on random weights."""
     loaded = stock(*call.args, **call.kwargs)
-    if is_ours(loaded[0]):
-        loaded[0].require_loaded()
+    if is_ours(model := loaded[0]):
+        model.require_loaded()
+        model.source.files.require_unchanged()  # its weights were read after `_load_model`
     return loaded
 
 
