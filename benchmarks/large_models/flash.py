@@ -18,6 +18,7 @@ from mlx_hyds.checkpoint.reader import Checkpoint
 from mlx_hyds.settings import GIB
 
 MEMORY_GIB = 16
+TOKENS = 3  # one already needs more experts than the pool holds, and takes a CPU half a minute
 GENERATE = """
 import runpy
 from mlx_hyds.offload.residency import Residency
@@ -61,15 +62,24 @@ def run(scratch):
     vary_the_routing(folder)
     write_tokenizer(folder, 129280)
     mx.clear_cache()
-    options = ["--prompt", "Hi", "--ignore-chat-template", "--max-tokens", "16", "--temp", "1"]
+    options = [
+        "--prompt",
+        "Hi",
+        "--ignore-chat-template",
+        "--max-tokens",
+        str(TOKENS),
+        "--temp",
+        "1",
+    ]
     start = time.perf_counter()
     subprocess.run(
         [sys.executable, "-c", GENERATE, "generate", "--model", folder, *options],
         env=os.environ | {"MLX_HYDS_MEMORY_GB": str(MEMORY_GIB)},
         check=True,
     )
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    print(f"peak resident memory {peak / GIB:.2f} GiB, {time.perf_counter() - start:.0f} s")
+    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"peak resident memory {peak / GIB:.2f} GiB")
+    print(f"{seconds:.0f} s, with {usage.ru_utime + usage.ru_stime:.0f} s of CPU time")
     if peak > MEMORY_GIB * GIB:
         sys.exit(f"that is more than {MEMORY_GIB} GiB")
