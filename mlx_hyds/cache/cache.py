@@ -13,7 +13,8 @@ from mlx_hyds.cache.step import DRAFTER, SNAPSHOTS, Step, Store
 from mlx_hyds.errors import InputError
 
 SNAPSHOT_INTERVAL = 2048
-MAX_RESUME_POINTS = 4  # a row's; each takes as much memory as its rings
+MAX_RESUME_POINTS = 6  # a row's; each takes as much memory as its rings
+LASTING_POINTS = 3  # of those, the first ones: they lie in the opening that chats share
 TOKENS = "tokens"
 
 
@@ -127,19 +128,22 @@ class Cache:
         for row, count in zip(self.rows, lengths, strict=True):
             row.min_rewind = max(row.min_rewind, row.computed + count - SLACK)
 
-    def add_resume_point(self) -> None:
-        """Keeps the rings of a one-row cache, so that a trim back to here recomputes nothing.
+    def add_resume_point(self, index: int = 0) -> None:
+        """Keeps a row's rings, so that a trim back to here recomputes nothing.
 
         A pipeline stage without rings notes the point too: all ranks must count the same points.
         """
-        (row,) = self.rows
+        row = self.rows[index]
+        if not row.computed or any(row.computed in each.positions for each in row.resume_points):
+            return
         rings = {name: copy.copy(ring.parts[0]) for name, ring in self._rings().items()}
-        if row.computed:
-            points = [each for each in row.resume_points if row.computed not in each.positions]
-            points.append(ResumePoint(range(row.min_rewind, row.computed + 1), rings))
-            if len(points) > MAX_RESUME_POINTS:
-                del points[1]  # the first is likely the end of a system prompt, which chats share
-            row.resume_points = tuple(points)
+        if len(self.rows) > 1:
+            rings = {name: ring[mx.array([index])] for name, ring in rings.items()}
+            mx.async_eval(rings)  # or they would keep the other rows' alive
+        points = [*row.resume_points, ResumePoint(range(row.min_rewind, row.computed + 1), rings)]
+        if len(points) > MAX_RESUME_POINTS:
+            del points[LASTING_POINTS]
+        row.resume_points = tuple(points)
 
     def is_trimmable(self) -> bool:
         return all(row.recomputable for row in self.rows) or not self.rewinds()
@@ -185,9 +189,14 @@ class Cache:
 
     def reusable(self, target: int, index: int = 0) -> int:
         """How many of a row's first `target` positions a trim to there would not recompute."""
-        row, interval = self.rows[index], self.store.snapshot_interval
+        row = self.rows[index]
         if target >= row.min_rewind or not self.rewinds():
             return min(target, row.computed)
+        return self.restorable(target, index)
+
+    def restorable(self, target: int, index: int = 0) -> int:
+        """The position of a row's latest resume point or snapshot up to `target`."""
+        row, interval = self.rows[index], self.store.snapshot_interval
         points = (point.positions[-1] for point in row.points_up_to(target))
         return max([target // interval * interval, *points])
 

@@ -205,9 +205,9 @@ def _chat_format(files: ChatFiles) -> ChatFormat | None:
     stored = files.tokenizer_config.get(CONFIG_KEY)
     ours = Template(PromptStrings.from_config(stored) if stored else None)
     if files.jinja:
-        return ChatFormat(AddedTemplate(files.jinja, ours), dsml.MARKUP)
+        return ChatFormat(AddedTemplate(files.jinja, ours), dsml.MARKUP, USER)
     is_base_model = not stored and files.config.get("expert_dtype") == "fp8"
-    return None if is_base_model else ChatFormat(ours, dsml.MARKUP)
+    return None if is_base_model else ChatFormat(ours, dsml.MARKUP, USER)
 
 
 def _transcript(messages: list[Message], added_tokens: list[str]) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mlx_hyds.chat.deferred import place_tools
 from mlx_hyds.chat.encoding import PromptText, masked
-from mlx_hyds.chat.markup import Markup
+from mlx_hyds.chat.markup import Markup, Tools
 from mlx_hyds.chat.messages import Message, bounded_depth, function_of, normalized
 from mlx_hyds.chat.request import effort_level
 from mlx_hyds.chat.sentences import ReadFile
@@ -24,6 +25,7 @@ class ChatFormat(NamedTuple):
 
     template: Callable[..., str]
     markup: Markup
+    system_end: str  # the control token that follows the system text and the tools
     release_sees: bool = False  # so that users expect pictures to be seen, although we run text
 
     def read(self, messages: Iterable[Message]) -> list[Message]:
@@ -45,12 +47,16 @@ class ChatFormat(NamedTuple):
         enable_thinking: bool | None = None,
         thinking_mode: str = "thinking",  # the name in DeepSeek's own encoder
         reasoning_effort: str | None = None,
+        tools: Tools = None,
         **options: Any,
     ) -> PromptText:
         """As `render`, for messages and switches as `apply_chat_template` gets them."""
         thinking = thinking_mode != "chat" and enable_thinking
         effort = effort_level(reasoning_effort, thinking=thinking)
-        return self.render(self.read(messages), reasoning_effort=effort, **options)
+        messages, listed = place_tools(messages, tools)
+        return self.render(
+            self.read(messages), reasoning_effort=effort, tools=listed or None, **options
+        )
 
 
 def _refuse_pictures(newest: Any) -> None:

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from mlx_hyds.chat.deferred import undeferred
 from mlx_hyds.chat.formats import ChatFiles, ChatFormat, Family, Jinja, left_out
 from mlx_hyds.chat.markup import ANGLE, Kind, Markup, Tools
 from mlx_hyds.chat.messages import (
     Message,
     as_turns,
-    function_of,
     in_call_order,
     to_json,
     with_system,
@@ -49,7 +49,7 @@ class Template:
             turns = with_system(turns)
             request = f"Reply only with JSON in this format: {to_json(schema)}"
             turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], request]))
-        options["tools"] = list(map(_not_deferred, tools)) or None
+        options["tools"] = list(map(undeferred, tools)) or None
         options["reasoning_effort"] = "no_think" if reasoning_effort == "none" else "high"
         if missing := left_out(self.jinja, turns, options):
             raise InputError(
@@ -69,12 +69,6 @@ class Template:
         question = [{"role": "user", "content": "?"}]
         asked = self.jinja(question, **options | {"add_generation_prompt": False})
         return self.jinja(question, **options).removeprefix(asked)
-
-
-def _not_deferred(tool: Any) -> dict[str, Any]:
-    """The template would hide a deferred tool until a result refers to it, and ours are text."""
-    function = {key: value for key, value in function_of(tool).items() if key != "defer_loading"}
-    return tool | {"function": function} if "function" in tool else function
 
 
 def _results_in_order(turns: list[Message]) -> list[Message]:
@@ -118,13 +112,19 @@ def markup(vocabulary: Iterable[str]) -> Markup | None:
 
 def _chat_format(files: ChatFiles, release_sees: bool = False) -> ChatFormat | None:
     tags = markup(files.vocabulary)
-    return ChatFormat(Template(files.jinja), tags, release_sees) if files.jinja and tags else None
+    if not (files.jinja and tags):
+        return None
+    return ChatFormat(Template(files.jinja), tags, f"<｜hy_end{_suffix(tags)}｜>", release_sees)
+
+
+def _suffix(tags: Markup) -> str:
+    return tags.think_start.removeprefix("<think").removesuffix(">")
 
 
 def _transcript(messages: list[Message], added_tokens: list[str]) -> str:
     """A conversation in Hy4's markup, without its Jinja template."""
     tags = markup(added_tokens)
-    suffix = tags.think_start.removeprefix("<think").removesuffix(">") if tags else ""
+    suffix = _suffix(tags) if tags else ""
 
     def tag(name: str, text: object) -> str:
         return (

@@ -145,7 +145,7 @@ def _text(content: Any) -> str:
             return content
         case {"text": str(text)} | {"refusal": str(text)} | {"thinking": str(text)}:
             return text
-        case {"type": "tool_reference", "name": str(name)}:  # the tool is listed with the others
+        case {"type": "tool_reference", "name": str(name)}:  # of a tool that the request lacks
             return name
         case {"type": "text"} if content.get("text") is None:
             return ""

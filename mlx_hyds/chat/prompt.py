@@ -1,10 +1,11 @@
 """A chat request or raw text as tokens. Any number of threads may call this at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from mlx_hyds.chat.deferred import place_tools
 from mlx_hyds.chat.encoding import PromptText, encode, masked
 from mlx_hyds.chat.grammar import reply_grammar
 from mlx_hyds.chat.markup import Markup, Tools
@@ -12,6 +13,9 @@ from mlx_hyds.chat.messages import Message, developer_as_system, joined
 from mlx_hyds.chat.parser import ReplyParser
 from mlx_hyds.chat.request import ChatRequest
 from mlx_hyds.errors import InputError
+
+# Two questions may begin alike, and a token may span the start of one.
+QUESTION_MARGIN = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Prompt:
     grammar: str | None = None  # that the reply must follow, for a `grammar.Matcher`
     begun: str = ""  # the prose that the reply goes on from, which may have opened a quote
     single_call: bool = False  # the reply ends with its first call
+    branches: Sequence[int] = ()  # the positions at which other chats are likely to part from it
     thinking_budget: int | None = None  # only if it is `thinking`
 
     def parser(self, *, stop: Iterable[str] = (), streamed: bool = False) -> ReplyParser:
@@ -48,22 +53,22 @@ def text_prompt(tokenizer: Any, text: str, *, limit: int) -> Prompt:
 def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
     """The prompt for the assistant's next turn. Raises `ContextOverflow` past `limit` tokens.
 
-    Its grammar enforces a required call, strict tools and the response format.
+    Its grammar enforces the tool choice, strict tools and the response format. The tool choice
+    changes no token, so it keeps the prefix cache.
     """
     markup = getattr(tokenizer, "markup", None)
     if markup is None:
         raise InputError("this model has no chat format, so it can only continue raw text")
     choice, callable_tools = request.tool_choice, request.callable_tools()
     must_call = choice.mode == "required"
-    # When one tool is named, showing them all keeps the prefix cache.
-    tools = list(request.tools) if choice.names_one else callable_tools
-    messages = developer_as_system(tokenizer.chat_format.read(request.messages))
+    messages, listed = place_tools(request.messages, request.tools, choice.names or ())
+    messages = developer_as_system(tokenizer.chat_format.read(messages))
     begun = _take_begun_turn(messages) if request.continue_final else None
 
     text = tokenizer.chat_format.render(
         messages,
         add_generation_prompt=True,
-        tools=tools or None,
+        tools=listed or None,
         response_format=request.response_format,
         reasoning_effort=request.effort,
         **request.template_options,
@@ -85,19 +90,48 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
         thinking=thinking,
         response_format=request.response_format,
         tools=callable_tools,
+        withheld=len(callable_tools) < len(request.tools),
         must_call=must_call,
         single_call=choice.names_one or not request.parallel_calls,
     )
     return Prompt(
         tokens,
         markup,
-        tools,
+        callable_tools,
         thinking,
         grammar,
         begun=prose,
         single_call=not request.parallel_calls,
         thinking_budget=request.thinking_budget if thinking else None,
+        branches=_branches(tokenizer, request.messages, text, tokens),
     )
+
+
+def _branches(
+    tokenizer: Any, messages: Sequence[Message], text: str, tokens: list[int]
+) -> list[int]:
+    """Where the system text and tools end and, in a new chat, where its question begins.
+
+    Agents put notes between the two, which are the same in each chat too.
+    """
+    system_end = tokenizer.convert_tokens_to_ids(tokenizer.chat_format.system_end)
+    branches = [tokens.index(system_end) + 1] if system_end in tokens else []
+    if (question := _first_question(messages)) and (at := text.rfind(masked(question))) > 0:
+        from_there = encode(tokenizer, PromptText(text[at:]))
+        branches.append(len(tokens) - len(from_there) + QUESTION_MARGIN)
+    return branches
+
+
+def _first_question(messages: Sequence[Message]) -> str:
+    """The last piece of the user's text, if nothing has been answered yet."""
+    question = ""
+    for message in messages:
+        match message:
+            case {"role": "assistant"}:
+                return ""
+            case {"role": "user", "content": str(text) | [*_, {"text": str(text)}]}:
+                question = text
+    return question
 
 
 def _take_begun_turn(messages: list[Message]) -> Message:

@@ -86,6 +86,9 @@ class Batch:
         if self._unread is not None and all(each.remaining == 1 for each in self.generations):
             self.flush()  # the step in flight is the last
             return
+        if any(each.wants_resume_point for each in self.generations):
+            self._add_resume_points()
+            return  # a reply may have ended
         # A drafter starts from the features that a pass has left it.
         drafting = self._passes and self.model.draft_depth != 0
         self._passes += 1
@@ -100,6 +103,13 @@ class Batch:
         """Waits for the step in flight, and hands out its tokens."""
         self._hand_out()
         self._steps_in_a_row = 0
+
+    def _add_resume_points(self) -> None:
+        self.flush()
+        for row, generation in enumerate(self.generations):
+            if generation.wants_resume_point:
+                generation.wants_resume_point = False
+                self.cache.add_resume_point(row)
 
     def _hand_out(self) -> None:
         if (unread := self._unread) is not None:

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_hyds.cache import Cache
+from mlx_hyds.cache.buffers import SLACK
+from mlx_hyds.cache.cache import LASTING_POINTS
 from mlx_hyds.cache.segments import Assembly, Segment, cut
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.prefix_cache import OPENING_TOKENS, shared_length
@@ -24,14 +26,13 @@ from mlx_hyds.models.garbage import is_garbage, queue_extremes
 FORMAT_VERSION = 1
 MIN_TOKENS = 256  # fewer are not worth a file with all the rings
 MAX_KNOWN_TAILS = 8192  # whose tokens stay in memory, 8 KB at most each
-LASTING_BRANCHES = 2  # a prompt's first, likely the ends of the tools and of the system text
 
 
 class TailKind(Enum):
     """Where a tail ends, and so how its name does."""
 
     END = ".npz"  # of a prompt
-    BRANCH = "-b.npz"  # where two prompts part
+    BRANCH = "-b.npz"  # where two prompts part, or are likely to
 
 
 class Tail(NamedTuple):
@@ -160,7 +161,7 @@ class DiskCache:
         superseded, doubtful = [], []
         for tail in sorted(shorter, key=lambda each: each.length):
             own = tail.length - tail.shared
-            if tail.is_branch and not own and len(lasting) < LASTING_BRANCHES:
+            if tail.is_branch and own <= SLACK and len(lasting) < LASTING_POINTS:
                 lasting.append(tail.name)
             elif not tail.is_branch and own <= OPENING_TOKENS:
                 superseded.append(tail.name)

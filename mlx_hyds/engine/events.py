@@ -30,6 +30,7 @@ class Request:
     top_logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS)] = None
     score_prompt: bool = False  # asks for `PromptLogprobs`, which needs the whole prompt run
     grammar: str | None = None  # a `Prompt`'s, which the reply must follow
+    branches: Sequence[int] = ()  # a `Prompt`'s, at which to keep resume points
     # For a reply that starts inside its reasoning: the tokens after which that is closed
     thinking_budget: Annotated[int | None, Field(ge=0)] = None
 

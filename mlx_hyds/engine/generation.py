@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_hyds.cache.buffers import SLACK
 from mlx_hyds.chat.grammar import Matcher
 from mlx_hyds.draft.lookup import History
 from mlx_hyds.draft.speculator import Reply
@@ -30,6 +31,10 @@ from mlx_hyds.engine.thinking import ThinkingBudget
 from mlx_hyds.errors import InputError
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.offload.usage import DiskUse
+
+# Clients send calls back with keys reordered or defaults added. A resume point at a call's tag
+# spares the reasoning and the long arguments before it.
+MAX_CALL_POINTS = 2  # in a reply; more would push out the point at the end of its prompt
 
 
 class Generation:
@@ -53,7 +58,10 @@ class Generation:
         self.alone = False  # true once a batch has failed with it: it may be the cause
         self.admitted: float | None = None  # the time at which it first started
         self.needs_scores = request.score_prompt  # until its `PromptLogprobs` are sent
+        self.wants_resume_point = False
         self._least_cached = len(request.tokens)
+        self._call_tokens = _call_tokens(tokenizer)
+        self._resume_points = [len(request.tokens)]
 
         self._stop_tokens = tokenizer.eos_token_ids
         newline = tokenizer.encode("\n", add_special_tokens=False)
@@ -145,6 +153,11 @@ class Generation:
         self.history.append(token)
         self.remaining -= 1
         self._count_token()
+        points = self._resume_points
+        far = self.length > points[-1] + SLACK
+        if token in self._call_tokens and far and len(points) <= MAX_CALL_POINTS:
+            points.append(self.length)
+            self.wants_resume_point = True
         if not stop:
             self._detokenizer.add_token(token)
         if stop or not self.remaining:
@@ -182,3 +195,10 @@ class Generation:
             run = counts.prompt_tokens - counts.reused_tokens
             counts.prefill_speed = run / (now - self.admitted)
         counts.reply_tokens += 1
+
+
+def _call_tokens(tokenizer: Any) -> set[int]:
+    """The ids of the control tokens in the tags of calls."""
+    if (markup := getattr(tokenizer, "markup", None)) is None:
+        return set()
+    return {token for token, text in markup.controls.items() if text in markup.call_tokens}

@@ -21,6 +21,7 @@ SCORED_CHUNK = 128  # where every position needs its logits
 # Tokens that another prompt shared and that still had to be run. From so many on, the place where
 # the two part gets a resume point, so that a third prompt need not run them again.
 MIN_BRANCH = 256
+MIN_LIKELY_BRANCH = 64  # the same for a request's own `branches`, which many prompts will use
 
 
 class Prefill:
@@ -43,7 +44,7 @@ class Prefill:
         self.start, self.end = cache.offset, generation.length - 1
         self.chunk = 0  # the size of the chunk under way
         self._shared, self._disk = shared, disk
-        self._branch = 0  # where it will stop for a resume point
+        self._branches: set[int] = set()  # where it stops for a resume point, besides the end
         self._files: list[str] = []  # those on disk that it has read or written
         if disk is not None:
             generation.on_fault.append(partial(disk.forget, self._files))
@@ -57,12 +58,30 @@ class Prefill:
         """Runs a layer of a long chunk, or all of a short one. Tells whether the prompt is done."""
         return next(self._work, True)
 
-    def branch_at(self, position: int) -> None:
-        """Plans a resume point where another prompt parts from this one, if none is planned."""
-        reached = self.cache.offset + self.chunk
-        worthwhile = self.start + MIN_BRANCH <= position < self.end - SLACK
-        if worthwhile and self._branch <= self.cache.offset and reached <= position:
-            self._branch = position
+    @property
+    def reached(self) -> int:
+        """Where the chunk under way ends."""
+        return self.cache.offset + self.chunk
+
+    def branch_at(self, position: int) -> int:
+        """Plans a resume point where another prompt parts from this one, if it is not too late.
+
+        Returns how many tokens that prompt can reuse, once this one has come so far.
+        """
+        if position < self.reached and not self.cache.rewinds():
+            return position
+        self._plan_branch(position, MIN_BRANCH)
+        return self._resumable(position)
+
+    def _plan_branch(self, position: int, least_gain: int) -> None:
+        if self.reached <= position and position - self._resumable(position) >= least_gain:
+            self._branches.add(position)
+
+    def _resumable(self, position: int) -> int:
+        """The latest place up to `position` to which the finished prompt can go back."""
+        stops = (self.start, *self._branches, self.end)
+        covered = (min(stop, position) for stop in stops if stop - SLACK <= position)
+        return max([self.cache.restorable(position), *covered])
 
     def stop(self) -> None:
         """Abandons the chunk under way. The cache keeps those before it."""
@@ -75,13 +94,13 @@ class Prefill:
             yield from self._read_from_disk(self._disk)
         generation.report_progress(self.start)
         cache = self.cache
-        self.branch_at(self._shared)
+        self._plan_branches()
         if self.left > SLACK:
             cache.add_resume_point()
         chunks = 0
         while self.left:
             done = cache.offset
-            stop = self._branch if done < self._branch else self.end
+            stop = min((each for each in self._branches if done < each), default=self.end)
             self.chunk = min(chunk_size(self) if scored is None else SCORED_CHUNK, stop - done)
             ids = mx.array(self.tokens[None, done : done + self.chunk])
             with cache.advancing(ids.shape, ids) as step:
@@ -99,7 +118,7 @@ class Prefill:
                     yield from self._layer_by_layer(step)
                 (mx.async_eval if self.chunk <= SHORT_CHUNK else mx.eval)(cache.arrays())
             self.chunk, chunks = 0, chunks + 1
-            if cache.offset == self._branch:
+            if cache.offset in self._branches:
                 cache.add_resume_point()
             if self._disk is not None:
                 self._write_to_disk(self._disk)
@@ -110,6 +129,15 @@ class Prefill:
         if scored is not None:
             generation.needs_scores = False
             generation.send(PromptLogprobs(scored))
+
+    def _plan_branches(self) -> None:
+        """Plans resume points where other prompts are likely to part, and where one did."""
+        for position in self.generation.request.branches:
+            if self.end - SLACK <= position and self.start + MIN_LIKELY_BRANCH <= position:
+                self._branches.add(self.end)  # which serves, and must last on disk
+            else:
+                self._plan_branch(position, MIN_LIKELY_BRANCH)
+        self._plan_branch(self._shared, MIN_BRANCH)
 
     def _read_from_disk(self, disk: DiskCache) -> Iterator[bool]:
         """Starts from the disk's cache instead, if that has much more of the prompt."""
@@ -125,8 +153,10 @@ class Prefill:
     def _write_to_disk(self, disk: DiskCache) -> None:
         """Stores whole blocks, and a tail too where the prompt ends or parts from another."""
         reached, tail = self.cache.offset, None
-        if reached // MIN_TOKENS > self.start // MIN_TOKENS:
-            tail = {self._branch: TailKind.BRANCH, self.end: TailKind.END}.get(reached)
+        if reached in self._branches:
+            tail = TailKind.BRANCH
+        elif reached == self.end and reached // MIN_TOKENS > self.start // MIN_TOKENS:
+            tail = TailKind.END
         self._files += disk.store(self.tokens[:reached], self.cache, tail)
 
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:

@@ -46,6 +46,18 @@ class Reuse(NamedTuple):
         return cache
 
 
+class Lead(NamedTuple):
+    """A running prompt that a waiting one begins like, and the position that it waits for."""
+
+    prefill: Prefill
+    position: int
+
+    @property
+    def ready(self) -> bool:
+        """Whether the cache can be copied, which it cannot in the middle of a chunk."""
+        return not self.prefill.chunk and self.prefill.reached >= self.position
+
+
 class Scheduler:
     """Takes generations from `waiting` through `prefills` to `batches`.
 
@@ -67,7 +79,7 @@ class Scheduler:
         self.batches: list[Batch] = []
         self._chunks = ChunkSizes(model, prefill_step_size)
         self._joining: list[Batch] = []  # those of `batches` that have just been prefilled
-        self._leaders: dict[Generation, Prefill] = {}  # prompts that a waiting one begins like
+        self._following: dict[Generation, Lead] = {}  # of those `waiting`
         self._prefill_calls = self._decode_calls = 0
         self._changed = False  # whether a waiting request may have become able to start
 
@@ -89,7 +101,7 @@ class Scheduler:
         self._changed = True
         if generation in self.waiting:
             self.waiting.remove(generation)
-            self._leaders.pop(generation, None)
+            self._following.pop(generation, None)
         for each in self._running():
             if generation in _generations(each):
                 with self._failure_boundary(each):
@@ -101,7 +113,7 @@ class Scheduler:
             return
         self._changed = False
         for generation in list(self.waiting):
-            if generation in self._leaders:
+            if generation in self._following:
                 continue
             running = sum(len(_generations(each)) for each in self._running())
             needed = self._needed() + self.memory.row_bytes(generation.length + 2 * HEADROOM)
@@ -120,6 +132,7 @@ class Scheduler:
         with self._failure_boundary(prefill):
             if prefill.advance():
                 self._begin_decoding(prefill)
+        self._release_followers()
 
     def decode(self) -> None:
         """Gives each running reply a token or more."""
@@ -148,11 +161,14 @@ class Scheduler:
         reuse = self._best_reuse(tokens)
         reusable, shared = (reuse.reusable, reuse.shared) if reuse else (0, 0)
         for other in self.prefills:
-            gain = shared_length(tokens, other.tokens) - reusable
-            if gain >= MIN_BRANCH and other.left <= 2 * gain:  # it is quicker to wait for it
-                other.branch_at(reusable + gain)
-                self._leaders[generation] = other
-                return
+            position = min(shared_length(tokens, other.tokens), other.end)
+            if position - reusable >= MIN_BRANCH:
+                lead = Lead(other, other.branch_at(position))
+                gain = lead.position - reusable
+                wait = max(lead.position, other.reached) - other.cache.offset
+                if gain >= MIN_BRANCH and wait <= 2 * gain and not lead.ready:
+                    self._following[generation] = lead
+                    return
 
         cache = reuse.take() if reuse and reusable else self._new_cache()
         self.waiting.remove(generation)
@@ -161,15 +177,23 @@ class Scheduler:
         )
         generation.admitted = generation.admitted or time.perf_counter()
 
+    def _release_followers(self) -> None:
+        for generation, lead in list(self._following.items()):
+            if lead.ready or lead.prefill not in self.prefills:
+                del self._following[generation]
+                self._changed = True
+
     def _best_reuse(self, tokens: np.ndarray) -> Reuse | None:
-        """The best of the prefix cache and the running replies, if any begins like `tokens`."""
+        """The best of the prefix cache and the running requests, if any begins like `tokens`."""
         offers = []
         if hit := self.prefix_cache.find(tokens):
             take = partial(self.prefix_cache.take, hit, len(tokens))
             offers.append(Reuse(hit.reusable, hit.shared, take))
-        for batch in self.batches if len(tokens) >= MIN_BRANCH else ():
-            cache = batch.cache
-            for row, generation in enumerate(batch.generations):
+        between_chunks = (each for each in self.prefills if not each.chunk)
+        copyable: list[Prefill | Batch] = [*between_chunks, *self.batches]
+        for running in copyable if len(tokens) >= MIN_BRANCH else ():
+            cache = running.cache
+            for row, generation in enumerate(_generations(running)):
                 shared = shared_length(tokens[: cache.rows[row].length], generation.tokens())
                 if shared >= MIN_BRANCH:
                     copy = partial(cache.select, [row])
@@ -279,7 +303,7 @@ class Scheduler:
         self._changed = True
         if isinstance(old, Prefill):
             self.prefills.remove(old)
-            self._leaders = {g: leader for g, leader in self._leaders.items() if leader is not old}
+            self._release_followers()
             self.batches += new
         else:
             place = self.batches.index(old)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from mlx_hyds.chat.deferred import reference
 from mlx_hyds.chat.messages import Message
 from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyPart
 from mlx_hyds.chat.request import ChatRequest, Tool, ToolChoice, effort_level
@@ -65,7 +66,7 @@ class ContentBlock(Fields):
             case "search_result" | "compaction", _:
                 yield from _parts(self.content)
             case "tool_reference", _:
-                yield {"type": "text", "text": self.tool_name}
+                yield reference(self.tool_name)
             case _:
                 yield {"type": self.type}
 
@@ -110,6 +111,7 @@ class ToolDefinition(Fields):
     description: str = ""
     input_schema: JsonObject | None = None
     strict: bool = False
+    defer_loading: bool = False
 
     def tool(self) -> Tool:
         if self.input_schema is None:
@@ -117,7 +119,8 @@ class ToolDefinition(Fields):
                 f"the tool {self.name:.80} has no input_schema: "
                 "this server has none of Anthropic's built-in tools"
             )
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
+        flags = {"strict": self.strict, "defer_loading": self.defer_loading}
+        return function_tool(self.name, self.description, self.input_schema, **flags)
 
 
 class Choice(Fields):

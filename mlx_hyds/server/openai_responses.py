@@ -5,12 +5,13 @@ Nothing is stored, so each request brings its whole conversation.
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from mlx_hyds.chat.messages import Message, function_of, to_json
+from mlx_hyds.chat.deferred import reference
+from mlx_hyds.chat.messages import Message
 from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyPart
 from mlx_hyds.chat.request import ChatRequest, Tool, effort_level
 from mlx_hyds.errors import ContextOverflow, InputError
@@ -51,6 +52,7 @@ class ToolDefinition(Fields):
     description: str = ""
     parameters: JsonObject = Field(default_factory=dict)
     strict: bool = False
+    defer_loading: bool = False
     format: JsonObject = Field(default_factory=dict)
     execution: str = "server"
     tools: List["ToolDefinition"] = Field(default_factory=list)
@@ -73,7 +75,7 @@ class Declared(NamedTuple):
     name: str
     namespace: str
 
-    def tool(self) -> Tool:
+    def tool(self, deferred: bool) -> Tool:
         """The tool as a function, which is the only kind that the models know."""
         definition, parameters = self.definition, self.definition.parameters
         if definition.type == "custom":
@@ -86,7 +88,8 @@ class Declared(NamedTuple):
                 "required": [FREE_TEXT],
             }
         name = _shown_name(self.name, self.namespace)
-        return function_tool(name, definition.description, parameters, definition.strict)
+        flags = {"strict": definition.strict, "defer_loading": deferred}
+        return function_tool(name, definition.description, parameters, **flags)
 
 
 def _declared(definitions: Sequence[ToolDefinition]) -> dict[str, Declared]:
@@ -124,8 +127,16 @@ class Item(Fields):
     input: str = ""
     tools: List[ToolDefinition] = Field(default_factory=list)
 
-    def messages(self) -> Iterator[Message]:
-        """The prompt joins the messages of one reply's reasoning, text and calls into one turn."""
+    @property
+    def opens_chat(self) -> bool:
+        """Whether it may come before the first reply."""
+        return self.type in ("message", "additional_tools") and self.role != "assistant"
+
+    def messages(self, listed: Collection[str]) -> Iterator[Message]:
+        """The prompt joins the messages of one reply's reasoning, text and calls into one turn.
+
+        `listed` names the tools that the prompt shows at its start.
+        """
         match self.type:
             case "message":
                 yield {"role": self.role, "content": [part.part() for part in self.content]}
@@ -141,10 +152,12 @@ class Item(Fields):
             case "function_call_output" | "custom_tool_call_output":
                 yield self._result(self.output)
             case "tool_search_output":
-                found = _declared(self.tools).values()
-                yield self._result("\n".join(to_json(function_of(one.tool())) for one in found))
+                yield self._result(list(map(reference, _declared(self.tools))))
             case "additional_tools":
-                pass
+                added = _declared(self.tools).items()
+                shown = (name for name, one in added if not one.definition.defer_loading)
+                if names := [name for name in shown if name not in listed]:
+                    yield {"role": "system", "content": list(map(reference, names))}
             case "item_reference":
                 raise InputError("items are not stored: send each one whole, with store: false")
             case _:
@@ -185,22 +198,32 @@ class ResponsesBody(Body):
     prompt: JsonValue = None
     background: bool = False
 
-    def declared(self, *item_types: str) -> dict[str, Declared]:
-        """The request's tools, and those of its input items of these types."""
-        added = (tool for item in self.input if item.type in item_types for tool in item.tools)
-        return _declared([*self.tools, *added])
+    def declared(self) -> dict[str, Declared]:
+        """All the tools: the request's own, and those that its input items add."""
+        return self._with_added(self.input) | self._listed()
+
+    def _listed(self) -> dict[str, Declared]:
+        """The tools that a chat starts with. The others are shown where they are found or added."""
+        tools = self._with_added(itertools.takewhile(lambda item: item.opens_chat, self.input))
+        if TOOL_SEARCH not in tools:  # a hosted search, which we lack, would find them
+            return tools
+        return {name: one for name, one in tools.items() if not one.definition.defer_loading}
+
+    def _with_added(self, items: Iterable[Item]) -> dict[str, Declared]:
+        adding = (item for item in items if item.type in ("additional_tools", "tool_search_output"))
+        return _declared([*self.tools, *(tool for item in adding for tool in item.tools)])
 
     def jobs(self, default_effort: str | None) -> list[Job]:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, name):
                 raise InputError(f"{name} needs a server that stores: send the whole input instead")
-        messages = [message for item in self.input for message in item.messages()]
+        listed = self._listed()
+        messages = [message for item in self.input for message in item.messages(listed)]
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
         chat = ChatRequest(
             messages,
-            # What a search found is shown in its result, which keeps the prompt's start as it was.
-            [declared.tool() for declared in self.declared("additional_tools").values()],
+            [one.tool(deferred=name not in listed) for name, one in self.declared().items()],
             openai_tool_choice(self.tool_choice),
             self.parallel_tool_calls,
             schema_of(self.text.format),
@@ -214,7 +237,7 @@ class ResponsesWriter(Writer[ResponsesBody]):
         super().__init__(body)
         self._id, self._created = new_id("resp_"), int(time.time())
         self._sequence = itertools.count()
-        self._tools = body.declared("additional_tools", "tool_search_output")
+        self._tools = body.declared()
         self._output: list[Json] = []  # the items that are done
 
     def whole(self, replies: Sequence[ReplyStream]) -> Json:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakSet
@@ -16,8 +17,10 @@ from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.errors import ContextOverflow
 from mlx_hyds.server.logprobs import Scorer
 from mlx_hyds.server.reply import ReplyStream
+from mlx_hyds.server.tool_memory import ToolMemory
 
 Input = ChatRequest | str | list[int]  # text and token ids are taken as they are
+SUMMARY_ROOM = 2048  # tokens
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Service:
         self.sampling, self.effort, self.max_tokens = sampling, effort, max_tokens
         self.max_effort, self.thinking_budget = max_effort, thinking_budget
         self.started = int(time.time())
-        self._scorer = Scorer(engine.tokenizer)
+        self._scorer, self._tool_memory = Scorer(engine.tokenizer), ToolMemory()
         self._replies: WeakSet[ReplyStream] = WeakSet()
 
     async def start(self, jobs: Sequence[Job], *, streamed: bool) -> list[ReplyStream]:
@@ -95,6 +98,7 @@ class Service:
             seed=job.seed,
             top_logprobs=job.top_logprobs,
             grammar=prompt.grammar,
+            branches=prompt.branches,
             thinking_budget=prompt.thinking_budget,
             score_prompt=job.echo and job.top_logprobs is not None,
         )
@@ -107,10 +111,17 @@ class Service:
                     effort=at_most(given.effort, self.max_effort),
                     thinking_budget=smallest_budget(given.thinking_budget, self.thinking_budget),
                 )
-                return chat_prompt(self.engine.tokenizer, chat, limit=self.context)
+                return self._chat_prompt(chat)
             case str():
                 return text_prompt(self.engine.tokenizer, given, limit=self.context)
         return Prompt(given)
+
+    def _chat_prompt(self, chat: ChatRequest) -> Prompt:
+        if (restored := self._tool_memory.restored(chat)) is not chat:
+            with suppress(ContextOverflow):  # as it was sent, it may still fit
+                limit = self.context - SUMMARY_ROOM
+                return chat_prompt(self.engine.tokenizer, restored, limit=limit)
+        return chat_prompt(self.engine.tokenizer, chat, limit=self.context)
 
     def _text(self, given: Input, prompt: Prompt) -> str:
         return given if isinstance(given, str) else self._scorer.text(prompt.tokens)

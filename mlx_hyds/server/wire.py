@@ -78,9 +78,10 @@ def schema_of(wanted: ResponseFormat | None) -> Json | None:
     return wanted.json_schema.schema_ or wanted.schema_ or ANY_OBJECT
 
 
-def function_tool(name: str, description: str, parameters: Json, strict: bool) -> Tool:
+def function_tool(name: str, description: str, parameters: Json, **flags: bool) -> Tool:
+    """The `flags` are `strict` and `defer_loading`."""
     function: Json = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function | {"strict": True} if strict else function}
+    return {"type": "function", "function": function | {k: v for k, v in flags.items() if v}}
 
 
 def openai_tool_choice(choice: Any) -> ToolChoice:

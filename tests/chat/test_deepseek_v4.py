@@ -21,7 +21,7 @@ def sentences_of(source):
 
 
 def from_encoder(source):
-    return ChatFormat(Template(sentences_of(source)), MARKUP).apply
+    return ChatFormat(Template(sentences_of(source)), MARKUP, USER).apply
 
 
 def release_file(name):

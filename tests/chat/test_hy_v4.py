@@ -80,13 +80,14 @@ def test_tools_come_bare_before_the_system_text(jinja, ours):
         assert each({"role": "system", "content": "S"}, HI, tools=[RUN]) == expected
 
 
-def test_no_deferred_tool_stays_hidden(jinja, ours):
-    assert "late" not in jinja(HI, tools=[RUN, LATE])
+def test_a_deferred_tool_is_shown_where_it_is_found(jinja, ours):
     shown = '<tool_response><tools>\n{"name": "late"}\n</tools></tool_response>'
     assert shown in jinja(HI, CALLS, FOUND, tools=[RUN, LATE])
     for late in (LATE, LATE["function"]):
-        text = ours(HI, CALLS, FOUND, tools=[RUN, late])
-        assert '{"name": "run"}\n{"name": "late"}\n' in text and "<tool_response>late<" in text
+        assert ours(HI, tools=[RUN, late]) == jinja(HI, tools=[RUN])
+        assert ours(HI, CALLS, FOUND, tools=[RUN, late]) == jinja(
+            HI, CALLS, FOUND, tools=[RUN, LATE]
+        )
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def short_blocks(monkeypatch):
         (disk_cache, "MIN_TOKENS"),
         (prefill, "MIN_TOKENS"),
         (prefill, "MIN_BRANCH"),
+        (prefill, "MIN_LIKELY_BRANCH"),
     ]:
         monkeypatch.setattr(module, name, 16)
 
@@ -39,14 +40,14 @@ def model_of(model_type):
     return tiny_model(model_type, drafter="mtp", num_hidden_layers=3, compress_rate_hca=16)
 
 
-def started(path, tokens, model_type="deepseek_v4", packing=None, name="", limit=2**30):
+def started(path, tokens, model_type="deepseek_v4", packing=None, name="", limit=2**30, **options):
     """The tokens reused by one request to a new scheduler, and its reply's ids and logprobs."""
     model, disk = model_of(model_type), None
     memory = MemoryBudget.measure(model, packing)
     if path is not None:
         disk = DiskCache(DiskFolder(path, limit), f"{model_type} {name}", INTERVAL)
     scheduler = Scheduler(model, memory, packing, 100, disk)
-    client = Client(scheduler, tokens, 2, top_logprobs=0)
+    client = Client(scheduler, tokens, 2, top_logprobs=0, **options)
     run(scheduler)
     if disk is not None:
         disk.folder.close()
@@ -86,6 +87,17 @@ def test_only_what_is_new_is_written_and_only_for_its_owner(tmp_path):
 def test_a_shared_system_prompt_is_run_twice_at_most(tmp_path):
     prompts = [TEXT[:85] + TEXT[start : start + 40] for start in (200, 250, 300)]
     assert [started(tmp_path, prompt)[0] for prompt in prompts] == [0, 64, 85]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "question"), [("deepseek_v4", 5), ("deepseek_v4", 50), ("hy_v4", 50)]
+)
+def test_the_end_of_the_system_text_outlasts_a_chat_and_a_restart(model_type, question, tmp_path):
+    for turn in range(4):
+        started(tmp_path, TEXT[: 85 + question + 20 * turn], model_type, branches=[85])
+    new = TEXT[:85] + TEXT[300:310]
+    warm = started(tmp_path, new, model_type, branches=[85])
+    assert warm[0] == 85 and same(warm, started(None, new, model_type))
 
 
 def test_a_damaged_half_written_or_foreign_file_is_a_miss(tmp_path):

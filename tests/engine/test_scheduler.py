@@ -34,6 +34,7 @@ def short_thresholds(monkeypatch):
     """So that prompts of a few dozen tokens take the paths of long ones."""
     for module in ("prefill", "scheduler"):
         monkeypatch.setattr(f"mlx_hyds.engine.{module}.MIN_BRANCH", 48)
+    monkeypatch.setattr(prefill, "MIN_LIKELY_BRANCH", 16)
     monkeypatch.setattr(prefill, "SHORT_CHUNK", 32)
     monkeypatch.setattr(prefill, "SCORED_CHUNK", 32)
 
@@ -160,6 +161,51 @@ def test_prompts_that_arrive_together_run_their_common_start_once(model_type, mo
     assert [client.statistics.reused_tokens for client in clients] == [0, 60, 60]
     assert sum(lengths) < 60 + 3 * (40 + 4)
     assert_replied_as_alone(scheduler.model, clients[2])
+
+
+@both_models
+def test_each_follower_reuses_all_that_it_waited_for_and_waits_no_longer(model_type):
+    scheduler = scheduler_of(model_of(model_type))
+    leader = Client(scheduler, TEXT[:230], 1)
+    followers = [Client(scheduler, TEXT[:n] + TEXT[400:405], 1) for n in (120, 60, 170)]
+    while not followers[1].reply:
+        tick(scheduler)
+    assert not leader.reply
+    run(scheduler)
+    assert [each.statistics.reused_tokens for each in followers] == [120, 60, 170]
+    assert_replied_as_alone(scheduler.model, followers[0])
+
+
+def test_nobody_waits_for_a_place_that_the_chunk_under_way_passes():
+    scheduler = scheduler_of(model_of("deepseek_v4"))
+    Client(scheduler, TEXT[:120], 1)
+    tick(scheduler)
+    Client(scheduler, TEXT[:70] + TEXT[400:405], 1)
+    scheduler.admit()
+    assert len(scheduler.prefills) == 2
+
+
+@pytest.mark.parametrize("question", [5, 40])
+def test_the_end_of_the_system_text_outlasts_a_long_chat(question):
+    scheduler = scheduler_of(model_of("deepseek_v4"))
+    for end in range(40 + question, 330, 35):
+        ask(scheduler, TEXT[:end], 0, branches=[40])
+    new = ask(scheduler, TEXT[:40] + TEXT[400:410], 2, branches=[40])
+    assert new.statistics.reused_tokens == 40
+    assert_replied_as_alone(scheduler.model, new)
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_call_that_comes_back_changed_spares_the_reasoning_before_it(others, monkeypatch):
+    monkeypatch.setattr("mlx_hyds.engine.generation.MAX_CALL_POINTS", 1)
+    monkeypatch.setattr("mlx_hyds.engine.generation._call_tokens", lambda _: range(320))
+    scheduler = scheduler_of(model_of("deepseek_v4"))
+    for _ in range(others):
+        Client(scheduler, TEXT[100:120], 40)
+    reply = ask(scheduler, TEXT[:5], 72).reply  # its 33rd token counts as a call's first
+    back = ask(scheduler, TEXT[:5] + reply[:33] + TEXT[400:410], 2)
+    assert back.statistics.reused_tokens == 38
+    assert_replied_as_alone(scheduler.model, back)
 
 
 @both_models

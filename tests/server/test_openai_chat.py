@@ -100,8 +100,8 @@ def test_tool_choice_decides_what_the_prompt_and_the_grammar_offer(served):
     both = ["get_weather", "now"]
     assert offered("auto") == (both, [])
     assert offered("auto", [WEATHER_TOOL, {"name": "now", "strict": True}]) == (both, both)
-    assert offered("none") == ([], [])
-    assert offered({"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}) == (["now"], [])
+    assert offered("none") == (both, [])
+    assert offered({"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}) == (both, ["now"])
     assert offered({"type": "function", "function": {"name": "now"}}) == (both, ["now"])
     assert offered("required") == (both, both)
 

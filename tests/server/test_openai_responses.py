@@ -101,7 +101,7 @@ def test_a_tool_that_a_search_found_can_be_called(served):
     served.engine.say("</think>", call_markup("mail__send"))
     (call,) = ask(served, input=items, tools=TOOLS).output
     assert (call.namespace, call.name) == ("mail", "send")
-    assert '<tool_result>{"name": "mail__send"' in served.engine.prompt
+    assert '<tool_result><tools>\n{"name": "mail__send"' in served.engine.prompt
     assert served.engine.prompt.count("mail__send") == 1
 
 

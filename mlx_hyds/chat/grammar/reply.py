@@ -19,17 +19,19 @@ def reply_grammar(
     thinking: bool,
     response_format: Any = None,
     tools: Tools = None,
+    withheld: bool = False,
     must_call: bool = False,
     single_call: bool = False,
 ) -> str | None:
     """A grammar for `Matcher`, or None if the request constrains nothing.
 
-    `response_format` is a JSON schema, or `{"type": "json_object"}`. Raises `InputError`, with the
-    reason, for a schema that cannot be compiled.
+    `response_format` is a JSON schema, or `{"type": "json_object"}`. `withheld` says that the
+    prompt shows more than the `tools` that may be called. Raises `InputError`, with the reason,
+    for a schema that cannot be compiled.
     """
     functions = list(map(function_of, tools or ()))
     strict = any(function.get("strict") is True for function in functions)
-    if response_format is None and not (must_call or strict):
+    if response_format is None and not (must_call or strict or withheld):
         return None
     return _grammar(
         tokenizer, to_json([response_format, functions]), thinking, must_call, single_call
@@ -58,6 +60,7 @@ def _grammar(
             answers.append(f"({lark.text_before(start)} {calls})* {lark.text_before('')}")
         else:
             answers.append(f"{lark.literal(markup.before_calls + start)} {calls}")
+    answers = answers or [lark.text_before("")]  # text holds no control token, and so no call
     reasoning = lark.text_before(markup.think_end)
     grammar = lark.grammar(f"{reasoning if thinking else ''} ({' | '.join(answers)})")
     Matcher(tokenizer, grammar)  # raises what only the whole shows

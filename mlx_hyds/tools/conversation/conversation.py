@@ -104,6 +104,7 @@ class Conversation:
             max_tokens=self.max_tokens or None,
             seed=seed,
             grammar=prompt.grammar,
+            branches=prompt.branches,
             thinking_budget=prompt.thinking_budget,
         )
         inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
