@@ -2,6 +2,7 @@
 //
 // A threadgroup is one simdgroup, and owns one GROUP of channels (x) of one row (y) of a tile of
 // choices (z). `transformed` is in the choices' order. So is `x`, unless it is BY_TOKEN.
+// With INT8, the group is rounded for weights that Reader reads.
 #include "experts.h"
 
 constant constexpr int HELD = GROUP / LANES;
@@ -37,6 +38,11 @@ UNROLL for (int apart = 1; apart < HELD; apart *= 2) {
     values[i | apart] = first - second;
   }
 }
-UNROLL for (int i = 0; i < HELD; i++) {
-  transformed[size_t(place) * WIDTH + channel + i * LANES] = static_cast<T>(values[i] * NORM);
-}
+UNROLL for (int i = 0; i < HELD; i++) values[i] *= NORM;
+
+const size_t start = size_t(place) * WIDTH + threadgroup_position_in_grid.x * GROUP;
+#if INT8
+store_rounded<HELD, Reader>(values, start, lane, transformed, transformed_scales);
+#else
+UNROLL for (int i = 0; i < HELD; i++) transformed[start + i * LANES + lane] = static_cast<T>(values[i]);
+#endif

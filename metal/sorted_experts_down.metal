@@ -1,7 +1,7 @@
 // The second half of the experts, for many rows: down. `sum_experts` then weights and sums them.
 //
 // A simdgroup owns 32 output channels (x) of one tile of sorted choices (y). A launch makes the
-// `columns` channels from `first_column` on.
+// `columns` channels from `first_column` on. INPUTS is x, or x with its scales if it is int8.
 #include "experts.h"
 #include "gemm.h"
 
@@ -16,7 +16,7 @@ DotTile<float> sums[2 * ROWS / TILE];
 gemm<HIDDEN, ROWS, T>(
     weight_rows<HIDDEN>(matrix, first_column + first, DIMS, lane),
     weight_rows<HIDDEN>(matrix, first_column + first + TILE, DIMS, lane),
-    hidden + size_t(choices.start) * HIDDEN, Consecutive<HIDDEN>{},
+    INPUTS + size_t(choices.start) * HIDDEN, Consecutive<HIDDEN>{},
     choices.expert < 0 ? 0 : choices.rows, lane, sums);
 device T* out = outputs + size_t(choices.start) * columns + first;
 store_sums<ROWS, T>(sums, choices.rows, lane, out, columns);

@@ -3,6 +3,7 @@
 // A simdgroup owns 16 hidden channels (x) of one tile of sorted choices (y), whose inputs it reads
 // where they lie. A launch makes the `columns` channels from `first_column` on. Gate, up and their
 // product are rounded to T, as in the definition. If HADAMARD, x has a row for each choice.
+// INPUTS is x, or x with its scales if it is int8.
 #include "experts.h"
 #include "gemm.h"
 #include "swiglu.h"
@@ -26,7 +27,7 @@ const Consecutive<DIMS> starts = {};
 #else
 const Gathered<decltype(sources + 0)> starts = {sources + choices.start};
 #endif
-const device T* inputs = x + size_t(HADAMARD * choices.start) * DIMS;
+const auto inputs = INPUTS + size_t(HADAMARD * choices.start) * DIMS;
 DotTile<float> sums[2 * ROWS / TILE];
 gemm<DIMS, ROWS, T>(
     weight_rows<DIMS>(GATE.skip(offset), first_column + first, HIDDEN, lane),

@@ -6,6 +6,7 @@
 //
 // Factors are half, bfloat or float, and sums are float. Tensor units cut a float factor to 10
 // bits, so launchers offer them for the 16-bit types only. All 32 lanes must call a product.
+// Tensor units also multiply int8 factors into int sums, at twice the rate and in the same layout.
 //
 // M1 and M2 emulate bfloat. With the macro FLOAT_FACTORS, tiles keep their type and each 8x8 block
 // is widened to float for its product, which changes no value.
@@ -66,16 +67,16 @@ METAL_FUNC float4 sum_over_rows(float4 values) {
 #if TENSOR_UNITS
 
 // 16x16 times 16x32, on operands in registers: the one shape whose layout MLX's kernels confirm.
-template <bool TRANSPOSED, typename T>
-METAL_FUNC void tensor_product(thread Tile<float>* sums, Tile<T> left, const thread Tile<T>* right) {
+template <bool TRANSPOSED, typename Sum, typename T>
+METAL_FUNC void tensor_product(thread Tile<Sum>* sums, Tile<T> left, const thread Tile<T>* right) {
   using Descriptor = mpp::tensor_ops::matmul2d_descriptor;
   constexpr auto shape = Descriptor(
       TILE, 2 * TILE, TILE, false, TRANSPOSED, true, Descriptor::mode::multiply_accumulate);
   mpp::tensor_ops::matmul2d<shape, metal::execution_simdgroup> product;
-  auto a = product.template get_left_input_cooperative_tensor<T, T, float>();
-  auto b = product.template get_right_input_cooperative_tensor<T, T, float>();
+  auto a = product.template get_left_input_cooperative_tensor<T, T, Sum>();
+  auto b = product.template get_right_input_cooperative_tensor<T, T, Sum>();
   auto c = product.template get_destination_cooperative_tensor<
-      metal::remove_addrspace_t<decltype(a)>, metal::remove_addrspace_t<decltype(b)>, float>();
+      metal::remove_addrspace_t<decltype(a)>, metal::remove_addrspace_t<decltype(b)>, Sum>();
   UNROLL for (short n = 0; n < 16; n++) {
     if (n < 8) a[n] = left.at[n / 4][n % 4];
     b[n] = right[n / 8].at[n / 4 % 2][n % 4];
@@ -83,6 +84,29 @@ METAL_FUNC void tensor_product(thread Tile<float>* sums, Tile<T> left, const thr
   }
   product.run(a, b, c);
   UNROLL for (short n = 0; n < 16; n++) sums[n / 8].at[n / 4 % 2][n % 4] = c[n];
+}
+
+// The tile in which a lane's two rows are the bytes of two words.
+METAL_FUNC Tile<int8_t> int8_tile(uint upper, uint lower) {
+  Tile<int8_t> tile;
+  EACH_OF_TILE(i, j) tile.at[i][j] = as_type<char4>(i == 0 ? upper : lower)[j];
+  return tile;
+}
+
+// sums[n] += left x transpose(right[n]), for n = 0 and 1, exactly.
+METAL_FUNC void multiply_add_transposed(
+    thread Tile<int>* sums, Tile<int8_t> left, const thread Tile<int8_t>* right) {
+  tensor_product<true>(sums, left, right);
+}
+
+// From a value for each of a lane's two rows of a right factor, those for its columns of the sums.
+METAL_FUNC float4 rows_to_columns(float upper, float lower, int lane) {
+  const float offered = (lane & 8) != 0 ? lower : upper;
+  float4 values;
+  UNROLL for (int j = 0; j < 4; j++) {
+    values[j] = simd_shuffle(offered, ushort((lane & 1) << 4 | (lane & 8) | j << 1));
+  }
+  return values;
 }
 
 #else

@@ -7,9 +7,20 @@
 // Value i of a chunk is codes[i] * place(i) * scale(at) * unit() + bias(at). The factors are kept
 // apart so that a dot product can apply each where it is cheapest. `decode` applies them all.
 // Every kernel reads weights through these members only, so a new format is one more struct.
+//
+// A format whose values are small whole numbers times a scale can also be read as int8:
+//
+//   integer_group<SIZE>(at)            the scale that the SIZE values from `at` on then share
+//   load_integers(at, group, bytes)    8 words with the 32 values from `at` on, over that scale
+//   slot(i)                            which of those bytes is value i
 #pragma once
 
 #include "common.h"
+
+struct IntegerGroup {
+  float scale;
+  bool exact;  // whether int8 holds all the values at that scale. It does for any 32
+};
 
 template <typename Value>
 struct Dense {
@@ -113,6 +124,33 @@ struct Microscaled {
   static METAL_FUNC float place(int) { return 1.0f; }
   static METAL_FUNC float unit() { return BITS == 4 ? 16384.0f : 256.0f; }
 
+  // Doubled, E2M1 values are whole numbers up to 12, so int8 holds scales up to 3 octaves apart.
+  MEMBER_CONSTANT bool ALWAYS_EXACT = false;
+  template <int SIZE>
+  METAL_FUNC IntegerGroup integer_group(uint at) const thread {
+    static_assert(BITS == 4, "E4M3 values span too many octaves");
+    uint low = 0xFF, high = 0;
+    UNROLL for (int n = 0; n < SIZE / 32; n++) {
+      low = metal::min(low, uint(scales[at / 32 + n]));
+      high = metal::max(high, uint(scales[at / 32 + n]));
+    }
+    return {as_type<float>(low << 23) * 0.5f, high - low <= 3};
+  }
+  METAL_FUNC void load_integers(uint at, IntegerGroup group, thread uint* bytes) const thread {
+    const uint octaves = (scales[at / 32] - (as_type<uint>(group.scale * 2.0f) >> 23)) & 3;
+    UNROLL for (int w = 0; w < 4; w++) {
+      // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12.
+      const uint word = words[at / 8 + w], past_4 = word & (word >> 2 & 0x11111111u) * 3;
+      const uint sizes = (word & 0x77777777u) + past_4 + (past_4 & past_4 << 1 & 0x22222222u);
+      UNROLL for (int odd = 0; odd < 2; odd++) {
+        const uint size = (sizes >> 4 * odd & 0x0F0F0F0Fu) << octaves;
+        const uint signs = word << (4 - 4 * odd) & 0x80808080u, ones = signs >> 7;
+        bytes[2 * w + odd] = ((size ^ (signs - ones)) + ones) ^ signs;  // -0 carries into no byte
+      }
+    }
+  }
+  static METAL_FUNC int slot(int i) { return (i & 24) + 4 * (i & 1) + (i & 7) / 2; }
+
   // The two codes lay 16 bits apart.
   static METAL_FUNC void split(uint halves, thread Code* out) {
     const half2 pair = as_type<half2>(halves);
@@ -170,6 +208,47 @@ struct Trellis {
   static METAL_FUNC float place(int) { return 1.0f; }
   static METAL_FUNC float unit() { return 16384.0f; }
 
+  // Sixteen times a level is a whole number up to 120. Each word here is one bit of 32 weights.
+  MEMBER_CONSTANT bool ALWAYS_EXACT = true;
+  template <int SIZE>
+  METAL_FUNC IntegerGroup integer_group(uint at) const thread { return {scale(at) / 16.0f, true}; }
+  METAL_FUNC void load_integers(uint at, IntegerGroup, thread uint* bits) const thread {
+    const device uint* block = words + at / 32 * BITS;
+    const bool first = at % RUN == 0;
+    const uint before = zipped(block[first ? 0 : 1 - BITS] & (first ? 0u : ~0u), block[0]);
+    const uint path = zipped(block[0], block[1]), sign = zipped(block[0] >> 1, block[1] >> 1);
+    const uint magnitude[4] = {
+        earlier(path, before, 4) ^ sign,
+        path ^ earlier(path, before, 2) ^ earlier(path, before, 6) ^ sign,
+        BITS == 2 ? 0u : BITS == 3 ? block[2] : zipped(block[2], block[3]),
+        BITS < 4 ? 0u : zipped(block[2] >> 1, block[3] >> 1)};
+    const uint low = magnitude[BITS - 2], high = magnitude[BITS - 1];  // of the exponent
+
+    // The significand is odd, so to negate it is to flip the bits above its lowest.
+    const int lowest = 5 - BITS;
+    UNROLL for (int n = 0; n < 8; n++) bits[n] = n < lowest ? 0u : n == lowest ? ~0u : sign;
+    UNROLL for (int n = 0; n < BITS - 2; n++) bits[lowest + 1 + n] ^= magnitude[n];
+    bits[4] ^= low | high;
+    UNROLL for (int n = 7; n > 0; n--) bits[n] ^= (bits[n] ^ bits[n - 1]) & high;  // doubled
+    UNROLL for (int n = 7; n > 0; n--) bits[n] ^= (bits[n] ^ bits[n - 1]) & (high & low);
+    transpose_bits(bits);
+  }
+  static METAL_FUNC int slot(int i) { return 8 * (i & 3) + 4 * (i / 16) + (i & 15) / 4; }
+
+  // The low bits of two words' fields, alternating.
+  static METAL_FUNC uint zipped(uint even, uint odd) {
+    return (even & 0x55555555u) | (odd << 1 & 0xAAAAAAAAu);
+  }
+  // In each of the four bytes, bit j of word i changes places with bit i of word j.
+  static METAL_FUNC void transpose_bits(thread uint* bits) {
+    UNROLL for (int n = 0; n < 24; n++) {
+      const int apart = 1 << n / 8, i = n % 8;
+      if ((i & apart) != 0) continue;
+      const uint differ = (bits[i] >> apart ^ bits[i + apart]) & 0xFFFFFFFFu / ((1u << apart) + 1);
+      bits[i] ^= differ << apart;
+      bits[i + apart] ^= differ;
+    }
+  }
   // The 32 bits that start `bits` earlier than `word`.
   static METAL_FUNC uint earlier(uint word, uint before, int bits) {
     return (word << bits) | (before >> (32 - bits));

@@ -30,6 +30,10 @@ COSTS = [
     ("sim_shuffle", "simd", 2),
     ("sim_reduce", "simd", 24),
     ("sim_multiply_accumulate", "matrix", 16),  # 8 x 8 x 8 multiply-adds, over 32 lanes
+    # 16 x 32 x 16 multiply-adds over 32 lanes, at four times their rate, and at eight for int8.
+    ("sim_tensor_multiply", "matrix", 64),
+    ("sim_tensor_multiply_int8", "matrix", 32),
+    ("sim_tensor_(put|get)", "alu", 0),  # its operands lie in registers
     (r"sim_\w+_barrier", "barrier", 1),
     ("store|sim_atomic_update", "store", 1),
 ]

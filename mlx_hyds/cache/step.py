@@ -69,6 +69,7 @@ class Step(Positions):
         self.live: mx.array | None = None  # bool [B, L]: the rows whose routed experts must run
         # Gradient checkpointing calls a block again later, outside the caller's `plain`.
         self.plain = lazily_plain()
+        self.int8 = False  # whether its matrix products may round their inputs
         self._extent = max(offsets) + length
         self._fits_slack = length <= SLACK and (lengths is None or min(lengths) == length)
         self._rows = indices(np.arange(self.batch)[:, None])
@@ -81,6 +82,11 @@ class Step(Positions):
         if self.store is None or self.length > MAX_TRACED_TOKENS or not self._fits_slack:
             return False
         return not self.closing(self.store.snapshot_interval).length
+
+    def allow_int8(self, allowed: bool) -> "Step":
+        """Sets `int8`, but never for decoding or verifying, however many sequences there are."""
+        self.int8 = allowed and self.length > MAX_TRACED_TOKENS
+        return self
 
     def prepare(self, script: Script) -> tuple[list[mx.array], tuple]:
         """Does the host's part of the step ahead of a replay, and returns its arrays and facts."""
@@ -111,7 +117,8 @@ class Step(Positions):
     def part(self, span: slice) -> "Step":
         """The step for some of this one's positions, which have no padding."""
         offsets = (self.starts[:, 0] + span.start).tolist()
-        return Step(offsets, span.stop - span.start, self.token_ids[:, span], self.store)
+        part = Step(offsets, span.stop - span.start, self.token_ids[:, span], self.store)
+        return part.allow_int8(self.int8)
 
     def closing(self, ratio: int) -> Positions:
         """The first positions of the groups of `ratio` tokens that this step completes.

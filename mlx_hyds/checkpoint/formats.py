@@ -134,6 +134,11 @@ class Format:
         return self.dtype in METAL_TYPES and self.bits in self.BITS
 
     @property
+    def int8_group(self) -> int:
+        """How many inputs share a scale in int8 products, or 0 if its reader gives no integers."""
+        return 0
+
+    @property
     def reader_arrays(self) -> tuple[str, ...]:
         """Those of `ARRAYS` that the reader takes."""
         return self.ARRAYS
@@ -144,9 +149,10 @@ class Format:
 
     def reader(self, name: str) -> str:
         """The Metal expression that wraps those inputs in their reader."""
-        return f"({self._reader_type()}{{{', '.join(self.inputs(name))}}})"
+        return f"({self.reader_type}{{{', '.join(self.inputs(name))}}})"
 
-    def _reader_type(self) -> str:
+    @property
+    def reader_type(self) -> str:
         sizes = f", {self.bits}, {self.group_size}" if self.quantized else ""
         return f"{self.mode.capitalize()}<{METAL_TYPES[self.dtype]}{sizes}>"
 
@@ -219,7 +225,8 @@ class Microscaled(FloatCodes):
     def readable(self) -> bool:
         return True
 
-    def _reader_type(self) -> str:
+    @property
+    def reader_type(self) -> str:
         return self.mode.capitalize()
 
     def random(self, rng: np.random.Generator, shape: Shape, scale: float) -> list[mx.array]:
@@ -233,6 +240,10 @@ class Mxfp4(Microscaled):
     """E2M1 codes."""
 
     mode, BITS, TYPICAL_CODE = "mxfp4", (4,), 4
+
+    @property
+    def int8_group(self) -> int:
+        return 128  # the groups in which DeepSeek's own code rounds inputs to FP8
 
 
 class Mxfp8(Microscaled):
@@ -287,6 +298,10 @@ class Trellis(Format):
 
     def decode(self, codes: mx.array, *scales: mx.array) -> mx.array:
         return trellis.dequantize(codes, scales[0], scales[1], self.bits)
+
+    @property
+    def int8_group(self) -> int:
+        return self.group_size  # the transform has spread any outlier over all of it
 
     @property
     def reader_arrays(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from mlx_hyds.converter.licence import licence_in_words, licence_metadata
 from mlx_hyds.converter.plan.plan import Plan
 from mlx_hyds.converter.report import caveats, format_table
 from mlx_hyds.models import architecture_of
+from mlx_hyds.models.config_fields import INT8_PREFILL
 
 COPIED = re.compile(
     r"tokenizer\.(json|model)|(vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
@@ -102,6 +103,8 @@ def _config(plan: Plan) -> dict:
     config = _inherited(plan.source.raw_config, dtype_name(plan.dtype))
     for target in plan.formats.values():
         config |= target.CONFIG
+    if plan.recipe.rules:  # a lossless conversion rounds nothing, inputs included
+        config[INT8_PREFILL] = True
     if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
     modules = {

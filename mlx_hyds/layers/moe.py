@@ -62,11 +62,16 @@ class Experts(nn.Module):
         return MODES[getattr(self.gate_proj, "mode", "dense")].portable
 
     def __call__(
-        self, x: mx.array, experts: mx.array, weights: mx.array, shared: MLP | None
+        self,
+        x: mx.array,
+        experts: mx.array,
+        weights: mx.array,
+        shared: MLP | None,
+        int8: bool = False,
     ) -> mx.array:
         """The weighted sum [B, L, D] of each token's `experts` [B, L, k], plus the shared one."""
         mix = mix_experts if self.portable else mix_on_our_kernels
-        return mix(x, experts, weights, self, shared)
+        return mix(x, experts, weights, self, shared, int8)
 
 
 class Router(nn.Module):
@@ -116,4 +121,4 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         experts, weights = self.gate.choose(x, step, *projected)
-        return self.switch_mlp(x, experts, weights, self.shared_experts)
+        return self.switch_mlp(x, experts, weights, self.shared_experts, step.int8)

@@ -13,6 +13,8 @@ Raw = Mapping[str, Any]
 # Far above any release, and low enough that a mistyped size cannot stall the loader.
 MAX_LAYERS = 1024
 MAX_SIZE = 2**31 - 1
+# A key of ours. It changes no shape, so it is no part of a `Config`, or of a model's identity.
+INT8_PREFILL = "int8_prefill"
 
 
 def refuse(key: str, value: object, supported: str) -> NoReturn:
@@ -24,6 +26,12 @@ def require(raw: Raw, **allowed: Collection[object]) -> None:
     for key, values in allowed.items():
         if key in raw and raw[key] not in list(values):
             refuse(key, raw[key], " or ".join(map(repr, values)))
+
+
+def allows_int8(raw: Raw) -> bool:
+    """Whether prompts may run on int8 products, on a Mac where those have won their trials."""
+    require(raw, **{INT8_PREFILL: [True, False]})
+    return bool(raw.get(INT8_PREFILL))
 
 
 def count(key: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:

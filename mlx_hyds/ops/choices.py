@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, scalar
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.linears import Layout
 
 THREADS = 9 * LANES  # one pass sorts 256 experts and the skipped choices
@@ -39,13 +39,19 @@ class HadamardChoices(Kernel):
     Its input has a row for each token if `by_token`, and otherwise one for each choice.
     """
 
-    def __init__(self, layout: Layout, dtype: mx.Dtype, tile: int, by_token: bool) -> None:
+    def __init__(
+        self, layout: Layout, dtype: mx.Dtype, tile: int, by_token: bool, int8: bool = False
+    ) -> None:
         self.width, self.group, self.tile = layout.width, layout.format.group_size, tile
+        self.dtypes = [mx.int8, mx.float32] if int8 else [dtype]
         super().__init__(
             "hadamard_choices",
             ["x", "channel_scales", "tiles", "sources"],
-            ["transformed"],
+            ["transformed", "transformed_scales"][: 1 + int8],
+            {"INT8": int(int8)},
+            ["weights.h", "int8.h"] if int8 else [],
             T=dtype,
+            Reader=layout.format.reader_type if int8 else "void",
             WIDTH=self.width,
             GROUP=self.group,
             NORM=self.group**-0.5,
@@ -55,8 +61,27 @@ class HadamardChoices(Kernel):
 
     def transform(
         self, x: mx.array, linear: nn.Module, tiles: mx.array, sources: mx.array
-    ) -> mx.array:
-        """[choices, width]. `tiles` and `sources` are a sort's, or both a lone token's experts."""
+    ) -> list[mx.array]:
+        """[choices, width], and if that is int8 its scales [choices, groups].
+
+        `tiles` and `sources` are a sort's, or both a lone token's experts.
+        """
         inputs = [x, linear["channel_scales"], tiles, sources]
         groups = self.width // self.group, self.tile, len(tiles) if self.tile > 1 else tiles.size
-        return self(inputs, [(sources.size, self.width)], [x.dtype], groups, LANES)[0]
+        shapes = [(sources.size, self.width), (sources.size, groups[0])]
+        return self(inputs, shapes[: len(self.dtypes)], self.dtypes, groups, LANES)
+
+
+class RoundRows(Kernel):
+    """metal/round_rows.metal: rounds the inputs of a layer of this `layout` to int8."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.group, reader = layout.int8_group, layout.format.reader_type
+        outputs = ["codes", "scales"]
+        super().__init__("round_rows", ["x", "count"], outputs, GROUP=self.group, Reader=reader)
+
+    def round(self, x: mx.array) -> list[mx.array]:
+        """The codes [rows, width] of x, and their scales [rows, groups]."""
+        count, shapes = x.size // self.group, [x.shape, (len(x), x.shape[1] // self.group)]
+        groups = ceil_div(count * LANES, THREADS), 1, 1
+        return self([x, scalar(count)], shapes, [mx.int8, mx.float32], groups, THREADS)

@@ -36,28 +36,39 @@ Adapters = tuple[tuple[str, Adapter], ...]  # by the kernels' name for the layer
 
 @Op
 def mix_experts(
-    x: mx.array, experts: mx.array, weights: mx.array, routed: nn.Module, shared: nn.Module | None
+    x: mx.array,
+    experts: mx.array,
+    weights: mx.array,
+    routed: nn.Module,
+    shared: nn.Module | None,
+    int8: bool = False,
 ) -> mx.array:
     """The weighted sum of each token's `experts` [B, L, k], plus the shared expert, in float32.
 
     x is [B, L, D]. `routed` and `shared` have `gate_proj`, `up_proj`, `down_proj` and `limit`.
-    An expert of -1 is skipped.
+    An expert of -1 is skipped. `int8` allows a prompt's matrix products to round their inputs.
     """
     tokens, experts = x.flatten(0, 1), mx.stop_gradient(experts).flatten(0, 1)
     always = None if shared is None else feed_forward(shared, tokens)
-    return sorted_experts(tokens, experts, weights.flatten(0, 1), routed, always).reshape(x.shape)
+    mixed = sorted_experts(tokens, experts, weights.flatten(0, 1), routed, always, int8)
+    return mixed.reshape(x.shape)
 
 
 def mix_on_our_kernels(
-    x: mx.array, experts: mx.array, weights: mx.array, routed: nn.Module, shared: nn.Module | None
+    x: mx.array,
+    experts: mx.array,
+    weights: mx.array,
+    routed: nn.Module,
+    shared: nn.Module | None,
+    int8: bool = False,
 ) -> mx.array:
     """`mix_experts` for a format that MLX has no kernels for. It uses any of ours that works."""
     if shared and not mlp_layout_of(_bare(shared)):  # such as DoRA, which no kernel takes
-        return mix_on_our_kernels(x, experts, weights, routed, None) + feed_forward(shared, x)
+        return mix_on_our_kernels(x, experts, weights, routed, None, int8) + feed_forward(shared, x)
     rows = x.shape[0] * x.shape[1]
     size = rows > 1 and rows_on_kernels(x, experts, weights, routed, shared)
     if not size or size == rows:
-        return mix_experts(x, experts, weights, routed, shared)
+        return mix_experts(x, experts, weights, routed, shared, int8)
     x_rows, experts, weights = (each.flatten(0, 1)[None] for each in (x, experts, weights))
     parts = [
         mix_on_our_kernels(x_rows[:, span], experts[:, span], weights[:, span], routed, shared)
@@ -120,6 +131,7 @@ class MixExperts(Launcher):
         weights: mx.array,
         routed: nn.Module,
         shared: nn.Module | None,
+        int8: bool = False,
     ) -> tuple | None:
         shape = batch, length, top_k = experts.shape
         rows = batch * length
@@ -239,6 +251,7 @@ class MixExperts(Launcher):
         weights: mx.array,
         routed: nn.Module,
         shared: nn.Module | None,
+        int8: bool = False,
     ) -> mx.array:
         layers, routed, shared = _layers(routed, shared), _bare(routed), shared and _bare(shared)
 
@@ -254,13 +267,13 @@ class MixExperts(Launcher):
             ups += self.shared.up_arrays(shared)
             downs += self.shared.down_arrays(shared)
         if self.routed.hadamard:
-            ups.append(self.before_up.transform(x, routed["gate_proj"], tiles, sources))
+            ups += self.before_up.transform(x, routed["gate_proj"], tiles, sources)
         ups += reduced("up", x, experts) + reduced("shared_up", x)
         hidden = self.up(ups, *self.up_launch)
         if self.grouping:
             *hidden, tiles, places = hidden
         if self.routed.hadamard:
-            hidden[0] = self.before_down.transform(hidden[0], routed["down_proj"], tiles, sources)
+            hidden[:1] = self.before_down.transform(hidden[0], routed["down_proj"], tiles, sources)
         downs += reduced("down", hidden[0], tiles) + reduced("shared_down", hidden[-1])
         return self.down([*hidden, tiles, places, *downs], *self.down_launch)[0]
 

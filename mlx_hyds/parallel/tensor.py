@@ -140,7 +140,8 @@ class SplitMoE(nn.Module):
         if "_own" in self:
             experts = self._own[experts]
         shared = moe.shared_experts if self.shared_is_split else None
-        y = mx.distributed.all_sum(moe.switch_mlp(x, experts, weights, shared), group=self.group)
+        own = moe.switch_mlp(x, experts, weights, shared, step.int8)
+        y = mx.distributed.all_sum(own, group=self.group)
         return y if self.shared_is_split else y + moe.shared_experts(x, step)
 
 

@@ -228,6 +228,7 @@ def test_tensor_units_keep_ten_bits_of_a_float():
         ("only known layout", "false, true", "false, false"),
         ("no matching member", "run(a, b, c)", "run(b, a, c)"),
         ("undeclared", "#include", "//"),
+        ("int8 into int", "<float, float, float>", "<int8_t, int8_t, float>"),
     ],
 )
 def test_invalid_tensor_product_does_not_compile(message, right, wrong):

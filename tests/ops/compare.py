@@ -42,10 +42,10 @@ def assert_matches_definition(op, *args, **kwargs):
 
 def assert_variants_match_definition(op, *args, **kwargs):
     """Returns each variant's result by its name."""
-    results = {x.variant.name: x(*args, **kwargs) for x in op.launchers_for(*args, **kwargs)}
+    results = {x.variant: x(*args, **kwargs) for x in op.launchers_for(*args, **kwargs)}
     assert results
     with plain():
-        expected = op(*args, **kwargs)
-    for actual in results.values():
-        assert_close(actual, expected)
-    return results
+        expected = {x: x(*args, **kwargs) for x in set(map(op.definition_of, results))}
+    for variant, actual in results.items():
+        assert_close(actual, expected[op.definition_of(variant)])
+    return {variant.name: actual for variant, actual in results.items()}

@@ -56,7 +56,7 @@ struct Thread {
   State state;
   int line;
   u32 arguments[6];
-  TensorLane* tensor;
+  u32 tensor[TensorSlots];
   u64 result;
   Place place;
 };

@@ -47,22 +47,41 @@ inline void finish_reduce(Thread* lanes, u32 count, const Thread& first) {
     for (u32 i = 0; i < count; i++) lanes[i].result = total;
 }
 
-inline void finish_tensor_multiply(Thread* lanes) {
-  float a[16][16], b[16][32], c[16][32];
+// Value `n` of the operand that starts at `slot`, of which `cut` low bits were left out.
+inline void read_factor(float& value, const Thread& lane, u32 slot, u32 n, u32 cut) {
+  value = as_float(lane.tensor[slot + n] << cut);
+}
+inline void read_factor(int& value, const Thread& lane, u32 slot, u32 n, u32) {
+  value = static_cast<signed char>(lane.tensor[slot + n / 4] >> n % 4 * 8);
+}
+
+// Integer sums wrap around, as the hardware's do.
+template <class T, class Sum>
+void multiply_tensors(Thread* lanes) {
+  const u32 transposes_right = lanes->arguments[0], *cuts = lanes->arguments + 1;
+  T a[16][16], b[16][32];
+  Sum c[16][32];
   for (u32 i = 0; i < simd_width; i++)
     for (u32 n = 0; n < 16; n++) {
       u32 row = tensor_row(i, n), column = tensor_column(i, n), first = n / 8 * 16;
-      if (n < 8) a[row][column] = lanes[i].tensor->left[n];
-      float& right = lanes->tensor->transposes_right ? b[column][first + row] : b[row][first + column];
-      right = lanes[i].tensor->right[n];
-      c[row][first + column] = lanes[i].tensor->sums[n];
+      if (n < 8) read_factor(a[row][column], lanes[i], LeftSlot, n, cuts[0]);
+      T& right = transposes_right ? b[column][first + row] : b[row][first + column];
+      read_factor(right, lanes[i], RightSlot, n, cuts[1]);
+      c[row][first + column] = __builtin_bit_cast(Sum, lanes[i].tensor[SumSlot + n]);
     }
   for (u32 row = 0; row < 16; row++)
     for (u32 k = 0; k < 16; k++)
       for (u32 column = 0; column < 32; column++) c[row][column] += a[row][k] * b[k][column];
   for (u32 i = 0; i < simd_width; i++)
-    for (u32 n = 0; n < 16; n++)
-      lanes[i].tensor->sums[n] = c[tensor_row(i, n)][n / 8 * 16 + tensor_column(i, n)];
+    for (u32 n = 0; n < 16; n++) {
+      const Sum sum = c[tensor_row(i, n)][n / 8 * 16 + tensor_column(i, n)];
+      lanes[i].tensor[SumSlot + n] = __builtin_bit_cast(u32, sum);
+    }
+}
+
+inline void finish_tensor_multiply(Thread* lanes) {
+  const bool int8 = lanes->arguments[3];
+  (int8 ? multiply_tensors<int, u32> : multiply_tensors<float, float>)(lanes);
   launch->matrix_flops += 2 * 16 * 32 * 16;
 }
 
@@ -105,9 +124,15 @@ u64 sim_multiply_accumulate(float a0, float a1, float b0, float b1, float c0, fl
                    as_bits(c0), as_bits(c1));
 }
 
-void sim_tensor_multiply(TensorLane* lane, int line) {
-  running->tensor = lane;
-  park(AtTensorMultiply, line);
+void sim_tensor_put(u32 slot, u32 bits) { running->tensor[slot] = bits; }
+u32 sim_tensor_get(u32 slot) { return running->tensor[slot]; }
+
+void sim_tensor_multiply(bool transposes_right, u32 left_cut, u32 right_cut, int line) {
+  park_with(AtTensorMultiply, line, transposes_right, left_cut, right_cut, false);
+}
+
+void sim_tensor_multiply_int8(bool transposes_right, int line) {
+  park_with(AtTensorMultiply, line, transposes_right, 0, 0, true);
 }
 
 void sim_simdgroup_barrier(int fences, int line) { park_with(AtSimdBarrier, line, fences); }

@@ -83,6 +83,7 @@ class Op(Generic[P, R]):
     """Decorates a plain definition, which is the specification, the CPU and the training path."""
 
     _kind: type[Launcher]
+    _on_int8: Callable[P, R]
 
     def __init__(self, definition: Callable[P, R]) -> None:
         self.definition, self.name = definition, definition.__name__
@@ -96,6 +97,14 @@ class Op(Generic[P, R]):
         self._kind, self.key = kind, kind.key
         OPS[self.name] = self
         return kind
+
+    def on_int8(self, definition: Callable[P, R]) -> Callable[P, R]:
+        """Decorates the definition of its int8 variants, which only ever serves to check them."""
+        self._on_int8 = definition
+        return definition
+
+    def definition_of(self, variant: Variant) -> Callable[P, R]:
+        return self._on_int8 if variant.int8 else self.definition
 
     def forget(self) -> None:
         """Makes the next calls consult the stored verdicts and winners again."""
@@ -123,6 +132,8 @@ class Op(Generic[P, R]):
         tiled = any("tensor_units" in variant.options for variant in variants)
         if tiled and not usable_gpu().tensor_units:  # its winner may be none where they run
             name += ", no tensor units"
+        if any(variant.int8 for variant in variants):  # no other call may inherit its winner
+            name += ", int8 allowed"
         return Trial(f"{self.name} {name}".strip(), variants)
 
     def plan(self, key: Key, variant: Variant) -> Launcher:
@@ -143,7 +154,8 @@ class Op(Generic[P, R]):
         for variant in forced or sorted(variants, key=lambda each: each.name != winners.get(name)):
             if variant is PLAIN:
                 return
-            risky = mode == "on" and variant.optional and not forced
+            unproven = variant.int8 and variant.name != winners.get(name)
+            risky = (unproven or (mode == "on" and variant.optional)) and not forced
             if not risky and (self.name, variant.name) not in _overrides.refused:
                 yield self.plan(key, variant)
 
@@ -206,10 +218,11 @@ class Op(Generic[P, R]):
         )
 
     def _comparisons(self, launcher: Launcher) -> Iterator[Comparison]:
+        definition = self.definition_of(launcher.variant)
         for example in launcher.examples(Draw()):
             for twin in self.launchers_for(*example.args, **example.kwargs):
                 if (twin.digest, twin.variant.name) == (launcher.digest, launcher.variant.name):
-                    yield twin, example, self.definition(*example.args, **example.kwargs)
+                    yield twin, example, definition(*example.args, **example.kwargs)
 
     def _run_checked(self, launcher: Launcher, call: Example) -> R:
         """Launches, after a comparison on this very call if it needs a new pipeline."""
@@ -218,7 +231,7 @@ class Op(Generic[P, R]):
         except UncheckedPipeline:
             pass
         with plain(lazy=False), recording():
-            expected = self.definition(*call.args, **call.kwargs)
+            expected = self.definition_of(launcher.variant)(*call.args, **call.kwargs)
         try:
             mx.eval(arrays_in(expected))
         except ValueError:  # inside the caller's `mx.compile`, arrays have no values to compare

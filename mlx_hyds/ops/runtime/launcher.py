@@ -13,11 +13,12 @@ class Variant:
     """One way to launch an op, such as a tile shape: keyword arguments for its launcher.
 
     An `optional` one needs what some Macs lack, such as tensor units, so failing the self-check
-    is no fault in it.
+    is no fault in it. One with the option `int8` rounds its inputs, so it runs only as a winner.
     """
 
     def __init__(self, *, optional: bool = False, **options: Hashable) -> None:
         self.optional, self.options = optional, options
+        self.int8 = bool(options.get("int8"))
         self.name = " ".join(f"{name}={value}" for name, value in options.items()) or "kernel"
 
     def __repr__(self) -> str:

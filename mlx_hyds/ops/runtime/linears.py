@@ -43,6 +43,7 @@ class Layout:
     def __init__(self, form: Format, shape: Shape) -> None:
         self.format, self.shape = form, shape
         self.outputs, self.width = shape[-2:]
+        self.int8_group = form.int8_group and math.gcd(form.int8_group, self.width)
         names = form.reader_arrays
         self.arrays: Any = itemgetter(*names) if len(names) > 1 else lambda of: (of["weight"],)
 
@@ -94,6 +95,11 @@ class MlpLayout(NamedTuple):
     def hadamard(self) -> bool:
         """Whether their inputs need a launch of `HadamardChoices` first."""
         return self.gate.format.hadamard
+
+    @property
+    def int8(self) -> bool:
+        """Whether all three can be read as int8, and gate and up in one order."""
+        return self.gate.format.mode == self.up.format.mode and all(x.int8_group for x in self[:3])
 
     def up_inputs(self, prefix: str = "") -> list[str]:
         """Names for the kernel inputs that `up_arrays` fills."""

@@ -12,6 +12,7 @@ import numpy as np
 from mlx_hyds.checkpoint import trellis
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import lazily_plain
+from mlx_hyds.ops.runtime.int8 import round_to_int8
 from mlx_hyds.ops.runtime.slices import in_plain_slices
 
 
@@ -46,10 +47,11 @@ def multiply_trellis(
     scales: mx.array,
     channel_scales: mx.array,
     is_sorted: bool = False,
+    int8: bool = False,
 ) -> mx.array:
     """Rows x [..., 1, width] times the transposed matrices that `experts` [...] name.
 
-    The transformed rows are rounded to x's type. Gradients do not reach `scales`.
+    The transformed rows are rounded to x's type, or to `int8`. Gradients do not reach `scales`.
     """
     width, dtype = channel_scales.shape[-1], x.dtype
     bits, group_size = 32 * words.shape[-1] // width, width // scales.shape[-1]
@@ -66,7 +68,8 @@ def multiply_trellis(
 
     def transform(x: mx.array, span: slice, channel_scales: mx.array) -> mx.array:
         scaled = x.astype(mx.float32) * channel_scales[experts.reshape(1, -1)[:, span], 0]
-        return trellis.hadamard(scaled, group_size).astype(dtype)
+        mixed = trellis.hadamard(scaled, group_size)
+        return round_to_int8(mixed, group_size) if int8 else mixed.astype(dtype)
 
     rows = mx.broadcast_to(x, shape := (*experts.shape, 1, width)).reshape(1, -1, width)
     transformed = in_plain_slices(transform, rows, channel_scales, scratch=4 * width).reshape(shape)

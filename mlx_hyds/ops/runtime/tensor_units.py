@@ -24,5 +24,15 @@ def tile_variants(dtype: mx.Dtype, **options: Any) -> list[Variant]:
     return [*variants, Variant(**options, tensor_units=False)]
 
 
-def tile_macros(tensor_units: bool, float_factors: bool = False) -> dict[str, str | int]:
-    return {"TENSOR_UNITS": int(tensor_units), "FLOAT_FACTORS": int(float_factors)}
+def int8_variants(dtype: mx.Dtype, **options: Any) -> list[Variant]:
+    """The variant with `options` that multiplies int8, if this GPU can. Float32 keeps its bits."""
+    if not usable_gpu().tensor_units or dtype == mx.float32:
+        return []
+    return [Variant(**options, tensor_units=True, int8=True, optional=True)]
+
+
+def tile_macros(
+    tensor_units: bool, float_factors: bool = False, int8: bool = False
+) -> dict[str, str | int]:
+    switches = {"TENSOR_UNITS": tensor_units, "FLOAT_FACTORS": float_factors, "INT8": int8}
+    return {name: int(on) for name, on in switches.items()}
