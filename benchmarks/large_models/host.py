@@ -39,7 +39,7 @@ def run(scratch):
     with patch.dict(os.environ, ENVIRONMENT), as_on_a_gpu(), evaluating:
         models = {name: load(folder, lazy=True) for name in ("resident", "streamed", "untraced")}
         for name in ("streamed", "untraced"):
-            stream_experts(models[name], models[name].source, 2**40)
+            models[name].pools = stream_experts(models[name], models[name].source, 2**40)
         models["untraced"].replays = None
         caches = {name: model.new_cache() for name, model in models.items()}
         rounds = [[seconds_a_token(models[x], caches[x]) for x in models] for _ in range(ROUNDS)]

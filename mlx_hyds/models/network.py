@@ -1,6 +1,6 @@
 """What the networks have in common: embedding, a stack of blocks on M streams, and head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import reduce
 from operator import getitem
 
@@ -17,10 +17,11 @@ from mlx_hyds.ops.hyper_connection import Streams
 from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.dispatch import kernel_choice, plain
 
+Passed = tuple[Streams, mx.array | None]  # from block to block: streams, the latest choice of keys
+Walk = Callable[[mx.array, Step], Iterator[Passed]]
 
-def run_block(
-    block: nn.Module, streams: Streams, chosen: mx.array | None, step: Step
-) -> tuple[Streams, mx.array | None]:
+
+def run_block(block: nn.Module, streams: Streams, chosen: mx.array | None, step: Step) -> Passed:
     """Runs a block, and returns its streams and the latest choice of keys.
 
     MLX is lazy, so the streams are made to depend on the block's writes to the cache.
@@ -50,7 +51,7 @@ class Trunk(nn.Module):
         # MLX repeats by strides, and each kernel that read those would make its own copy.
         return Streams(mx.contiguous(mx.repeat(embeddings[:, :, None], self.stream_count, axis=2)))
 
-    def walk(self, embeddings: mx.array, step: Step) -> Iterator[tuple[Streams, mx.array | None]]:
+    def walk(self, embeddings: mx.array, step: Step) -> Iterator[Passed]:
         """The streams after each block, and the latest choice of keys. It builds as it is read."""
         streams, chosen = self.spread(embeddings), None
         for layer in self.layers:
@@ -121,37 +122,40 @@ class Network(nn.Module):
         """Logits for a step. `watch` sees each block's output, unless the step is replayed."""
         choice = None if self.training or embeddings is not None else kernel_choice()
         if choice is not None and self.replays is not None and step.replayable:
-            setting, live = (
-                (choice, self.draft_depth != 0),
-                () if step.live is None else (step.live,),
-            )
-            return self.replays(self, _replayed_pass, step, setting, *live)
+            return self._replay(self.replays, step, choice)
         return self._pass(step, embeddings, watch)
+
+    def _replay(self, replays: Replays, step: Step, choice: Hashable) -> mx.array:
+        live = () if step.live is None else (step.live,)
+        return replays(self, _replayed_pass, step, (choice, self.draft_depth != 0), *live)
 
     def _pass(
         self,
         step: Step,
         embeddings: mx.array | None = None,
         watch: Callable[[int, Streams], None] | None = None,
+        walk: Walk | None = None,
     ) -> mx.array:
         with plain(when=self.training):
-            return step.after_writes(self.logits(self.hidden(step, embeddings, watch)))
+            return step.after_writes(self.logits(self.hidden(step, embeddings, watch, walk)))
 
     def hidden(
         self,
         step: Step,
         embeddings: mx.array | None = None,
         watch: Callable[[int, Streams], None] | None = None,
+        walk: Walk | None = None,
     ) -> mx.array:
         """The final hidden state [B, L, D], for decoding, verifying, batches and prompts alike.
 
-        Only the engine's long chunks of a prompt take another way: `fill.fill_cache`.
+        Only the engine's long chunks of a prompt take another way: `fill.fill_cache`. A `walk`
+        takes the place of the trunk's.
         """
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None
         outputs = {}  # only those that the drafter reads: each takes memory once evaluated
-        for block, (streams, _) in enumerate(self.model.walk(embeddings, step)):
+        for block, (streams, _) in enumerate((walk or self.model.walk)(embeddings, step)):
             if watch is not None:
                 watch(block, streams)
             if drafter is not None and block in drafter.blocks:

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import mlx.core as mx
@@ -20,13 +20,14 @@ WAVE = 16  # the experts read at a time when a step needs more of a layer than t
 MAX_TOKENS_COUNTED = 32
 # From this share of a layer's experts on, a chunk needs enough of the next layer's to guess them.
 READ_AHEAD_SHARE = 1 / 3
+TICK_SECONDS = 0.5e-3  # between two calls of what runs during a wait for the disk
 
 
 class Pool:
     """The slots shared by `layers`, whose experts all have one format.
 
     Expert e of the n-th of them is number n x experts + e. Give whatever is computed from the
-    slots to `queue`: no slot is written until that has been computed.
+    slots to `queue` or `queue_ahead`: no slot that it may read is written until it is computed.
     """
 
     def __init__(
@@ -51,6 +52,12 @@ class Pool:
         self._in_doubt = False  # whether `residency` may name an expert that will never arrive
         self._guessed: int | None = None  # the layer that a chunk expects to run next
         self._queued: list[mx.array] = []
+        self._ahead: dict[int, mx.array] = {}  # by layer: outputs that read its table's slots
+
+        # `_whole` as the GPU reads it: for each layer, the slot of each expert or else -1. One more
+        # entry follows, so that an expert of -1 has that slot too.
+        self.tables = [mx.array(np.full(self.per_layer + 1, -1, np.int32)) for _ in layers]
+        self._tables = [raw_bytes(table).view(np.int32) for table in self.tables]
 
         # The same modules as resident experts have, so the same kernels run them.
         self.experts = copy.deepcopy(like)
@@ -67,6 +74,53 @@ class Pool:
         self._queued.append(output)
         mx.async_eval(output)
 
+    def queue_ahead(self, layer: int, output: mx.array) -> None:
+        """Starts to compute an `output` that reads whatever slots the layer's table names.
+
+        Other layers' experts can be read into the pool meanwhile.
+        """
+        self._ahead[layer] = output
+        mx.async_eval(output)
+
+    def wait_for(self, layer: int) -> None:
+        """Waits for what was queued ahead for a layer."""
+        try:
+            mx.eval(self._ahead.get(layer))
+        except Exception:  # the GPU has given it up, and reads no more
+            del self._ahead[layer]
+            raise
+        self._ahead.pop(layer, None)
+
+    def drain(self) -> None:
+        """Waits for all that may read a slot."""
+        for layer in list(self._ahead):
+            self.wait_for(layer)
+        self._settle()
+
+    def request(self, layer: int, chosen: np.ndarray) -> np.ndarray:
+        """Starts to read those of a layer's `chosen` experts [tokens, k] that are absent, and
+        returns the pool's numbers of all. They must fit together."""
+        needed = self._need(layer, chosen)
+        self._start(needed[self.residency.slot_of[needed] < 0], keep=needed)
+        return needed
+
+    def slots_of(self, layer: int, chosen: np.ndarray) -> np.ndarray:
+        """Where `chosen` experts are, or will be once they are read. -1 stays -1."""
+        return np.where(chosen < 0, -1, self.residency.slot_of[chosen + layer * self.per_layer])
+
+    def receive(self, experts: np.ndarray, tick: Callable[[], None] | None = None) -> None:
+        """Waits until the requested `experts` are read, and calls `tick` now and then meanwhile."""
+        self._finish(self.residency.slot_of[experts].tolist(), tick)
+
+    def collect(self, layer: int) -> bool:
+        """Puts the experts that have arrived in the layer's table. Tells if more are to come."""
+        if self._in_doubt:
+            self._settle()
+        slots = self._filling_in(layer)
+        arrived = [slot for slot in slots if all(read.done() for read in self._filling[slot])]
+        self._finish(arrived)
+        return len(arrived) < len(slots)
+
     def fetch(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """The slots of a layer's `chosen` experts [tokens, k], once all are in them. -1 stays -1.
 
@@ -74,14 +128,13 @@ class Pool:
         queued behind them. The disk works on those until its router has run, and the rest is then
         dropped.
         """
-        needed, slot_of = self._need(layer, chosen), self.residency.slot_of
-        self._start(needed[slot_of[needed] < 0], keep=needed)
+        needed, slot_of = self.request(layer, chosen), self.residency.slot_of
         if len(chosen) > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
             self._guessed, after = layer + 1, (layer + 1) * self.per_layer
             following = np.arange(after, min(after + self.per_layer, len(slot_of)))
             self.prefetch(self.residency.most_used_first(following)[: len(needed)], keep=needed)
         self._finish(self._filling_in(layer))
-        return np.where(chosen < 0, -1, slot_of[chosen + layer * self.per_layer])
+        return self.slots_of(layer, chosen)
 
     def waves(self, layer: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
         """`fetch` for experts that do not fit together: each result has the slots of some of them,
@@ -98,11 +151,25 @@ class Pool:
                 yield np.where(np.isin(numbers, ready), slot_of[numbers], -1)
             ready = coming
 
-    def prefetch(self, experts: np.ndarray, keep: Sequence[int] | np.ndarray = ()) -> None:
-        """Starts to read distinct `experts`, if that leaves half of the pool as it is."""
+    def prefetch(self, experts: np.ndarray, keep: Sequence[int] | np.ndarray = ()) -> np.ndarray:
+        """Starts to read distinct `experts`, if that leaves half of the pool as it is. Returns
+        those that it reads."""
         self._settle()
-        if 2 * (len(experts) + len({*self._filling, *self._slots_of(keep)})) <= self.capacity:
-            self._start(experts[self.residency.slot_of[experts] < 0], keep=[*keep, *experts])
+        if 2 * (len(experts) + len({*self._filling, *self._slots_of(keep)})) > self.capacity:
+            return experts[:0]
+        absent = experts[self.residency.slot_of[experts] < 0]
+        self._start(absent, keep=[*keep, *experts])
+        return absent
+
+    def warm(self, uses: np.ndarray) -> None:
+        """Fills an empty pool with the experts that have the most `uses`, and counts those."""
+        self.residency.add_uses(uses)
+        best = self.residency.most_used_first(np.flatnonzero(uses))[: self.capacity]
+        coming = best[:0]
+        for start in range(0, len(best) + WAVE, WAVE):
+            ready, coming = coming, np.sort(best[start : start + WAVE])
+            self._start(coming, keep=ready)
+            self.receive(ready)
 
     def ranges(self, expert: int, slot: int) -> Iterator[tuple[str, int, np.ndarray]]:
         """The file and offset of each of an expert's tensors, and its place in `slot`."""
@@ -127,8 +194,8 @@ class Pool:
         (distinct,) = times.nonzero()
         needed = distinct + layer * self.per_layer
         self.residency.use(needed, times[distinct] * min(MAX_TOKENS_COUNTED / len(chosen), 1))
-        if ahead := self._filling_in(layer):
-            self._cancel(set(ahead) - self._slots_of(needed))
+        if guessed == layer:
+            self._cancel(set(self._filling_in(layer)) - self._slots_of(needed))
         return needed
 
     def _cancel(self, slots: set[int]) -> None:
@@ -147,18 +214,30 @@ class Pool:
 
         That is done here rather than in a handler, which a second interrupt could cut short.
         """
-        queued = self._queued
-        try:
-            mx.eval(queued)
-        except Exception:  # the GPU has given it up, and reads no more
+        if queued := self._queued:
+            try:
+                mx.eval(queued)
+            except Exception:  # the GPU has given it up, and reads no more
+                queued.clear()
+                raise
             queued.clear()
-            raise
-        queued.clear()
         if self._in_doubt:
             self._threads.shutdown(cancel_futures=True)
             self._threads, self._filling = ThreadPoolExecutor(READS_IN_FLIGHT, "experts"), {}
             self.residency.reset(self._whole)
+            self._publish()
             self._in_doubt = False
+
+    def _publish(self) -> None:
+        """Makes the tables say what `_whole` does."""
+        slots = np.full((len(self._tables), self.per_layer), -1)
+        slots.flat[list(self._whole.values())] = list(self._whole)
+        for table, row in zip(self._tables, slots, strict=True):
+            table[:-1] = row
+
+    def _enter(self, expert: int, slot: int) -> None:
+        layer, index = divmod(expert, self.per_layer)
+        self._tables[layer][index] = slot
 
     def _slots_of(self, experts: Iterable[int]) -> set[int]:
         return set(map(self.residency.slot_of.item, experts)) - {-1}
@@ -169,13 +248,17 @@ class Pool:
             return
         self._settle()
         kept = self._slots_of(keep)
-        if len(spared := kept.union(self._filling)) + len(experts) > self.capacity:
-            self._finish(list(self._filling))  # what was read ahead has to make room
+        spared = kept.union(self._filling, *(self._tables[n].tolist() for n in self._ahead)) - {-1}
+        if len(spared) + len(experts) > self.capacity:  # what runs or is read ahead must make room
+            self.drain()
+            self._finish(list(self._filling))
             spared = kept
         self._in_doubt = True
         slots = self.residency.admit(experts, spared)
         for expert, slot in zip(experts.tolist(), slots, strict=True):
-            self._whole.pop(slot, None)
+            if slot in self._whole:
+                self._enter(self._whole[slot], -1)
+                del self._whole[slot]
             self._filling[slot] = [
                 self._threads.submit(self.reader.read, *each) for each in self.ranges(expert, slot)
             ]
@@ -185,9 +268,11 @@ class Pool:
         expert_in = self.residency.expert_in.item
         return [slot for slot in self._filling if expert_in(slot) // self.per_layer == layer]
 
-    def _finish(self, slots: list[int]) -> None:
+    def _finish(self, slots: list[int], tick: Callable[[], None] | None = None) -> None:
         for slot in filter(self._filling.__contains__, slots):
             start = time.perf_counter()
+            while tick and wait(self._filling[slot], TICK_SECONDS).not_done:
+                tick()
             for read in self._filling[slot]:
                 if error := read.exception():
                     self._in_doubt = True
@@ -195,4 +280,5 @@ class Pool:
                     raise OSError(f"cannot read an expert from the disk: {error}")
             self.seconds_waited += time.perf_counter() - start
             self._whole[slot] = self.residency.expert_in.item(slot)
+            self._enter(self._whole[slot], slot)
             del self._filling[slot]

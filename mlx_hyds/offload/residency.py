@@ -35,6 +35,15 @@ class Residency:
         held = int(np.count_nonzero(self.slot_of[experts] >= 0))
         self.hits, self.misses = self.hits + held, self.misses + len(experts) - held
 
+    @property
+    def uses(self) -> np.ndarray:
+        """Of each expert, as far as they have not faded."""
+        return self._uses / self._worth
+
+    def add_uses(self, uses: np.ndarray) -> None:
+        """Counts an earlier run's `uses` of each expert."""
+        self._uses += uses * self._worth
+
     def admit(self, experts: np.ndarray, keep: Container[int]) -> list[int]:
         """Slots for `experts`, taken from the least used but never from the slots in `keep`."""
         slots: list[int] = []

@@ -2,8 +2,10 @@
 
 from collections import UserList, defaultdict
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -32,16 +34,37 @@ class HashLayers:
 
     tables: list[tuple[Pool, np.ndarray]]  # the pool's numbers of each token's experts
 
-    def prefetch(self, tokens: mx.array) -> None:
-        for pool, table in self.tables:
-            pool.prefetch(np.unique(table[np.array(tokens)]))
+    def prefetch(self, tokens: mx.array) -> int:
+        """Starts to read the experts of `tokens`, and tells how many were absent."""
+        ids = np.array(tokens)
+        return sum(len(pool.prefetch(np.unique(table[ids]))) for pool, table in self.tables)
+
+
+class Routed(NamedTuple):
+    """The inputs of a streamed layer's experts in one step."""
+
+    moe: "StreamedMoE"
+    x: mx.array
+    experts: mx.array
+    weights: mx.array
+    slots: mx.array  # as the GPU found them in the table: -1 for an absent expert
+
+    def again(self, slots: np.ndarray) -> mx.array:
+        """The layer's output with its experts in these `slots`, by the same kernels."""
+        found = indices(slots.reshape(self.experts.shape))
+        return self.moe.pool.experts(self.x, found, self.weights, self.moe.shared_experts)
+
+
+# While this is set, a layer does not wait for absent experts. It leaves them out, and reports here.
+unchecked: ContextVar[list[Routed] | None] = ContextVar("unchecked", default=None)
 
 
 class StreamedMoE(nn.Module):
     """A MoE layer whose routed experts come from a `Pool`.
 
-    It is a resident layer's graph, with slots in place of experts. The step pauses after the
-    router, while the host reads what is absent and writes the slots' numbers into that graph.
+    It is a resident layer's graph, with slots in place of experts. In decoding the GPU looks those
+    up, and `ahead.py` checks afterwards that none was absent. A prompt or a drafter pauses after
+    the router, while the host reads what is absent and writes the slots' numbers into the graph.
     """
 
     def __init__(self, moe: MoE, pool: Pool, layer: int) -> None:
@@ -59,8 +82,12 @@ class StreamedMoE(nn.Module):
             raise InputError("a model whose experts stream from the disk cannot be trained")
         pool = self.pool
         experts, weights = self.gate.choose(x, step, *projected)
+        if unchecked.get() is not None:
+            slots = pool.tables[self.layer][experts]
+            pause(partial(_report, self), x, experts, weights, slots)
+            return pool.experts(x, slots, weights, self.shared_experts)
         if self.hash_layers is not None:
-            pause(self.hash_layers.prefetch, step.token_ids)
+            pause(self.hash_layers.prefetch, step.token_ids)  # type: ignore[arg-type]
         if min(experts.size, pool.per_layer) > pool.capacity:
             return self._in_waves(x, experts, weights, step)
         slots = indices(np.full(experts.shape, -1))
@@ -92,6 +119,11 @@ class StreamedMoE(nn.Module):
             mx.concatenate(outputs), indices(places), weights.flatten(0, 1), shared
         )
         return summed.reshape(x.shape)
+
+
+def _report(moe: StreamedMoE, *arrays: mx.array) -> None:
+    if (reports := unchecked.get()) is not None:
+        reports.append(Routed(moe, *arrays))
 
 
 def _fetch(pool: Pool, layer: int, experts: mx.array, slots: mx.array) -> None:

@@ -1,6 +1,7 @@
 """A network with all that loading has settled about it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.tracing import Replays
+from mlx_hyds.offload.blocks import TracedBlocks
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.parallel.pipeline import Stage
 from mlx_hyds.parallel.ranks import from_first_rank
@@ -59,6 +62,11 @@ class LoadedModel(Network):
 
     def forward(self, step: Step, *args: Any, **options: Any) -> mx.array:
         return self.on_every_rank(super().forward(step, *args, **options))
+
+    def _replay(self, replays: Replays, step: Step, choice: Hashable) -> mx.array:
+        if not self.pools:
+            return super()._replay(replays, step, choice)
+        return self._pass(step, walk=partial(TracedBlocks.of(replays).walk, self.model, choice))
 
     def on_every_rank(self, logits: mx.array) -> mx.array:
         """Gives all stages of a pipeline the `logits` of the last, which alone has the head."""
