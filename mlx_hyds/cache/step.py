@@ -75,6 +75,7 @@ class Step(Positions):
         self._rows = indices(np.arange(self.batch)[:, None])
         self._written: list[mx.array] = []
         self._rounded = False
+        self._prepared: tuple[Script, list[mx.array], tuple] | None = None
 
     @property
     def replayable(self) -> bool:
@@ -95,8 +96,14 @@ class Step(Positions):
         for buffer in self.store.buffers.values():
             if isinstance(buffer, Tape):
                 buffer.reserve(self._extent + buffer.per)
-        arrays: list[mx.array] = []
-        return arrays, self.follow(script, arrays)
+        if self._prepared is None or self._prepared[0] is not script:
+            arrays: list[mx.array] = []
+            self._prepared = script, arrays, self.follow(script, arrays)
+        return self._prepared[1:]
+
+    def note(self, script: Script) -> bool:
+        self._prepared = None
+        return super().note(script)
 
     @classmethod
     def traced(
@@ -224,6 +231,11 @@ class Step(Positions):
             tape.parts[0][batch, indices(slots)] = ring[batch, indices(held)]
         if snapshots := store.buffers.get(name + SNAPSHOTS):
             self._written += snapshots.parts
+
+    @property
+    def has_writes(self) -> bool:
+        """Whether `after_writes` has anything to wait for."""
+        return bool(self._written)
 
     def after_writes(self, array: mx.array) -> mx.array:
         """`array`, made to wait for the writes since the last call of this.

@@ -96,8 +96,11 @@ class _Function:
 class Replays:
     """The traces of one model. Set `model.replays = None` to build every step."""
 
-    def __init__(self) -> None:
-        self._functions: dict[Forward, _Function] = defaultdict(_Function)
+    def __init__(self, script: Script | None = None) -> None:
+        new = _Function if script is None else partial(_Function, script)
+        self._functions: dict[Forward, _Function] = defaultdict(new)
+        # For a step that is traced in pieces. With one script, its positions are derived once.
+        self.pieces: dict[Hashable, Replays] = defaultdict(partial(Replays, {}))
         self._modules: _Modules | None = None
         self._changes = 0
         self.verdicts: dict[Forward, bool] = {}  # whether a replay has agreed with a build
@@ -157,7 +160,9 @@ class Replays:
             for buffer, group in zip(buffers.values(), written, strict=True):
                 buffer.parts = group
             parts.clear()  # as for a build: a pause evaluates
-            result = tree_map(step.after_writes, _resume(result, pauses))
+            result = _resume(result, pauses)
+            if step.has_writes:
+                result = tree_map(step.after_writes, result)
 
         function.kinds[key] = kind
         if len(function.kinds) > MAX_KINDS:

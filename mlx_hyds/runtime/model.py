@@ -15,8 +15,9 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import Replays
-from mlx_hyds.offload.blocks import TracedBlocks
+from mlx_hyds.offload.blocks import walk_ahead
 from mlx_hyds.offload.pool import Pool
+from mlx_hyds.offload.variants import Tuner
 from mlx_hyds.parallel.pipeline import Stage
 from mlx_hyds.parallel.ranks import from_first_rank
 from mlx_hyds.runtime.identity import Identity, Signer
@@ -37,6 +38,7 @@ class LoadedModel(Network):
         self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: Sequence[Pool] = []  # if the experts stream from the disk
+        self.disk_tuner = Tuner()  # of what their steps do while they wait for it
         self.stage: Stage | None = None  # in a pipeline
 
     @property
@@ -66,7 +68,8 @@ class LoadedModel(Network):
     def _replay(self, replays: Replays, step: Step, choice: Hashable) -> mx.array:
         if not self.pools:
             return super()._replay(replays, step, choice)
-        return self._pass(step, walk=partial(TracedBlocks.of(replays).walk, self.model, choice))
+        walk = partial(walk_ahead, self.model, replays, choice, self.disk_tuner)
+        return self._pass(step, walk=walk)
 
     def on_every_rank(self, logits: mx.array) -> mx.array:
         """Gives all stages of a pipeline the `logits` of the last, which alone has the head."""
