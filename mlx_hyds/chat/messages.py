@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse, groupby
@@ -15,6 +16,9 @@ Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 MAX_JSON_DEPTH = 100  # templates and encoders recurse
+MEDIA = re.compile("image|audio|video|file|document|pdf|screenshot|resource|container_upload")
+# Reasoning as chat apps and data sets keep it, at the head of the answer. It may have been cut off.
+_THINK_BLOCK = re.compile(r"(?s)\s*+<(think(?::\w+)?)>(?:(.*?)</\1>\n*|([\w\n].*))")
 
 
 @contextlib.contextmanager
@@ -63,6 +67,10 @@ def with_system(messages: list[Message]) -> list[Message]:
     if messages[0]["role"] == "system":
         return messages
     return [_message({"role": "system"}), *messages]
+
+
+def without_reasoning(messages: Iterable[Message]) -> list[Message]:
+    return [{key: value for key, value in m.items() if key != "reasoning"} for m in messages]
 
 
 def in_call_order(results: Iterable[Message], calls: Iterable[Message]) -> list[Message]:
@@ -129,7 +137,8 @@ def _message(message: Any) -> Message:
     calls = copy.pop("tool_calls", None) or copy.pop("function_call", None) or []
     if copy["role"] == "assistant":
         reasoning = copy.pop("reasoning", "")
-        copy["reasoning_content"] = _text(copy.get("reasoning_content") or reasoning or thoughts)
+        reasoning = copy.get("reasoning_content") or reasoning or thoughts or _details(copy)
+        copy["reasoning_content"], copy["content"] = _apart(_text(reasoning), copy["content"])
         if calls:
             copy["tool_calls"] = list(
                 map(_call, calls if isinstance(calls, list | tuple) else [calls])
@@ -147,9 +156,11 @@ def _text(content: Any) -> str:
             return text
         case {"type": "tool_reference", "name": str(name)}:  # of a tool that the request lacks
             return name
-        case {"type": "text"} if content.get("text") is None:
+        case {"type": "text" | "redacted_thinking"} if content.get("text") is None:
             return ""
         case {"type": str(kind)} if kind != "text":
+            if not MEDIA.search(kind):
+                raise InputError(f"content of type {kind:.80} is not supported")
             what = kind.removeprefix("input_").removesuffix("_url")
             return f"[{what:.40} left out: this model reads only text]"
         case list(parts):
@@ -159,6 +170,24 @@ def _text(content: Any) -> str:
 
 def _is_thought(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+
+
+def _details(message: Message) -> list[Any]:
+    """The reasoning as OpenRouter, LiteLLM or ollama hand it back. Some of it may be encrypted."""
+    match message:
+        case {"reasoning_details": list(parts)} | {"thinking_blocks": list(parts)}:
+            parts = [part for part in parts if isinstance(part, dict)]
+            return [p.get("text") or p.get("summary") or p.get("thinking") or "" for p in parts]
+    return [message.get("thinking", "")]
+
+
+def _apart(reasoning: str, content: str) -> tuple[str, str]:
+    """The reasoning and the answer. A leading think block that is not the reasoning stays text."""
+    if block := _THINK_BLOCK.match(content):
+        thought = (block[2] or block[3] or "").strip("\n")
+        if reasoning.strip("\n") in ("", thought):
+            return reasoning or thought, content[block.end() :]
+    return reasoning, content
 
 
 def _result(content: Any) -> str:

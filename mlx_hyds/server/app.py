@@ -72,9 +72,9 @@ async def _generate(
 ) -> Response:
     body = await run_in_threadpool(body_type.parse, await _read(request))
     body.model = body.model or service.name
-    writer = writer_type(body)
+    writer = writer_type(body, service)
     try:
-        jobs = await run_in_threadpool(body.jobs, service.effort)
+        jobs = await run_in_threadpool(body.jobs, service)
         replies = await service.start(jobs, streamed=body.stream)
     except InputError as error:
         if not writer.reports_in_stream(error):

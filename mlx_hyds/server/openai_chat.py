@@ -3,10 +3,13 @@
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue
 
+from mlx_hyds.chat.messages import Message, from_json
 from mlx_hyds.chat.parser import Delta, Opened, ReplyPart
-from mlx_hyds.chat.request import ChatRequest, effort_level
+from mlx_hyds.chat.request import ANY_OBJECT, ChatRequest
+from mlx_hyds.errors import InputError
+from mlx_hyds.server.fields import unsupported
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.openai_completions import (
     CompletionBody,
@@ -15,7 +18,8 @@ from mlx_hyds.server.openai_completions import (
     finish_reason,
 )
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.service import Job
+from mlx_hyds.server.service import Job, Service
+from mlx_hyds.server.thinking import ThinkingBody
 from mlx_hyds.server.wire import (
     Fields,
     Json,
@@ -23,12 +27,13 @@ from mlx_hyds.server.wire import (
     List,
     Messages,
     ResponseFormat,
+    Verbosity,
+    as_parts,
     openai_tool_choice,
     schema_of,
+    spelled,
+    verbosity_messages,
 )
-
-# A client's template options that are passed on. Others could replace the template itself.
-_SWITCHES = ("drop_thinking", "preserved_thinking")
 
 
 class Function(Fields):
@@ -40,69 +45,76 @@ class Function(Fields):
 
 def _checked_tool(tool: Any) -> Any:
     """Checks a tool, but keeps its fields and their order: the prompt shows them as they came."""
+    if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
+        raise unsupported(f"a tool of type {tool['type']}")
     function = tool.get("function", tool) if isinstance(tool, dict) else tool
     Function.model_validate(function)
     return {"type": "function", "function": function}
 
 
-class ThinkingSwitch(Fields):
-    """As DeepSeek's own API has it."""
-
-    type: str = "enabled"
-
-
-class ReasoningOptions(Fields):
-    """As OpenRouter has it."""
-
-    enabled: bool | None = None
-    effort: str | None = None
+JsonSchema = Annotated[
+    JsonObject, BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given)
+]
 
 
-class ChatBody(CompletionBody):
+class StructuredOutputs(Fields):
+    """As vLLM has it. We enforce only JSON."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_: JsonSchema | None = spelled("json")
+    json_object: bool = False
+
+
+class ChatBody(ThinkingBody, CompletionBody):
     messages: Messages[JsonObject]  # `chat.messages` knows the ways that clients spell them
     tools: List[Annotated[JsonObject, BeforeValidator(_checked_tool)]] = Field(default_factory=list)
     tool_choice: JsonValue = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
+    guided_json: JsonSchema | None = spelled("guided_json", "json_schema")
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
+    verbosity: Verbosity = "medium"
     logprobs: bool = False
-    reasoning_effort: str | None = None
-    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    thinking: ThinkingSwitch | bool | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    include_reasoning: bool = True
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
-    def jobs(self, default_effort: str | None) -> list[Job]:
-        options = self.chat_template_kwargs
+    def jobs(self, service: Service) -> list[Job]:
+        last = self.messages[-1] if self.messages else {}
+        # DeepSeek's API and Kimi's mark the message itself.
+        begun = self.continue_final_message or bool(last.get("prefix") or last.get("partial"))
+        if not (begun or self.add_generation_prompt):
+            raise unsupported("add_generation_prompt: false without continue_final_message")
         chat = ChatRequest(
-            self.messages,
+            [*verbosity_messages(self.verbosity), *map(_signed, self.messages)],
             self.tools,
             openai_tool_choice(self.tool_choice),
             parallel_calls=self.parallel_tool_calls,
-            response_format=schema_of(self.response_format),
-            effort=self._effort(default_effort),
-            continue_final=self.continue_final_message,
-            template_options={name: bool(options[name]) for name in _SWITCHES if name in options},
+            response_format=self._schema(),
+            effort=self.effort(service.effort),
+            continue_final=begun,
+            template_options=self.template_options(),
+            thinking_budget=self.budget(),
         )
         return [self.job(chat, top_logprobs=self.alternatives(self.logprobs))]
 
-    def _effort(self, default: str | None) -> str | None:
-        """The request's own fields overrule the default, and its template options those."""
-        given = self.thinking
-        switch = given.type != "disabled" if isinstance(given, ThinkingSwitch) else given
-        thinking = _first(switch, self.enable_thinking, self.reasoning.enabled)
-        effort = self.reasoning_effort or self.reasoning.effort or None
-        default = effort_level(effort, thinking=thinking, default=default)
-
-        options: Json = self.chat_template_kwargs
-        mode = {"thinking": True, "chat": False}.get(str(options.get("thinking_mode")))
-        thinking = _first(options.get("enable_thinking"), options.get("thinking"), mode)
-        effort = options.get("reasoning_effort") or None
-        return effort_level(effort, thinking=thinking, default=default)
+    def _schema(self) -> Json | None:
+        structured = self.structured_outputs
+        given = [schema_of(self.response_format), self.guided_json, structured.json_]
+        given.append({} if structured.json_object else None)
+        schemas = [schema or ANY_OBJECT for schema in given if schema is not None]
+        if any(schema != schemas[0] for schema in schemas):
+            raise InputError("response_format, guided_json and structured_outputs disagree")
+        return schemas[0] if schemas else None
 
 
-def _first(*switches: Any) -> Any:
-    return next((switch for switch in switches if switch is not None), None)
+def _signed(message: Message) -> Message:
+    """A user's message, led by its `name`, for which neither format has a place."""
+    match message:
+        case {"role": "user", "name": str(name), "content": str() | list() as content} if name:
+            return message | {"content": [f"{name}:", *as_parts(content)]}
+    return message
 
 
 class ChatWriter(CompletionWriter[ChatBody]):
@@ -111,8 +123,7 @@ class ChatWriter(CompletionWriter[ChatBody]):
     def choice(self, reply: ReplyStream) -> Json:
         calls = [_call(part, part.text) for part in reply.calls()]
         message: Json = {"role": "assistant", "content": reply.text("content") or None}
-        if reasoning := reply.text("reasoning"):
-            message["reasoning"] = reasoning
+        message |= self._reasoning(reply.text("reasoning"))
         if calls:
             message["tool_calls"] = calls
         logprobs = content_logprobs(reply.scored) if reply.scored else None
@@ -137,9 +148,16 @@ class ChatWriter(CompletionWriter[ChatBody]):
                     yield chunk({"tool_calls": [{"index": call, **_call(part, "")}]})
                 case Delta(ReplyPart(kind="call"), text):
                     yield chunk({"tool_calls": [{"index": call, "function": {"arguments": text}}]})
-                case Delta(part, text):
-                    yield chunk({"reasoning" if part.kind == "reasoning" else "content": text})
+                case Delta(ReplyPart(kind="content"), text):
+                    yield chunk({"content": text})
+                case Delta(_, text) if reasoning := self._reasoning(text):
+                    yield chunk(reasoning)
         yield chunk({}, finish_reason(reply))
+
+    def _reasoning(self, text: str) -> Json:
+        """By OpenRouter's name, and by DeepSeek's."""
+        wanted = self.body.include_reasoning and not self.body.reasoning.exclude
+        return {"reasoning": text, "reasoning_content": text} if text and wanted else {}
 
 
 def _call(part: ReplyPart, arguments: str) -> Json:

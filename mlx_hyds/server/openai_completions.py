@@ -3,28 +3,22 @@
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import fields
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from mlx_hyds.engine.options import Penalties
-from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import openai_error
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.service import Input, Job
+from mlx_hyds.server.service import Service
 from mlx_hyds.server.wire import (
     Body,
     Fields,
     Json,
-    Stops,
     Writer,
     data_event,
     new_id,
 )
-
-TokenId = Annotated[str, Field(pattern="^-?[0-9]{1,10}$")]
 
 
 class StreamOptions(Fields):
@@ -32,41 +26,8 @@ class StreamOptions(Fields):
 
 
 class CompletionBody(Body):
-    """Fields beyond these are kept for `Penalties`, which has mlx-lm's and checks them."""
-
-    model_config = ConfigDict(extra="allow")
-    UNSUPPORTED: ClassVar = ("adapters", "functions", "suffix")
-
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n: int = 1
-    seed: int | None = None
-    stop: Stops = Field(default_factory=list)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    logit_bias: dict[TokenId, float] = Field(default_factory=dict)
     top_logprobs: int = 0
-
-    def job(self, prompt: Input, **options: Any) -> Job:
-        extra = self.model_extra or {}
-        for name in self.UNSUPPORTED:
-            if extra.get(name):
-                raise InputError(f"the field {name} is not supported")
-        if self.n != 1 or extra.get("best_of", 1) != 1:
-            raise InputError("n must be 1, as must best_of: send one request for each completion")
-        penalties = {
-            field.name: extra[field.name] for field in fields(Penalties) if field.name in extra
-        }
-        biases = {int(token): bias for token, bias in self.logit_bias.items()}
-        limit = self.max_completion_tokens
-        return Job(
-            prompt,
-            sampling=self.sampling(),
-            penalties=Penalties(biases, **penalties),
-            max_tokens=self.max_tokens if limit is None else limit,
-            seed=None if self.seed == -1 else self.seed,
-            stops=self.stop,
-            **options,
-        )
 
     def alternatives(self, logprobs: bool) -> int | None:
         """`Job.top_logprobs`, for a request in the form `logprobs: true, top_logprobs: N`."""
@@ -84,8 +45,8 @@ class CompletionWriter(Writer[B]):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, body: B) -> None:
-        super().__init__(body)
+    def __init__(self, body: B, service: Service) -> None:
+        super().__init__(body, service)
         self.head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": body.model}
 
     @abstractmethod

@@ -15,7 +15,7 @@ from mlx_hyds.server.openai_completions import (
     finish_reason,
 )
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.service import Job
+from mlx_hyds.server.service import Job, Service
 from mlx_hyds.server.wire import (
     Json,
     List,
@@ -38,7 +38,7 @@ class TextBody(CompletionBody):
     echo: bool = False
     logprobs: int | bool = False  # how many alternatives; mlx-lm's clients send true
 
-    def jobs(self, default_effort: str | None) -> list[Job]:
+    def jobs(self, service: Service) -> list[Job]:
         top = self.alternatives(self.logprobs) if isinstance(self.logprobs, bool) else self.logprobs
         return [self.job(prompt, top_logprobs=top, echo=self.echo) for prompt in self.prompt]
 

@@ -15,6 +15,7 @@ from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Request
 from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.errors import ContextOverflow
+from mlx_hyds.server.item_store import ItemStore
 from mlx_hyds.server.logprobs import Scorer
 from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.tool_memory import ToolMemory
@@ -57,6 +58,7 @@ class Service:
         self.engine, self.name, self.context = engine, name, engine.memory.context
         self.sampling, self.effort, self.max_tokens = sampling, effort, max_tokens
         self.max_effort, self.thinking_budget = max_effort, thinking_budget
+        self.items = ItemStore()
         self.started = int(time.time())
         self._scorer, self._tool_memory = Scorer(engine.tokenizer), ToolMemory()
         self._replies: WeakSet[ReplyStream] = WeakSet()

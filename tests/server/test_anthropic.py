@@ -145,7 +145,7 @@ def test_thinking_is_off_unless_the_request_or_the_server_asks(served):
         return served.engine.prompt.endswith("<think>")
 
     assert not thinks(served)
-    assert thinks(served, output_config={"effort": "high"})
+    assert not thinks(served, output_config={"effort": "high"})
     with serving("x", "--effort", "high", engine=served.engine) as eager:
         assert thinks(eager)
         assert not thinks(eager, thinking={"type": "disabled"})

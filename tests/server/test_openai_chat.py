@@ -147,14 +147,6 @@ def test_a_request_overrules_the_servers_defaults(served, default):
         assert (served.engine.request.max_tokens, served.engine.request.sampling.top_p) == (9, 1)
 
 
-def test_a_client_cannot_change_how_the_template_is_run(served):
-    ask(served)
-    usual = served.engine.prompt
-    options = {"chat_template": "{{ 6 * 7 }}", "tokenize": True, "add_generation_prompt": False}
-    ask(served, chat_template_kwargs=options)
-    assert served.engine.prompt == usual
-
-
 def test_fields_reach_the_engine(served):
     penalties = {"repetition_penalty": 1.1, "presence_context_size": 5, "xtc_probability": 0}
     ask(served, temperature=0.5, top_k=3, min_p=0.1, seed=7, logit_bias={"9": 2}, **penalties)
@@ -190,7 +182,7 @@ def test_a_picture_and_a_begun_reply_reach_the_prompt(served):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
             "compiled",
         ),
-        ({"n": 2}, "n must be 1"),
+        ({"n": 2}, "n is not supported unless it is 1"),
         ({"stop": [7]}, "stop.0"),
         ({"top_k": True}, "top_k"),
         ({"temperature": -1}, "temperature"),
@@ -281,5 +273,6 @@ def test_a_client_cannot_supply_a_template():
     with serving(folder, engine=ScriptedEngine(folder)) as hy4:
         ask(hy4)
         usual = hy4.engine.prompt
-        ask(hy4, chat_template_kwargs=template, **template)
+        for fields in (template, {"chat_template_kwargs": template}):
+            assert hy4.post(CHAT, {"messages": user("Hi"), **fields}).status_code == 400
         assert hy4.engine.prompt == usual

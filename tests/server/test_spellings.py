@@ -44,15 +44,10 @@ def function_output(output):
 )
 def test_another_spelling_gives_the_same_prompt_and_grammar(served, path, other, usual):
     def submitted(fields):
-        response = served.post(path, {"messages": user("Hi"), **fields})
+        response = served.post(
+            path, fields if path == RESPONSES else {"messages": user("Hi"), **fields}
+        )
         assert response.status_code == 200, response.text
         return served.engine.prompt, served.engine.request.grammar
 
     assert submitted(other) == submitted(usual)
-
-
-@pytest.mark.parametrize("kind", ["mcp_list_tools", "shell_call_output"])
-def test_an_item_of_a_hosted_tool_does_not_block_a_conversation(served, kind):
-    item = {"type": kind, "tools": [{"name": "read"}], "output": [{"stdout": "noon"}]}
-    assert served.post(RESPONSES, {"input": [item, *user("Hi")]}).status_code == 200
-    assert f"[{kind} left out" in served.engine.prompt
