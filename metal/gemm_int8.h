@@ -7,30 +7,34 @@
 
 #include "gemm.h"
 
-// Rows as `store_rounded` leaves them. Like a pointer, it moves by whole rows with `+`.
-template <int GROUP>
+// Rows of codes, with each 32 in the order of Reader's `slot`. A GROUP has a scale and, if Reader
+// has biases, then the sum of its values. Like a pointer, this moves by whole rows with `+`.
+template <typename Reader, int GROUP>
 struct Int8Rows {
   const device int8_t* codes;
   const device float* scales;
 
-  METAL_FUNC Int8Rows operator+(size_t n) const thread { return {codes + n, scales + n / GROUP}; }
+  METAL_FUNC const device float* group(size_t at) const thread {
+    return scales + at / GROUP * (1 + Reader::BIASED);
+  }
+  METAL_FUNC Int8Rows operator+(size_t n) const thread { return {codes + n, group(n)}; }
 };
 
 // Adds the products of the SIZE channels from `start` on. `groups` are those of the lane's four
 // weight rows, and `offsets` are where its input rows begin.
-template <int SIZE, int ROWS, typename A, typename B, int GROUP>
+template <int SIZE, int ROWS, typename A, typename B, typename Inputs>
 METAL_FUNC void add_group(
-    WeightRows<A> first, WeightRows<B> second, const thread IntegerGroup* groups,
-    Int8Rows<GROUP> x, const thread uint* offsets, uint start, int rows, int lane,
-    thread Tile<float>* sums) {
-  // The four lanes that share a row read 32 consecutive channels each, and give one word to each of
-  // 8 tiles. If the group is smaller than that, the lanes past its end multiply by zero.
-  const uint nearest = tile_column(lane) * 8;
-  const bool inside = SIZE >= 128 || nearest < uint(SIZE);
+    WeightRows<A> first, WeightRows<B> second, const thread IntegerGroup* groups, Inputs x,
+    const thread uint* offsets, uint start, int rows, int lane, thread Tile<float>* sums) {
+  // The four lanes that share a row read SPAN consecutive channels each, and give one word to each
+  // tile. If the group is smaller than such a step, the lanes past its end multiply by zero.
+  constexpr int SPAN = A::SPAN;
+  const uint nearest = tile_column(lane) / 4 * SPAN;
+  const bool inside = SIZE >= 4 * SPAN || nearest < uint(SIZE);
   Tile<int> products[2 * ROWS / TILE] = {};
-  for (uint step = 0; step < uint(SIZE); step += 128) {
+  for (uint step = 0; step < uint(SIZE); step += 4 * SPAN) {
     const uint at = start + step + nearest % SIZE;
-    uint weights[4][8];
+    uint weights[4][SPAN / 4];
     UNROLL for (int i = 0; i < 2; i++) {
       first.at[i].load_integers(at, groups[i], weights[i]);
       second.at[i].load_integers(at, groups[2 + i], weights[2 + i]);
@@ -39,7 +43,7 @@ METAL_FUNC void add_group(
       if (b > 0 && b * TILE >= rows) break;
       const device uint* upper = (const device uint*)(x.codes + (offsets[2 * b] + at));
       const device uint* lower = (const device uint*)(x.codes + (offsets[2 * b + 1] + at));
-      UNROLL for (int t = 0; t < 8; t++) {
+      UNROLL for (int t = 0; t < SPAN / 4; t++) {
         const Tile<int8_t> left = int8_tile(inside ? upper[t] : 0u, inside ? lower[t] : 0u);
         const Tile<int8_t> right[2] = {
             int8_tile(weights[0][t], weights[1][t]), int8_tile(weights[2][t], weights[3][t])};
@@ -48,17 +52,21 @@ METAL_FUNC void add_group(
     }
   }
 
-  const float4 scales[2] = {
-      rows_to_columns(groups[0].scale, groups[1].scale, lane),
-      rows_to_columns(groups[2].scale, groups[3].scale, lane)};
+  float4 scales[2], biases[2];
+  UNROLL for (int n = 0; n < 2; n++) {
+    scales[n] = rows_to_columns(groups[2 * n].scale, groups[2 * n + 1].scale, lane);
+    if (A::BIASED) biases[n] = rows_to_columns(groups[2 * n].bias, groups[2 * n + 1].bias, lane);
+  }
   UNROLL for (int b = 0; b < ROWS / TILE; b++) {
     if (b > 0 && b * TILE >= rows) break;
     UNROLL for (int i = 0; i < 2; i++) {
-      const float scale = x.scales[(offsets[2 * b + i] + start) / GROUP];
+      const device float* group = x.group(offsets[2 * b + i] + start);
+      const float scale = group[0], total = group[A::BIASED];
       UNROLL for (int n = 0; n < 8; n++) {
         const int s = 2 * b + n / 4, j = n % 4;
-        const float product = float(products[s].at[i][j]) * scale;
-        sums[s].at[i][j] = metal::fma(product, scales[n / 4][j], sums[s].at[i][j]);
+        const float sum = sums[s].at[i][j], product = float(products[s].at[i][j]) * scale;
+        const float biased = A::BIASED ? metal::fma(total, biases[n / 4][j], sum) : sum;
+        sums[s].at[i][j] = metal::fma(product, scales[n / 4][j], biased);
       }
     }
   }
@@ -78,8 +86,8 @@ METAL_FUNC bool read_groups(
 // As the `gemm` of gemm.h. Both readers must order their integers alike.
 template <int WIDTH, int ROWS, typename Factor, typename A, typename B, int GROUP, typename Starts>
 METAL_FUNC void gemm(
-    WeightRows<A> first, WeightRows<B> second, Int8Rows<GROUP> x, Starts starts, int rows, int lane,
-    thread Tile<float>* sums) {
+    WeightRows<A> first, WeightRows<B> second, Int8Rows<A, GROUP> x, Starts starts, int rows,
+    int lane, thread Tile<float>* sums) {
   UNROLL for (int n = 0; n < 2 * ROWS / TILE; n++) sums[n] = {};
   if (rows == 0) return;
 

@@ -2,7 +2,7 @@
 //
 // A threadgroup is one simdgroup, and owns one GROUP of channels (x) of one row (y) of a tile of
 // choices (z). `transformed` is in the choices' order. So is `x`, unless it is BY_TOKEN.
-// With INT8, the group is rounded for weights that Reader reads.
+// With INT8, it is rounded to the `Int8Rows` for weights that Reader reads.
 #include "experts.h"
 
 constant constexpr int HELD = GROUP / LANES;
@@ -42,7 +42,10 @@ UNROLL for (int i = 0; i < HELD; i++) values[i] *= NORM;
 
 const size_t start = size_t(place) * WIDTH + threadgroup_position_in_grid.x * GROUP;
 #if INT8
-store_rounded<HELD, Reader>(values, start, lane, transformed, transformed_scales);
+const float scale = round_to_int8<HELD, LANES>(values);
+if (lane == 0) transformed_scales[start / GROUP] = scale;
+device int8_t* codes = transformed + start + Reader::slot(lane);
+UNROLL for (int i = 0; i < HELD; i++) codes[i * LANES] = static_cast<int8_t>(values[i]);
 #else
 UNROLL for (int i = 0; i < HELD; i++) transformed[start + i * LANES + lane] = static_cast<T>(values[i]);
 #endif

@@ -10,17 +10,20 @@
 //
 // A format whose values are small whole numbers times a scale can also be read as int8:
 //
-//   integer_group<SIZE>(at)            the scale that the SIZE values from `at` on then share
-//   load_integers(at, group, bytes)    8 words with the 32 values from `at` on, over that scale
-//   slot(i)                            which of those bytes is value i
+//   integer_group<SIZE>(at)            the scale and bias that the SIZE values from `at` on share
+//   load_integers(at, group, bytes)    words with the integers of the SPAN values from `at` on
+//   slot(i)                            which of 32 such bytes is value i
 #pragma once
 
 #include "common.h"
 
 struct IntegerGroup {
-  float scale;
+  float scale, bias;
   bool exact;  // whether int8 holds all the values at that scale. It does for any 32
 };
+
+// A word of 4-bit codes gives a word of its even ones, and then one of its odd ones.
+METAL_FUNC int nibble_slot(int i) { return (i & 24) + 4 * (i & 1) + (i & 7) / 2; }
 
 template <typename Value>
 struct Dense {
@@ -83,6 +86,22 @@ struct Affine {
   METAL_FUNC float bias(uint at) const thread { return static_cast<float>(biases[at / GROUP]); }
   static METAL_FUNC float place(int i) { return 1.0f / float(1u << (i % PER_SHIFT * BITS)); }
   static METAL_FUNC float unit() { return 16777216.0f; }
+
+  // A code of 4 bits is an int8 as it is, and one of 8 once 128 is taken from it.
+  MEMBER_CONSTANT int SPAN = 16;
+  MEMBER_CONSTANT bool ALWAYS_EXACT = true;
+  template <int SIZE>
+  METAL_FUNC IntegerGroup integer_group(uint at) const thread {
+    static_assert(BITS == 4 || BITS == 8, "other codes take too long to spread over bytes");
+    return {scale(at), BITS == 8 ? metal::fma(scale(at), 128.0f, bias(at)) : bias(at), true};
+  }
+  METAL_FUNC void load_integers(uint at, IntegerGroup, thread uint* bytes) const thread {
+    const device uint* chunk = words + at / 8 * (BITS / 4);
+    UNROLL for (int w = 0; w < 4; w++) {
+      bytes[w] = BITS == 8 ? chunk[w] ^ 0x80808080u : chunk[w / 2] >> w % 2 * 4 & 0x0F0F0F0Fu;
+    }
+  }
+  static METAL_FUNC int slot(int i) { return BITS == 8 ? i : nibble_slot(i); }
 };
 
 // E2M1 or E4M3 codes, with a power of two for every 32. Sign, exponent and mantissa move into a
@@ -125,6 +144,7 @@ struct Microscaled {
   static METAL_FUNC float unit() { return BITS == 4 ? 16384.0f : 256.0f; }
 
   // Doubled, E2M1 values are whole numbers up to 12, so int8 holds scales up to 3 octaves apart.
+  MEMBER_CONSTANT int SPAN = 32;
   MEMBER_CONSTANT bool ALWAYS_EXACT = false;
   template <int SIZE>
   METAL_FUNC IntegerGroup integer_group(uint at) const thread {
@@ -134,7 +154,7 @@ struct Microscaled {
       low = metal::min(low, uint(scales[at / 32 + n]));
       high = metal::max(high, uint(scales[at / 32 + n]));
     }
-    return {as_type<float>(low << 23) * 0.5f, high - low <= 3};
+    return {as_type<float>(low << 23) * 0.5f, 0.0f, high - low <= 3};
   }
   METAL_FUNC void load_integers(uint at, IntegerGroup group, thread uint* bytes) const thread {
     const uint octaves = (scales[at / 32] - (as_type<uint>(group.scale * 2.0f) >> 23)) & 3;
@@ -149,7 +169,7 @@ struct Microscaled {
       }
     }
   }
-  static METAL_FUNC int slot(int i) { return (i & 24) + 4 * (i & 1) + (i & 7) / 2; }
+  static METAL_FUNC int slot(int i) { return nibble_slot(i); }
 
   // The two codes lay 16 bits apart.
   static METAL_FUNC void split(uint halves, thread Code* out) {
@@ -209,9 +229,12 @@ struct Trellis {
   static METAL_FUNC float unit() { return 16384.0f; }
 
   // Sixteen times a level is a whole number up to 120. Each word here is one bit of 32 weights.
+  MEMBER_CONSTANT int SPAN = 32;
   MEMBER_CONSTANT bool ALWAYS_EXACT = true;
   template <int SIZE>
-  METAL_FUNC IntegerGroup integer_group(uint at) const thread { return {scale(at) / 16.0f, true}; }
+  METAL_FUNC IntegerGroup integer_group(uint at) const thread {
+    return {scale(at) / 16.0f, 0.0f, true};
+  }
   METAL_FUNC void load_integers(uint at, IntegerGroup, thread uint* bits) const thread {
     const device uint* block = words + at / 32 * BITS;
     const bool first = at % RUN == 0;

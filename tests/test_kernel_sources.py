@@ -16,11 +16,13 @@ from mlx_hyds.tuning.self_check import calls_of
 @pytest.mark.skipif(HAS_GPU, reason="the simulator's compiler stands in for Apple's")
 def test_every_kernel_is_written_whole_in_each_back_end(tmp_path):
     model = synthetic_model("flash")
+    model.int8 = True
     write_sources(chain(searches(), calls_of(model), with_adapters(model)), tmp_path)
-    written = {path.name.partition("-")[0] for path in tmp_path.glob("metal3/*")}
+    written = {path.name.partition("-")[0] for path in tmp_path.glob("metal?/*")}
     assert {path.stem for path in SOURCES.glob("*.metal")} - written == {
-        "hadamard_choices"
-    }  # trellis
+        "hadamard_choices",  # for trellis experts
+        "multiply_chunk",  # for affine matrices
+    }
 
     for place, macro in (("metal3", "FLOAT_FACTORS"), ("metal4", "TENSOR_UNITS")):
         texts = (path.read_text() for path in sorted(tmp_path.glob(f"{place}/index_scores-*")))

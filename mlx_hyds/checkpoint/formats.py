@@ -197,6 +197,10 @@ class Affine(Format):
     def sized(cls, dtype: mx.Dtype, bits: int | None, group_size: int | None) -> Self:
         return super().sized(dtype, bits, group_size or 64)  # the default of mlx-lm
 
+    @property
+    def int8_group(self) -> int:
+        return self.group_size if self.bits in (4, 8) else 0
+
     def random(self, rng: np.random.Generator, shape: Shape, scale: float) -> list[mx.array]:
         words, groups = self._random_codes(rng, shape)
         step = 3.5 * scale / 2**self.bits * (1 + normal(rng, groups, 0.2))

@@ -182,5 +182,5 @@ def _checked_options(kv_bits: int | None, prefill_step_size: int | None) -> Pack
 def _disk_cache(folder: DiskFolder, model: LoadedModel, packing: Packing | None) -> DiskCache:
     """The part of `folder` that these weights fill, with this code and these settings."""
     code = version("mlx_hyds"), mx.__version__, kernels_in_use()  # type: ignore[attr-defined]
-    name = f"{model.signer().disk_key()} {code} {packing} {model.draft_depth != 0}"
+    name = f"{model.signer().disk_key()} {code} {packing} {model.draft_depth != 0} {model.int8}"
     return DiskCache(folder, name, model.config.snapshot_interval)

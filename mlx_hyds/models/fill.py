@@ -17,6 +17,7 @@ def fill_cache(network: Network, step: Step) -> Iterator[Streams]:
     positions whose output a drafter needs.
     """
     trunk, drafter = network.model, network.drafter if network.draft_depth != 0 else None
+    step.allow_int8(network.int8)
     embeddings = trunk.embed(step.token_ids)
     streams, chosen, outputs = trunk.spread(embeddings), None, {}
     last = len(trunk.layers) - 1

@@ -71,6 +71,7 @@ class Network(nn.Module):
         self.config = config
         self.replays: Replays | None = Replays()  # None if a step has to talk to the host
         self.draft_depth = settings.draft_depth()  # None to measure, and 0 for no drafts at all
+        self.int8 = False  # whether a prompt may run on int8 products, where those are faster
         self.drafter_kind: str | None = None
         self.model = Trunk(config)
         if not config.tie_word_embeddings:
@@ -151,6 +152,7 @@ class Network(nn.Module):
         Only the engine's long chunks of a prompt take another way: `fill.fill_cache`. A `walk`
         takes the place of the trunk's.
         """
+        step.allow_int8(self.int8)
         if embeddings is None:
             embeddings = self.model.embed(step.token_ids)
         drafter = self.drafter if step.store is not None and self.draft_depth != 0 else None

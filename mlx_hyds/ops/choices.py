@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.runtime.kernel import LANES, Kernel, ceil_div, scalar
+from mlx_hyds.ops.runtime.kernel import LANES, Kernel, scalar
 from mlx_hyds.ops.runtime.linears import Layout
 
 THREADS = 9 * LANES  # one pass sorts 256 experts and the skipped choices
@@ -70,18 +70,3 @@ class HadamardChoices(Kernel):
         groups = self.width // self.group, self.tile, len(tiles) if self.tile > 1 else tiles.size
         shapes = [(sources.size, self.width), (sources.size, groups[0])]
         return self(inputs, shapes[: len(self.dtypes)], self.dtypes, groups, LANES)
-
-
-class RoundRows(Kernel):
-    """metal/round_rows.metal: rounds the inputs of a layer of this `layout` to int8."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.group, reader = layout.int8_group, layout.format.reader_type
-        outputs = ["codes", "scales"]
-        super().__init__("round_rows", ["x", "count"], outputs, GROUP=self.group, Reader=reader)
-
-    def round(self, x: mx.array) -> list[mx.array]:
-        """The codes [rows, width] of x, and their scales [rows, groups]."""
-        count, shapes = x.size // self.group, [x.shape, (len(x), x.shape[1] // self.group)]
-        groups = ceil_div(count * LANES, THREADS), 1, 1
-        return self([x, scalar(count)], shapes, [mx.int8, mx.float32], groups, THREADS)

@@ -32,15 +32,17 @@ FEW_OUTPUTS = 1024
 
 @Op
 def project(
-    x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
+    x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None, int8: bool = False
 ) -> list[mx.array]:
     """`linear(norm(x))` for each of `linears`. x is [B, L, D].
 
-    The layers under LoRA adapters are projected alone, so that they keep their kernel.
+    The layers under LoRA adapters are projected alone, so that they keep their kernel. `int8`
+    allows a prompt's matrix products to round their inputs.
     """
     if has_adapter(*linears) and results_of(bases := bases_of(linears)):
-        return add_lora(x, project(x, *bases, norm=norm), *linears, norm=norm)
-    return project_chunk(x if norm is None else norm(x).astype(x.dtype), *linears)
+        return add_lora(x, project(x, *bases, norm=norm, int8=int8), *linears, norm=norm)
+    x = x if norm is None else norm(x).astype(x.dtype)
+    return project_chunk(x, *linears, int8=int8)
 
 
 @project.launcher
@@ -49,7 +51,10 @@ class Project(Launcher):
 
     @staticmethod
     def key(
-        x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
+        x: mx.array,
+        *linears: nn.Module | Float32,
+        norm: nn.RMSNorm | None = None,
+        int8: bool = False,
     ) -> tuple | None:
         shape = x.shape
         if shape[0] * shape[1] > MAX_ROWS or (results := results_of(linears)) is None:
@@ -106,7 +111,11 @@ class Project(Launcher):
         )
 
     def __call__(
-        self, x: mx.array, *linears: nn.Module | Float32, norm: nn.RMSNorm | None = None
+        self,
+        x: mx.array,
+        *linears: nn.Module | Float32,
+        norm: nn.RMSNorm | None = None,
+        int8: bool = False,
     ) -> list[mx.array]:
         inputs = [x, self.tokens, *self.table.arrays(linears)]
         if norm is not None:

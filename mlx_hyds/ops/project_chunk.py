@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.checkpoint.formats import Dense
+from mlx_hyds.ops.multiply_chunk import multiply_chunk
 from mlx_hyds.ops.runtime import slices
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.examples import Draw, Example
@@ -22,12 +23,12 @@ ROWS, OWNED, SIMDGROUPS = 32, 32, 4  # of a threadgroup
 
 
 @Op
-def project_chunk(x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
+def project_chunk(x: mx.array, *linears: nn.Module | Float32, int8: bool = False) -> list[mx.array]:
     """`linear(x)` for each of `linears`. x is [B, L, D]."""
     return [
         mx.concatenate([_in_float32(part, x) for part in linear.linears], axis=-1)
         if isinstance(linear, Float32)
-        else linear(x).astype(x.dtype)
+        else multiply_chunk(x, linear, int8)
         for linear in linears
     ]
 
@@ -55,7 +56,7 @@ class ProjectChunk(Launcher):
     """
 
     @staticmethod
-    def key(x: mx.array, *linears: nn.Module | Float32) -> tuple | None:
+    def key(x: mx.array, *linears: nn.Module | Float32, int8: bool = False) -> tuple | None:
         if not MAX_ROWS < x.shape[0] * x.shape[1] <= MAX_CHUNK or Float32 not in map(type, linears):
             return None
         results = results_of(linears)
@@ -85,7 +86,9 @@ class ProjectChunk(Launcher):
             SIMDGROUPS=SIMDGROUPS,
         )
 
-    def __call__(self, x: mx.array, *linears: nn.Module | Float32) -> list[mx.array]:
+    def __call__(
+        self, x: mx.array, *linears: nn.Module | Float32, int8: bool = False
+    ) -> list[mx.array]:
         (batch, length, _), table = x.shape, self.table
         inputs = [x, scalar(batch * length), *table.arrays(linears)]
         groups = ceil_div(batch * length, ROWS), table.threadgroups(OWNED), 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_hyds.ops.multiply_chunk import multiply_chunk
 from mlx_hyds.ops.runtime.dispatch import Op, kernel_mode
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, Kernel, Shape, ceil_div
@@ -33,16 +34,19 @@ _gated_at_once = mx.compile(_gated, shapeless=True)
 
 @Op
 def project_groups(
-    x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
+    x: mx.array,
+    linear: nn.Module,
+    *,
+    bypass: int = 0,
+    gate: mx.array | None = None,
+    int8: bool = False,
 ) -> mx.array:
     """[B, L, G, in + bypass] to [B, L, G, out + bypass], by a `MultiLinear` of [G, out, in].
 
     The last `bypass` channels are carried over unchanged. The result is multiplied by
-    `sigmoid(gate)`, which has its shape.
+    `sigmoid(gate)`, which has its shape. `int8` allows a prompt's product to round its inputs.
     """
-    batch, length, groups, width = x.shape
-    inputs = x[..., : width - bypass].reshape(batch * length, groups, -1).swapaxes(0, 1)
-    y = linear(inputs).swapaxes(0, 1).reshape(batch, length, groups, -1).astype(x.dtype)
+    y = multiply_chunk(x[..., : x.shape[-1] - bypass], linear, int8)
     if bypass:
         y = mx.concatenate([y, x[..., -bypass:]], axis=-1)
     if gate is not None:
@@ -54,7 +58,12 @@ def project_groups(
 class ProjectGroups(Launcher):
     @staticmethod
     def key(
-        x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
+        x: mx.array,
+        linear: nn.Module,
+        *,
+        bypass: int = 0,
+        gate: mx.array | None = None,
+        int8: bool = False,
     ) -> tuple | None:
         shape = x.shape
         if not 0 < shape[0] * shape[1] <= MAX_ROWS:
@@ -105,7 +114,13 @@ class ProjectGroups(Launcher):
         )
 
     def __call__(
-        self, x: mx.array, linear: nn.Module, *, bypass: int = 0, gate: mx.array | None = None
+        self,
+        x: mx.array,
+        linear: nn.Module,
+        *,
+        bypass: int = 0,
+        gate: mx.array | None = None,
+        int8: bool = False,
     ) -> mx.array:
         inputs = [x, self.sizes, *self.layout.arrays(linear)]
         if gate is not None:

@@ -6,7 +6,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_hyds.ops.choices import HadamardChoices, RoundRows, SortChoices
+from mlx_hyds.ops.choices import HadamardChoices, SortChoices
+from mlx_hyds.ops.round_rows import RoundRows
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.int8 import round_to_int8
@@ -110,7 +111,7 @@ class SortedExperts(Launcher):
         """
         ours = [*tile_variants(dtype, rows=32), tile_variants(dtype, rows=64)[0]]
         variants = [PLAIN, *ours] if long and ours[0].options["tensor_units"] else [*ours, PLAIN]
-        name = f"{'long' if long else 'short'} prefill {layout.gate.shape[0]} x {layout}"
+        name = f"{'long' if long else 'short'} prefill {layout}"  # also for a pool's slots
         rounding = [x for rows in (64, 32) if may_round for x in int8_variants(dtype, rows=rows)]
         return Trial(name, [*(variants if layout.gate.format.portable else ours), *rounding])
 
@@ -137,8 +138,7 @@ class SortedExperts(Launcher):
 
         def half(name: str, first: Layout, others: list[str], output: str) -> Kernel:
             inputs = ["first_column", "columns", "tiles", "x", *["x_scales"] * int8, *others]
-            reader = f"(Int8Rows<{first.int8_group}>{{x, x_scales}})" if int8 else "x"
-            headers = ["gemm_int8.h"] * int8
+            reader, headers = (first.int8_rows, ["gemm_int8.h"]) if int8 else ("x", [])
             return Kernel(name, inputs, [output], macros | {"INPUTS": reader}, headers, **constants)
 
         self.up = half("sorted_experts_up", layout.gate, ["sources", *layout.up_inputs()], "hidden")
@@ -199,7 +199,7 @@ def _preparer(
     """The kernel that a matrix's inputs pass through first, if any."""
     if layout.format.hadamard:
         return HadamardChoices(layout, dtype, rows, by_token, int8)
-    return RoundRows(layout) if int8 else None
+    return RoundRows(layout, dtype) if int8 else None
 
 
 def _spans(columns: int, multiple: int, multiply_adds: int) -> list[slice]:

@@ -17,6 +17,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.layers.trellis import install_trellis_layers
 from mlx_hyds.models import Config, architecture_of, read_config
 from mlx_hyds.models.budget import BASE_CHUNK
+from mlx_hyds.models.config_fields import allows_int8
 from mlx_hyds.models.parameters import is_routed, keeps_float32
 from mlx_hyds.models.weights import find_weights
 from mlx_hyds.ops.runtime.dispatch import plain
@@ -88,6 +89,7 @@ class Model(LoadedModel):
         super().load_weights(list(weights.items()), strict)
         if call:
             self.folder = call.files.folder
+            self.int8 = allows_int8(call.files.read_json("config.json") or {})
             self.identity.note_checkpoint(self, call.files.folder, call.shards)
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)

@@ -7,14 +7,15 @@ import pytest
 from devtools.metalsim import simulate
 from devtools.metalsim.kernels import run
 from mlx_hyds.checkpoint import trellis
-from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Trellis
-from mlx_hyds.ops.choices import RoundRows
+from mlx_hyds.checkpoint.formats import MXFP4, MXFP8, Affine, Trellis
+from mlx_hyds.ops.multiply_chunk import MIN_OUTPUTS, multiply_chunk
+from mlx_hyds.ops.round_rows import RoundRows
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import forcing, forget_verdicts, plain, usable_gpu
 from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.int8 import round_to_int8
 from mlx_hyds.ops.runtime.kernel import SOURCES
-from mlx_hyds.ops.runtime.linears import Layout
+from mlx_hyds.ops.runtime.linears import ExampleLinear, Layout
 from mlx_hyds.ops.sorted_experts import sorted_experts
 from tests.ops.compare import assert_close
 from tests.ops.layers import REAL, feed_forward
@@ -46,12 +47,11 @@ def rms_error(actual, expected):
     return ((actual - expected).square().sum() / expected.square().sum()).sqrt().item()
 
 
-def assert_rounds_as_defined(launcher, *arguments):
+def assert_rounds_as_defined(op, launcher, *arguments):
     """Int8 is within the usual tolerance of 16 bits, so it must also be far nearer to its own."""
     actual = launcher(*arguments)
     with plain():
-        rounded = sorted_experts.definition_of(launcher.variant)(*arguments)
-        unrounded = sorted_experts(*arguments)
+        rounded, unrounded = op.definition_of(launcher.variant)(*arguments), op(*arguments)
     assert_close(actual, rounded)
     assert rms_error(actual, rounded) < rms_error(actual, unrounded) / 4
 
@@ -83,10 +83,10 @@ def test_rounding_loses_less_than_the_releases_fp8():
 def test_the_rounding_kernel_gives_the_definitions_values(metal):
     x = with_outliers(Draw(), 5, 384)
     x[1, :128], x[2, 130], x[3, 260], x[4] = 0, mx.nan, -mx.inf, x[4] * 1e30
-    codes, scales = RoundRows(Layout(MXFP4, (8, 384))).round(x)
+    codes, scales = RoundRows(Layout(MXFP4, (8, 384)), BF16).round(x)
     in_order = codes.reshape(-1, 2, 4).swapaxes(1, 2).reshape(5, 3, 128)
     expected = round_to_int8(x, 128)
-    actual = (in_order * scales[..., None]).reshape(x.shape)
+    actual = (in_order * scales.reshape(5, 3, 1)).reshape(x.shape)
     assert mx.isnan(expected).sum() == (~mx.isfinite(actual)).sum() == 2 * 128
     assert mx.array_equal(mx.where(mx.isfinite(actual), actual, mx.nan), expected, equal_nan=True)
 
@@ -139,7 +139,26 @@ def test_both_tiles_at_ragged_lengths_with_outliers(bits, dims, hidden, metal):
     launchers = int8_launchers(*arguments)
     assert [each.rows for each in launchers] == [64, 32]
     for launcher in launchers:
-        assert_rounds_as_defined(launcher, *arguments)
+        assert_rounds_as_defined(sorted_experts, launcher, *arguments)
+
+
+def test_affine_experts(metal):
+    draw, forms = Draw(), [Affine(BF16, 4, 128), Affine(BF16, 4, 128), Affine(BF16, 8, 32)]
+    routed = feed_forward(draw, 256, 96, forms, 10.0, 3)
+    experts, weights = ragged(draw, [1, 17, 70], 3)
+    arguments = with_outliers(draw, len(experts), 256), experts, weights, routed, None, True
+    assert_rounds_as_defined(sorted_experts, int8_launchers(*arguments)[0], *arguments)
+
+
+@pytest.mark.parametrize(("groups", "tile"), [((), 0), ((3,), 1)], ids=["one", "by group"])
+def test_a_dense_matrix_at_ragged_lengths_with_outliers(groups, tile, metal):
+    draw = Draw()
+    linear = ExampleLinear(draw, (*groups, MIN_OUTPUTS + 32, 128), Affine(BF16, 4, 64))
+    x = with_outliers(draw, 2 * 35 * sum(groups or [1]), 128).reshape(2, 35, *groups, 128)
+    launcher = multiply_chunk.launchers_for(x, linear, True)[tile]
+    assert_rounds_as_defined(multiply_chunk, launcher, x, linear, True)
+    assert not multiply_chunk.launchers_for(x, linear, False)
+    assert not multiply_chunk.launchers_for(x.reshape(35, 2, *groups, 128), linear, True)
 
 
 def test_a_sink_or_a_nan_changes_no_other_token(metal):

@@ -32,6 +32,7 @@ def test_no_launch_of_any_variant_asks_for_more_threads_than_an_m1_gives(release
     assert OPS.keys() - ops <= {
         "add_lora",
         "compress_kv",
+        "multiply_chunk",
         "splice",
         "trellis_search",
     }  # Hy4 has no window

@@ -18,7 +18,7 @@ from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
-UNUSED = {"add_lora", "trellis_search"}
+UNUSED = {"add_lora", "multiply_chunk", "trellis_search"}
 
 
 @pytest.fixture(scope="module")

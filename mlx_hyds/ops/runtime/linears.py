@@ -50,6 +50,11 @@ class Layout:
     def __str__(self) -> str:
         return f"{self.format} {self.outputs}x{self.width}"
 
+    @property
+    def int8_rows(self) -> str:
+        """The Metal expression that wraps `x` and `x_scales`, once rounded for this layer."""
+        return f"(Int8Rows<{self.format.reader_type}, {self.int8_group}>{{x, x_scales}})"
+
     def example(self, draw: Draw, *shape: int) -> "ExampleLinear":
         """A random layer of this format and width. `shape` replaces the other axes."""
         return ExampleLinear(draw, (*(shape or self.shape[:-1]), self.width), self.format)
@@ -99,7 +104,8 @@ class MlpLayout(NamedTuple):
     @property
     def int8(self) -> bool:
         """Whether all three can be read as int8, and gate and up in one order."""
-        return self.gate.format.mode == self.up.format.mode and all(x.int8_group for x in self[:3])
+        alike = self.hadamard or self.gate.format == self.up.format
+        return alike and all(layout.int8_group for layout in self[:3])
 
     def up_inputs(self, prefix: str = "") -> list[str]:
         """Names for the kernel inputs that `up_arrays` fills."""
