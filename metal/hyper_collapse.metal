@@ -12,6 +12,13 @@ constant constexpr int THREADS = SIMDGROUPS * LANES, PER_THREAD = (DIMS + THREAD
 constant constexpr bool RAGGED = DIMS % THREADS != 0;
 constant constexpr int PITCH = SLICES + 2;  // a mix's partial sums, then its scale and base
 
+// The sum of JOINED neighbouring slices, in the order in which hyper_mix.metal adds a wide one.
+template <typename Partials>
+METAL_FUNC float joined(Partials slices) {
+  static_assert(JOINED == 1 || JOINED == 4, "slices are wide or narrow");
+  return JOINED == 1 ? slices[0] : (slices[0] + slices[1]) + (slices[2] + slices[3]);
+}
+
 // COUNT of a token's normed mixes from FIRST on, in every lane. Everything else waits for these,
 // so all their loads are issued together, with no branch or sum across lanes between them.
 template <int FIRST, int COUNT, typename Partials>
@@ -20,9 +27,10 @@ METAL_FUNC void load_mixes(Partials partials, int lane, thread float* mixes) {
   UNROLL for (int i = 0; i <= COUNT; i++) {
     const auto row = partials + (i < COUNT ? FIRST + i : int(MIXES)) * PITCH;
     sums[i] = 0.0f;
-    UNROLL for (int first = 0; first < SLICES; first += LANES) {
-      const float part = row[metal::min(first + lane, SLICES - 1)];
-      sums[i] += first + lane < SLICES ? part : 0.0f;
+    UNROLL for (int first = 0; first < SLICES; first += LANES * JOINED) {
+      const int at = first + lane * JOINED;
+      const float part = joined(row + metal::min(at, SLICES - JOINED));
+      sums[i] += at < SLICES ? part : 0.0f;
     }
   }
   const float inverse = metal::precise::rsqrt(simd_sum(sums[COUNT]) / (STREAMS * DIMS) + MIX_EPS);

@@ -28,8 +28,13 @@ def key_bytes_loaded(tape: list[Node]) -> int:
 
 def collapses_repeated(tape: list[Node]) -> list[int]:
     """For each launch of `hyper_project` on one token, the bytes that it loads again."""
+
+    def loaded(values: Array, partials: Array, gains: Array, *_: Array) -> int:
+        read = values.shape[2] + 1  # of the mixes: one for each stream, and the sum of squares
+        return values.nbytes + partials.nbytes // partials.shape[1] * read + gains.nbytes
+
     return [
-        repeats * (node.inputs[0].nbytes + node.inputs[2].nbytes)
+        repeats * loaded(*node.inputs)
         for node in tape
         if node.name == "hyper_collapse" and (repeats := node.custom[1].threadgroups - 2) > 0
     ]

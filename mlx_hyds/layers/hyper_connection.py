@@ -1,5 +1,7 @@
 """The hyper-connection, which takes the place of a residual connection."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -15,6 +17,31 @@ def first_layers_of(branch: nn.Module) -> tuple:
     A subclass or a wrapper may do anything to its input, so it runs them itself unless it opts in.
     """
     return branch.first_layers if "first_layers" in vars(type(branch)) else ()
+
+
+def split_last_layer(branch: nn.Module) -> tuple[Callable, nn.Module | None]:
+    """A branch's `body`, and the linear `last_layer` that `Streams.add` then takes.
+
+    It is the whole branch and None unless the class with its `__call__` names the layer: a
+    subclass or a wrapper may do anything to the output, such as sum it over ranks.
+    """
+    caller = next(kind for kind in type(branch).__mro__ if "__call__" in vars(kind))
+    return (branch.body, branch.last_layer) if "last_layer" in vars(caller) else (branch, None)
+
+
+def _fusable(x: mx.array, *linears: nn.Module) -> bool:
+    """Where `project` leaves a verify to MLX, it must get a lone row too, for the same bits."""
+    return kernel_mode() == "off" or project.launches(x, *linears)
+
+
+def _ready(streams: Streams) -> Streams:
+    """The streams, without a `last_layer` that needs a launch of its own, as an adapter does."""
+    branch, layer = streams.branch, streams.last_layer
+    return (
+        streams
+        if branch is None or layer is None or _fusable(branch, layer)
+        else streams.projected()
+    )
 
 
 class HyperConnection(nn.Module):
@@ -46,7 +73,7 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams, norm: nn.RMSNorm | None) -> tuple[mx.array, Streams]:
         """x [B, L, D], and the streams, whose `add` takes F(x)."""
-        return hyper_connect(streams, *self._weights(), self.rule, norm)
+        return hyper_connect(_ready(streams), *self._weights(), self.rule, norm)
 
     def into(
         self, branch: nn.Module, streams: Streams, norm: nn.RMSNorm
@@ -56,10 +83,8 @@ class HyperConnection(nn.Module):
         A branch that names such layers takes their results after its other arguments.
         """
         linears = first_layers_of(branch)
-        # Where `project` leaves a verify to MLX, it must get a lone row too, for the same bits.
-        like_x = streams.values[:, :, 0]
-        if linears and (kernel_mode() == "off" or project.launches(like_x, *linears)):
-            return hyper_project(streams, *self._weights(), self.rule, norm, *linears)
+        if linears and _fusable(streams.values[:, :, 0], *linears):
+            return hyper_project(_ready(streams), *self._weights(), self.rule, norm, *linears)
         return *self(streams, norm), []
 
     def _weights(self) -> tuple[mx.array, mx.array, mx.array]:

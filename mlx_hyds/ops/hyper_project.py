@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,7 +18,7 @@ from mlx_hyds.ops.project import Float32, project
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import ceil_div
-from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial, Variant
+from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
 from mlx_hyds.ops.runtime.layer_table import LayerTable, Result, layouts_in, results_of
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 
@@ -90,10 +91,13 @@ class HyperProject(Launcher):
 
     @staticmethod
     def trial(connect: tuple, *results: Result) -> Trial:
-        return Trial(f"decode {', '.join(map(str, layouts_in(*results)))}", [Variant(), PLAIN])
+        name, variants = HyperConnect.trial(*connect)
+        name = f"{name}, into" if name else "decode"
+        name += f" {', '.join(map(str, layouts_in(*results)))}"
+        return Trial(name, variants if PLAIN in variants else [*variants, PLAIN])
 
-    def __init__(self, connect: tuple, *results: Result) -> None:
-        self.connect = HyperConnect(*connect)
+    def __init__(self, connect: tuple, *results: Result, **options: Any) -> None:
+        self.connect = HyperConnect(*connect, **options)
         self.table = LayerTable(self.connect.dtype, results)
         outs, self.groups = _tiling(self.connect.dims, *results)
         # With `sizes` as an input, the seven quantized layers of CSA would take 32 buffers.

@@ -47,7 +47,7 @@ def test_ragged_prefill_and_rows_that_stand_alone(metal, count, dims):
     streams = pending(draw, (2, 9), count, dims, mx.float32)
     rest = *parameters(draw, count, dims, 3), rule, draw.norm(dims, mx.float32, 0.3)
     assert_matches_definition(hyper_connect, streams, *rest)
-    assert_rows_stand_alone(lambda *rows: hyper_connect(Streams(*rows), *rest), *streams)
+    assert_rows_stand_alone(lambda *rows: hyper_connect(Streams(*rows), *rest), *streams[:4])
 
 
 def test_the_first_has_no_branch_and_the_head_writes_nothing_back(metal):

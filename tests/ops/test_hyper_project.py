@@ -1,13 +1,16 @@
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 from devtools.graphcount.scratch import rejecting
 from devtools.tiny import random_tokens, tiny_model
 from mlx_hyds.checkpoint.formats import MXFP8, Affine, Dense
+from mlx_hyds.ops.hyper_connection import hyper_connect
 from mlx_hyds.ops.hyper_project import hyper_project
 from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.agreement import arrays_in
+from mlx_hyds.ops.runtime.dispatch import recording
 from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.linears import ExampleLinear
 from mlx_hyds.tools.inspection import inspect
@@ -57,9 +60,71 @@ def test_has_the_bits_of_the_three_launches_that_it_replaces(metal, call):
         assert ours.dtype == theirs.dtype and mx.array_equal(ours, theirs)
 
 
-def test_the_self_check_passes(unchecked_mac):
-    launcher = hyper_project.launcher_for(*arguments(*CALLS["all 31 buffers"]))
-    assert hyper_project.check(launcher) == verdicts.PASSED
+def with_last_layer(rows, dims, dtype, parts, form):
+    """The arguments of `hyper_project`, for streams that wait for a layer of this format."""
+    streams, *rest = arguments(rows, dims, dtype, parts, [(9, Dense(dtype))])
+    draw = Draw()
+    layer = ExampleLinear(draw, (dims, 544), form)
+    return streams.add(draw.normal([*rows, 544], dtype), layer), *rest
+
+
+@pytest.mark.parametrize(
+    ("op", "call", "every_variant"),
+    [
+        (hyper_project, ((1, 1), 2176, BF16, 3, MXFP8), False),  # more slices than lanes
+        (hyper_connect, ((1, 3), 64, BF16, 3, EIGHT), True),
+        (hyper_connect, ((2, 7), 128, mx.float32, 2, Dense(mx.float32)), False),
+    ],
+)
+def test_a_last_layer_has_the_bits_of_its_own_launch(metal, op, call, every_variant):
+    streams, *rest = with_last_layer(*call)
+    rest = rest if op is hyper_project else rest[:-1]
+    separate = arrays_in(op(streams.projected(), *rest))
+    for launcher in op.launchers_for(streams, *rest)[: None if every_variant else 1]:
+        metal.launches.clear()
+        fused = arrays_in(launcher(streams, *rest))
+        assert metal.launches == {"hyper_mix": 1, "hyper_collapse": 1}
+        for ours, theirs in zip(fused, separate, strict=True):
+            assert ours.dtype == theirs.dtype and mx.array_equal(ours, theirs)
+
+
+class Doubled(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __call__(self, *args):
+        return 2 * self.inner(*args)
+
+
+def test_a_wrapper_or_subclass_of_an_attention_sees_its_whole_output():
+    model, tokens = tiny_model("deepseek_v4"), random_tokens(3)
+    block = model.model.layers[0]
+    attention, kind = block.attn, type(block.attn)
+    with recording() as calls:
+        usual = model(tokens)
+    assert any(x.op is hyper_project and x.args[0].last_layer is attention.wo_b for x in calls)
+
+    block.attn = Doubled(attention)
+    wrapped = model(tokens)
+    block.attn = attention
+    members = {"__call__": lambda self, *args: 2 * kind.__call__(self, *args)}
+    object.__setattr__(attention, "__class__", type("Subclass", (kind,), members))
+    subclassed = model(tokens)
+    object.__setattr__(attention, "__class__", kind)
+    attention.wo_b.weight = 2 * attention.wo_b.weight
+    expected = model(tokens)
+    assert not mx.allclose(expected, usual, atol=1e-3)
+    assert mx.allclose(wrapped, expected, atol=1e-5)
+    assert mx.allclose(subclassed, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("last_layer", [False, True])
+def test_the_self_check_passes(unchecked_mac, last_layer):
+    args = arguments(*CALLS["all 31 buffers"])
+    if last_layer:
+        args = with_last_layer((1, 2), 128, BF16, 3, EIGHT)
+    assert hyper_project.check(hyper_project.launcher_for(*args)) == verdicts.PASSED
 
 
 def test_it_stops_where_repeating_would_cost_more_than_a_launch():

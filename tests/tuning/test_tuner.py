@@ -206,8 +206,11 @@ def test_no_real_kernel_s_default_depends_on_its_neighbours(unchecked_mac, monke
         return [job for job in found if job.op.name in ("attend", "hyper_connect")]
 
     tuning = tuner.tune(tiny_model("hy_v4", num_hidden_layers=1), clock=itertools.count().__next__)
-    (outcome,) = tuning.trials
-    assert len(outcome.times) > 1 and outcome.winner == outcome.default
+    assert sorted(outcome.name.split()[0] for outcome in tuning.trials) == [
+        "attend",
+        "hyper_connect",
+    ]
+    assert all(len(x.times) > 1 and x.winner == x.default for x in tuning.trials)
     assert {(time.op, time.calls) for time in tuning.times} == {("attend", 1), ("hyper_connect", 3)}
 
 

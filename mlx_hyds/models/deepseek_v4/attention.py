@@ -3,7 +3,8 @@
 All are multi-query attention in which one vector is both key and value, and they differ only in
 the keys that a query sees. The class docstrings give the equations, for the token x_t at position
 t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one. A block runs the
-`first_layers` together with its hyper-connection, and passes their results as `projected`.
+`first_layers` together with its hyper-connection, and passes their results as `projected`. It
+leaves the `last_layer` to the next hyper-connection, and so calls only the `body`.
 
 Shapes: B rows, L new tokens, H heads of D channels.
 """
@@ -56,7 +57,15 @@ class SlidingAttention(nn.Module):
     def first_layers(self) -> tuple[nn.Module | Float32, ...]:
         return self.wq_a, self.wkv  # [B, L, q_lora_rank], [B, L, D]
 
+    @property
+    def last_layer(self) -> nn.Module:
+        return self.wo_b
+
     def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+        return project(self.body(x, step, *projected), self.last_layer)[0]
+
+    def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+        """All but the `last_layer`: concat_g(wo_a[g] o_g), [B, L, groups x o_lora_rank]."""
         q_latent, kv = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)  # [B, L, H x D]
         return self.output(q, self.cache_window(kv, step), None, step)
@@ -68,13 +77,13 @@ class SlidingAttention(nn.Module):
         return Window(ring, step.positions, self.window_size)
 
     def output(self, q: mx.array, window: Window, entries: Entries | None, step: Step) -> mx.array:
-        """y [B, L, hidden], for queries [B, L, H x D] that see the window and the entries."""
+        """The body's result, for queries [B, L, H x D] that see the window and the entries."""
         q = q.reshape(step.batch, step.length, -1, self.heads.value_dims)  # [B, L, H, D]
         # From the query's norm and RoPE to o, in one op: `self.heads` switches those steps on.
         out = attend(q, step.rotation(self.rope), self.attn_sink, self.heads, window, entries)
-        # The grouped output projection: each group of heads to a low rank, then all together.
+        # The grouped output projection takes each group of heads to a low rank.
         out = project_groups(out.reshape(step.batch, step.length, -1, self.group_width), self.wo_a)
-        return project(out.flatten(2), self.wo_b)[0]
+        return out.flatten(2)
 
 
 class HeavilyCompressedAttention(SlidingAttention):
@@ -97,7 +106,7 @@ class HeavilyCompressedAttention(SlidingAttention):
     def first_layers(self) -> tuple[nn.Module | Float32, ...]:
         return self.wq_a, self.wkv, Float32(*self.compressor.projections)
 
-    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+    def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         compressor = self.compressor
         q_latent, kv, kv_gate = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
@@ -133,7 +142,7 @@ class CompressedSparseAttention(SlidingAttention):
             Float32(indexer.weights_proj),  # [B, L, index heads]
         )
 
-    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+    def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         compressor, indexer = self.compressor, self.indexer
         q_latent, kv, kv_gate, index_weights = projected or project(x, *self.first_layers)
         q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm)

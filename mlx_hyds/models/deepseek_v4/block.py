@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache import Step
-from mlx_hyds.layers.hyper_connection import HyperConnection
+from mlx_hyds.layers.hyper_connection import HyperConnection, split_last_layer
 from mlx_hyds.layers.moe import MLP, Experts, MoE, Router
 from mlx_hyds.models.deepseek_v4.attention import ATTENTION
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
@@ -34,9 +34,10 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """The new streams. `chosen` passes through: no layer here reuses another's keys."""
+        attention, wo_b = split_last_layer(self.attn)
         with plain(when=self.training or step.plain):
             x, streams, projected = self.attn_hc.into(self.attn, streams, self.attn_norm)
-            streams = streams.add(self.attn(x, step, *projected))
+            streams = streams.add(attention(x, step, *projected), wo_b)
             x, streams, projected = self.ffn_hc.into(self.ffn, streams, self.ffn_norm)
             return streams.add(self.ffn(x, step, *projected)), chosen
 

@@ -89,7 +89,7 @@ class BlockAttention(SlidingAttention):
     A query sees the whole of its block, and a window of keys made from the trunk's features.
     """
 
-    def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
+    def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         assert isinstance(step, BlockStep)
         q_latent, kv = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)

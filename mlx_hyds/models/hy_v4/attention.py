@@ -2,7 +2,8 @@
 
 A `full` layer's lightning indexer chooses the top-k tokens for each query, and the `shared` layers
 after it reuse that choice. The class docstrings give the equations, for the token x_t at position
-t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one.
+t. The code groups them by launch: `project(x, a, b)` is `a(x), b(x)` in one. A block leaves the
+`last_layer` to the next hyper-connection, and so calls only the `body`.
 
 Shapes: B rows, L new tokens, H heads. A query head has `nope` channels, and then `rope` ones, which
 are the only ones that RoPE rotates.
@@ -93,9 +94,20 @@ class SharedAttention(nn.Module):
         self.linear_gate = nn.Linear(hidden, values, bias=False)
         self.o_proj = nn.Linear(values, hidden, bias=False)
 
+    @property
+    def last_layer(self) -> nn.Module:
+        return self.o_proj
+
     def __call__(
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
+        out, chosen = self.body(x, chosen, step)
+        return project(out, self.last_layer)[0], chosen
+
+    def body(
+        self, x: mx.array, chosen: mx.array | None, step: Step
+    ) -> tuple[mx.array, mx.array | None]:
+        """All but the `last_layer`: the gated heads [B, L, H x v_head_dim], and S_t."""
         q_latent, kv, gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate)
         (q,) = project(q_latent, self.q_b_proj, norm=self.q_a_layernorm)
         return self.output(q, kv, gate, chosen, step), chosen
@@ -103,7 +115,7 @@ class SharedAttention(nn.Module):
     def output(
         self, q: mx.array, kv: mx.array, gate: mx.array, chosen: mx.array | None, step: Step
     ) -> mx.array:
-        """y [B, L, hidden], for queries [B, L, H x (nope + rope)] that see the `chosen` tokens."""
+        """The gated heads, for queries [B, L, H x (nope + rope)] that see the `chosen` tokens."""
         window, entries = self.visible_keys(kv, chosen, step)
         q = q.reshape(step.batch, step.length, -1, self.query_dims)  # [B, L, H, nope + rope]
         q = project_groups(q, self.embed_q, bypass=self.rope.dims)  # [B, L, H, latent + rope]
@@ -112,7 +124,7 @@ class SharedAttention(nn.Module):
         out = attend(q, rotation, self.learnable_sink_param, self.heads, window, entries)
         # Out of the latent space, to [B, L, H, v_head_dim], and times the gate's sigmoid.
         out = project_groups(out, self.unembed_out, gate=gate.reshape(*q.shape[:3], -1))
-        return project(out.flatten(2), self.o_proj)[0]
+        return out.flatten(2)
 
     def visible_keys(
         self, kv: mx.array, chosen: mx.array | None, step: Step
@@ -133,7 +145,7 @@ class FullAttention(SharedAttention):
         super().__init__(config, name)
         self.indexer = Indexer(config, f"{name}.index")
 
-    def __call__(
+    def body(
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
         indexer = self.indexer

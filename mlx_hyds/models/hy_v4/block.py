@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_hyds.cache import Step
-from mlx_hyds.layers.hyper_connection import HyperConnection
+from mlx_hyds.layers.hyper_connection import HyperConnection, split_last_layer
 from mlx_hyds.layers.moe import MLP, Experts, MoE, Router
 from mlx_hyds.models.hy_v4.attention import ATTENTION
 from mlx_hyds.models.hy_v4.config import HyV4Config
@@ -48,11 +48,12 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """The new streams, and the latest indexer's choice of tokens [B, L, k]."""
+        attention, o_proj = split_last_layer(self.self_attn)
         with plain(when=self.training or step.plain):
             x, streams = self.hc_attn_layer.hc_pre(streams, self.input_layernorm)
-            out, chosen = self.self_attn(x, chosen, step)
+            out, chosen = attention(x, chosen, step)
             x, streams, projected = self.hc_mlp_layer.hc_pre.into(
-                self.mlp, streams.add(out), self.post_attention_layernorm
+                self.mlp, streams.add(out, o_proj), self.post_attention_layernorm
             )
             return streams.add(self.mlp(x, step, *projected)), chosen
 
