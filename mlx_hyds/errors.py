@@ -21,6 +21,14 @@ class NoRoom(InputError):
         self.missing = missing
 
 
+class NoMemory(InputError):
+    """A model that does not fit beside those of other processes. The message names no path."""
+
+
+class Unavailable(RuntimeError):
+    """A good request that cannot run now, for a cause that the message names."""
+
+
 class GarbageError(RuntimeError):
     """The model's results are no numbers that it could have meant."""
 

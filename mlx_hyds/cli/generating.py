@@ -28,7 +28,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def gigabytes(text: str) -> float:
+def amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ValueError(text)
     return float(text)
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--disk-cache-gb",
-        type=gigabytes,
+        type=amount,
         metavar="GB",
         help="the size of the prefix cache on disk, 0 for none "
         "(default: 20, or a tenth of the free disk if that is less)",
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sampling.add_argument(f"--{field.name.replace('_', '-')}", type=type(field.default))
 
 
-def open_engine(args: argparse.Namespace) -> Engine:
+def open_engine(args: argparse.Namespace, unload_after: float | None = None) -> Engine:
     """Loads `--model`, after converting it if it names a release that this Mac lacks."""
     folder, disk = prepare_model(args.model, prefer=args.prefer, yes=args.yes), None
     if args.disk_cache_gb != 0 and not ranks.is_distributed():
@@ -79,8 +79,9 @@ def open_engine(args: argparse.Namespace) -> Engine:
             disk = DiskFolder(home() / "prefixes", limit)
         except OSError as error:  # no reason not to run
             print(f"mlx_hyds: running without a disk cache: {error}", file=sys.stderr)
-    options = ("adapter_path", "kv_bits", "pipeline", "prefill_step_size")
-    return Engine(folder, disk=disk, **{name: getattr(args, name) for name in options})
+    names = "adapter_path", "kv_bits", "pipeline", "prefill_step_size"
+    options = {name: getattr(args, name) for name in names}
+    return Engine(folder, disk=disk, unload_after=unload_after, **options)
 
 
 def sampling_changes(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import argparse
 import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from mlx_hyds.chat.request import EFFORTS, effort_level
@@ -25,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-effort", choices=EFFORTS, help="the highest effort, whatever a client asks for"
     )
+    parser.add_argument(
+        "--unload-after",
+        type=generating.amount,
+        metavar="SECONDS",
+        help="free the model's memory when it has been idle this long; a request loads it again",
+    )
     group = parser.add_argument_group("access")
     group.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     group.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
@@ -44,11 +51,12 @@ def run(args: argparse.Namespace) -> None:
     changes = generating.sampling_changes(args)
     Sampling().changed(**changes)  # a bad value should not cost a load
     access = Access(args.host, args.api_key, args.allowed_origins)
+    open_engine = partial(generating.open_engine, args, args.unload_after)
     if not ranks.is_first():
-        with closing(generating.open_engine(args)) as engine:
+        with closing(open_engine()) as engine:
             engine.follow()
     else:
-        with listen(access, args.port) as listener, closing(generating.open_engine(args)) as engine:
+        with listen(access, args.port) as listener, closing(open_engine()) as engine:
             sampling = Sampling.of_checkpoint(engine.folder).changed(**changes)
             name = Path(args.model).expanduser().absolute().name  # clients never see the path
             service = Service(
@@ -62,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
             )
             server = Server(service, access, listener)
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-            logging.getLogger("mlx_hyds.server").setLevel(logging.INFO)
+            logging.getLogger("mlx_hyds").setLevel(logging.INFO)
             _announce(server, engine)
             server.serve_forever()
     if engine.failure is not None:

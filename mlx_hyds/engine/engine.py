@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
@@ -17,13 +18,14 @@ from pydantic import Field
 from mlx_hyds import validation
 from mlx_hyds.cache.buffers import Packing, packing_for
 from mlx_hyds.chat.grammar import Matcher
+from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.thinking import ThinkingBudget
-from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Worker
+from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Unloading, Worker
 from mlx_hyds.errors import InputError
 from mlx_hyds.ops.runtime.dispatch import kernels_in_use
 from mlx_hyds.parallel import ranks
@@ -32,6 +34,7 @@ from mlx_hyds.runtime.model import LoadedModel
 
 T = TypeVar("T")
 StepSize = Annotated[int | None, Field(ge=1, le=2**16)]
+IdleSeconds = Annotated[float | None, Field(ge=0, le=10**8)]
 
 
 class Ticket(NamedTuple):
@@ -50,7 +53,8 @@ class Engine:
 
     `kv_bits` quantizes the caches. `prefill_step_size` fixes the size of a prompt's chunks. `disk`
     keeps prompts' caches for later runs too, on one Mac only. Under `mlx.launch` every rank makes
-    an engine: rank 0 submits, and the others `follow`.
+    an engine: rank 0 submits, and the others `follow`. With `unload_after`, it frees the model
+    after so many idle seconds and loads it for the next request, and must be closed to end.
     """
 
     loaded_from: list[Path]  # the checkpoint and any adapter, if it loaded the model itself
@@ -64,11 +68,20 @@ class Engine:
         pipeline: bool = False,
         prefill_step_size: int | None = None,
         disk: DiskFolder | None = None,
+        unload_after: float | None = None,
     ) -> None:
         packing = _checked_options(kv_bits, prefill_step_size)  # before a load that takes minutes
+        validation.check("unload_after", IdleSeconds, unload_after)
+        if unload_after is not None and ranks.is_distributed():
+            raise InputError("a model that several ranks share cannot be unloaded")
         model, tokenizer = load(path_or_repo, adapter_path=adapter_path, pipeline=pipeline)
-        self._start(model, tokenizer, packing, prefill_step_size, disk)
-        self.loaded_from = [self.folder, *([Path(adapter_path)] if adapter_path else [])]
+        assert model.folder is not None
+        self.loaded_from = [model.folder, *([Path(adapter_path)] if adapter_path else [])]
+        unloading = None
+        if unload_after is not None:
+            reload = partial(self._reload, adapter_path, _versions(self.loaded_from))
+            unloading = Unloading(unload_after, partial(delattr, self, "model"), reload)
+        self._start(model, tokenizer, packing, prefill_step_size, disk, unloading)
 
     @classmethod
     def from_model(
@@ -99,27 +112,43 @@ class Engine:
         packing: Packing | None,
         prefill_step_size: int | None,
         disk: DiskFolder | None,
+        unloading: Unloading | None = None,
     ) -> None:
-        self.model, self.config, self.tokenizer = model, model.config, tokenizer
-        mx.eval(model.parameters())  # an unevaluated array belongs to this thread
-        if model.drafter is not None and model.draft_depth != 0:
-            model.drafting.proposer.prepare(model)
+        self._folder, self.config, self.tokenizer = model.folder, model.config, tokenizer
+        _prepare(model)
         self.packing, self.memory = packing, MemoryBudget.measure(model, packing)
         # Ranks would have to agree on each file that is found, read or evicted.
         self.disk = None if ranks.is_distributed() else disk
-        on_disk = None if self.disk is None else _disk_cache(self.disk, model, packing)
-        scheduler = Scheduler(model, self.memory, packing, prefill_step_size, on_disk)
+        self._prefill_step_size = prefill_step_size
         self._numbers = itertools.count()
-        self._worker = Worker(scheduler, tokenizer)
+        self._worker = Worker(self._scheduler_for(model), tokenizer, unloading)
         self._worker.start()
         self._close = weakref.finalize(self, _stop, self._worker)
+
+    def _scheduler_for(self, model: LoadedModel) -> Scheduler:
+        self.model = model
+        on_disk = None if self.disk is None else _disk_cache(self.disk, model, self.packing)
+        return Scheduler(model, self.memory, self.packing, self._prefill_step_size, on_disk)
+
+    def _reload(self, adapter_path: str | None, versions: dict[str, str]) -> Scheduler:
+        """Only the same files will do, since prompts are checked against what was first loaded."""
+        if _versions(self.loaded_from) != versions:
+            raise InputError(f"{self.folder} or its adapter has changed or gone: start again")
+        model, _ = load(self.folder, adapter_path=adapter_path)
+        _prepare(model)
+        return self._scheduler_for(model)
+
+    @property
+    def loaded(self) -> bool:
+        """False while `unload_after` has freed the model."""
+        return hasattr(self, "model")
 
     @property
     def folder(self) -> Path:
         """The model's checkpoint."""
-        if self.model.folder is None:
+        if self._folder is None:
             raise InputError("this model was not loaded from a checkpoint")
-        return self.model.folder
+        return self._folder
 
     @property
     def failure(self) -> BaseException | None:
@@ -171,6 +200,22 @@ def _stop(worker: Worker) -> None:
     worker.post(Close())
     if ranks.is_first() and worker is not threading.current_thread():
         worker.join()
+
+
+def _prepare(model: LoadedModel) -> None:
+    mx.eval(model.parameters())  # an unevaluated array belongs to this thread
+    if model.drafter is not None and model.draft_depth != 0:
+        model.drafting.proposer.prepare(model)
+
+
+def _versions(folders: list[Path]) -> dict[str, str]:
+    """Of the files that a load reads, by path."""
+    return {
+        files.describe(file): files.version(file)
+        for files in map(LocalFiles, folders)
+        for file in files.listing()
+        if file.endswith((".safetensors", "config.json", "tokenizer.json"))
+    }
 
 
 def _checked_options(kv_bits: int | None, prefill_step_size: int | None) -> Packing | None:

@@ -1,5 +1,7 @@
 """The engine's thread, which alone runs the model."""
 
+import gc
+import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from mlx_hyds.engine.events import Done, Event, Failed, Listener, Request
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.time_slices import TimeSlices
+from mlx_hyds.errors import InputError, NoMemory, Unavailable
 from mlx_hyds.mac import kept_awake
 from mlx_hyds.models import budget
 from mlx_hyds.parallel import ranks
@@ -25,6 +28,8 @@ from mlx_hyds.parallel import ranks
 # To agree on a tick, ranks must let the GPU run dry. So they decode several tokens in each.
 PASSES_PER_TICK_ON_RANKS = 8
 HEARTBEAT_SECONDS = 0.5  # idle ranks agree this often, which shows if one has died
+
+log = logging.getLogger(__name__)
 
 
 class Submit(NamedTuple):
@@ -48,6 +53,17 @@ class Close(NamedTuple):
     pass
 
 
+Message = Submit | Cancel | RunFunction | Close
+
+
+class Unloading(NamedTuple):
+    """How an engine gives its model up `after` so many idle seconds, and gets it back."""
+
+    after: float
+    unload: Callable[[], None]
+    reload: Callable[[], Scheduler]
+
+
 @dataclass
 class Tick:
     """Rank 0's decisions for one iteration of the loop."""
@@ -61,18 +77,20 @@ class Tick:
 class Worker(threading.Thread):
     """Runs a scheduler on the messages that other threads `post`."""
 
-    def __init__(self, scheduler: Scheduler, tokenizer: Any) -> None:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, unloading: Unloading | None) -> None:
         super().__init__(name="mlx_hyds engine", daemon=True)
         self.failure: BaseException | None = None  # what ended it, if not `Close`
         self._scheduler, self._tokenizer = scheduler, tokenizer
-        self._mail: queue.SimpleQueue[Submit | Cancel | RunFunction | Close] = queue.SimpleQueue()
+        self._unloading = unloading
+        self._mail: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._early: list[Message] = []  # taken from `_mail` already, while it waited
         self._posting, self._open = threading.RLock(), True
         self._listeners: dict[int, Listener] = {}
         self._generations: dict[int, Generation] = {}
         self._calls: list[RunFunction] = []
         self._awake = ExitStack()  # keeps the Mac from sleep for as long as there are requests
 
-    def post(self, message: Submit | Cancel | RunFunction | Close) -> None:
+    def post(self, message: Message) -> None:
         """Queues a message. Safe from any thread, and from a signal handler."""
         with self._posting:
             if self._open:
@@ -82,33 +100,37 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         try:
-            with _memory_settings(self._scheduler), self._awake:
-                self._loop()
+            while True:
+                with _memory_settings(self._scheduler), self._awake:
+                    unloading = self._loop()
+                if unloading is None or not self._rest(unloading):
+                    break
         except BaseException as error:
             self.failure = error
         with self._posting:
             self._open = False
-        self._read_mail(0)
-        self._answer_calls()
-        for number in list(self._listeners):
-            self._send(number, Failed(self._stopped()))
-        del self._scheduler
+        self._refuse_mail(self._stopped())
+        vars(self).pop("_scheduler", None)
         self._generations.clear()
         mx.clear_streams()  # left to the thread's exit, this can race the program's and abort it
 
-    def _loop(self) -> None:
+    def _loop(self) -> Unloading | None:
+        """Runs until it is closed, or until it is time for the `Unloading` that it returns."""
         scheduler, slices, distributed = self._scheduler, TimeSlices(), ranks.is_distributed()
         wire = TypeAdapter(Tick) if distributed else None
         timeout = HEARTBEAT_SECONDS if distributed else None
         while True:
             if idle := scheduler.idle:
                 self._awake.close()
+                if self._unloading and not self._await_mail(self._unloading.after):
+                    return self._unloading
             tick = self._read_mail(timeout if idle and ranks.is_first() else 0)
             tick.decode = slices.decodes_next(scheduler, arriving=bool(tick.arrivals))
             if wire is not None:
                 tick = wire.validate_json(ranks.broadcast(wire.dump_json(tick)))
             if tick.closing:
-                return
+                self._answer_calls()
+                return None
             if idle and tick.arrivals:
                 self._awake.enter_context(kept_awake())
             for number, request in tick.arrivals.items():
@@ -123,12 +145,54 @@ class Worker(threading.Thread):
             scheduler.admit()
             slices.run(scheduler, tick.decode, PASSES_PER_TICK_ON_RANKS if distributed else 1)
 
+    def _rest(self, unloading: Unloading) -> bool:
+        """Frees the model, and loads it for the next request. False if it is closed first."""
+        del self._scheduler
+        unloading.unload()
+        _free_memory()
+        log.info("unloaded the model after %g idle seconds", unloading.after)
+        while True:
+            self._await_mail(None)
+            match self._early[0]:
+                case Close():
+                    return False
+                case Submit() | RunFunction():
+                    log.info("loading the model again")
+                    try:
+                        with kept_awake():
+                            self._scheduler = unloading.reload()
+                        return True
+                    except (InputError, OSError) as error:
+                        log.warning("cannot load the model: %s", error)
+                        cause = error if isinstance(error, NoMemory) else "see the server's log"
+                        refusal = Unavailable(f"the model cannot be loaded again: {cause}")
+                    _free_memory()
+                    if self._refuse_mail(refusal).closing:
+                        return False
+                case Cancel():
+                    self._early.clear()
+
+    def _await_mail(self, timeout: float | None) -> bool:
+        """Whether a message came within so many seconds. It stays unread."""
+        with suppress(queue.Empty):
+            self._early = self._early or [self._mail.get(timeout=timeout)]
+        return bool(self._early)
+
+    def _refuse_mail(self, error: Exception) -> Tick:
+        """Fails every request and call that is waiting or under way."""
+        tick = self._read_mail(0)
+        while self._calls:
+            self._calls.pop(0).result.set_exception(error)
+        for number in list(self._listeners):
+            self._send(number, Failed(error))
+        return tick
+
     def _read_mail(self, timeout: float | None) -> Tick:
         """Takes all messages, waiting so many seconds for the first."""
         tick = Tick()
         with suppress(queue.Empty):
             while True:
-                match self._mail.get(timeout=timeout):
+                match self._early.pop() if self._early else self._mail.get(timeout=timeout):
                     case Submit(number, request, listener):
                         tick.arrivals[number], self._listeners[number] = request, listener
                     case Cancel(number):
@@ -161,6 +225,11 @@ class Worker(threading.Thread):
 
     def _stopped(self) -> Exception:
         return RuntimeError(f"the engine has stopped: {self.failure or 'it was closed'}")
+
+
+def _free_memory() -> None:
+    gc.collect()  # a model and its traces refer to each other
+    mx.clear_cache()
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from mlx_hyds import settings
-from mlx_hyds.errors import InputError
+from mlx_hyds.errors import NoMemory
 from mlx_hyds.models import budget
 from mlx_hyds.paths import home, private_locked
 from mlx_hyds.settings import GIB
@@ -40,7 +40,7 @@ def reserve_memory(model: object, nbytes: int) -> None:
         others = [each for each in _neighbours(folder) if each.pid != os.getpid()]
         room = budget.usable_bytes(max(settings.working_set(), settings.memory_limit()))
         if others and sum(each.nbytes for each in others) + nbytes > room:
-            raise InputError(
+            raise NoMemory(
                 f"this model needs {nbytes / GIB:.3g} GiB of the {room / GIB:.3g} that models may "
                 f"use, and {' and '.join(map(str, others))}: stop that first, or use it if it is a "
                 "server. MLX_HYDS_MEMORY_GB makes each take less"

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from mlx_hyds.chat.parser import AmbiguousCalls
-from mlx_hyds.errors import ContextOverflow, GarbageError, InputError
+from mlx_hyds.errors import ContextOverflow, GarbageError, InputError, Unavailable
 from mlx_hyds.server.wire import Json, to_wire
 
 _ANTHROPIC_TYPES = {
@@ -26,6 +26,8 @@ def status_and_message(error: Exception) -> tuple[int, str]:
             return 400, str(error)
         case GarbageError() | AmbiguousCalls():
             return 500, str(error)
+        case Unavailable():
+            return 503, str(error)
         case HTTPException():
             return error.status_code, error.detail
     return 500, f"the server failed with {type(error).__name__}: see its log"
