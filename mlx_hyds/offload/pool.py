@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -20,7 +21,13 @@ WAVE = 16  # the experts read at a time when a step needs more of a layer than t
 MAX_TOKENS_COUNTED = 32
 # From this share of a layer's experts on, a chunk needs enough of the next layer's to guess them.
 READ_AHEAD_SHARE = 1 / 3
+LONG_CHUNK = 1024  # tokens; from here a chunk needs nearly all experts, and all are read ahead
 TICK_SECONDS = 0.5e-3  # between two calls of what runs during a wait for the disk
+
+
+class Guesses(NamedTuple):
+    experts: np.ndarray  # of the next layer
+    in_use: np.ndarray  # those of the layer that runs meanwhile
 
 
 class Pool:
@@ -38,7 +45,7 @@ class Pool:
         slots: int,
         reader: ShardReader,
     ) -> None:
-        self.per_layer, self.capacity, self.reader = len(like.gate_proj.weight), slots, reader
+        self.per_layer, self.reader = len(like.gate_proj.weight), reader
         self.residency = Residency(len(layers) * self.per_layer, slots, len(layers))
         self.seconds_waited = 0.0  # for the disk
         self._weights = [
@@ -51,6 +58,7 @@ class Pool:
         self._whole: dict[int, int] = {}  # the expert of each slot whose reads all ended well
         self._in_doubt = False  # whether `residency` may name an expert that will never arrive
         self._guessed: int | None = None  # the layer that a chunk expects to run next
+        self._guesses: Guesses | None = None  # for that layer, until they are started
         self._queued: list[mx.array] = []
         self._ahead: dict[int, mx.array] = {}  # by layer: outputs that read its table's slots
 
@@ -61,18 +69,42 @@ class Pool:
 
         # The same modules as resident experts have, so the same kernels run them.
         self.experts = copy.deepcopy(like)
-        self._memory = []
-        for projection in PROJECTIONS:
-            linear = self.experts[projection]
-            names = format_of(linear).ARRAYS
-            for name in names:
+        self._allocate(slots)
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(array.shape[1] for arrays in self._memory for array in arrays)
+
+    def resize(self, slots: int) -> None:
+        """Empties the pool, and gives it other arrays. No trace may hold the old ones."""
+        self._whole, self._guessed, self._in_doubt = {}, None, True
+        self.drain()
+        self._allocate(slots)
+        self.residency.resize(slots)
+
+    def _allocate(self, slots: int) -> None:
+        linears = [self.experts[projection] for projection in PROJECTIONS]
+        self._memory: list[list[np.ndarray]] = []
+        for linear in linears:  # lazily, so that all the old arrays are gone before any is made
+            for name in format_of(linear).ARRAYS:
                 linear[name] = mx.zeros((slots, *linear[name].shape[1:]), linear[name].dtype)
-            self._memory.append([raw_bytes(linear[name]).reshape(slots, -1) for name in names])
+        mx.clear_cache()
+        self.capacity, self._memory = (
+            slots,
+            [
+                [raw_bytes(linear[name]).reshape(slots, -1) for name in format_of(linear).ARRAYS]
+                for linear in linears
+            ],
+        )
 
     def queue(self, output: mx.array) -> None:
-        """Starts to compute an `output` that reads the slots."""
+        """Starts to compute an `output` that reads the slots, and then to read a chunk's guesses:
+        handing them to the threads takes milliseconds, for which the GPU must not be idle."""
         self._queued.append(output)
         mx.async_eval(output)
+        if guesses := self._guesses:
+            self._guesses = None
+            self._start_if_few(*guesses)
 
     def queue_ahead(self, layer: int, output: mx.array) -> None:
         """Starts to compute an `output` that reads whatever slots the layer's table names.
@@ -124,17 +156,22 @@ class Pool:
     def fetch(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """The slots of a layer's `chosen` experts [tokens, k], once all are in them. -1 stays -1.
 
-        They must fit together. For a chunk of a prompt, as many of the next layer's most used are
-        queued behind them. The disk works on those until its router has run, and the rest is then
-        dropped.
+        They must fit together.
         """
-        needed, slot_of = self.request(layer, chosen), self.residency.slot_of
-        if len(chosen) > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
-            self._guessed, after = layer + 1, (layer + 1) * self.per_layer
-            following = np.arange(after, min(after + self.per_layer, len(slot_of)))
-            self.prefetch(self.residency.most_used_first(following)[: len(needed)], keep=needed)
+        self._guess_next(layer, len(chosen), self.request(layer, chosen))
         self._finish(self._filling_in(layer))
         return self.slots_of(layer, chosen)
+
+    def hits_then_misses(self, layer: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
+        """`fetch` in up to two `waves`, so that the GPU has work while absent experts are read."""
+        self._guess_next(layer, len(chosen), self.request(layer, chosen))
+        self.collect(layer)
+        hits = self._tables[layer][chosen]
+        if (hits >= 0).any():
+            yield hits
+        self._finish(self._filling_in(layer))
+        if ((misses := np.where(hits < 0, self.slots_of(layer, chosen), -1)) >= 0).any():
+            yield misses
 
     def waves(self, layer: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
         """`fetch` for experts that do not fit together: each result has the slots of some of them,
@@ -145,6 +182,7 @@ class Pool:
         self._finish(self._filling_in(layer))
         while len(ready) or len(missing):
             coming, missing = np.split(missing, [min(WAVE, self.capacity - len(ready))])
+            self._settle()
             self._start(coming, keep=ready)
             if len(ready):
                 self._finish(slot_of[ready].tolist())
@@ -155,16 +193,17 @@ class Pool:
         """Starts to read distinct `experts`, if that leaves half of the pool as it is. Returns
         those that it reads."""
         self._settle()
-        if 2 * (len(experts) + len({*self._filling, *self._slots_of(keep)})) > self.capacity:
-            return experts[:0]
-        absent = experts[self.residency.slot_of[experts] < 0]
-        self._start(absent, keep=[*keep, *experts])
-        return absent
+        return self._start_if_few(experts, keep)
 
     def warm(self, uses: np.ndarray) -> None:
         """Fills an empty pool with the experts that have the most `uses`, and counts those."""
         self.residency.add_uses(uses)
-        best = self.residency.most_used_first(np.flatnonzero(uses))[: self.capacity]
+        self.fill()
+
+    def fill(self) -> None:
+        """Fills an empty pool with the experts that have been used most."""
+        residency = self.residency
+        best = residency.most_used_first(np.flatnonzero(residency.uses))[: self.capacity]
         coming = best[:0]
         for start in range(0, len(best) + WAVE, WAVE):
             ready, coming = coming, np.sort(best[start : start + WAVE])
@@ -187,6 +226,7 @@ class Pool:
         layer, are needed."""
         self._settle()
         guessed, self._guessed = self._guessed, None
+        self._guesses = None
         if guessed is not None and guessed != layer:  # it may never run, as an idle drafter's
             self._cancel(set(self._filling_in(guessed)))
             self._finish(self._filling_in(guessed))
@@ -197,6 +237,17 @@ class Pool:
         if guessed == layer:
             self._cancel(set(self._filling_in(layer)) - self._slots_of(needed))
         return needed
+
+    def _guess_next(self, layer: int, tokens: int, needed: np.ndarray) -> None:
+        """For a chunk of a prompt, notes the next layer's most used experts for `queue` to read.
+
+        The disk works on those until that layer's router has run, and the rest is then dropped.
+        """
+        if tokens > MAX_TOKENS_COUNTED and len(needed) >= READ_AHEAD_SHARE * self.per_layer:
+            self._guessed, after = layer + 1, (layer + 1) * self.per_layer
+            following = np.arange(after, min(after + self.per_layer, len(self.residency.slot_of)))
+            count = self.per_layer if tokens >= LONG_CHUNK else len(needed)
+            self._guesses = Guesses(self.residency.most_used_first(following)[:count], needed)
 
     def _cancel(self, slots: set[int]) -> None:
         """Empties those of `slots` that have a read which has not yet begun."""
@@ -242,11 +293,18 @@ class Pool:
     def _slots_of(self, experts: Iterable[int]) -> set[int]:
         return set(map(self.residency.slot_of.item, experts)) - {-1}
 
+    def _start_if_few(self, experts: np.ndarray, keep: Sequence[int] | np.ndarray) -> np.ndarray:
+        if 2 * (len(experts) + len({*self._filling, *self._slots_of(keep)})) > self.capacity:
+            return experts[:0]
+        absent = experts[self.residency.slot_of[experts] < 0]
+        self._start(absent, keep=[*keep, *experts])
+        return absent
+
     def _start(self, experts: np.ndarray, keep: Iterable[int]) -> None:
-        """Starts to read absent `experts`, without evicting those in `keep`."""
+        """Starts to read absent `experts`, without evicting those in `keep`. What was given to
+        `queue` since the last `_settle` must read no others."""
         if not len(experts):
             return
-        self._settle()
         kept = self._slots_of(keep)
         spared = kept.union(self._filling, *(self._tables[n].tolist() for n in self._ahead)) - {-1}
         if len(spared) + len(experts) > self.capacity:  # what runs or is read ahead must make room

@@ -81,6 +81,11 @@ class Residency:
             self.expert_in[slot], self.slot_of[expert] = expert, slot
         self._rank_slots()
 
+    def resize(self, slots: int) -> None:
+        """Makes so many empty slots. The experts' uses stay."""
+        self.expert_in = np.full(slots, -1)
+        self.reset({})
+
     def _rank_slots(self) -> None:
         """Makes a heap of the slots by their uses. Those only grow, so a use need not touch it:
         an entry that is out of date is put right when it comes to the top."""

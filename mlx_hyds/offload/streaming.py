@@ -1,7 +1,7 @@
 """Runs a model whose routed experts stay on the SSD."""
 
 from collections import UserList, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +21,15 @@ from mlx_hyds.layers.moe import PROJECTIONS, MoE
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.models.tracing import pause
-from mlx_hyds.offload.pool import Pool
+from mlx_hyds.offload.pool import LONG_CHUNK, Pool
 from mlx_hyds.offload.uncached import ShardReader
+from mlx_hyds.ops.experts import MAX_CHOICES
 from mlx_hyds.ops.project import Float32
 from mlx_hyds.ops.runtime.transforms import transforming
 from mlx_hyds.ops.sum_experts import sum_experts
+from mlx_hyds.ops.swiglu import feed_forward
+
+Waves = Callable[[int, np.ndarray], Iterator[np.ndarray]]  # as `Pool.waves`
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,36 +93,49 @@ class StreamedMoE(nn.Module):
         if self.hash_layers is not None:
             pause(self.hash_layers.prefetch, step.token_ids)  # type: ignore[arg-type]
         if min(experts.size, pool.per_layer) > pool.capacity:
-            return self._in_waves(x, experts, weights, step)
+            return self._in_waves(pool.waves, x, experts, weights, step)
+        if not step.replayable and runs_hits_first(x.shape[0] * x.shape[1], experts.shape[2]):
+            return self._in_waves(pool.hits_then_misses, x, experts, weights, step)
         slots = indices(np.full(experts.shape, -1))
         pause(partial(_fetch, pool, self.layer), experts, slots)
         # Otherwise a trace would take them for a constant, whose value it may bake in.
         (slots,) = mx.depends([slots], [experts])
-        y = pool.experts(x, slots, weights, self.shared_experts)
+        y = pool.experts(x, slots, weights, self.shared_experts, step.int8)
         pause(pool.queue, y)
         return y
 
-    def _in_waves(self, x: mx.array, experts: mx.array, weights: mx.array, step: Step) -> mx.array:
+    def _in_waves(
+        self, waves: Waves, x: mx.array, experts: mx.array, weights: mx.array, step: Step
+    ) -> mx.array:
         """Computes each choice alone and sums them last, so that all waves round as one would."""
         pool, chosen = self.pool, np.array(experts).reshape(-1, experts.shape[-1])
-        shared = self.shared_experts(x, step).flatten(0, 1)
+        tokens, outputs, places, done = x.flatten(0, 1), [], np.full_like(chosen, -1), 0
+        shared = feed_forward(self.shared_experts, tokens)
         mx.async_eval(shared)
 
-        tokens, outputs, places, done = x.flatten(0, 1), [], np.full_like(chosen, -1), 0
-        for wave in pool.waves(self.layer, chosen):
+        for wave in waves(self.layer, chosen):
             pairs = np.argwhere(wave >= 0)
             # In order of expert: the kernels read one once only for the rows that lie together.
             token, choice = pairs[np.argsort(chosen[*pairs.T], kind="stable")].T
-            slots = indices(wave[token, choice].reshape(1, -1, 1))
-            y = pool.experts(tokens[indices(token)][None], slots, mx.ones(slots.shape), None)[0]
+            # A chunk's few misses would otherwise go to the decode kernels, which round otherwise.
+            padding = 0, max(min(chosen.size, MAX_CHOICES) - len(token), 0)
+            slots = indices(np.pad(wave[token, choice], padding, constant_values=-1)[None, :, None])
+            rows = tokens[indices(np.pad(token, padding))][None]
+            y = pool.experts(rows, slots, mx.ones(slots.shape), None, step.int8)[0]
             pool.queue(y)
             places[token, choice] = done + np.arange(len(token))
             outputs.append(y)
-            done += len(token)
+            done += len(y)
         summed = sum_experts(
             mx.concatenate(outputs), indices(places), weights.flatten(0, 1), shared
         )
         return summed.reshape(x.shape)
+
+
+def runs_hits_first(tokens: int, top_k: int) -> bool:
+    """Whether a chunk runs in two waves. A longer one finds its experts read ahead, and a shorter
+    one takes the decode kernels, which sum all choices themselves."""
+    return tokens * (top_k + 1) > MAX_CHOICES and tokens < LONG_CHUNK
 
 
 def _report(moe: StreamedMoE, *arrays: mx.array) -> None:

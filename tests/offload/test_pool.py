@@ -47,7 +47,9 @@ def served(pool, steps, seed=0):
         if chance.random() < 0.3:
             pool.prefetch(chance.choice(LAYERS * EXPERTS, 2, replace=False))
         fits, given = min(chosen.size, EXPERTS) <= pool.capacity, 0
-        for slots in [pool.fetch(layer, chosen)] if fits else pool.waves(layer, chosen):
+        waves = pool.hits_then_misses if fits else pool.waves
+        whole = fits and chance.random() < 0.5
+        for slots in [pool.fetch(layer, chosen)] if whole else waves(layer, chosen):
             given += slots >= 0
             yield set(zip(chosen[slots >= 0] + layer * EXPERTS, slots[slots >= 0], strict=True))
         assert np.all(given == (chosen >= 0))
@@ -55,6 +57,7 @@ def served(pool, steps, seed=0):
 
 def assert_sound(folder, pool, steps=3):
     for pairs in served(pool, steps, seed=1):
+        pool.queue(mx.zeros(1))
         assert all(holds(folder, pool, *pair) for pair in pairs)
 
 
@@ -69,7 +72,7 @@ def test_no_slot_is_written_before_a_late_gpu_has_read_it(folder, slots, monkeyp
 
     monkeypatch.setattr(mx, "async_eval", lambda _: None)
     monkeypatch.setattr(mx, "eval", wait_for)
-    for pairs in served(pool, 6):
+    for pairs in served(pool, 12):
         pool.queue(pairs)
     assert len(ran) > 30 and all(ran) and pool.residency.evictions
 
@@ -130,6 +133,8 @@ def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
     pool.ranges, pool.reader.read = noted, slowly
     pool.residency.use(np.array([EXPERTS + 5]))
     pool.fetch(0, np.tile([[0, 1], [2, 3], [4, 5], [6, 0]], (10, 1)))
+    assert max(expert_of.values()) < EXPERTS  # the GPU gets its work first
+    pool.queue(mx.zeros(1))
     assert [*dict.fromkeys(expert_of.values())] == [*range(7), 13, 8, 9, 10, 11, 12, 14]
     threading.Timer(0.1, arrived.set).start()
     pool.fetch(1, np.array([[5, 7]]))
@@ -140,9 +145,21 @@ def test_a_chunk_reads_the_next_layer_until_its_router_has_run(folder):
     assert not pool.residency.evictions
 
 
+def test_a_chunk_s_hits_are_given_out_while_its_misses_are_read(folder):
+    pool, arrived = new_pool(folder, 8), threading.Event()
+    held, read = pool.fetch(0, np.array([[1, 2]])), pool.reader.read
+    pool.reader.read = lambda *each: arrived.wait(10) and read(*each)
+    waves = pool.hits_then_misses(0, np.array([[1, 5], [-1, 2]]))
+    assert next(waves).tolist() == [[held[0, 0], -1], [-1, held[0, 1]]]
+    arrived.set()
+    (misses,) = waves
+    assert (misses >= 0).sum() == 1 and holds(folder, pool, 5, misses[0, 1])
+
+
 def test_a_layer_that_was_read_ahead_and_never_runs_pins_no_slot(folder):
     pool = new_pool(folder, 24)
     pool.fetch(2, np.tile([[0, 1], [2, 3]], (20, 1)))
+    pool.queue(mx.zeros(1))
     assert np.count_nonzero(pool.residency.slot_of[24:] >= 0) == 4
     for layer, expert in itertools.product(range(3), range(EXPERTS)):
         pool.fetch(layer, np.array([[expert]]))

@@ -81,6 +81,17 @@ def test_on_the_expert_kernels(folder, metal):
     assert relative_error(actual, logits(load(folder))) < 1e-5
 
 
+@pytest.mark.slow
+def test_a_chunk_in_two_waves_has_a_resident_model_s_bits(tmp_path, metal):
+    config = MANY | {"num_hidden_layers": 1, "compress_ratios": [0] * 2}
+    folder, tokens = small_release(tmp_path, "fp4", **config), random_tokens(88)
+    model = streamed(folder, 24)
+    model.pools[0].fetch(0, np.arange(22)[None])  # so that there are few misses
+    actual = model(tokens)
+    assert metal.launches["sorted_experts_up"] == 2
+    assert mx.array_equal(actual, load(folder)(tokens))
+
+
 def test_a_chunk_reads_each_expert_once_and_hash_layers_are_read_early(tmp_path):
     model = streamed(small_release(tmp_path, "fp4", num_hash_layers=3, **MANY), 24)
     (pool,), read = model.pools, []
@@ -97,15 +108,15 @@ def test_a_chunk_lets_go_of_each_layer_s_output(tmp_path):
     """Streamed layers are computed one by one. All of Flash's outputs would take 3.6 GB."""
     config = MANY | {"num_hidden_layers": 8, "compress_ratios": [0] * 9}
     model = streamed(small_release(tmp_path, "fp4", drafter="mtp", **config), 24)
-    (pool,), fetch, held = model.pools, model.pools[0].fetch, []
+    (pool,), request, held = model.pools, model.pools[0].request, []
     mx.eval(model.parameters())
 
     def measured(*args):
         mx.synchronize()
         held.append(mx.get_active_memory())
-        return fetch(*args)
+        return request(*args)
 
-    pool.fetch, tokens = measured, random_tokens(256)
+    pool.request, tokens = measured, random_tokens(256)
     model(tokens, model.make_cache())
     one_output = tokens.size * model.config.hc_mult * model.config.hidden_size * 2
     assert held[-1] - held[2] < 2 * one_output
