@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -94,7 +95,8 @@ class Proposer:
     def __init__(self) -> None:
         self._weights: _DraftWeights | None = None
         self._made_from: tuple[int, ...] = ()
-        self._replays = Replays()
+        # They go with the network's own, since both hold the arrays of a pool of experts.
+        self._replays: WeakKeyDictionary[Replays, Replays] = WeakKeyDictionary()
 
     def __reduce__(self) -> tuple:
         return Proposer, ()  # a copy of a model starts afresh
@@ -129,7 +131,8 @@ class Proposer:
         weights, choice = self.prepare(network), kernel_choice()
         propose: Callable[..., list[mx.array]] = partial(_propose, weights, step)
         if choice is not None and network.replays is not None:
-            propose = partial(self._replays, weights, _propose, step, choice)
+            replays = self._replays.setdefault(network.replays, Replays())
+            propose = partial(replays, weights, _propose, step, choice)
         return Drafts(*propose(*(noise or ()), depth=depth, masked=masked))
 
 

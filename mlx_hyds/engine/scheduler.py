@@ -20,6 +20,7 @@ from mlx_hyds.engine.batch import Batch
 from mlx_hyds.engine.chunks import ChunkSizes
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.generation import Generation
+from mlx_hyds.engine.loan import Loan
 from mlx_hyds.engine.memory import MemoryBudget
 from mlx_hyds.engine.prefill import MIN_BRANCH, SHORT_CHUNK, Prefill
 from mlx_hyds.engine.prefix_cache import PrefixCache, shared_length
@@ -78,6 +79,7 @@ class Scheduler:
         self.prefills: list[Prefill] = []
         self.batches: list[Batch] = []
         self._chunks = ChunkSizes(model, prefill_step_size)
+        self._loan = Loan(model, self._chunks)
         self._joining: list[Batch] = []  # those of `batches` that have just been prefilled
         self._following: dict[Generation, Lead] = {}  # of those `waiting`
         self._prefill_calls = self._decode_calls = 0
@@ -106,6 +108,8 @@ class Scheduler:
             if generation in _generations(each):
                 with self._failure_boundary(each):
                     self._set_aside(each, [generation])
+        with self._failure_boundary():
+            self._loan.collect(refill=False)
 
     def admit(self) -> None:
         """Starts waiting requests, in the order they came, for as long as their caches fit."""
@@ -132,6 +136,8 @@ class Scheduler:
         with self._failure_boundary(prefill):
             if prefill.advance():
                 self._begin_decoding(prefill)
+        with self._failure_boundary():  # a read that fails here fails again when it is needed
+            self._loan.collect()
         self._release_followers()
 
     def decode(self) -> None:
@@ -208,7 +214,7 @@ class Scheduler:
 
     def _chunk_size(self, prefill: Prefill) -> int:
         spare = self.memory.cache_budget - self._needed() - self.prefix_cache.nbytes
-        return self._chunks.largest(prefill.cache.offset, prefill.left, spare)
+        return self._loan.chunk_size(prefill, prefill.cache.offset, prefill.left, spare)
 
     def _begin_decoding(self, prefill: Prefill) -> None:
         generation = prefill.generation
@@ -248,7 +254,8 @@ class Scheduler:
         if isinstance(running, Batch):
             return self.memory.batch_bytes(len(running.generations), running.longest + HEADROOM)
         cache = self.memory.row_bytes(running.generation.length + HEADROOM)
-        return cache + self._chunks.extra_bytes(running.chunk)
+        borrows = running is self._loan.borrower
+        return cache + (0 if borrows else self._chunks.extra_bytes(running.chunk))
 
     def _needed(self) -> int:
         return sum(map(self._bytes, self._running()))
@@ -303,6 +310,7 @@ class Scheduler:
         self._changed = True
         if isinstance(old, Prefill):
             self.prefills.remove(old)
+            self._loan.release(old)
             self._release_followers()
             self.batches += new
         else:
