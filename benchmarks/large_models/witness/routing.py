@@ -5,7 +5,8 @@
 Granite chooses 8 of 32 experts in 24 layers. Its best six are kept, and each expert is cut in
 eight by three fixed random planes through the router's input, so that like tokens still choose
 alike. Flash's 40 routed layers take Granite's in order, each with planes of its own. The three
-hash layers look the real tokens up in a random table.
+hash layers look the real tokens up in a random table. The stored recording is of the calibration
+text of mlx_hyds 0.2, so a new one differs from it.
 """
 
 from pathlib import Path
@@ -13,8 +14,7 @@ from pathlib import Path
 import numpy as np
 
 RECORDED = Path(__file__).with_name("routing.npz")
-# Where each kind of text stands in the converter's cycle of four calibration passages.
-TEXTS = {"prose": 2, "code": 0, "agent": 1}
+TEXTS = {"prose": "english", "code": "code", "agent": "agent"}  # kinds of the calibration text
 PASSAGES = 2  # of each
 HASH_LAYERS, ROUTED_LAYERS, EXPERTS, CHOSEN, PLANES = 3, 40, 256, 6, 3
 # How far off centre the planes lie, in standard deviations: more makes some experts more popular.
@@ -46,8 +46,11 @@ def run_granite() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     from mlx_hyds.converter.calibrate.default_text import default_passages
 
     granite, chance = Granite(), np.random.default_rng(0)
-    cycle = default_passages(granite.encode, "deepseek_v4", 4 * PASSAGES, PASSAGE)
-    passages = [passage for first in TEXTS.values() for passage in cycle[first::4]]
+    passages = [
+        passage
+        for kind in TEXTS.values()
+        for passage in default_passages(granite.encode, "deepseek_v4", PASSAGES, PASSAGE, {kind: 1})
+    ]
     depth, best, distances = len(granite.blocks), [], []
     hidden = granite.embed(passages)
     for layer in range(depth):

@@ -70,7 +70,7 @@ class Calibration:
         if self.saved:
             return "statistics from an earlier conversion"
         if self._text is None:
-            return "the default mix of code, tool calls, English and Chinese"
+            return "the default mix of code, agent work, maths and 15 languages"
         return f"a text file's first {MAX_TOKENS:,} tokens at most"
 
     @property

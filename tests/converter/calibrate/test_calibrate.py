@@ -65,7 +65,7 @@ def test_three_bits_calibrate_with_no_set_up_and_four_do_not(source, tmp_path, c
     command = ["convert", "--hf-path", str(source), "-q", "--mlx-path"]
     assert main([*command, str(tmp_path / "3"), "--q-bits", "3"]) == 0
     for shown in (capsys.readouterr().out, (tmp_path / "3" / "README.md").read_text()):
-        assert "default mix of code, tool calls, English and Chinese" in shown
+        assert "default mix of code, agent work, maths and 15 languages" in shown
         assert "Calibrated on 512 tokens" in shown
         assert " of 16 experts were chosen" in shown
         assert "held-out tokens, the loss is" in shown

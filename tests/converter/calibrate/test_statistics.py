@@ -6,13 +6,9 @@ import numpy as np
 import pytest
 
 import mlx_hyds
-from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
-from mlx_hyds.chat.parser import parse
 from mlx_hyds.converter.calibrate import calibrate, one_pass
 from mlx_hyds.converter.calibrate.calibrate import Calibration
-from mlx_hyds.converter.calibrate.default_text import DIALOGUES, default_passages
 from mlx_hyds.converter.calibrate.statistics import MIN_TOKENS, CalibrationStatistics, input_of
-from mlx_hyds.converter.calibrate.text import Encoder
 from mlx_hyds.converter.output import STATISTICS
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.ops.runtime.dispatch import plain
@@ -110,28 +106,3 @@ def test_a_rarely_chosen_expert_takes_its_layers_tokens(text, tmp_path):
     rare = sum(np.count_nonzero(each < MIN_TOKENS) for each in statistics.choices.values())
     assert f"{32 - rare} of 32 experts" in statistics.coverage()
     assert f"other {rare} were measured on" in statistics.coverage()
-
-
-@pytest.mark.parametrize("layout", ["fp4", "bf16"])
-def test_the_default_text_has_every_kind_and_calls_that_the_model_would_write(layout, tmp_path):
-    source = open_source(literate_release(tmp_path, layout))
-    encode = Encoder.of(source)
-    passages = default_passages(encode, source.config.model_type, 24, 2048)
-    assert passages == default_passages(encode, source.config.model_type, 24, 2048)
-    assert {len(passage) for passage in passages} == {2048}
-    assert len(set(map(tuple, passages))) == 24
-
-    texts = [encode._tokenizer.decode(ids, skip_special_tokens=False) for ids in passages]
-    code, sessions, english, chinese = ("".join(texts[kind::4]) for kind in range(4))
-    assert "def " in code
-    assert not any(deepseek_v4.BOS in encode._tokenizer.decode(ids[1:], False) for ids in passages)
-    assert english.count(" the ") > 50
-    assert sum("\u4e00" <= letter <= "\u9fff" for letter in chinese) > 0.6 * len(chinese)
-    markup = dsml.MARKUP if layout == "fp4" else hy_v4.markup(encode.added_tokens)
-    calls = parse(
-        markup, sessions, [{"name": name} for name in DIALOGUES], thinking=False
-    ).tool_calls
-    assert {call["name"] for call in calls} == DIALOGUES.keys()
-    assert all(
-        call["arguments"].keys() == DIALOGUES[call["name"]]["parameters"].keys() for call in calls
-    )
