@@ -23,9 +23,9 @@ from mlx_hyds.runtime.command_buffers import LIMITS
 
 pytestmark = pytest.mark.slow
 
-MAX_LAUNCHES = {"flash": 680, "hy4-fp8": 1350}
+MAX_LAUNCHES = {"flash": 620, "hy4-fp8": 1270}
 # More rows fuse less, since the work that a fusion repeats grows with them.
-MAX_LAUNCHES_FOR_MORE = {"flash": 810, "hy4-fp8": 1450}
+MAX_LAUNCHES_FOR_MORE = {"flash": 760, "hy4-fp8": 1370}
 MAX_COMMAND_BUFFERS = {"flash": 15, "hy4-fp8": 28}
 
 

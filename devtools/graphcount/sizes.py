@@ -61,7 +61,7 @@ def measure_sizes(tape: list[Node], queue: Queue | None = None) -> Sizes:
                 sizes.largest_array = max(sizes.largest_array, output.size)
                 if donor := _donor(node, output, idle):
                     output.kind, donated[output] = donor.kind, donated.get(donor, donor)
-                elif node.name == "splice":  # a ring, made anew
+                elif _is_new_ring(node, output):
                     output.kind = node.inputs[0].owner.kind
                 held += output.nbytes - live.pop(donor, 0)
                 live[output] = output.nbytes
@@ -75,6 +75,11 @@ def measure_sizes(tape: list[Node], queue: Queue | None = None) -> Sizes:
         dead.append((number, freed + sum(live.pop(array, 0) for array in dying[n] + unread)))
     sizes.peak_scratch = peak - max(cache_before, sum(live.values()))
     return sizes
+
+
+def _is_new_ring(node: Node, output: Array) -> bool:
+    compressors = node.name == "compress_kv" and output.shape == node.inputs[0].shape
+    return compressors or node.name == "splice"
 
 
 def _temporary_bytes(node: Node) -> int:

@@ -1,7 +1,8 @@
 """One call of a model: where its tokens lie, and its reads and writes of the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +14,9 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.ops.attend import Entries
 from mlx_hyds.ops.runtime.dispatch import lazily_plain
 from mlx_hyds.ops.splice import NewRows, splice
+
+T = TypeVar("T")
+Write = tuple[mx.array, mx.array]  # rows [B, L, D], and their slots [B, L, 1] in a ring
 
 SNAPSHOTS = ".snapshots"
 DRAFTER = "drafter."  # begins the names of the buffers that only drafts depend on
@@ -173,6 +177,28 @@ class Step(Positions):
             return new
         return self._append(self.store, name, NewRows(new), history, snapshot)
 
+    def read_ring(
+        self,
+        name: str,
+        new: mx.array,
+        read: Callable[[mx.array, Write | None], tuple[mx.array, T]],
+        history: int,
+        *,
+        snapshot: int,
+    ) -> T:
+        """`ring`, for an op that reads it at once. `read` returns the ring and the op's result.
+
+        A small ring comes with its write, for the op to do, which saves waiting for that launch.
+        """
+        if self.store is not None and self._fits_slack:
+            ring = self.store.ring(name, new, history + SLACK)
+            if ring.parts[0].nbytes <= MAX_SPLICED_BYTES:
+                written, result = read(ring.parts[0], (new, self._slots(ring.size)))
+                ring.parts = [written]
+                self._note_write(self.store, name, written, snapshot)
+                return result
+        return read(self.ring(name, new, history, snapshot=snapshot), None)[1]
+
     def window(self, name: str, new: NewRows, history: int) -> mx.array:
         """`ring`, for KV that is still to be normed and rotated. One launch can do all three."""
         if self.store is None:
@@ -190,10 +216,14 @@ class Step(Positions):
             (old,), size, ends = ring.parts, ring.size, self.starts + self.length
             ring.parts = [splice(old, new, self._sources(size, self.ends, size))]
             readable = splice(old, new, self._sources(size, ends, history + self.length))
-        self._written += ring.parts
+        self._note_write(store, name, readable, snapshot)
+        return readable
+
+    def _note_write(self, store: Store, name: str, readable: mx.array, snapshot: int) -> None:
+        """Notes that a ring was written, and takes the snapshots that are due."""
+        self._written += store.buffers[name].parts
         if snapshot:
             self._take_snapshots(store, name, readable, snapshot)
-        return readable
 
     def _write_in_slack(self, ring: Ring, new: NewRows) -> None:
         """Writes in place, unless the launch that norms the rows can copy a small ring as well."""
@@ -203,8 +233,10 @@ class Step(Positions):
             if splice.launches(old, new, sources):
                 ring.parts = [splice(old, new, sources)]
                 return
-        slots = self.derived(("slots", size), lambda at: indices(at.on_host[..., None] % size))
-        ring.write(slots, new.values())
+        ring.write(self._slots(size), new.values())
+
+    def _slots(self, size: int) -> mx.array:
+        return self.derived(("slots", size), lambda at: indices(at.on_host[..., None] % size))
 
     def previous(self, ring: mx.array) -> mx.array:
         """The row of `ring` one position before each token."""

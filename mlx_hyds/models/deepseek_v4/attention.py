@@ -14,7 +14,7 @@ import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear
 
 from mlx_hyds.cache import Step
-from mlx_hyds.models.deepseek_v4.compressor import Compressor, LightningIndexer
+from mlx_hyds.models.deepseek_v4.compressor import Compressor, LightningIndexer, compress
 from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
 from mlx_hyds.ops.attend import Heads, attend
 from mlx_hyds.ops.attend_keys import Entries, Window
@@ -107,10 +107,9 @@ class HeavilyCompressedAttention(SlidingAttention):
         return self.wq_a, self.wkv, Float32(*self.compressor.projections)
 
     def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
-        compressor = self.compressor
         q_latent, kv, kv_gate = projected or project(x, *self.first_layers)
         (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
-        entries = compressor(compressor.buffer_kv_gate(kv_gate, step), step, packable=True)
+        (entries,) = compress(kv_gate, step, self.compressor)
         return self.output(q, self.cache_window(kv, step), entries, step)
 
 
@@ -146,10 +145,9 @@ class CompressedSparseAttention(SlidingAttention):
         compressor, indexer = self.compressor, self.indexer
         q_latent, kv, kv_gate, index_weights = projected or project(x, *self.first_layers)
         q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
-        ring = compressor.buffer_kv_gate(kv_gate, step)  # of both compressors
-        chosen = indexer(index_q, index_weights, ring, step)  # [B, L, k]
-        entries = compressor(ring, step, packable=True)._replace(chosen=chosen)
-        return self.output(q, self.cache_window(kv, step), entries, step)
+        entries, index_keys = compress(kv_gate, step, compressor, indexer.compressor)
+        chosen = indexer(index_q, index_weights, index_keys, step)  # [B, L, k]
+        return self.output(q, self.cache_window(kv, step), entries._replace(chosen=chosen), step)
 
 
 ATTENTION = {

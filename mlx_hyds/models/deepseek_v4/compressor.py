@@ -7,7 +7,7 @@ from mlx_hyds.cache import Step
 from mlx_hyds.layers.indexer import choose_keys
 from mlx_hyds.models.deepseek_v4.config import DeepseekV4Config
 from mlx_hyds.ops.attend_keys import Entries
-from mlx_hyds.ops.compress_kv import compress_kv
+from mlx_hyds.ops.compress_kv import Pool, compress_kv
 
 
 class Compressor(nn.Module):
@@ -18,15 +18,24 @@ class Compressor(nn.Module):
 
     With `overlap`, as in CSA, the projections are twice as wide, and s also runs over the group
     before i. That group gives the first half of its channels, and group i the second.
+    `compress` runs it.
     """
 
     def __init__(
-        self, config: DeepseekV4Config, name: str, dims: int, ratio: int, *, overlap: bool
+        self,
+        config: DeepseekV4Config,
+        name: str,
+        dims: int,
+        ratio: int,
+        *,
+        overlap: bool,
+        packable: bool = True,
     ) -> None:
         super().__init__()
         width = 2 * dims if overlap else dims
         self.name, self.ratio, self.rope = name, ratio, config.compressed_rope
         self.overlap = ratio if overlap else 0  # earlier tokens that an entry also pools
+        self.packable = packable  # whether its cache may be quantized
         self.wkv = nn.Linear(config.hidden_size, width, bias=False)
         self.wgate = nn.Linear(config.hidden_size, width, bias=False)
         self.ape = mx.zeros((ratio, width))
@@ -37,27 +46,33 @@ class Compressor(nn.Module):
         """The layers that make `kv_gate`. The attention runs them, in one launch with its own."""
         return self.wkv, self.wgate
 
-    def buffer_kv_gate(self, kv_gate: mx.array, step: Step) -> mx.array:
-        """Appends this step's KV and gate projections [B, L, C] to the compressor's ring buffer.
 
-        Returns the ring [B, N, C], which also holds the earlier tokens that are yet to be pooled.
-        """
-        history = self.overlap + self.ratio - 1
-        return step.ring(f"{self.name}.slots", kv_gate, history, snapshot=self.overlap)
+def compress(kv_gate: mx.array, step: Step, *compressors: Compressor) -> list[Entries]:
+    """Compresses the groups that this step completes, caches them, and returns all entries.
 
-    def __call__(self, ring: mx.array, step: Step, *, first: int = 0, packable: bool) -> Entries:
-        """Compresses the groups that this step completes, caches them, and returns all entries.
-
-        This compressor's channels of `ring` begin at `first`. A `packable` cache may be quantized.
-        """
-        closing = step.closing(self.ratio)
-        dtype = self.norm.weight.dtype
-        if closing.length:
-            rotation = closing.rotation(self.rope)
-            new = compress_kv(ring, closing.positions, self.ape, self.norm, rotation, dtype, first)
-        else:
-            new = mx.zeros((step.batch, 0, self.norm.weight.size), dtype)
-        return step.tape(self.name, new, self.ratio, packable=packable)
+    `kv_gate` [B, L, C] has the `projections` of each compressor in order. They share one launch,
+    and one ring of the tokens that are yet to be pooled.
+    """
+    first = compressors[0]
+    name, history = f"{first.name}.slots", first.overlap + first.ratio - 1
+    if (closing := step.closing(first.ratio)).length:
+        starts, rotation = closing.positions, closing.rotation(first.rope)
+        pools = [Pool(each.ape, each.norm) for each in compressors]
+        new = step.read_ring(
+            name,
+            kv_gate,
+            lambda ring, write: compress_kv(ring, write, starts, rotation, *pools),
+            history,
+            snapshot=first.overlap,
+        )
+    else:
+        step.ring(name, kv_gate, history, snapshot=first.overlap)
+        gains = (each.norm.weight for each in compressors)
+        new = [mx.zeros((step.batch, 0, gain.size), gain.dtype) for gain in gains]
+    return [
+        step.tape(each.name, entries, each.ratio, packable=each.packable)
+        for each, entries in zip(compressors, new, strict=True)
+    ]
 
 
 class LightningIndexer(nn.Module):
@@ -76,16 +91,15 @@ class LightningIndexer(nn.Module):
         self.top_k = config.index_topk
         self.wq_b = nn.Linear(config.q_lora_rank, heads * dims, bias=False)
         self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
-        self.compressor = Compressor(config, name, dims, config.compress_rate_csa, overlap=True)
+        self.compressor = Compressor(
+            config, name, dims, config.compress_rate_csa, overlap=True, packable=False
+        )
 
     def __call__(
-        self, q: mx.array, weights: mx.array, ring: mx.array, step: Step
+        self, q: mx.array, weights: mx.array, keys: Entries, step: Step
     ) -> mx.array | None:
         """The top-k entries [B, L, k] for queries [B, L, H x D] and head weights [B, L, H].
 
-        None while there are no more than k. The layer's two compressors share one `ring`, which
-        spares a write, and the indexer's channels are the last.
+        `keys` are its compressor's entries. It is None while there are no more than k.
         """
-        first = ring.shape[2] - 2 * self.compressor.ape.shape[1]
-        keys = self.compressor(ring, step, first=first, packable=False)
         return choose_keys(q, weights, step.rotation(self.compressor.rope), keys, self.top_k)
