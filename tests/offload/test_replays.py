@@ -13,6 +13,8 @@ from devtools.metalsim import simulate
 from devtools.releases import load, small_release
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.draft import proposer
+from mlx_hyds.engine.chunks import ChunkSizes
+from mlx_hyds.engine.loan import Loan
 from mlx_hyds.models import network
 from mlx_hyds.models.network import Network
 from mlx_hyds.offload.streaming import StreamedMoE, kinds_of, stream_experts
@@ -99,8 +101,11 @@ def test_a_replay_that_is_cut_short_leaves_the_cache_and_the_pool_sound(tmp_path
 
 def test_a_drafter_s_experts_stream_in_its_own_trace(tmp_path, monkeypatch, traces):
     monkeypatch.setenv("MLX_HYDS_DRAFT", "2")
-    expected, actual = (
-        [token for token, _ in generate_step(random_tokens(9)[0], model, max_tokens=16)]
-        for model in twins(tmp_path, "fp4", drafter="mtp", compress_ratios=[0] * 8)
-    )
-    assert actual == expected
+    resident, model = twins(tmp_path, "fp4", drafter="mtp", compress_ratios=[0] * 8)
+
+    def reply(model):
+        return [token for token, _ in generate_step(random_tokens(9)[0], model, max_tokens=16)]
+
+    assert reply(model) == (expected := reply(resident))
+    Loan(model, ChunkSizes(model, None))._resize([EXPERTS + 3])
+    assert reply(model) == expected  # no trace still reads the old slots
