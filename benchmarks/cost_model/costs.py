@@ -3,6 +3,7 @@
 Every rate here is a published measurement of a kernel, taken as a share of what the chip can do.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,12 +15,16 @@ from benchmarks.cost_model.workload import Matrices, Workload
 from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.kernel import ceil_div
+from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 
 MATVEC_SHARE = 650 / 692  # of the bandwidth (omlx#2238)
 ISSUE_SHARE = 0.8  # of the lanes' operations; an estimate
 MATMUL_SHARE = 0.725  # of the peak FLOPS: 20.5 TFLOPS on an M3 Ultra (mlx#4246)
+# Of int8's peak: 42 TOP/s on an M5 Pro with 16 cores (omlx#3548). That kernel decodes and rescales
+# within its figure, and ours is charged for both on top.
+INT8_SHARE = 0.79
 TENSOR_ATTENTION_SHARE = 0.38  # of the tensor units' peak: 25 TFLOPS on an M5 Max (gmlx)
 # A core can get 32 bytes a cycle from the L2 cache (metal-benchmarks). ds4's attention gets half.
 CACHE_BYTES_PER_CYCLE = 16
@@ -28,7 +33,8 @@ SINKHORN_SECONDS = 5e-6  # what ds4's 39 µs a layer leave for each, after launc
 # An estimate, for each token, layer and hidden channel: norms, streams, and rows sorted by expert.
 ELEMENTWISE_BYTES = 370
 
-MATMUL_TILE = 32
+MATMUL_TILE, INT8_TILE = 32, 64
+ROUNDING_BYTES = 3  # for each input: it is read, and its code is written
 SORTED_FROM_ROWS = 4  # for each expert; with fewer, MLX does not share its weights between them
 KEY_BYTES = 2  # of one channel
 
@@ -95,6 +101,8 @@ class Passes:
             copies, arithmetic = (
                 self._experts(part, tokens, requests) if part.routed else self._dense(part, rows)
             )
+            if tokens > MAX_ROWS:  # the tuner keeps the faster
+                arithmetic = min(arithmetic, self._int8(part, rows, copies))
             further = self._further_rows(part, rows)
             share = self.profile.expert_share if part.routed else MATVEC_SHARE
             nbytes = copies * part.nbytes
@@ -175,6 +183,25 @@ class Passes:
         products = _padded(rows, TILE if self.chip.tensor_units else TILE // 2)
         tiles = _padded(rows, MATMUL_TILE) / MATMUL_TILE
         return self._matmul(part, products) + tiles * self._matvec(part, 1)
+
+    def _int8(self, part: Matrices, tokens: int, copies: float) -> float:
+        """The seconds of int8 products for each of `copies`, with the rounding of their inputs."""
+        slots, chip = self.profile.int8_slots, self.chip
+        if not (slots and part.int8_inputs and self.workload.int8 and chip.tensor_units):
+            return math.inf
+        if part.routed:
+            rows = tokens * self.workload.config.num_experts_per_tok / copies
+            padded, tiles = _padded(rows, TILE), _padded(rows, INT8_TILE) / INT8_TILE
+        else:
+            rows, tiles = tokens, ceil_div(tokens, INT8_TILE)
+            padded = ceil_div(tokens, TILE) * TILE
+        per_tile, per_row = slots(part.format)
+        issued = part.weights * (tiles * per_tile + padded * per_row)
+        # Gate and up share a token's input. The Hadamard transform rounds as it writes.
+        rounded = tokens / copies / 2 if part.kernel == "experts_up" else rows
+        moved = 0 if part.format.hadamard else rounded * part.int8_inputs * ROUNDING_BYTES
+        rounding = moved / (MATVEC_SHARE * chip.bandwidth)
+        return issued / (INT8_SHARE * chip.lane_operations) + rounding
 
     def _further_rows(self, part: Matrices, rows: int) -> float:
         """The seconds of arithmetic that the rows after the first add to a matvec."""

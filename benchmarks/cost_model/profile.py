@@ -54,6 +54,9 @@ class Profile:
     # 14.2 TFLOPS with 43 rows (mlx#4246), and on an M5 Max 14 with 24 (oMLX).
     expert_padding: tuple[float, float] = (19, 58)
     tiles_experts: bool = False  # whether our `sorted_experts` kernels take its place
+    # The issue slots of our int8 loop for each weight, given its format: for a tile of rows, and
+    # for each row, its product included. None if the engine has no int8 products.
+    int8_slots: Callable[[Format], tuple[float, float]] | None = None
 
     # A round of drafts.
     draft_head: Format | None = None  # None for the trunk's own
@@ -78,6 +81,7 @@ def our_profile(config: Config) -> Profile:
         attends_on_tensor_units=True,
         chunk=MAX_CHUNK,
         tiles_experts=True,
+        int8_slots=_our_int8_slots,
         draft_head=DRAFT_HEAD,
         markov_candidates=MARKOV_CANDIDATES,
         shares_noise=True,
@@ -94,11 +98,22 @@ def stock_profile(config: Config) -> Profile:
     return replace(ours, idle_seconds=ours.idle_seconds + 0.2e-3)
 
 
+def _name(form: Format) -> str:
+    """A format's name in counted.json."""
+    name = {"dense": "bfloat16"}.get(form.mode, form.mode)
+    return f"{name} {form.bits}" if form.mode in ("affine", "trellis") else name
+
+
+def _our_int8_slots(form: Format) -> tuple[float, float]:
+    per_tile, per_row = counted()["int8"][_name(form)]
+    return per_tile, per_row
+
+
 def _our_operations(form: Format, rows: float, routed: bool) -> tuple[float, float]:
     table: Mapping[str, list] = counted()["experts" if routed else "project"]
-    name = {"dense": "bfloat16"}.get(form.mode, form.mode)
-    name += f" {form.bits}" if form.mode in ("affine", "trellis") else ""
-    if name not in table:  # a format that was not counted is priced as the dearest that was
+    if (
+        name := _name(form)
+    ) not in table:  # a format that was not counted is priced as the dearest that was
         name = max(table, key=table.__getitem__)
     counted_rows, *counts = zip(*table[name], strict=True)
     tiles = max(rows / counted_rows[-1], 1)

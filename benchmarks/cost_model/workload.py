@@ -20,6 +20,8 @@ from mlx_hyds.models.parameters import in_drafter, is_routed
 NEW_EXPERTS = (1.0, 0.673, 0.534, 0.473, 0.434)
 
 _LOOKED_UP = ("embed_tokens.weight", "markov_w1.weight", "tid2eid")
+# The dense matrices that the models offer to int8 products.
+_MAY_ROUND = ("wq_b.weight", "wo_a.weight", "wo_b.weight", "q_b_proj.weight", "o_proj.weight")
 
 
 class Matrices(NamedTuple):
@@ -30,6 +32,7 @@ class Matrices(NamedTuple):
     routed: bool
     weights: int
     outputs: int
+    int8_inputs: int = 0  # the channels that they read, if they have int8 products
 
     @property
     def nbytes(self) -> int:
@@ -44,34 +47,40 @@ class Workload:
     head: list[Matrices]
     drafter: list[Matrices]
     markov_head: list[Matrices]  # only DSpark has one
+    int8: bool = False  # whether the checkpoint allows those
 
     @classmethod
-    def of(cls, config: Config, parameters: Mapping[str, tuple[Shape, Format]]) -> Self:
+    def of(
+        cls, config: Config, parameters: Mapping[str, tuple[Shape, Format]], int8: bool = False
+    ) -> Self:
         """From each parameter's name, shape and format."""
-        sums: dict[tuple, list[int]] = defaultdict(lambda: [0, 0])
+        sums: dict[tuple, list[int]] = defaultdict(lambda: [0, 0, 0])
         for name, (shape, form) in parameters.items():
             if config.tie_word_embeddings and name == "model.embed_tokens.weight":
                 name = "lm_head.weight"
             if kernel := _kernel(name, shape):
                 routed = is_routed(name)
-                total = sums[_part(name), kernel, form, routed]
+                rounds = bool(form.int8_group) and (routed or name.endswith(_MAY_ROUND))
+                total = sums[_part(name), kernel, form, routed, rounds]
                 total[0] += math.prod(shape[routed:])
                 total[1] += math.prod(shape[routed:-1])
+                total[2] += rounds * math.prod(shape[routed:]) // shape[-2]
         parts: dict[str, list[Matrices]] = defaultdict(list)
-        for (part, kernel, form, routed), (weights, outputs) in sums.items():
-            parts[part].append(Matrices(kernel, form, routed, weights, outputs))
-        return cls(config, parts["trunk"], parts["head"], parts["drafter"], parts["markov_head"])
+        for (part, kernel, form, routed, _), counts in sums.items():
+            parts[part].append(Matrices(kernel, form, routed, *counts))
+        names = "trunk", "head", "drafter", "markov_head"
+        return cls(config, *(parts[name] for name in names), int8)
 
     @classmethod
     def of_plan(cls, plan: Plan) -> Self:
         """From what a conversion would write."""
         parameters = {name: (w.shape, plan.formats[name]) for name, w in plan.weights.items()}
-        return cls.of(plan.source.config, parameters)
+        return cls.of(plan.source.config, parameters, plan.allows_int8)
 
     @classmethod
     def of_model(cls, model: nn.Module) -> Self:
         """From a loaded model that holds all its weights."""
-        return cls.of(model.config, dict(_parameters(model)))
+        return cls.of(model.config, dict(_parameters(model)), model.int8)
 
     @property
     def drafter_layers(self) -> int:

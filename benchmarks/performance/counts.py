@@ -5,7 +5,7 @@ import re
 
 from benchmarks.cost_model.profile import COUNTED, counted
 from benchmarks.cost_model.workload import Workload
-from devtools.arithmetic import matvecs
+from devtools.arithmetic import matvecs, tiles
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.buffers import count_command_buffers
 from devtools.graphcount.ours import Ours
@@ -20,6 +20,7 @@ from .checkpoints import RealSize
 CONTEXT, CHUNK = 8192, 2048
 ROWS = {"project": (1, 2, 4, 6, 8), "experts": (1, 2, 4)}
 FORMATS = {"project": matvecs.FORMATS, "experts": matvecs.FORMATS | matvecs.TRELLIS_FORMATS}
+INT8_FORMATS = {name: form for name, form in FORMATS["experts"].items() if form.int8_group}
 
 
 def report(real: RealSize) -> None:
@@ -28,6 +29,7 @@ def report(real: RealSize) -> None:
         counts = {"models": {ours.model.config.model_type: count_profile(ours) for ours in models}}
     for kernel in ROWS:
         counts[kernel] = {name: count_operations(kernel, name) for name in FORMATS[kernel]}
+    counts["int8"] = {name: count_int8_slots(name) for name in INT8_FORMATS}
     lists_on_one_line = re.sub(r"(?<=[\d[\],])\s+(?=[\d[\]])", "", json.dumps(counts, indent=2))
     COUNTED.write_text(lists_on_one_line + "\n")
     counted.cache_clear()
@@ -63,6 +65,15 @@ def count_drafter_bytes(ours: Ours, drafts: int) -> float:
     trunk = weight_bytes_named(ours.at(CONTEXT).tape(1), share)
     with drafting_at(ours.at(CONTEXT), drafts) as session:
         return weight_bytes_named(session.tape(1), share) - trunk
+
+
+def count_int8_slots(format_name: str) -> list[float]:
+    """The issue slots for each weight: those of a tile, and those of each of its rows."""
+    rows = tiles.TILE_ROWS // 2
+    half, full = (
+        tiles.of_tile(INT8_FORMATS[format_name], n, int8=True).slots for n in (rows, 2 * rows)
+    )
+    return [round(2 * half - full, 2), round((full - half) / rows, 3)]
 
 
 def count_operations(kernel: str, format_name: str) -> list[list[float]]:

@@ -49,6 +49,11 @@ class Counts(Counter):
         """Issue slots, without loads, stores and barriers."""
         return sum(self[kind] for kind in OPERATIONS)
 
+    @property
+    def slots(self) -> float:
+        """Issue slots, with one for each store, each barrier and every 4 bytes loaded."""
+        return self.operations + self["store"] + self["barrier"] + self["loaded_bytes"] / 4
+
 
 def cost_of(instruction: str) -> Counts:
     """The cost of one line of IR to one thread."""

@@ -98,7 +98,6 @@ def _loop_share(op: Op, calls: list[tuple]) -> float:
         with counting() as launches:
             op.launcher_for(*arguments)(*arguments)
         for _, counts in launches:
-            memory = counts["store"] + counts["barrier"] + counts["loaded_bytes"] / 4
             matrix += sign * counts["matrix"]
-            slots += sign * (counts.operations + memory)
+            slots += sign * counts.slots
     return matrix / slots

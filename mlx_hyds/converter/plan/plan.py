@@ -43,6 +43,11 @@ class Plan:
     def drafter(self) -> str | None:
         return self.source.drafter if self.recipe.drafter else None
 
+    @property
+    def allows_int8(self) -> bool:
+        """Whether prompts may run on int8 products. A lossless model rounds no input either."""
+        return bool(self.recipe.rules)
+
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
         """The source's weights that go into the output."""
