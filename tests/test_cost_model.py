@@ -8,7 +8,7 @@ from benchmarks.cost_model.chips import M2_ULTRA, M3_ULTRA, M5_MAX
 from benchmarks.cost_model.profile import counted
 from benchmarks.cost_model.projection import Projection
 from benchmarks.cost_model.workload import Workload
-from benchmarks.performance.counts import count_operations
+from benchmarks.performance.counts import count_int8_slots, count_operations
 from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.tiny import tiny_model
 
@@ -81,6 +81,18 @@ def test_tensor_units_speed_up_prefill_and_not_decoding():
     assert with_.decode() == without.decode()
 
 
+def test_int8_speeds_up_only_prompts_on_tensor_units_and_by_less_than_its_rate():
+    for chip in (M3_ULTRA, M5_MAX):
+        without = speed(MXFP4_Q4, chip)
+        with_ = Projection(replace(without.workload, int8=True), chip)
+        assert with_.decode(requests=32) == without.decode(requests=32)
+        assert with_.chat() == without.chat()
+        before, after = (x.prefill(8192).costs.seconds for x in (without, with_))
+        for kernel in ("experts_up", "experts_down", "project"):
+            gain = before[kernel] / after[kernel]
+            assert 1.05 < gain < 2 if chip.tensor_units else gain == 1
+
+
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
 def test_a_loaded_model_has_all_its_matrices_in_the_workload(model_type):
     model = tiny_model(model_type)
@@ -96,3 +108,8 @@ def test_the_profile_has_the_operations_of_these_kernels(kernel, form):
     advice = "run: python -m benchmarks.performance --only counts"
     kept = np.array(counted()[kernel][form])
     assert kept == pytest.approx(np.array(count_operations(kernel, form)), rel=0.1), advice
+
+
+@pytest.mark.slow
+def test_the_profile_has_the_slots_of_the_int8_loop():
+    assert counted()["int8"]["trellis 3"] == pytest.approx(count_int8_slots("trellis 3"), rel=0.1)

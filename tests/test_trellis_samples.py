@@ -9,7 +9,7 @@ from devtools.graphcount.scratch import rejecting
 from devtools.metalsim import simulate
 from devtools.releases import TRELLIS_RECIPE
 from mlx_hyds.models.parameters import is_routed
-from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning
+from mlx_hyds.ops.runtime.dispatch import OPS, KernelWarning, forcing, recording
 from mlx_hyds.tools.conversation import Engine
 from mlx_hyds.tools.demo import SAMPLES, TITLES
 from tests import test_samples as tasks
@@ -39,6 +39,12 @@ def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):
         assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
     halves = [metal.launches[name] for name in ("experts_up", "sorted_experts_up")]
     assert all(halves) and metal.launches["hadamard_choices"] == 2 * sum(halves)
+
+    with simulate(checked=False), forcing(int8=True, rows=64), recording() as calls:
+        tasks.test_it_calls_a_tool_and_uses_the_result(engine := Engine(tmp_path / "model"))
+        assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
+        last = [call for call in calls if call.op.name == "sorted_experts"][-1]
+        assert last.op.launcher_for(*last.args).variant.int8
 
     for lost in (["mix_experts"], ["sorted_experts"], OPS):
         crawling = pytest.warns(KernelWarning, match="crawl") if lost is OPS else nullcontext()

@@ -21,7 +21,7 @@ NEW_EXPERTS = (1.0, 0.673, 0.534, 0.473, 0.434)
 
 _LOOKED_UP = ("embed_tokens.weight", "markov_w1.weight", "tid2eid")
 # The dense matrices that the models offer to int8 products.
-_MAY_ROUND = ("wq_b.weight", "wo_a.weight", "wo_b.weight", "q_b_proj.weight", "o_proj.weight")
+_MAY_ROUND = {"wq_b", "wo_a", "wo_b", "q_a_proj", "q_b_proj", "linear_gate", "o_proj"}
 
 
 class Matrices(NamedTuple):
@@ -60,7 +60,7 @@ class Workload:
                 name = "lm_head.weight"
             if kernel := _kernel(name, shape):
                 routed = is_routed(name)
-                rounds = bool(form.int8_group) and (routed or name.endswith(_MAY_ROUND))
+                rounds = bool(form.int8_group) and (routed or name.split(".")[-2] in _MAY_ROUND)
                 total = sums[_part(name), kernel, form, routed, rounds]
                 total[0] += math.prod(shape[routed:])
                 total[1] += math.prod(shape[routed:-1])

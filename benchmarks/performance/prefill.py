@@ -1,16 +1,26 @@
 """Prefill: our counts, and the projected speeds beside the published ones."""
 
+from dataclasses import replace
+from itertools import chain
+
 from benchmarks.cost_model.chips import M3_ULTRA, M5_MAX
 from benchmarks.cost_model.projection import Projection
+from benchmarks.cost_model.workload import Workload
+from devtools.arithmetic.tiles import of_tile
 from devtools.attention.counts import attention_share, flops_ratio, indexer_share
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.ours import LONGEST
 from devtools.graphcount.sizes import measure_sizes
+from mlx_hyds.converter.plan.fit import plan_to_fit
+from mlx_hyds.converter.source import open_source
+from mlx_hyds.mac import Mac
 
 from .checkpoints import RealSize
+from .counts import INT8_FORMATS
 from .published import HELD_OUT, SEEN, K
-from .tables import Rows, largest_terms, publish
+from .tables import PERFORMANCE, Rows, largest_terms, publish
 
+INT8 = PERFORMANCE.with_name("int8.md")
 PROMPTS, CONTEXT, CHUNK = (2 * K, 32 * K, 256 * K), 8 * K, 8 * K
 PROJECTED = [
     ("Flash", "lossless", M5_MAX),
@@ -22,6 +32,8 @@ PROJECTED = [
 def report(real: RealSize) -> None:
     publish("prefill speeds", _speeds(real), text_columns=4)
     publish("prefill peers", _beside_peers(real), text_columns=3)
+    publish("int8 speeds", _with_int8(real), page=INT8)
+    publish("int8 loops", _loop_shares(), page=INT8)
     flash, hy4 = (_counts(name, real) for name in ("Flash", "Hy4"))
     rows = [[what, flash[what], hy4[what]] for what in flash]
     publish("prefill", [["Counted, lossless", "Flash", "Hy4"], *rows])
@@ -49,6 +61,27 @@ def _speeds(real: RealSize) -> Rows:
             speed = Projection(real.workload(model, recipe), chip).prefill(prompt)
             labels = f"{model}, {recipe}", chip.name, f"{prompt // K}K", largest_terms(speed)
             rows.append([*labels, f"{speed.tokens_per_second:,.0f}"])
+    return rows
+
+
+def _with_int8(real: RealSize) -> Rows:
+    """For the Flash that `--model flash` makes on an M5 Max with 128 GB."""
+    source = open_source(real.release("Flash-0731"))
+    workload = Workload.of_plan(plan_to_fit(source, Mac.with_memory(128), source.dtype))
+    rows = [["Prompt", "16-bit products, tok/s", "int8 products, tok/s", "Ratio"]]
+    for prompt in PROMPTS:
+        projections = (Projection(replace(workload, int8=on), M5_MAX) for on in (False, True))
+        off, on = (each.prefill(prompt).tokens_per_second for each in projections)
+        rows.append([f"{prompt // K}K", f"{off:,.0f}", f"{on:,.0f}", f"{on / off:.2f}"])
+    return rows
+
+
+def _loop_shares() -> Rows:
+    rows = [["Weights", "16-bit: slots", "products", "int8: slots", "products"]]
+    for name, form in INT8_FORMATS.items():
+        loops = (of_tile(form, int8=on) for on in (False, True))
+        cells = ([f"{x.slots:.1f}", f"{x['matrix'] / x.slots:.0%}"] for x in loops)
+        rows.append([name, *chain(*cells)])
     return rows
 
 

@@ -19,14 +19,16 @@ def first_layers_of(branch: nn.Module) -> tuple:
     return branch.first_layers if "first_layers" in vars(type(branch)) else ()
 
 
-def split_last_layer(branch: nn.Module) -> tuple[Callable, nn.Module | None]:
+def split_last_layer(branch: nn.Module, int8: bool) -> tuple[Callable, nn.Module | None]:
     """A branch's `body`, and the linear `last_layer` that `Streams.add` then takes.
 
     It is the whole branch and None unless the class with its `__call__` names the layer: a
-    subclass or a wrapper may do anything to the output, such as sum it over ranks.
+    subclass or a wrapper may do anything to the output, such as sum it over ranks. So it is in a
+    step that allows `int8`, whose rows are too many to fuse.
     """
     caller = next(kind for kind in type(branch).__mro__ if "__call__" in vars(kind))
-    return (branch.body, branch.last_layer) if "last_layer" in vars(caller) else (branch, None)
+    splits = "last_layer" in vars(caller) and not int8
+    return (branch.body, branch.last_layer) if splits else (branch, None)
 
 
 def _fusable(x: mx.array, *linears: nn.Module) -> bool:

@@ -34,7 +34,7 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """The new streams. `chosen` passes through: no layer here reuses another's keys."""
-        attention, wo_b = split_last_layer(self.attn)
+        attention, wo_b = split_last_layer(self.attn, step.int8)
         with plain(when=self.training or step.plain):
             x, streams, projected = self.attn_hc.into(self.attn, streams, self.attn_norm)
             streams = streams.add(attention(x, step, *projected), wo_b)

@@ -102,14 +102,16 @@ class SharedAttention(nn.Module):
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
         out, chosen = self.body(x, chosen, step)
-        return project(out, self.last_layer)[0], chosen
+        return project(out, self.last_layer, int8=step.int8)[0], chosen
 
     def body(
         self, x: mx.array, chosen: mx.array | None, step: Step
     ) -> tuple[mx.array, mx.array | None]:
         """All but the `last_layer`: the gated heads [B, L, H x v_head_dim], and S_t."""
-        q_latent, kv, gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate)
-        (q,) = project(q_latent, self.q_b_proj, norm=self.q_a_layernorm)
+        q_latent, kv, gate = project(
+            x, self.q_a_proj, self.kv_a_proj_with_mqa, self.linear_gate, int8=step.int8
+        )
+        (q,) = project(q_latent, self.q_b_proj, norm=self.q_a_layernorm, int8=step.int8)
         return self.output(q, kv, gate, chosen, step), chosen
 
     def output(
@@ -156,8 +158,11 @@ class FullAttention(SharedAttention):
             self.linear_gate,  # [B, L, H x v_head_dim]
             indexer.wk,  # [B, L, index_head_dim]
             Float32(indexer.weights_proj),  # [B, L, index heads]
+            int8=step.int8,
         )
-        q, index_q = project(q_latent, self.q_b_proj, indexer.wq_b, norm=self.q_a_layernorm)
+        q, index_q = project(
+            q_latent, self.q_b_proj, indexer.wq_b, norm=self.q_a_layernorm, int8=step.int8
+        )
         chosen = indexer(index_q, index_weights, index_k, step)  # [B, L, k]
         return self.output(q, kv, gate, chosen, step), chosen
 

@@ -48,7 +48,7 @@ class Block(nn.Module):
         self, streams: Streams, chosen: mx.array | None, step: Step
     ) -> tuple[Streams, mx.array | None]:
         """The new streams, and the latest indexer's choice of tokens [B, L, k]."""
-        attention, o_proj = split_last_layer(self.self_attn)
+        attention, o_proj = split_last_layer(self.self_attn, step.int8)
         with plain(when=self.training or step.plain):
             x, streams = self.hc_attn_layer.hc_pre(streams, self.input_layernorm)
             out, chosen = attention(x, chosen, step)
