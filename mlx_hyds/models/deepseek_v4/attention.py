@@ -62,12 +62,12 @@ class SlidingAttention(nn.Module):
         return self.wo_b
 
     def __call__(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
-        return project(self.body(x, step, *projected), self.last_layer)[0]
+        return project(self.body(x, step, *projected), self.last_layer, int8=step.int8)[0]
 
     def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         """All but the `last_layer`: concat_g(wo_a[g] o_g), [B, L, groups x o_lora_rank]."""
         q_latent, kv = projected or project(x, *self.first_layers)
-        (q,) = project(q_latent, self.wq_b, norm=self.q_norm)  # [B, L, H x D]
+        (q,) = project(q_latent, self.wq_b, norm=self.q_norm, int8=step.int8)  # [B, L, H x D]
         return self.output(q, self.cache_window(kv, step), None, step)
 
     def cache_window(self, kv: mx.array, step: Step) -> Window:
@@ -82,8 +82,8 @@ class SlidingAttention(nn.Module):
         # From the query's norm and RoPE to o, in one op: `self.heads` switches those steps on.
         out = attend(q, step.rotation(self.rope), self.attn_sink, self.heads, window, entries)
         # The grouped output projection takes each group of heads to a low rank.
-        out = project_groups(out.reshape(step.batch, step.length, -1, self.group_width), self.wo_a)
-        return out.flatten(2)
+        out = out.reshape(step.batch, step.length, -1, self.group_width)
+        return project_groups(out, self.wo_a, int8=step.int8).flatten(2)
 
 
 class HeavilyCompressedAttention(SlidingAttention):
@@ -108,7 +108,7 @@ class HeavilyCompressedAttention(SlidingAttention):
 
     def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         q_latent, kv, kv_gate = projected or project(x, *self.first_layers)
-        (q,) = project(q_latent, self.wq_b, norm=self.q_norm)
+        (q,) = project(q_latent, self.wq_b, norm=self.q_norm, int8=step.int8)
         (entries,) = compress(kv_gate, step, self.compressor)
         return self.output(q, self.cache_window(kv, step), entries, step)
 
@@ -144,7 +144,7 @@ class CompressedSparseAttention(SlidingAttention):
     def body(self, x: mx.array, step: Step, *projected: mx.array) -> mx.array:
         compressor, indexer = self.compressor, self.indexer
         q_latent, kv, kv_gate, index_weights = projected or project(x, *self.first_layers)
-        q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm)
+        q, index_q = project(q_latent, self.wq_b, indexer.wq_b, norm=self.q_norm, int8=step.int8)
         entries, index_keys = compress(kv_gate, step, compressor, indexer.compressor)
         chosen = indexer(index_q, index_weights, index_keys, step)  # [B, L, k]
         return self.output(q, self.cache_window(kv, step), entries._replace(chosen=chosen), step)
