@@ -5,7 +5,7 @@ through, since agents add fields with every release.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -13,9 +13,10 @@ from urllib.parse import quote
 
 from mlx_hyds.errors import InputError
 
-MAX_LOGGED = 8  # fields of one request
+MAX_LOGGED = 8  # fields of one object
 
-# Refused unless they are false, zero or empty. A `Body` that reads one follows it.
+# Refused unless they are false, zero or empty: OpenAI's, Anthropic's, mlx-lm's, vLLM's, SGLang's,
+# llama.cpp's and others'. A `Body` that reads one follows it instead.
 _SWITCHED_ON = """
     audio background context_management conversation echo functions include input instructions
     logprobs messages moderation multi_agent output_config output_format previous_response_id prompt
@@ -84,8 +85,11 @@ def check_unread(fields: Mapping[str, Any]) -> None:
         if name in REFUSED and value not in REFUSED[name]:
             advice = f" unless it is {REFUSED[name][0]}" if len(REFUSED[name]) == 1 else ""
             raise InputError(f"the field {name} is not supported{advice}")
-    unknown = (name for name in fields if name not in REFUSED and name not in INERT)
-    for name in islice(unknown, MAX_LOGGED):
+    log_unknown(name for name in fields if name not in REFUSED and name not in INERT)
+
+
+def log_unknown(names: Iterable[str]) -> None:
+    for name in islice(names, MAX_LOGGED):
         log_unread(f"the field {quote(name[:40], errors='replace')}")
 
 

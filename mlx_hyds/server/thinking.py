@@ -6,19 +6,30 @@ from pydantic import Field
 
 from mlx_hyds.chat.request import effort_level, smallest_budget
 from mlx_hyds.server.fields import BUDGETS
-from mlx_hyds.server.wire import NONE_FOR_MINUS_ONE, Body, Fields, Json, Unsupported, spelled
+from mlx_hyds.server.wire import (
+    NONE_FOR_MINUS_ONE,
+    Body,
+    Fields,
+    Json,
+    Settings,
+    Unsupported,
+    spelled,
+)
 
 Budget = Annotated[int, Field(ge=-1), NONE_FOR_MINUS_ONE] | None
 
 
-class Thinking(Fields):
-    """As Anthropic's API and DeepSeek's have it."""
+class Thinking(Settings):
+    """As Anthropic's API and DeepSeek's have it.
+
+    `display: omitted`, which Claude Code sends, is not followed: it hangs up on a long silence.
+    """
 
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] = "enabled"
     budget_tokens: Budget = None
 
 
-class Reasoning(Fields):
+class Reasoning(Settings):
     """As the Responses API and OpenRouter have it."""
 
     enabled: bool | None = None
@@ -49,7 +60,7 @@ class Switches(Fields):
         return smallest_budget(nested, self.thinking_budget)
 
 
-class TemplateOptions(Switches):
+class TemplateOptions(Switches, Settings):
     """A client's `chat_template_kwargs`. Neither model's template reads any others."""
 
     thinking_mode: Literal["thinking", "chat"] | None = None

@@ -24,7 +24,7 @@ from mlx_hyds.chat.messages import Message, function_of
 from mlx_hyds.chat.request import ANY_OBJECT, Tool, ToolChoice
 from mlx_hyds.engine.options import Penalties
 from mlx_hyds.errors import InputError
-from mlx_hyds.server.fields import check_unread, unsupported
+from mlx_hyds.server.fields import check_unread, log_unknown, unsupported
 from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.service import Input, Job, Service
 
@@ -94,6 +94,17 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         return {name: value for name, value in data.items() if value is not None}
+
+
+class Settings(Fields):
+    """An object of settings, of which those that we do not read are logged."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _log_unread(self) -> Self:
+        log_unknown(_unread(self))
+        return self
 
 
 class Schema(Fields):
@@ -182,8 +193,7 @@ class Body(Fields, ABC):
             why = "Input should be an object" if first["type"] == "model_type" else first["msg"]
             why = why.removeprefix("Value error, ")
             raise InputError(f"{place:.200}: {why:.400}") from None
-        extra, read = body.model_extra or {}, _names_read(cls)
-        check_unread({name: value for name, value in extra.items() if name not in read})
+        check_unread(_unread(body))
         return body
 
     def sampling(self) -> Json:
@@ -210,11 +220,16 @@ _PENALTIES = {"repeat_penalty": "repetition_penalty", "repeat_last_n": "repetiti
 _PENALTIES |= {field.name: field.name for field in fields(Penalties)}
 
 
+def _unread(given: Fields) -> Json:
+    read = _names_read(type(given))
+    return {name: value for name, value in (given.model_extra or {}).items() if name not in read}
+
+
 @cache
-def _names_read(body: type[Body]) -> set[Any]:
-    aliases = (field.validation_alias for field in body.model_fields.values())
+def _names_read(kind: type[Fields]) -> set[Any]:
+    aliases = (field.validation_alias for field in kind.model_fields.values())
     choices = (alias.choices for alias in aliases if isinstance(alias, AliasChoices))
-    return set(_PENALTIES).union(body.model_fields, *choices)
+    return set(kind.model_fields).union(*choices, _PENALTIES if issubclass(kind, Body) else ())
 
 
 B = TypeVar("B", bound=Body)

@@ -291,6 +291,11 @@ def test_what_changes_nothing_is_served_and_a_new_field_is_logged_once(served, p
     assert warned == [f"the field new{len(path)}{path[4]} has no effect here"]
 
 
+def test_a_new_setting_is_logged_too(served, caplog):
+    submitted(served, MESSAGES, {"output_config": {"brand\nnew": 1}})
+    assert "the field brand%0Anew has no effect here" in caplog.messages
+
+
 def test_reasoning_has_both_names_unless_it_is_not_wanted(served):
     def reasoning(**fields):
         body = LEAST[CHAT] | fields

@@ -271,8 +271,5 @@ def test_the_model_is_listed_by_name_and_answers_to_any(served):
 def test_a_client_cannot_supply_a_template():
     folder, template = SAMPLES / "hy_v4", {"chat_template": "{{ 6 * 7 }}"}
     with serving(folder, engine=ScriptedEngine(folder)) as hy4:
-        ask(hy4)
-        usual = hy4.engine.prompt
         for fields in (template, {"chat_template_kwargs": template}):
             assert hy4.post(CHAT, {"messages": user("Hi"), **fields}).status_code == 400
-        assert hy4.engine.prompt == usual

@@ -96,7 +96,17 @@ def test_commands_on_a_pipe(piped, tmp_path):
     (tmp_path / "my notes.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
     script = [
         *("\ufeff/system Be brief", "/effort xhigh", "/think off", "/think on", "/set top-p 0.5"),
-        *("gone", "/clear", "/file my\\ notes.txt", "Sum up", "", "/usr/bin is?", "/retry"),
+        *(
+            "/budget off",
+            "/budget 0",
+            "gone",
+            "/clear",
+            "/file my\\ notes.txt",
+            "Sum up",
+            "",
+            "/usr/bin is?",
+            "/retry",
+        ),
         *("/save chat.json", "/quit", "never sent"),
     ]
     status, _, notes = piped("\r\n".join(script))
@@ -107,6 +117,7 @@ def test_commands_on_a_pipe(piped, tmp_path):
         "max",
         0.5,
     )
+    assert stored["thinking_budget"] == 0
     file = '<file name="my notes.txt">\na\nb\n</file>\n\n'
     assert asked(tmp_path / "chat.json") == [file + "Sum up", "/usr/bin is?"]
     assert (len(stored["messages"]), notes.count("read 1 at")) == (4, 1)
@@ -165,6 +176,7 @@ def test_each_slip_gets_one_line_and_the_chat_goes_on(piped, tmp_path):
         "/undo": "nothing to undo",
         "/undo 2": "usage",
         "/think maybe": "usage",
+        "/budget -1": "usage",
         "/effort huge": "must be one of",
         "/set temp nan": "temp must be",
         "/set colour 1": "cannot set",

@@ -16,6 +16,7 @@ from mlx_hyds.server.wire import (
     JsonObject,
     List,
     ResponseFormat,
+    Settings,
     Unsupported,
     as_parts,
     function_tool,
@@ -72,7 +73,7 @@ class Citations(Fields):
     enabled: Unsupported = None
 
 
-class OutputConfig(Fields):
+class OutputConfig(Settings):
     effort: str | None = None
     format: ResponseFormat | None = None
     task_budget: Unsupported = None

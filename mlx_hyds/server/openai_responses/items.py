@@ -21,6 +21,7 @@ from mlx_hyds.server.wire import (
     Json,
     List,
     ResponseFormat,
+    Settings,
     Verbosity,
     as_parts,
     known,
@@ -48,7 +49,7 @@ _TYPES = """
 """
 
 
-class Text(Fields):
+class Text(Settings):
     format: ResponseFormat | None = None
     verbosity: Verbosity = "medium"
 
