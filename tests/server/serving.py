@@ -73,7 +73,7 @@ def serving(folder, *options, engine=None):
     events = queue.Queue()
     words = ["serve", "--model", str(folder), "--port", "0", "--disk-cache-gb", "0", *options]
     thread = threading.Thread(target=lambda: events.put(cli.main(words)), daemon=True)
-    given = mock.patch.object(generating, "open_engine", lambda args: engine)
+    given = mock.patch.object(generating, "open_engine", lambda *_: engine)
     announcing = mock.patch.object(serve, "_announce", lambda server, _: events.put(server))
     with announcing, given if engine else nullcontext():
         thread.start()
