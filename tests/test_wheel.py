@@ -55,3 +55,10 @@ def test_it_converts_and_generates_on_its_own_kernels(environment, layout, tmp_p
     simulated = run(python, "-m", "tests.metalsim", *generate, cwd=tmp_path)
     assert plain.strip() and simulated.startswith(plain)
     assert "route" in simulated and "attend" in simulated
+
+
+def test_it_has_the_calibration_text(environment):
+    passages = "mlx_hyds/converter/calibrate/passages"
+    (installed,) = environment.glob(f"lib/*/site-packages/{passages}")
+    ours = {file.name: file.read_bytes() for file in (CHECKOUT / passages).glob("*.txt")}
+    assert {file.name: file.read_bytes() for file in installed.iterdir()} == ours != {}

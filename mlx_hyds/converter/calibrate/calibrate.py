@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mlx_hyds import settings
-from mlx_hyds.converter.calibrate.default_text import default_passages, held_out_text
+from mlx_hyds.converter.calibrate.default_text import default_passages, held_out_passage
 from mlx_hyds.converter.calibrate.statistics import VERSION, CalibrationStatistics, input_of
 from mlx_hyds.converter.calibrate.text import Encoder, read_text
 from mlx_hyds.converter.output import STATISTICS
@@ -24,7 +24,7 @@ TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
 MAX_TOKENS = 65_536  # of a file: Pro's activations take 260 kB or more for each
 PASSAGE_TOKENS = 2048
 MIN_PASSAGES = 8
-HELD_OUT_TOKENS = 1024
+HELD_OUT_TOKENS = 2048
 # Drift correction holds this many vectors of the model's width for each token (measured), besides
 # two sets of streams. It runs only if all that fits in half of this machine's memory.
 DRIFT_VECTORS = 9
@@ -125,11 +125,11 @@ class Calibration:
             return default_passages(encode, self.source.config.model_type, count, length)
         return encode.passages(encode(self._text)[:MAX_TOKENS], length)
 
-    @property
+    @cached_property
     def held_out(self) -> list[int]:
         """A passage that no statistic comes from, to score the result on."""
         length = min(HELD_OUT_TOKENS, self._passage_tokens)
-        return self._encoder.passages(self._encoder(held_out_text()), length)[0]
+        return held_out_passage(self._encoder, self.source.config.model_type, length)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -146,9 +146,10 @@ class Calibration:
         return min(PASSAGE_TOKENS, self._default_tokens // MIN_PASSAGES, longest)
 
     def digest(self) -> str:
-        """A hash of all that decides the statistics. Whatever cannot be used is refused here."""
+        """A hash of all that decides the saved pass. Whatever cannot be used is refused here."""
         if self.saved and self.reused:
             self.reused.check(self.source, self.saved)
             with open(self.saved, "rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest()
-        return hashlib.sha256(json.dumps([VERSION, self.passages]).encode()).hexdigest()
+        texts = json.dumps([VERSION, self.passages, self.held_out])
+        return hashlib.sha256(texts.encode()).hexdigest()

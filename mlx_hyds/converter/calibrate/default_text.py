@@ -1,8 +1,9 @@
 """The text that a conversion is calibrated on unless it is given one, and the one it is scored on.
 
-Both are model-written, and kept in `passages/` with a file for each kind of text. A line `%%` ends
-a piece. In a piece that is a conversation, these lines open its parts: `::system`, `::user`,
-`::think`, `::assistant`, `::call NAME` (with the arguments in TOML) and `::tool` (its result).
+Both are model-written, and kept in `passages/` with a file for each kind of calibration text. A
+line `%%` ends a piece. In a piece that is a conversation, these lines open its parts: `::system`,
+`::user`, `::think`, `::assistant`, `::call NAME` (with the arguments in TOML) and `::tool` (its
+result). A file's first pieces are short, so that a short text has many languages too.
 """
 
 import heapq
@@ -27,6 +28,8 @@ SHARES = {
     "chinese": 0.08,
     "languages": 0.20,
 }
+# What the pieces of held_out.txt are, in order.
+HELD_OUT_KINDS = ("English", "Code", "Agent work", "Mathematics", "Chinese", "Other languages")
 _PART = re.compile(r"^::(system|user|think|assistant|call|tool) ?(.*)\n", re.MULTILINE)
 
 
@@ -53,9 +56,11 @@ def default_passages(
     return encode.passages(ids, length)[:count]
 
 
-def held_out_text() -> str:
-    """Prose, code and Chinese that `default_passages` never has."""
-    return (PASSAGES / "held_out.txt").read_text(encoding="utf-8").strip()
+def held_out_passage(encode: Encoder, model_type: str, length: int) -> list[int]:
+    """At most `length` tokens that calibration never sees: as many of each of `HELD_OUT_KINDS`."""
+    kinds = list(map(encode, pieces("held_out", model_type, encode.added_tokens)))
+    each = min((length - 1) // len(kinds), *map(len, kinds))  # one token opens the passage
+    return encode.passages([token for ids in kinds for token in ids[:each]], length)[0]
 
 
 def pieces(name: str, model_type: str, added_tokens: list[str]) -> Iterator[str]:

@@ -54,6 +54,7 @@ from mlx_hyds.ops.runtime.dispatch import plain
 
 READ_AHEAD_BYTES = 2**30  # keeps the network busy while a layer's attention is quantized
 SAVE_SECONDS = 300.0  # the activations are gigabytes, so they are not saved after every layer
+SCORED_TOKENS = 256  # at once: each takes several copies of its logits
 FOUND = "found"  # the journal's key for the result, once all weights are written
 
 
@@ -194,11 +195,17 @@ class OnePass(Runner):
             inputs["lm_head.weight"].add(collapse(network, passage))
             mx.eval(inputs["lm_head.weight"].sums)
         (source,), (converted,) = progress.source, progress.converted
+        targets = source.tokens[0, 1:]
         with plain():
             mx.eval(expected := network.logits(collapse(network, source))[0, :-1])
             self._quantize_non_expert(network, prefix, inputs)
-            logits = network.logits(collapse(network, converted))[0, :-1]
-        progress.scores = divergence.token_scores(expected, logits, source.tokens[0, 1:])
+            hidden = collapse(network, converted)[:, :-1]
+            scores = []
+            for start in range(0, len(targets), SCORED_TOKENS):
+                part = slice(start, start + SCORED_TOKENS)
+                logits = network.logits(hidden[:, part])[0]
+                scores.append(divergence.token_scores(expected[part], logits, targets[part]))
+        progress.scores = np.concatenate(scores, axis=1)
 
     def _drafter(self, network: Network) -> None:
         prefix, drafter = self.architecture.names.drafter_prefix, network.drafter

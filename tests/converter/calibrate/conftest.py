@@ -1,6 +1,6 @@
 import pytest
 
-from mlx_hyds.converter.calibrate import calibrate
+from mlx_hyds.converter.calibrate import calibrate, one_pass
 from tests.converter.calibrate.texts import TEXT
 
 
@@ -14,4 +14,5 @@ def text(tmp_path):
 def short_held_out_passage():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibrate, "HELD_OUT_TOKENS", 24)
+        patch.setattr(one_pass, "SCORED_TOKENS", 7)
         yield

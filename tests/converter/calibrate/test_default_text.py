@@ -9,7 +9,14 @@ from devtools.stand_ins import ADDED_TOKENS, write_chat_files
 from mlx_hyds.chat import deepseek_v4, dsml, hy_v4
 from mlx_hyds.chat.parser import parse
 from mlx_hyds.checkpoint.files import LocalFiles
-from mlx_hyds.converter.calibrate.default_text import PASSAGES, SHARES, default_passages, pieces
+from mlx_hyds.converter.calibrate.default_text import (
+    HELD_OUT_KINDS,
+    PASSAGES,
+    SHARES,
+    default_passages,
+    held_out_passage,
+    pieces,
+)
 from mlx_hyds.converter.calibrate.text import Encoder
 
 ALL = 10**6  # tokens: more than there are
@@ -32,15 +39,14 @@ def tokens_by_kind(encode):
 def test_every_beginning_of_the_text_has_the_kinds_in_their_shares(encode):
     (ids,) = default_passages(encode, "deepseek_v4", 1, ALL)
     left = {kind: list(each) for kind, each in tokens_by_kind(encode).items()}
-    longest, used = dict.fromkeys(SHARES, 0), Counter()
+    longest, used = 0, Counter()
     while all(left.values()):
         at = used.total()
         (kind,) = (k for k, (first, *_) in left.items() if ids[at : at + len(first)] == first)
-        used[kind] += len(left[kind][0])
-        longest |= {k: max(longest[k], len(each[0])) for k, each in left.items()}
-        left[kind].pop(0)
+        longest = max(longest, *(len(each[0]) for each in left.values()))
+        used[kind] += len(left[kind].pop(0))
         for each, share in SHARES.items():
-            assert abs(used[each] - share * used.total()) <= max(longest.values())
+            assert abs(used[each] - share * used.total()) <= longest
     assert sum(SHARES.values()) == pytest.approx(1)
 
 
@@ -48,7 +54,7 @@ def test_the_text_ends_rather_than_repeats(encode):
     passages = default_passages(encode, "deepseek_v4", ALL // 2048, 2048)
     assert {len(passage) for passage in passages[:-1]} == {2048}
     written = sum(len(piece) for each in tokens_by_kind(encode).values() for piece in each)
-    assert sum(map(len, passages)) == written
+    assert sum(map(len, passages)) == written > 59_000
     assert default_passages(encode, "deepseek_v4", 3, 2048) == passages[:3]
 
 
@@ -57,7 +63,15 @@ def test_a_kind_with_no_share_is_left_out(encode):
     assert ids == np.concatenate(tokens_by_kind(encode)["maths"]).tolist()
 
 
-def test_no_line_of_any_length_is_written_twice():
+@pytest.mark.parametrize("length", [24, 2048])
+def test_the_held_out_passage_has_an_equal_part_of_each_kind(encode, length):
+    parts = np.reshape(held_out_passage(encode, "deepseek_v4", length), (len(HELD_OUT_KINDS), -1))
+    assert 0.75 * length <= parts.size < length
+    for part, text in zip(parts, pieces("held_out", "deepseek_v4", []), strict=True):
+        assert part.tolist() == encode(text)[: len(part)]
+
+
+def test_no_long_line_is_written_twice():
     files = sorted(PASSAGES.glob("*.txt"))
     assert {file.stem for file in files} == {*SHARES, "held_out"}
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)

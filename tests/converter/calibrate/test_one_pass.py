@@ -17,6 +17,7 @@ from devtools.releases import contents, load, read_checkpoint
 from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.converter import convert, slices
 from mlx_hyds.converter.calibrate import calibrate, divergence, experts, one_pass
+from mlx_hyds.converter.calibrate.default_text import HELD_OUT_KINDS
 from mlx_hyds.converter.output import JOURNAL, Output
 from mlx_hyds.converter.source import open_source
 from mlx_hyds.tuning.trellis import TrellisCheck
@@ -78,6 +79,11 @@ def test_the_card_has_the_losses_and_kl_of_the_whole_models(job, tmp_path):
     expected = [*losses, (np.exp(p) * (p - q)).sum(-1).mean()]
     assert list(map(float, re.findall(r"\d+\.\d+", said))) == pytest.approx(expected, abs=6e-4)
     assert 0.001 < expected[2] < 0.5
+    by_kind = re.findall(r"- (.+): .* \(KL (.+);", (out / "README.md").read_text())
+    kls = (np.exp(p) * (p - q)).sum(-1).reshape(len(HELD_OUT_KINDS), -1).mean(1)
+    assert {kind: float(kl) for kind, kl in by_kind} == pytest.approx(
+        dict(zip(HELD_OUT_KINDS, kls, strict=True)), abs=1e-3
+    )
 
     config = json.loads((out / "config.json").read_text())
     assert config["trellis_version"] == 1 and "switch_mlp" not in json.dumps(config)
@@ -96,8 +102,21 @@ def test_the_card_has_the_losses_and_kl_of_the_whole_models(job, tmp_path):
     ],
 )
 def test_an_absurd_loss_or_kl_gets_a_warning(kl, losses, warning):
-    said = divergence.verdict(np.array([kl, 1, *losses])[:, None], 129_280)
+    said = divergence.verdict(np.tile(np.array([kl, 1, *losses])[:, None], 6), 129_280)
     assert f"WARNING: {warning}" in said if warning else "WARNING" not in said
+
+
+def test_the_verdict_puts_each_kind_of_text_into_words():
+    kls, agreements = [0, 0.05, 0.09, 0.3, 0.5, 2], [1, 0.9, 0.8, 0.7, 0.6, 0.25]
+    scores = np.repeat([kls, agreements, [2] * 6, [2] * 6], 10, axis=1)
+    assert divergence.verdict(scores, 129_280).splitlines()[2:] == [
+        "- English: hardly changed (KL 0.000; the same top token 100% of the time)",
+        "- Code: slightly changed (KL 0.050; the same top token 90% of the time)",
+        "- Agent work: slightly changed (KL 0.090; the same top token 80% of the time)",
+        "- Mathematics: noticeably changed (KL 0.300; the same top token 70% of the time)",
+        "- Chinese: much changed (KL 0.500; the same top token 60% of the time)",
+        "- Other languages: much changed (KL 2.000; the same top token 25% of the time)",
+    ]
 
 
 def test_the_hub_sends_the_release_once_and_batches_of_any_size_are_written_in_place(
