@@ -238,10 +238,7 @@ NAMED = {
         "thinking_budget": {"thinking_budget": 0},
     },
     RESPONSES: {
-        **{
-            kind: {"tools": [{"type": kind}]}
-            for kind in ("apply_patch", "shell", "mcp", "tool_search")
-        },
+        **{kind: {"tools": [{"type": kind}]} for kind in ("apply_patch", "shell", "mcp")},
         **{
             kind: {"input": [*HI, {"type": kind}]}
             for kind in ("shell_call", "compaction", "novelty")

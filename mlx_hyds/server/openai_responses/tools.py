@@ -62,9 +62,8 @@ class ToolDefinition(Fields):
         elif self.type == WEB_SEARCH:
             log_unread(f"the hosted tool {WEB_SEARCH}")
         elif self.type == TOOL_SEARCH:
-            if self.execution != "client":
-                raise unsupported(f"a {TOOL_SEARCH} that the server runs")
-            yield Declared(self, TOOL_SEARCH, "")
+            if self.execution == "client":  # in place of a hosted search, all tools are listed
+                yield Declared(self, TOOL_SEARCH, "")
         elif self.name:
             yield Declared(self, self.name, namespace)
         else:
