@@ -16,6 +16,9 @@ from mlx_hyds.runtime.model import LoadedModel
 # While a prompt's token is multiplied by this many of its experts' weights, and by their share of
 # the rest, an SSD reads a byte. By the cost model it is 290 to 380 for an M5 Pro and an M4 Max.
 WEIGHTS_PER_BYTE_READ = 300
+# However fast the disk, each chunk loses the time of this share of its reads: to wrong guesses, to
+# the host, and to tiles that its experts' rows do not fill. Fitted to `benchmarks.large_models`.
+NEVER_HIDDEN = 0.2
 
 
 class Loan:
@@ -79,9 +82,11 @@ class Loan:
         weights = choices * 3 * config.hidden_size * config.moe_intermediate_size
 
         def waited_for(absent: int, chunk: int) -> float:
-            return tokens * max(absent / chunk - weights / WEIGHTS_PER_BYTE_READ, 0)
+            hidden = chunk * weights / WEIGHTS_PER_BYTE_READ
+            return tokens / chunk * max(absent - hidden, NEVER_HIDDEN * absent)
 
-        return waited_for(total, large) + held < waited_for(total - held, small)
+        lent = self._chunks.extra_bytes(large)
+        return waited_for(total - held + lent, large) + held < waited_for(total - held, small)
 
     def _resize(self, slots: list[int]) -> None:
         model = self._model

@@ -88,9 +88,15 @@ def test_resizing_never_holds_the_old_arrays_beside_the_new(scheduler):
 
 @pytest.mark.parametrize(
     ("slots", "tokens", "chunk"),
-    [(6690, 2**17, 2048), (2909, 4096, 2048), (2909, 2**14, 8192), (900, 2**14, 4096)],
+    [
+        (6690, 2**14, 2048),  # on 64 GB
+        (6690, 2**15, 8192),
+        (2909, 4096, 2048),  # on 36 GB
+        (2909, 2**13, 8192),
+        (900, 2**14, 4096),
+    ],
 )
-def test_flash_borrows_only_where_the_disk_is_the_slower(slots, tokens, chunk):
+def test_flash_borrows_only_for_a_prompt_that_is_worth_the_refill(slots, tokens, chunk):
     sizes = []
     pool = SimpleNamespace(
         capacity=slots, per_layer=256, tables=range(43), slot_bytes=6_400_000, resize=sizes.append
