@@ -10,6 +10,7 @@ from mlx_hyds.chat.encoding import PromptText, encode, masked
 from mlx_hyds.chat.grammar import reply_grammar
 from mlx_hyds.chat.markup import Markup, Tools
 from mlx_hyds.chat.messages import Message, developer_as_system, joined
+from mlx_hyds.chat.outline import Outline
 from mlx_hyds.chat.parser import ReplyParser
 from mlx_hyds.chat.request import ChatRequest
 from mlx_hyds.errors import InputError
@@ -30,6 +31,7 @@ class Prompt:
     begun: str = ""  # the prose that the reply goes on from, which may have opened a quote
     single_call: bool = False  # the reply ends with its first call
     branches: Sequence[int] = ()  # the positions at which other chats are likely to part from it
+    outline: Outline | None = None  # of a chat
     thinking_budget: int | None = None  # only if it is `thinking`
 
     def parser(self, *, stop: Iterable[str] = (), streamed: bool = False) -> ReplyParser:
@@ -104,6 +106,7 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
         single_call=not request.parallel_calls,
         thinking_budget=request.thinking_budget if thinking else None,
         branches=_branches(tokenizer, request.messages, text, tokens),
+        outline=Outline.of(request, messages, listed),
     )
 
 

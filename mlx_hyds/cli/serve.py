@@ -4,12 +4,16 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from rich.console import Console
+from rich.logging import RichHandler
+
 from mlx_hyds.chat.request import EFFORTS, effort_level
 from mlx_hyds.cli import generating
 from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import InputError
 from mlx_hyds.parallel import ranks
+from mlx_hyds.server import live_view
 from mlx_hyds.server.access import Access
 from mlx_hyds.server.listening import Server, listen
 from mlx_hyds.server.service import Service
@@ -68,13 +72,22 @@ def run(args: argparse.Namespace) -> None:
                 max_effort=effort_level(args.max_effort),
                 thinking_budget=args.thinking_budget,
             )
-            server = Server(service, access, listener)
-            logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-            logging.getLogger("mlx_hyds").setLevel(logging.INFO)
+            terminal = live_view.terminal()
+            server = Server(service, access, listener, terminal)
+            _start_log(terminal)
             _announce(server, engine)
             server.serve_forever()
     if engine.failure is not None:
         raise InputError(f"generation has failed: {engine.failure}")
+
+
+def _start_log(terminal: Console | None) -> None:
+    """On a terminal the lines go through its console, which keeps the live view below them."""
+    handler: logging.Handler = logging.StreamHandler()
+    if terminal is not None:
+        handler = RichHandler(console=terminal, show_time=False, show_level=False, show_path=False)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[handler])
+    logging.getLogger("mlx_hyds").setLevel(logging.INFO)
 
 
 def _announce(server: Server, engine: Engine) -> None:

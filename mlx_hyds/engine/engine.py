@@ -22,7 +22,7 @@ from mlx_hyds.checkpoint.files import LocalFiles
 from mlx_hyds.engine.disk_cache import DiskCache
 from mlx_hyds.engine.disk_folder import DiskFolder
 from mlx_hyds.engine.events import Listener, Request
-from mlx_hyds.engine.memory import MemoryBudget
+from mlx_hyds.engine.memory import MemoryBudget, MemoryUse
 from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.thinking import ThinkingBudget
 from mlx_hyds.engine.worker import Cancel, Close, RunFunction, Submit, Unloading, Worker
@@ -119,7 +119,7 @@ class Engine:
         self.packing, self.memory = packing, MemoryBudget.measure(model, packing)
         # Ranks would have to agree on each file that is found, read or evicted.
         self.disk = None if ranks.is_distributed() else disk
-        self._prefill_step_size = prefill_step_size
+        self._prefill_step_size, self._usable_bytes = prefill_step_size, model.usable_bytes
         self._numbers = itertools.count()
         self._worker = Worker(self._scheduler_for(model), tokenizer, unloading)
         self._worker.start()
@@ -154,6 +154,11 @@ class Engine:
     def failure(self) -> BaseException | None:
         """What has stopped the engine as a whole, such as the loss of another rank."""
         return self._worker.failure
+
+    def memory_use(self) -> MemoryUse:
+        """Safe from any thread, and waits for nothing."""
+        used, prefixes = mx.get_active_memory(), self._worker.prefix_cache_bytes
+        return MemoryUse(used, self._usable_bytes, prefixes)
 
     def check(self, request: Request) -> Request:
         """The request with its seed and its limit filled in. Raises if it cannot run here."""

@@ -60,7 +60,10 @@ class Logprobs(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How far the prompt has been run. Sent when it starts, and after each chunk."""
+    """How far the prompt has been run. Sent when it starts, and after each chunk.
+
+    A long chunk also sends one after each layer, with that share of its tokens.
+    """
 
     done: int  # of the tokens to run
     total: int

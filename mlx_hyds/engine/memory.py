@@ -1,7 +1,7 @@
 """How the memory that the weights leave is shared between caches and scratch."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 
@@ -13,6 +13,14 @@ from mlx_hyds.parallel import ranks
 from mlx_hyds.runtime.model import LoadedModel
 
 MIN_PREFIX_CACHE_BYTES = 2**27
+
+
+class MemoryUse(NamedTuple):
+    """One rank's bytes at one moment."""
+
+    used: int  # by the weights, the caches and scratch
+    usable: int
+    prefix_cache: int  # of those used
 
 
 @dataclass(frozen=True)

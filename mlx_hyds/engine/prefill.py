@@ -17,6 +17,7 @@ from mlx_hyds.models.garbage import is_garbage
 from mlx_hyds.runtime.model import LoadedModel
 
 SHORT_CHUNK = 128  # tokens; up to here a chunk is quick, and goes to the GPU whole
+LONG_CHUNK = 1024  # from here a chunk takes seconds, and reports its progress layer by layer
 SCORED_CHUNK = 128  # where every position needs its logits
 # Tokens that another prompt shared and that still had to be run. From so many on, the place where
 # the two part gets a resume point, so that a third prompt need not run them again.
@@ -161,11 +162,13 @@ class Prefill:
 
     def _layer_by_layer(self, step: Step) -> Iterator[bool]:
         """Runs a chunk, pausing after each layer. The next is queued, so the GPU stays busy."""
-        running = None
-        for output in fill_cache(self.model, step):
+        running, layers = None, self.model.config.num_hidden_layers - 1  # the last is quick
+        for done, output in enumerate(fill_cache(self.model, step)):
             mx.async_eval(output.branch)
             mx.eval(running)
             running = output.branch
+            if self.chunk >= LONG_CHUNK:
+                self.generation.report_progress(self.cache.offset + self.chunk * done // layers)
             yield False
 
     def _chunks_in_a_row(self) -> int:

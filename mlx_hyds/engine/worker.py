@@ -80,6 +80,7 @@ class Worker(threading.Thread):
     def __init__(self, scheduler: Scheduler, tokenizer: Any, unloading: Unloading | None) -> None:
         super().__init__(name="mlx_hyds engine", daemon=True)
         self.failure: BaseException | None = None  # what ended it, if not `Close`
+        self.prefix_cache_bytes = 0  # as of the last tick, for other threads to read
         self._scheduler, self._tokenizer = scheduler, tokenizer
         self._unloading = unloading
         self._mail: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -120,6 +121,7 @@ class Worker(threading.Thread):
         wire = TypeAdapter(Tick) if distributed else None
         timeout = HEARTBEAT_SECONDS if distributed else None
         while True:
+            self.prefix_cache_bytes = scheduler.prefix_cache.nbytes
             if idle := scheduler.idle:
                 self._awake.close()
                 if self._unloading and not self._await_mail(self._unloading.after):
@@ -148,6 +150,7 @@ class Worker(threading.Thread):
     def _rest(self, unloading: Unloading) -> bool:
         """Frees the model, and loads it for the next request. False if it is closed first."""
         del self._scheduler
+        self.prefix_cache_bytes = 0
         unloading.unload()
         _free_memory()
         log.info("unloaded the model after %g idle seconds", unloading.after)

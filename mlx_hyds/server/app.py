@@ -1,11 +1,13 @@
-"""The routes, and the line that is logged for each request."""
+"""The routes, and the line that is logged as each request ends."""
 
 import logging
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 from urllib.parse import quote
 
+from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -19,12 +21,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mlx_hyds.errors import InputError
 from mlx_hyds.server import anthropic, openai_chat, openai_responses, openai_text
 from mlx_hyds.server.access import Access, AccessMiddleware
+from mlx_hyds.server.activity import Phase
 from mlx_hyds.server.errors import error_response, json_response
 from mlx_hyds.server.exchange import EVENT_STREAM, Exchange
+from mlx_hyds.server.metrics import Metrics
 from mlx_hyds.server.service import Service
 from mlx_hyds.server.wire import Body, Json, Writer
 
 MAX_BODY_BYTES = 128 * 2**20  # agents resend every screenshot of a conversation
+POLLED = ("/health", "/metrics")  # which would fill the log
 
 FORMATS: dict[str, tuple[type[Body], type[Writer]]] = {
     "/v1/chat/completions": (openai_chat.ChatBody, openai_chat.ChatWriter),
@@ -47,6 +52,7 @@ def create_app(service: Service, access: Access) -> Starlette:
         Route("/v1/models", partial(_models, service)),
         Route("/v1/models/{name:path}", partial(_models, service)),
         Route("/health", partial(_health, service)),
+        Route("/metrics", partial(_metrics, service)),
     ]
     cors = Middleware(
         CORSMiddleware,
@@ -55,9 +61,10 @@ def create_app(service: Service, access: Access) -> Starlette:
         allow_headers=["*"],
         allow_private_network=True,
     )
+    logged = Middleware(LogMiddleware, service.activity.metrics)
     return Starlette(
         routes=routes,
-        middleware=[Middleware(LogMiddleware), cors, Middleware(AccessMiddleware, access)],
+        middleware=[logged, cors, Middleware(AccessMiddleware, access)],
         exception_handlers=dict.fromkeys((InputError, HTTPException, Exception), _refuse),
     )
 
@@ -131,11 +138,23 @@ async def _health(service: Service, request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
+async def _metrics(service: Service, request: Request) -> Response:
+    metrics = service.activity.metrics
+    for phase in get_args(Phase):
+        metrics.requests.labels(phase).set(service.activity.count(phase))
+    for kind, size in service.engine.memory_use()._asdict().items():
+        metrics.memory.labels(kind).set(size)
+    metrics.loaded.set(service.engine.loaded)
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(metrics.registry), headers={"content-type": content_type})
+
+
 @dataclass
 class LogMiddleware:
-    """Logs one line for each request, with counts and speeds, and none of its text."""
+    """Logs and counts each response, with its speeds and none of its text."""
 
     app: ASGIApp
+    metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.monotonic(), 500
@@ -149,7 +168,9 @@ class LogMiddleware:
         try:
             await self.app(scope, receive, note_status)
         finally:
-            if scope["path"] != "/health":
+            if scope["path"] not in POLLED:
+                path = scope["path"] if scope["path"] in FORMATS else "other"
+                self.metrics.responses.labels(path, status).inc()
                 line = f"{scope['method']} {quote(scope['path']):.80} {status}"
                 outcome = "; ".join(reply.summary() for reply in state.get("replies", ()))
                 seconds = time.monotonic() - began

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyAssembler, ReplyParser
 from mlx_hyds.engine import events as generated
 from mlx_hyds.engine.engine import Engine
+from mlx_hyds.server.activity import Task
 from mlx_hyds.server.logprobs import Scored, Scorer
 
 Event = Opened | Delta | Closed | Scored  # a token is `Scored` before its text comes
@@ -20,6 +21,8 @@ class ReplyStream(ReplyAssembler):
     Tokens are parsed as they arrive, whether or not anyone reads the events. So a client that
     stops reading holds nobody up, and its reply still ends at its stop string.
     """
+
+    task: Task  # set once it is submitted, before any event can come
 
     def __init__(self, parser: ReplyParser, request: generated.Request, scorer: Scorer) -> None:
         super().__init__(parser)
@@ -51,9 +54,9 @@ class ReplyStream(ReplyAssembler):
     def summary(self) -> str:
         speeds = self._statistics
         return (
-            f"prompt {self.prompt_tokens:,} tokens ({self.cached_tokens:,} cached) at "
-            f"{speeds.prefill_speed:,.0f}/s, reply {self.tokens:,} tokens at "
-            f"{speeds.decode_speed:,.1f}/s, {self.ending}"
+            f"#{self.task.number} prompt {self.prompt_tokens:,} tokens "
+            f"({self.cached_tokens:,} cached) at {speeds.prefill_speed:,.0f}/s, "
+            f"reply {self.tokens:,} tokens at {speeds.decode_speed:,.1f}/s, {self.ending}"
         )
 
     def _listen(self, event: generated.Event) -> None:
@@ -63,6 +66,7 @@ class ReplyStream(ReplyAssembler):
 
     def _receive(self, event: generated.Event) -> None:
         try:
+            self.task.receive(event)
             match event:
                 case generated.Token() if self._wants_tokens:
                     self._take(event)

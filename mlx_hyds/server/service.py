@@ -15,6 +15,7 @@ from mlx_hyds.engine.engine import Engine
 from mlx_hyds.engine.events import Request
 from mlx_hyds.engine.options import Penalties, Sampling
 from mlx_hyds.errors import ContextOverflow
+from mlx_hyds.server.activity import Activity
 from mlx_hyds.server.item_store import ItemStore
 from mlx_hyds.server.logprobs import Scorer
 from mlx_hyds.server.reply import ReplyStream
@@ -59,7 +60,7 @@ class Service:
         self.sampling, self.effort, self.max_tokens = sampling, effort, max_tokens
         self.max_effort, self.thinking_budget = max_effort, thinking_budget
         self.items = ItemStore()
-        self.started = int(time.time())
+        self.started, self.activity = int(time.time()), Activity()
         self._scorer, self._tool_memory = Scorer(engine.tokenizer), ToolMemory()
         self._replies: WeakSet[ReplyStream] = WeakSet()
 
@@ -72,6 +73,7 @@ class Service:
                 parser = prompt.parser(stop=job.stops, streamed=streamed)
                 reply = ReplyStream(parser, self._request(job, prompt), self._scorer)
                 reply.submit(self.engine, self._text(job.input, prompt) if job.echo else None)
+                reply.task = self.activity.begin(prompt)
                 replies.append(reply)
         except BaseException:
             for reply in replies:

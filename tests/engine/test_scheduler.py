@@ -221,6 +221,13 @@ def test_a_short_request_runs_between_the_layers_of_a_long_one_s_chunk(model_typ
 
 
 @both_models
+def test_a_long_chunk_reports_its_progress_by_layers(model_type, monkeypatch):
+    monkeypatch.setattr(prefill, "LONG_CHUNK", 33)
+    events = ask(scheduler_of(model_of(model_type)), TEXT[:37], 0).events
+    assert [each.done for each in events if isinstance(each, Progress)] == [0, 0, 18, 36]
+
+
+@both_models
 def test_a_cancel_in_mid_chunk_keeps_the_chunks_before(model_type):
     scheduler = scheduler_of(model_of(model_type), chunk=50)
     client = Client(scheduler, TEXT[:140])

@@ -15,6 +15,7 @@ from mlx_hyds.engine.events import (
     Statistics,
     Token,
 )
+from mlx_hyds.engine.memory import MemoryUse
 from mlx_hyds.errors import ContextOverflow, InputError
 from mlx_hyds.plugin.register import register
 
@@ -36,6 +37,7 @@ class ScriptedEngine:
     """`script` is a list of texts to say, exceptions to fail with, and `WAIT`."""
 
     failure = disk = None
+    loaded = True
 
     def __init__(self, folder, context=4096):
         register()
@@ -62,6 +64,9 @@ class ScriptedEngine:
             target=self._run, args=(self.script, ticket, listener), daemon=True
         ).start()
         return ticket
+
+    def memory_use(self):
+        return MemoryUse(3 * 2**30, 8 * 2**30, 2**29)
 
     def close(self):
         pass

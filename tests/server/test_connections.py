@@ -112,7 +112,7 @@ def test_a_large_picture_costs_nothing(served):
     assert served.post(CHAT, {"messages": user([picture])}).status_code == 200
 
 
-def test_each_request_is_one_line_in_the_log_without_its_text(served):
+def test_each_request_is_in_the_log_without_its_text(served):
     lines, logger = queue.Queue(), logging.getLogger("mlx_hyds.server")
     handler = logging.Handler()
     handler.emit = lambda record: lines.put(record.getMessage())
@@ -122,8 +122,9 @@ def test_each_request_is_one_line_in_the_log_without_its_text(served):
     ):
         alone.post(CHAT, {"messages": user("private")})
         alone.post(CHAT, {"messages": [{"role": "private"}]})
-    answered, refused = list(lines.queue)[-2:]
-    counts = r"prompt \d+ tokens \(3 cached\) at \S+/s, reply \d+ tokens at \S+/s, stop"
+    started, answered, refused = list(lines.queue)[-3:]
+    assert re.fullmatch(r"#1 starts: prompt \d+ tokens", started)
+    counts = r"#1 prompt \d+ tokens \(3 cached\) at \S+/s, reply \d+ tokens at \S+/s, stop"
     assert re.fullmatch(rf"POST {CHAT} 200 in \S+ s  {counts}", answered)
     assert re.fullmatch(rf"POST {CHAT} 400 in \S+ s  InputError", refused)
 
