@@ -12,6 +12,7 @@ import pytest
 from devtools.metalsim import simulate
 from devtools.metalsim.intercept import HAS_GPU
 from devtools.metalsim.probe import runs_kernels
+from mlx_hyds.offload import hot
 from mlx_hyds.ops.runtime.dispatch import Overrides, _setting, forget_verdicts, override
 from mlx_hyds.runtime import neighbours
 
@@ -71,9 +72,10 @@ def plain_unless_asked():
 
 @pytest.fixture(autouse=True, scope="session")
 def no_neighbours(tmp_path_factory):
-    """Workers pretend to have different Macs, so none may see the models that another holds."""
+    """Workers pretend to have different Macs, so none may see what another holds or has used."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(neighbours, "LOADED", tmp_path_factory.mktemp("loaded"))
+        patch.setattr(hot, "FOLDER", tmp_path_factory.mktemp("hot"))
         yield
 
 

@@ -10,7 +10,7 @@ from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.models.network import Passed, Trunk, run_block
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.offload.ahead import Run
-from mlx_hyds.offload.streaming import Routed, unchecked
+from mlx_hyds.offload.streaming import Routed, StreamedMoE, unchecked
 from mlx_hyds.offload.variants import Tuner
 from mlx_hyds.ops.hyper_connection import Streams
 
@@ -18,7 +18,7 @@ from mlx_hyds.ops.hyper_connection import Streams
 def walk_ahead(
     trunk: Trunk, replays: Replays, choice: Hashable, tuner: Tuner, embeddings: mx.array, step: Step
 ) -> Iterator[Passed]:
-    """`Trunk.walk`, for a replayable step. It queues each block before it yields it."""
+    """`Trunk.walk`, for a replayable step. It queues the blocks as it goes."""
     store, blocks = step.store, trunk.layers
     assert store is not None
     own: dict[str, dict] = defaultdict(dict)  # a trace takes all of its store's buffers as inputs
@@ -42,7 +42,8 @@ def walk_ahead(
             store.buffers.update(buffers)  # a first step makes them
         return (Streams(*streams), chosen), reports[-1] if reports else None
 
-    return Run(build, len(blocks), tuner).outputs((trunk.spread(embeddings), None), step.token_ids)
+    layers = [next((x for x in block.values() if type(x) is StreamedMoE), None) for block in blocks]
+    return Run(build, layers, tuner).outputs((trunk.spread(embeddings), None), step.token_ids)
 
 
 def _run_block(block: nn.Module, step: Step, *arrays: mx.array, present: tuple[bool, ...]) -> list:

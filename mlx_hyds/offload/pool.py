@@ -46,6 +46,7 @@ class Pool:
         reader: ShardReader,
     ) -> None:
         self.per_layer, self.reader = len(like.gate_proj.weight), reader
+        self.layers = layers
         self.residency = Residency(len(layers) * self.per_layer, slots, len(layers))
         self.seconds_waited = 0.0  # for the disk
         self._weights = [

@@ -27,13 +27,17 @@ class Residency:
 
     def use(self, experts: np.ndarray, times: np.ndarray | float = 1.0) -> None:
         """Counts a use of one layer's distinct `experts`."""
-        self._worth *= self._growth  # new uses count for more, which spares fading all the old
-        if self._worth > 1e100:
-            self._uses, self._worth = self._uses / self._worth, 1.0
-            self._rank_slots()
+        self._age()
         self._uses[experts] += times * self._worth
         held = int(np.count_nonzero(self.slot_of[experts] >= 0))
         self.hits, self.misses = self.hits + held, self.misses + len(experts) - held
+
+    def use_held(self, slots: list[int]) -> None:
+        """`use`, for a layer whose choices were all found, in these `slots`. It is much quicker."""
+        self._age()
+        for slot in slots:
+            self._uses[self.expert_in.item(slot)] += self._worth
+        self.hits += len(set(slots))
 
     @property
     def uses(self) -> np.ndarray:
@@ -85,6 +89,12 @@ class Residency:
         """Makes so many empty slots. The experts' uses stay."""
         self.expert_in = np.full(slots, -1)
         self.reset({})
+
+    def _age(self) -> None:
+        self._worth *= self._growth  # new uses count for more, which spares fading all the old
+        if self._worth > 1e100:
+            self._uses, self._worth = self._uses / self._worth, 1.0
+            self._rank_slots()
 
     def _rank_slots(self) -> None:
         """Makes a heap of the slots by their uses. Those only grow, so a use need not touch it:

@@ -17,7 +17,7 @@ from mlx_hyds.checkpoint.formats import raw_bytes
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.weights import Weight
 from mlx_hyds.errors import InputError
-from mlx_hyds.layers.moe import PROJECTIONS, MoE
+from mlx_hyds.layers.moe import MLP, PROJECTIONS, MoE
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.models.tracing import pause
@@ -47,16 +47,26 @@ class HashLayers:
 class Routed(NamedTuple):
     """The inputs of a streamed layer's experts in one step."""
 
-    moe: "StreamedMoE"
+    pool: Pool
+    layer: int
+    shared: MLP
     x: mx.array
     experts: mx.array
     weights: mx.array
     slots: mx.array  # as the GPU found them in the table: -1 for an absent expert
 
-    def again(self, slots: np.ndarray) -> mx.array:
-        """The layer's output with its experts in these `slots`, by the same kernels."""
-        found = indices(slots.reshape(self.experts.shape))
-        return self.moe.pool.experts(self.x, found, self.weights, self.moe.shared_experts)
+    def found(self) -> list[int]:
+        """The `slots`, once the GPU has looked them up."""
+        return np.asarray(self.slots).ravel().tolist()
+
+    def chosen(self) -> np.ndarray:
+        """The `experts` [tokens, k]."""
+        return np.asarray(self.experts).reshape(-1, self.experts.shape[-1])
+
+    def again(self) -> mx.array:
+        """The layer's output from the same kernels, now that the pool has all its experts."""
+        slots = self.pool.slots_of(self.layer, self.chosen()).reshape(self.experts.shape)
+        return self.pool.experts(self.x, indices(slots), self.weights, self.shared)
 
 
 # While this is set, a layer does not wait for absent experts. It leaves them out, and reports here.
@@ -87,7 +97,8 @@ class StreamedMoE(nn.Module):
         pool = self.pool
         experts, weights = self.gate.choose(x, step, *projected)
         if unchecked.get() is not None:
-            slots = pool.tables[self.layer][experts]
+            # The block's writes to the cache must not hang on an output that may be discarded.
+            slots = step.after_writes(pool.tables[self.layer][experts])
             pause(partial(_report, self), x, experts, weights, slots)
             return pool.experts(x, slots, weights, self.shared_experts)
         if self.hash_layers is not None:
@@ -140,7 +151,7 @@ def runs_hits_first(tokens: int, top_k: int) -> bool:
 
 def _report(moe: StreamedMoE, *arrays: mx.array) -> None:
     if (reports := unchecked.get()) is not None:
-        reports.append(Routed(moe, *arrays))
+        reports.append(Routed(moe.pool, moe.layer, moe.shared_experts, *arrays))
 
 
 def _fetch(pool: Pool, layer: int, experts: mx.array, slots: mx.array) -> None:

@@ -12,6 +12,7 @@ MARGIN = 0.01
 # A trial gives each candidate `RUN` steps in a row, since the GPU's clock takes a while to follow.
 RUN, ROUNDS = 4, 3
 STEPS_BETWEEN_TRIALS = 2048
+UNUSUAL_SHARE = 0.2  # of a trial's steps
 
 
 class Variant(NamedTuple):
@@ -63,25 +64,26 @@ class Tuner:
 
 
 def fastest(timings: list[Timing]) -> Variant:
-    """The best of each option, once the steps' different sizes are allowed for.
+    """The best of each option, by a linear fit of the steps' times.
 
-    Steps differ far more in what they must read than by their variant. So each counts by its time
-    over what a line through all predicts, and medians keep out the few that compiled or traced.
+    Steps differ far more in what they must read than by their variant, so the fit allows for that.
+    It leaves out the steps that lie furthest from it, such as those that compiled or traced.
     """
     seconds = np.array([each.seconds for each in timings])
-    sizes = np.array([(1, each.rows, each.absent) for each in timings], float)
+    terms = np.array(
+        [
+            [1, rows, absent, variant.keeps_clock, *(variant.guesses == n for n in GUESSES[1:])]
+            for variant, rows, absent, _ in timings
+        ],
+        float,
+    )
     usual = np.full(len(timings), True)
-    for _ in range(2):  # the second line leaves out the steps that lie furthest above the first
-        excess = seconds - sizes @ np.linalg.lstsq(sizes[usual], seconds[usual], rcond=None)[0]
-        usual = excess <= np.quantile(excess, 0.85)
-
-    def best(options: tuple, ran: tuple) -> int:
-        costs = np.array([np.median(excess[np.array(ran) == option]) for option in options])
-        costs[0] -= MARGIN * np.median(seconds)
-        return options[costs.argmin()]
-
-    guesses, keeps_clock = zip(*(each.variant for each in timings), strict=True)
-    return Variant(best(GUESSES, guesses), bool(best(KEEP_CLOCK, keeps_clock)))
+    for _ in range(3):
+        costs = np.linalg.lstsq(terms[usual], seconds[usual], rcond=None)[0]
+        errors = abs(seconds - terms @ costs)
+        usual = errors <= np.quantile(errors, 1 - UNUSUAL_SHARE)
+    clock, *guesses = costs[3:] + MARGIN * np.median(seconds)
+    return Variant(GUESSES[np.argmin([0, *guesses])], bool(clock < 0))
 
 
 def nudge_gpu() -> None:

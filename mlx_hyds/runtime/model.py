@@ -16,6 +16,7 @@ from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.offload.blocks import walk_ahead
+from mlx_hyds.offload.hot import HotExperts
 from mlx_hyds.offload.pool import Pool
 from mlx_hyds.offload.variants import Tuner
 from mlx_hyds.parallel.pipeline import Stage
@@ -39,6 +40,7 @@ class LoadedModel(Network):
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: Sequence[Pool] = []  # if the experts stream from the disk
         self.disk_tuner = Tuner()  # of what their steps do while they wait for it
+        self.hot_experts: HotExperts | None = None
         self.stage: Stage | None = None  # in a pipeline
 
     @property
@@ -68,6 +70,8 @@ class LoadedModel(Network):
     def _replay(self, replays: Replays, step: Step, choice: Hashable) -> mx.array:
         if not self.pools:
             return super()._replay(replays, step, choice)
+        if self.hot_experts:
+            self.hot_experts.count_step()
         walk = partial(walk_ahead, self.model, replays, choice, self.disk_tuner)
         return self._pass(step, walk=walk)
 

@@ -16,6 +16,7 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.mac import Mac, wired_limit_command
 from mlx_hyds.models import budget
 from mlx_hyds.models.parameters import is_routed
+from mlx_hyds.offload.hot import HotExperts
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.parallel.pipeline import Stage, divide_layers, layer_bytes
 from mlx_hyds.parallel.ranks import Group, from_all_ranks
@@ -51,6 +52,7 @@ def stream_if_too_large(model: LoadedModel, source: StoredParameters) -> None:
         f"because this model {_needs(whole, model.memory_limit, comfortable)}",
         file=sys.stderr,
     )
+    model.hot_experts = HotExperts(model.pools, source.folder, config.num_experts_per_tok)
 
 
 def _keep_wired(limit: int) -> None:

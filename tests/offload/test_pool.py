@@ -56,6 +56,8 @@ def served(pool, steps, seed=0):
 
 
 def assert_sound(folder, pool, steps=3):
+    table = np.concatenate([np.array(each)[:-1] for each in pool.tables])
+    assert all(holds(folder, pool, n, table[n]) for n in np.flatnonzero(table >= 0))
     for pairs in served(pool, steps, seed=1):
         pool.queue(mx.zeros(1))
         assert all(holds(folder, pool, *pair) for pair in pairs)
@@ -75,6 +77,24 @@ def test_no_slot_is_written_before_a_late_gpu_has_read_it(folder, slots, monkeyp
     for pairs in served(pool, 12):
         pool.queue(pairs)
     assert len(ran) > 30 and all(ran) and pool.residency.evictions
+
+
+@pytest.mark.parametrize("slots", [8, 26])
+def test_no_slot_in_a_table_is_written_while_work_is_queued_ahead(folder, slots, monkeypatch):
+    pool, ran, chance = new_pool(folder, slots), [], np.random.default_rng(0)
+
+    def wait_for(pairs):
+        time.sleep(0.002)
+        ran.extend(holds(folder, pool, *pair) for pair in pairs or ())
+
+    monkeypatch.setattr(mx, "async_eval", lambda _: None)
+    monkeypatch.setattr(mx, "eval", wait_for)
+    for layer in [*range(LAYERS)] * 8:
+        table = enumerate(pool.tables[layer].tolist())
+        pool.queue_ahead(layer, [(layer * EXPERTS + n, slot) for n, slot in table if slot >= 0])
+        pool.receive(pool.request((layer + 1) % LAYERS, chance.choice(EXPERTS, (2, 2))))
+        pool.wait_for(layer)
+    assert len(ran) > 60 and all(ran) and pool.residency.evictions
 
 
 @pytest.mark.parametrize("slots", [3, 26])

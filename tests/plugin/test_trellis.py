@@ -75,7 +75,7 @@ def test_streamed_and_traced_over_the_kernels_it_gives_the_same_bits(folders, mo
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     resident, model = load(folders[0]), load(folders[0], lazy=True)
     (kind,) = kinds_of(model.source.weights)
-    (pool,) = stream_experts(
+    (pool,) = model.pools = stream_experts(
         model, model.source, model.config.n_routed_experts * kind.slot_bytes + 8
     )
     resident.replays, caches = None, [model.make_cache(), resident.make_cache()]

@@ -3,7 +3,9 @@
 docs/performance.md has the method.
 """
 
+import os
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -11,13 +13,13 @@ from benchmarks.cost_model.chips import M4_MAX, M5_PRO
 from benchmarks.cost_model.projection import CONTEXT, Projection
 from benchmarks.cost_model.workload import Workload
 from benchmarks.large_models.witness import routing
+from benchmarks.large_models.witness.long_prompt import LONG_PROMPT, a_long_prompt
 from benchmarks.large_models.witness.machine import Machine
-from benchmarks.large_models.witness.replay import Replay, Work
+from benchmarks.large_models.witness.replay import BUILD_SECONDS, SCHEDULE_SECONDS, Replay, Work
 from devtools.graphcount.ours import hollow_conversion
 from devtools.releases import load, sparse_release
 from mlx_hyds.converter.plan.fit import plan_to_fit
 from mlx_hyds.converter.source import open_source
-from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.mac import Mac
 from mlx_hyds.offload.residency import Residency
 from mlx_hyds.offload.streaming import kinds_of
@@ -26,7 +28,6 @@ SMALL_M4_MAX = replace(M4_MAX, cores=32, bandwidth=M4_MAX.bandwidth * 410 / 546)
 MACS = [(M5_PRO, 64, 11e9), (M4_MAX, 64, 5.5e9), (SMALL_M4_MAX, 36, 5.5e9)]  # GiB; the SSD's B/s
 # A text's tokens are a prompt, steps that are not timed, steps that are, and a tool's result.
 PROMPT, SETTLING, TIMED, RESULT = 632, 64, 128, 200
-LONG_PROMPT = 4 * MAX_CHUNK
 # With a tenth of its experts held, Flash found 60% of them in 220 tokens (ds4#848).
 PUBLISHED_HELD, PUBLISHED_TOKENS = 0.1, 220
 
@@ -66,26 +67,17 @@ def a_turn(replay, passes, chosen) -> list[str]:
 
     advance(PROMPT)
     advance(1, SETTLING)
-    seconds, waited, python, nbytes, hits, misses = advance(1, TIMED)
+    with patch("os.open", wraps=os.open) as opens:
+        seconds, waited, python, nbytes, hits, misses = advance(1, TIMED)
     return [
         f"{1 / seconds:.1f}",
         f"{hits / (hits + misses):.0%}",
         f"{nbytes / 1e6:.0f}",
         *(f"{1e3 * each:.0f}" for each in (passes.step(CONTEXT).total, waited, python)),
+        f"{replay.tuner.winner.guesses}",
+        f"{opens.call_count / TIMED:g}",
         f"{advance(RESULT)[0]:.1f}",
     ]
-
-
-def a_long_prompt(replay, passes, texts) -> list[str]:
-    """Its speed, and that over the speed of the slower of reading alone and computing alone."""
-    machine, recorded, computing = replay.machine, np.concatenate(texts), 0.0
-    chosen = np.resize(recorded, (MAX_CHUNK, *recorded.shape[1:]))
-    for start in range(0, LONG_PROMPT, MAX_CHUNK):
-        costs = passes.chunk(start, MAX_CHUNK)
-        replay.forward(chosen, Work.of(passes, costs, MAX_CHUNK))
-        computing += costs.total
-    alone = max(computing, machine.disk.bytes_read / machine.disk.bandwidth)
-    return [f"{LONG_PROMPT / machine.now:.0f}", f"{alone / machine.now:.2f}"]
 
 
 def run(scratch):
@@ -94,8 +86,9 @@ def run(scratch):
     rates = (f"{text} {hit_rate(chosen):.0%}" for text, chosen in texts.items())
     print(f"Hit rates with a tenth held, where Flash's is 60%: {', '.join(rates)}\n")
     print(
-        "| Mac | Text | tok/s | Hit rate | MB read | GPU ms | Waiting for the SSD | Pool's Python "
-        f"| {RESULT} more tokens, s |\n|---|---|{'---:|' * 7}"
+        "| Mac | Text | tok/s with scheduling | tok/s | Hit rate | MB read | GPU ms "
+        "| Waiting for the SSD | Pool's Python | Guesses | Files opened "
+        f"| {RESULT} more tokens, s |\n|---|---|{'---:|' * 10}"
     )
     source, models, prefills = open_source(release), {}, []
     for chip, gib, bandwidth in MACS:
@@ -111,11 +104,15 @@ def run(scratch):
         mac = f"{chip.name} {gib} GB, {bandwidth / 1e9:g} GB/s, "
         mac += f"{plan.share_held(plan.streaming_limit):.0%} held"
         for text, chosen in texts.items():
-            with (replay := Replay(model, slots, Machine(bandwidth))).simulated():
-                print(f"| {' | '.join([mac, text, *a_turn(replay, passes, chosen)])} |", flush=True)
+            turns = []
+            for host in (SCHEDULE_SECONDS, BUILD_SECONDS):
+                with (replay := Replay(model, slots, Machine(bandwidth), host)).simulated():
+                    turns.append(a_turn(replay, passes, chosen))
+            print(f"| {' | '.join([mac, text, turns[0][0], *turns[1]])} |", flush=True)
         with (replay := Replay(model, slots, Machine(bandwidth))).simulated():
             prefills.append(
                 [mac, *a_long_prompt(replay, passes, [texts[text] for text in routing.TEXTS])]
             )
-    print(f"\n| Mac | Prefill of {LONG_PROMPT:,}, tok/s | Of its bound |\n|---|---:|---:|")
+    print(f"\n| Mac | Chunk | Prefill of {LONG_PROMPT:,}, tok/s | Of its bound |")
+    print(f"|---|{'---:|' * 3}")
     print("\n".join(f"| {' | '.join(row)} |" for row in prefills))

@@ -1,10 +1,13 @@
 """A Mac in simulated time: a host whose Python really runs, a GPU and an SSD."""
 
 import heapq
+import math
 import mmap
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -38,6 +41,14 @@ class Machine:
         self._mark = None
         return result
 
+    @contextmanager
+    def uncharged(self) -> Iterator[None]:
+        """For a stand-in that real code calls."""
+        self.clock()
+        running, self._mark = self._mark is not None, None
+        yield
+        self._mark = time.thread_time() if running else None
+
     def clock(self) -> float:
         """Stands in for `time.perf_counter`."""
         if self._mark is not None:
@@ -45,13 +56,15 @@ class Machine:
             self._mark, self.now, self.python = mark, self.now + spent, self.python + spent
         return self.now
 
-    def compute(self, seconds: float) -> None:
-        """Queues work on the GPU."""
+    def compute(self, seconds: float) -> float:
+        """Queues work on the GPU, and returns the time at which it ends."""
         self._gpu_free = max(self._gpu_free, self.clock() + SUBMIT_SECONDS) + seconds
+        return self._gpu_free
 
-    def await_gpu(self) -> None:
-        if self._gpu_free > self.clock():
-            self.now = self._gpu_free + WAKE_SECONDS
+    def await_gpu(self, end: float | None = None) -> None:
+        """Waits for the work that has this `end`, or else for all."""
+        if (end := self._gpu_free if end is None else end) > self.clock():
+            self.now = end + WAKE_SECONDS
 
 
 class Disk:
@@ -117,15 +130,22 @@ class Read:
         self.cancelled = self.end is None
         return self.cancelled
 
-    def exception(self) -> None:
+    def done(self) -> bool:
+        self._disk.begin_until(now := self._disk.machine.clock())
+        return self.end is not None and self.end <= now
+
+    def exception(self, deadline: float = math.inf) -> None:
         """Waits for it."""
         while self.end is None:
             self._disk.begin_next()
         machine = self._disk.machine
-        wait = max(self.end - machine.clock(), 0)
+        wait = max(min(self.end, deadline) - machine.clock(), 0)
         machine.now, machine.waited = machine.now + wait, machine.waited + wait
 
 
-def wait(reads: list[Read]) -> None:
+def wait(reads: list[Read], timeout: float = math.inf) -> SimpleNamespace:
+    """Stands in for that of `concurrent.futures`."""
+    deadline = reads[0]._disk.machine.clock() + timeout if reads else 0
     for read in reads:
-        read.exception()
+        read.exception(deadline)
+    return SimpleNamespace(not_done=[read for read in reads if read.end > deadline])

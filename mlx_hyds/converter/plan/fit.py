@@ -20,6 +20,8 @@ DEFAULT = "default"
 PREFERENCES = (DEFAULT, "quality", "speed")
 # For experts of fewer bits, what a raised limit buys is worth a `sudo` after each restart.
 MIN_DEFAULT_BITS = 2.3
+# A rejected draft reads its absent experts for nothing, so a drafter pays only if most are held.
+MIN_HELD_FOR_DRAFTER = 0.8
 
 
 def plans_to_fit(
@@ -76,12 +78,16 @@ def with_spare_memory_as_context(plan: Plan, mac: Mac) -> Plan:
 
 def _largest(start: Plan, rungs: list[Recipe], mac: Mac, context: int | None) -> Plan:
     """The best model that a raised limit holds, or else the smallest, to stream from the SSD."""
-    best = _best_resident(start, rungs, mac.max_limit)
+    best, smallest = _best_resident(start, rungs, mac.max_limit), _on(start, rungs[-1])
     if best is None and start.drafter:
         start = replace(start, recipe=replace(start.recipe, drafter=False))
         best = _best_resident(start, rungs, mac.max_limit)
     if best is None:
-        return _best_streamed(_on(start, rungs[-1]), mac, context)
+        streamed = _best_streamed(_on(start, rungs[-1]), mac, context)
+        limit = streamed.streaming_limit
+        assert limit is not None
+        drafting = _streamed(smallest, limit)
+        return drafting if drafting.share_held(limit) >= MIN_HELD_FOR_DRAFTER else streamed
     if context is not None:
         return best
     long = _best_resident(replace(start, context=budget.LONG_CONTEXT), rungs, mac.max_limit)
@@ -121,8 +127,7 @@ def _streamed(plan: Plan, limit: int) -> Plan:
 def _best_streamed(plan: Plan, mac: Mac, context: int | None) -> Plan:
     """The smallest `plan` with a pool of two waves of experts, under the lower limit if it can.
 
-    A streamed token waits for its experts, so they are the smallest. It has no drafter: a rejected
-    draft would read its experts from the disk for nothing.
+    A streamed token waits for its experts, so they are the smallest.
     """
     largest = max((size for name, size in plan.sizes.items() if is_routed(name)), default=0)
     one_expert = 3 * largest // plan.source.config.n_routed_experts

@@ -268,6 +268,11 @@ def test_where_nothing_fits_the_smallest_experts_stream(opened, name, gib, conte
     assert "from the SSD" in report.describe(made, 0, None)
 
 
+def test_a_streamed_model_keeps_its_drafter_if_most_experts_are_held(opened):
+    made = fitted(opened("hy4-fp8"), 212)
+    assert made.drafter and 0.8 <= made.share_held(made.streaming_limit) < 1
+
+
 def test_a_longer_context_leaves_less_for_weights(opened):
     short, long = (fitted(opened("hy4-fp8"), 512, n) for n in (2**15, 2**19))
     assert short.total_bytes - long.total_bytes > 40 * GIB
