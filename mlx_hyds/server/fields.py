@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
+from mlx_hyds.chat.encoding import valid
 from mlx_hyds.errors import InputError
 
 MAX_LOGGED = 8  # fields of one object
@@ -77,7 +78,7 @@ log = logging.getLogger(__package__)
 
 
 def unsupported(what: str) -> InputError:
-    return InputError(f"{what:.160} is not supported")
+    return InputError(f"{valid(what[:160])} is not supported")
 
 
 def check_unread(fields: Mapping[str, Any]) -> None:

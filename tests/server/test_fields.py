@@ -247,6 +247,7 @@ NAMED = {
             "input": [{"type": "configuration_update", "tools": {"remove": []}}]
         },
         "item_reference": {"input": [{"id": "item_gone"}]},
+        "half?": {"input": [{"type": "half\ud83d"}]},
         "truncation": {"truncation": "auto"},
         "top_logprobs": {"top_logprobs": 2},
         "logprobs": {"include": ["message.output_text.logprobs"]},

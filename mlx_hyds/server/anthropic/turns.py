@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator
 from mlx_hyds.chat.deferred import reference
 from mlx_hyds.chat.messages import MEDIA, Message
 from mlx_hyds.chat.request import Tool
-from mlx_hyds.errors import InputError
 from mlx_hyds.server.fields import unsupported
 from mlx_hyds.server.wire import (
     Fields,
@@ -46,7 +45,7 @@ class ToolDefinition(Fields):
     @classmethod
     def _not_built_in(cls, kind: str) -> str:
         if kind not in ("custom", "function"):
-            raise InputError(f"this server has none of Anthropic's built-in tools, such as {kind}")
+            raise unsupported(f"{kind:.80}, like all of Anthropic's built-in tools,")
         return kind
 
     def tool(self) -> Tool:
