@@ -32,7 +32,7 @@ class Prompt:
     single_call: bool = False  # the reply ends with its first call
     branches: Sequence[int] = ()  # the positions at which other chats are likely to part from it
     outline: Outline | None = None  # of a chat
-    thinking_budget: int | None = None  # only if it is `thinking`
+    thinking_budget: int | None = None
 
     def parser(self, *, stop: Iterable[str] = (), streamed: bool = False) -> ReplyParser:
         return ReplyParser(
@@ -104,7 +104,7 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
         grammar,
         begun=prose,
         single_call=not request.parallel_calls,
-        thinking_budget=request.thinking_budget if thinking else None,
+        thinking_budget=request.thinking_budget,
         branches=_branches(tokenizer, request.messages, text, tokens),
         outline=Outline.of(request, messages, listed),
     )

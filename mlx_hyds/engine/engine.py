@@ -172,7 +172,7 @@ class Engine:
         if request.grammar is not None:
             Matcher(self.tokenizer, request.grammar)  # compiled now, the engine's thread copies it
         if request.thinking_budget is not None:
-            ThinkingBudget(self.tokenizer, request.thinking_budget)
+            ThinkingBudget(self.tokenizer, request.thinking_budget, request.tokens)
         seed = secrets.randbits(63) if request.seed is None else request.seed
         return replace(request, tokens=list(request.tokens), max_tokens=max_tokens, seed=seed)
 

@@ -31,7 +31,7 @@ class Request:
     score_prompt: bool = False  # asks for `PromptLogprobs`, which needs the whole prompt run
     grammar: str | None = None  # a `Prompt`'s, which the reply must follow
     branches: Sequence[int] = ()  # a `Prompt`'s, at which to keep resume points
-    # For a reply that starts inside its reasoning: the tokens after which that is closed
+    # the tokens after which the reasoning that the prompt opened is closed; no other may be opened
     thinking_budget: Annotated[int | None, Field(ge=0)] = None
 
     def __post_init__(self) -> None:

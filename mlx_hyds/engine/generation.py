@@ -68,7 +68,7 @@ class Generation:
         protected = [*newline, *self._stop_tokens]
         penalties, self._budget = request.penalties, None
         if request.thinking_budget is not None:
-            self._budget = ThinkingBudget(tokenizer, request.thinking_budget)
+            self._budget = ThinkingBudget(tokenizer, request.thinking_budget, request.tokens)
             # Or the model could answer the end of its reasoning by opening another.
             biases = {**penalties.logit_bias, self._budget.start: -MAX_BIAS}
             penalties = replace(penalties, logit_bias=biases)

@@ -12,20 +12,21 @@ MAX_OVERRUN = 3  # tokens, which suffice for the rest of a character
 
 
 class ThinkingBudget:
-    """Follows a reply that starts inside its reasoning, which may have `tokens` tokens.
+    """Follows the reasoning that `prompt` opens, if it does, which may have `tokens` tokens.
 
     A character that is begun may be finished: half of one would come back in the next prompt as
     other tokens, and the cache would be lost from there.
     """
 
-    def __init__(self, tokenizer: Any, tokens: int) -> None:
+    def __init__(self, tokenizer: Any, tokens: int, prompt: Sequence[int]) -> None:
         markup, controls = tokenizer.markup, control_tokens(tokenizer)
         if not (markup and {markup.think_start, markup.think_end} <= controls.keys()):
             raise InputError("a thinking budget needs a tokenizer with tokens for the think tags")
         self.start, self.end = controls[markup.think_start], controls[markup.think_end]
         self._tokenizer, self._budget = tokenizer, tokens
         self._reasoning: list[int] = []
-        self._closed = False
+        tags = (token for token in reversed(prompt) if token in (self.start, self.end))
+        self._closed = next(tags, None) != self.start
 
     def add(self, token: int) -> None:
         self._closed |= token == self.end

@@ -83,10 +83,23 @@ def test_a_conversation_answers_after_its_budget_and_keeps_its_cache(loaded, tmp
     engine.close()
 
 
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_the_model_cannot_open_a_reasoning_of_its_own(loaded, effort):
+    model, tokenizer = loaded
+    start, end = encoded(tokenizer, tokenizer.markup.think_start + tokenizer.markup.think_end)
+    request = ChatRequest([{"role": "user", "content": "Hi"}], effort=effort, thinking_budget=0)
+    prompt = chat_prompt(tokenizer, request, limit=4096)
+    scheduler = Scheduler(model, MemoryBudget.measure(model))
+    options = {"tokenizer": tokenizer, "thinking_budget": prompt.thinking_budget}
+    client = Client(scheduler, prompt.tokens, 2, penalties=Penalties({start: 100}), **options)
+    run(scheduler)
+    assert (start in client.reply, end in client.reply) == (False, effort == "low")
+
+
 def test_a_character_is_finished_first_but_not_waited_for_without_end(loaded):
     tokenizer = loaded[1]
     first, *rest = encoded(tokenizer, "\U0001f9ec")
-    budget = ThinkingBudget(tokenizer, 1)
+    budget = ThinkingBudget(tokenizer, 1, prompt_of(tokenizer).tokens)
 
     def closes_after(*drafts):
         return budget.narrowed(None, drafts, len(tokenizer.get_vocab())) is not None

@@ -73,7 +73,8 @@ def test_every_spelling_of_a_budget_turns_thinking_on_and_reaches_the_engine(ser
     for given, taken in [(0, 0), (-1, None)]:
         assert submitted(served, path, THINK | {"thinking_budget": given}).thinking_budget == taken
     off = {"thinking": {"type": "disabled"}, "thinking_budget": 5}
-    assert submitted(served, path, off).thinking_budget is None
+    submitted(served, path, off)
+    assert served.engine.prompt.endswith("</think>")
 
 
 def test_the_servers_limits_bind_clients(served):
