@@ -26,7 +26,8 @@ from mlx_hyds.server.errors import error_response, json_response
 from mlx_hyds.server.exchange import EVENT_STREAM, Exchange
 from mlx_hyds.server.metrics import Metrics
 from mlx_hyds.server.service import Service
-from mlx_hyds.server.wire import Body, Json, Writer
+from mlx_hyds.server.wire import Body, Json
+from mlx_hyds.server.writer import Writer
 
 MAX_BODY_BYTES = 128 * 2**20  # agents resend every screenshot of a conversation
 POLLED = ("/health", "/metrics")  # which would fill the log

@@ -7,7 +7,8 @@ from starlette.responses import Response
 
 from mlx_hyds.chat.parser import AmbiguousCalls
 from mlx_hyds.errors import ContextOverflow, GarbageError, InputError, Unavailable
-from mlx_hyds.server.wire import Json, to_wire
+from mlx_hyds.server.wire import Json
+from mlx_hyds.server.writer import to_wire
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.errors import error_response, json_response
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.wire import Writer
+from mlx_hyds.server.writer import Writer
 
 KEEP_ALIVE_SECONDS = 2.0  # a stream is silent for twice this at most
 CLIENT_LEFT = 499  # nginx's status, which only the log sees

@@ -11,14 +11,8 @@ from mlx_hyds.server.errors import openai_error
 from mlx_hyds.server.logprobs import Scored
 from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.service import Service
-from mlx_hyds.server.wire import (
-    Body,
-    Fields,
-    Json,
-    Writer,
-    data_event,
-    new_id,
-)
+from mlx_hyds.server.wire import Body, Fields, Json
+from mlx_hyds.server.writer import Writer, data_event, new_id
 
 
 class StreamOptions(Fields):

@@ -1,12 +1,10 @@
-"""What every wire format is made of: a `Body` to read the request, and a `Writer` to answer it."""
+"""What every API's request is read with: a `Body`, and the types of its fields."""
 
 import json
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -25,7 +23,6 @@ from mlx_hyds.chat.request import ANY_OBJECT, Tool, ToolChoice
 from mlx_hyds.engine.options import Penalties
 from mlx_hyds.errors import InputError
 from mlx_hyds.server.fields import check_unread, log_unknown, unsupported
-from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.service import Input, Job, Service
 
 MAX_STOPS = 256
@@ -230,50 +227,3 @@ def _names_read(kind: type[Fields]) -> set[Any]:
     aliases = (field.validation_alias for field in kind.model_fields.values())
     choices = (alias.choices for alias in aliases if isinstance(alias, AliasChoices))
     return set(kind.model_fields).union(*choices, _PENALTIES if issubclass(kind, Body) else ())
-
-
-B = TypeVar("B", bound=Body)
-
-
-class Writer(ABC, Generic[B]):
-    """Answers one request, whole or as server-sent events."""
-
-    def __init__(self, body: B, service: Service) -> None:
-        self.body, self.service = body, service
-
-    @abstractmethod
-    def whole(self, replies: Sequence[ReplyStream]) -> Json:
-        """The response, once the replies have ended."""
-
-    @abstractmethod
-    def stream(self, replies: Sequence[ReplyStream]) -> AsyncIterator[str]:
-        """The events of the response, as the replies are generated."""
-
-    @abstractmethod
-    def keep_alive(self) -> str:
-        """An event that says nothing, for a client that would take silence for a dead server."""
-
-    @abstractmethod
-    def failure(self, error: Exception) -> str:
-        """The last event of a stream that failed."""
-
-    def reports_in_stream(self, error: Exception) -> bool:
-        """Whether a client learns of this refusal by a `failure` event, not by the status."""
-        return False
-
-
-def to_wire(value: Json) -> str:
-    """JSON in ASCII, which can carry any string that a request brought."""
-    return json.dumps(value, separators=(",", ":"))
-
-
-def data_event(value: Json) -> str:
-    return f"data: {to_wire(value)}\n\n"
-
-
-def named_event(kind: str, /, **fields: Any) -> str:
-    return f"event: {kind}\n" + data_event({"type": kind, **fields})
-
-
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex

@@ -6,12 +6,8 @@ from mlx_hyds.chat.parser import Closed, Delta, Opened, ReplyPart
 from mlx_hyds.server.anthropic.body import MessagesBody
 from mlx_hyds.server.errors import anthropic_error
 from mlx_hyds.server.reply import ReplyStream
-from mlx_hyds.server.wire import (
-    Json,
-    Writer,
-    named_event,
-    new_id,
-)
+from mlx_hyds.server.wire import Json
+from mlx_hyds.server.writer import Writer, named_event, new_id
 
 
 class MessagesWriter(Writer[MessagesBody]):

@@ -13,14 +13,8 @@ from mlx_hyds.server.openai_responses.body import ResponsesBody
 from mlx_hyds.server.openai_responses.tools import TOOL_SEARCH
 from mlx_hyds.server.reply import ReplyStream
 from mlx_hyds.server.service import Service
-from mlx_hyds.server.wire import (
-    Json,
-    ResponseFormat,
-    Writer,
-    named_event,
-    new_id,
-    schema_of,
-)
+from mlx_hyds.server.wire import Json, ResponseFormat, schema_of
+from mlx_hyds.server.writer import Writer, named_event, new_id
 
 
 class ResponsesWriter(Writer[ResponsesBody]):
