@@ -161,6 +161,16 @@ def test_a_dense_matrix_at_ragged_lengths_with_outliers(groups, tile, metal):
     assert not multiply_chunk.launchers_for(x.reshape(35, 2, *groups, 128), linear, True)
 
 
+@pytest.mark.slow
+def test_the_widest_dense_matrix():
+    draw, width = Draw(), 16384  # of Pro's wo_b and Hy4's o_proj
+    linear = ExampleLinear(draw, (MIN_OUTPUTS, width), Affine(BF16, 4, 64))
+    x = with_outliers(draw, 17, width)[None]
+    with simulate(checked=False):
+        launcher = multiply_chunk.launchers_for(x, linear, True)[0]
+        assert_rounds_as_defined(multiply_chunk, launcher, x, linear, True)
+
+
 def test_a_sink_or_a_nan_changes_no_other_token(metal):
     draw = Draw()
     routed = experts_of(draw, (2, 3, 4), 256, 96, 6)

@@ -3,17 +3,21 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import mlx_hyds
 from devtools.releases import load, small_release
-from devtools.tiny import random_tokens, tiny_model
+from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.fill import fill_cache
 from mlx_hyds.ops.multiply_chunk import multiply_chunk
-from mlx_hyds.ops.runtime.dispatch import recording
+from mlx_hyds.ops.runtime.dispatch import OPS, recording, usable_gpu
 from mlx_hyds.ops.sorted_experts import sorted_experts
+from mlx_hyds.tools import tuner
+from mlx_hyds.tuning import timer
+from mlx_hyds.tuning.jobs import Pass
 
 
 def test_only_a_lossy_conversion_allows_it_and_config_json_can_forbid_it(tmp_path):
@@ -64,3 +68,32 @@ def test_without_a_winning_kernel_the_switch_changes_no_bit():
     model, tokens = tiny_model("deepseek_v4", dtype=mx.bfloat16), random_tokens(20)
     before, model.int8 = model(tokens), True
     assert mx.array_equal(model(tokens), before)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.skipif(not usable_gpu().tensor_units, reason="needs tensor units")
+def test_a_prompt_rounds_once_the_tuner_has_found_that_faster(unchecked_mac, monkeypatch):
+    def seconds(timer, op):
+        call = timer._calls[0]
+        launcher = op.choose(op.key(*call.args), "auto")
+        return 1 if launcher and launcher.variant.int8 else 2
+
+    for name in OPS.keys() - {"sorted_experts"}:  # compiling all would take long
+        monkeypatch.setattr(OPS[name], "key", lambda *args, **kwargs: None)
+    monkeypatch.setattr(tuner, "PASSES", [Pass(32, 32)])
+    monkeypatch.setattr(timer, "CACHE_BYTES", 2**16)
+    monkeypatch.setattr(timer.Timer, "seconds", seconds)
+    model, tokens = (
+        tiny_model("deepseek_v4", dtype=mx.bfloat16, num_hidden_layers=1),
+        random_tokens(32),
+    )
+    nn.quantize(model.layers[0].ffn.switch_mlp, 32, 4)
+    model.int8 = True
+    untuned = model(tokens)
+    assert "round_rows" not in unchecked_mac.launches
+
+    tuner.tune(model)
+    assert 0 < relative_error(model(tokens), untuned) < 0.05
+    model.int8 = False
+    assert mx.array_equal(model(tokens), untuned)
