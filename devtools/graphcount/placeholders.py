@@ -100,7 +100,7 @@ def _sort(real: Callable, axis_position: int) -> Callable:
         axis = named.get("axis", rest[axis_position] if len(rest) > axis_position else -1)
         blocks = math.ceil((x.size if axis is None else x.shape[axis]) / SORT_BLOCK)
         for _ in range(1 + 2 * math.ceil(math.log2(blocks)) if blocks > 1 else 0):
-            x = _like("SortPass", x)
+            x = mx.cummax(x, -1)  # not a placeholder, which a shapeless `mx.compile` refuses
         return real(x, *rest, **named)
 
     return sort

@@ -13,7 +13,7 @@ UPDATES = {"Scatter", "ScatterAxis", "SliceUpdate", "DynamicSliceUpdate"}
 COPIES = {"AsType", "Concatenate", "Contiguous", "Dequantize", "Full", "Gather", "Pad"}
 ELEMENTWISE = {
     *("Abs", "Add", "AsType", "Divide", "Exp", "Maximum", "Minimum", "Multiply", "Negative"),
-    *("BitwiseBinary", "Hadamard", "SortPass"),
+    *("BitwiseBinary", "Hadamard", "Scan"),
     *("RMSNorm", "RoPE", "Select", "Sigmoid", "Softmax", "Square", "Subtract"),
 }
 SMALLEST_COPY = 2**16  # bytes: norm weights and the like may be cast

@@ -47,8 +47,10 @@ def test_launches_and_their_chain(session):
 
 @pytest.mark.parametrize(("length", "launches"), [(2048, 1), (2049, 4), (262144, 16)])
 def test_long_sorts_take_several_launches(session, length, launches):
+    best = mx.compile(lambda x: mx.argpartition(x, 5), shapeless=True)  # as mlx-vlm's indexer is
+
     def step(ids, weight, cache):
-        return mx.argpartition(mx.broadcast_to(ids, (length,)), 5)
+        return best(mx.broadcast_to(ids, (length,)))
 
     assert session(step).launches(1).total == launches
 
