@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -98,6 +99,20 @@ def test_the_end_of_the_system_text_outlasts_a_chat_and_a_restart(model_type, qu
     new = TEXT[:85] + TEXT[300:310]
     warm = started(tmp_path, new, model_type, branches=[85])
     assert warm[0] == 85 and same(warm, started(None, new, model_type))
+
+
+def test_a_chat_that_subagents_push_out_of_memory_comes_back_from_the_disk(tmp_path):
+    model, folder = model_of("deepseek_v4"), DiskFolder(tmp_path, 2**30)
+    memory = replace(MemoryBudget.measure(model), prefix_cache_budget=0)  # it keeps the last only
+    scheduler = Scheduler(model, memory, None, 100, DiskCache(folder, "", INTERVAL))
+    for tokens in (TEXT[:90], TEXT[200:300], TEXT[300:400]):
+        Client(scheduler, tokens, 0)
+        run(scheduler)
+    assert scheduler.prefix_cache.find(np.array(TEXT[:90], np.uint32)) is None
+    client = Client(scheduler, TEXT[:100], 0)
+    run(scheduler)
+    folder.close()
+    assert client.statistics.reused_tokens == 89
 
 
 def test_a_damaged_half_written_or_foreign_file_is_a_miss(tmp_path):

@@ -95,11 +95,7 @@ def test_a_body_past_the_limit_is_refused(served, monkeypatch):
 @every_api
 def test_text_that_cannot_fit_is_refused_without_tokenizing_it(served, path):
     text = "word " * 400_000
-    body = {
-        "messages": user(text),
-        "prompt": text if "/completions" in path else None,
-        "input": text,
-    }
+    body = {name: user(text) if name == "messages" else text for name in BODIES[path]}
     backend = type(served.engine.tokenizer.backend_tokenizer)
     with mock.patch.object(backend, "encode_batch", side_effect=AssertionError):
         response = served.post(path, body)

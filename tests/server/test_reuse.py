@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from mlx_hyds.chat.grammar import Matcher
+from mlx_hyds.engine.events import Request
+from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.prefix_cache import shared_length
 from mlx_hyds.tools.demo import SAMPLES
 from tests.server.scripted import ScriptedEngine
@@ -135,3 +137,13 @@ def test_a_new_chat_reads_neither_the_system_text_nor_the_agents_notes_again(sam
     for texts in ([notes, "How? " * 12], ["Zero " * 12]):
         tokens, reused = ask(*texts)
         assert reused == shared_length(first, tokens) > 200
+
+
+def test_a_reply_asks_for_a_resume_point_where_its_calls_begin(either):
+    tokenizer = either.engine.tokenizer
+    generation = Generation(Request([5], max_tokens=999, seed=0), tokenizer, lambda _: None)
+    generation.admitted = 0.0
+    for text, wanted in [("So be it. " * 20, False), (tokenizer.markup.calls_start, True)]:
+        for token in tokenizer.encode(text, add_special_tokens=False):
+            generation.add(token)
+        assert generation.wants_resume_point == wanted
