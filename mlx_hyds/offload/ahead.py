@@ -86,7 +86,7 @@ class Run:
             before.pool.wait_for(before.layer)
         guessed, self._guessed = self._guessed, set()
         if not guessed and -1 not in slots:
-            pool.residency.use_held(slots)
+            pool.note_hits(slots)
             return None
         chosen, misses = routed.chosen(), pool.residency.misses
         needed = pool.request(routed.layer, chosen)

@@ -130,6 +130,12 @@ class Pool:
             self.wait_for(layer)
         self._settle()
 
+    def note_hits(self, slots: list[int]) -> None:
+        """A quicker `request`, for a layer whose choices the GPU has all found, in `slots`."""
+        self._settle()
+        self._guesses = None  # those of an interrupted chunk would evict what this step reads
+        self.residency.use_held(slots)
+
     def request(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """Starts to read those of a layer's `chosen` experts [tokens, k] that are absent, and
         returns the pool's numbers of all. They must fit together."""

@@ -16,7 +16,7 @@ LOW_END = 2 / 3  # of the formula's speed: it assumes that every kernel does wel
 PREFILL_SHARE, TENSOR_PREFILL_SHARE = 0.6, 0.35
 
 SSD_BANDWIDTH = 5e9  # assumed of a disk that cannot be measured
-WAIT_SECONDS = 0.3e-3  # in each layer, the host must learn which experts to read
+MISS_SECONDS = 0.5e-3  # beyond its bytes, for a layer that lacks an expert and has to run again
 HIT_EXPONENT = 0.27  # holding a share s of the experts finds s^0.27 of them, on Zipf's routing
 
 
@@ -33,8 +33,9 @@ def streaming_seconds(
 
     A share `held` of the experts is in memory.
     """
-    missed = expert_bytes * (1 - held**HIT_EXPONENT)
-    return missed / disk + config.num_hidden_layers * WAIT_SECONDS
+    hit_rate = held**HIT_EXPONENT
+    lacking_layers = config.num_hidden_layers * (1 - hit_rate**config.num_experts_per_tok)
+    return expert_bytes * (1 - hit_rate) / disk + lacking_layers * MISS_SECONDS
 
 
 def prompt_seconds(config: Config, weights: int, chip: Chip, tokens: int) -> float:

@@ -5,6 +5,7 @@ from concurrent.futures import wait
 from types import SimpleNamespace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
 
@@ -59,7 +60,7 @@ def reruns(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("slots", [EXPERTS, 13])
+@pytest.mark.parametrize("slots", [EXPERTS, 10])
 def test_a_gpu_that_runs_as_late_as_it_can_reads_the_right_experts(
     folder, slots, reruns, monkeypatch
 ):
@@ -97,3 +98,11 @@ def test_drafts_copied_from_the_context_need_no_drafter(folder, monkeypatch):
         for each in (load(folder), model)
     )
     assert actual == expected and model.drafter is None and model.drafting.take_stats().drafted
+
+
+def test_an_interrupted_chunk_s_guesses_are_not_read_under_a_later_step(folder):
+    (pool,) = streamed(folder, 16).pools
+    slots = pool.fetch(0, np.tile([[0, 1], [2, 3]], (20, 1)))
+    pool.note_hits(slots[0].tolist())
+    pool.queue(mx.zeros(1))
+    assert np.count_nonzero(pool.residency.expert_in >= 0) == 4

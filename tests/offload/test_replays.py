@@ -15,7 +15,7 @@ from devtools.tiny import random_tokens, relative_error
 from mlx_hyds.draft import proposer
 from mlx_hyds.engine.chunks import ChunkSizes
 from mlx_hyds.engine.loan import Loan
-from mlx_hyds.models import network
+from mlx_hyds.models import network, tracing
 from mlx_hyds.models.network import Network
 from mlx_hyds.offload.streaming import StreamedMoE, kinds_of, stream_experts
 
@@ -79,7 +79,10 @@ def test_real_traces_over_kernels_give_a_resident_model_s_bits(
     assert not builds and model.pools[0].residency.evictions
 
 
-def test_a_replay_that_is_cut_short_leaves_the_cache_and_the_pool_sound(tmp_path, traces, builds):
+def test_a_replay_that_is_cut_short_leaves_the_cache_and_the_pool_sound(
+    tmp_path, monkeypatch, traces, builds
+):
+    monkeypatch.setattr(tracing, "kernel_mode", lambda: "auto")  # which checks each first replay
     resident, model = twins(tmp_path, "fp4", compress_ratios=[0] * 8)
     expected, cache = decoded(resident, resident.new_cache(), range(20)), model.new_cache()
     before = decoded(model, cache, range(8))
@@ -93,6 +96,7 @@ def test_a_replay_that_is_cut_short_leaves_the_cache_and_the_pool_sound(tmp_path
     assert not builds
     actual = mx.concatenate([before, decoded(model, cache, range(8, 20))], axis=1)
     assert relative_error(actual, expected) == 0
+    assert all([*block.verdicts.values()] == [True] for block in model.replays.pieces.values())
 
     dropped = weakref.ref(pool)
     del model, pool, cache

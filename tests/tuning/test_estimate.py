@@ -17,7 +17,7 @@ def test_the_formulas_are_near_the_cost_model_for_lossless_flash():
 
 def test_streaming_slows_with_every_expert_that_is_not_held():
     seconds = [estimate.streaming_seconds(FLASH, 2e9, held) for held in (1, 0.5, 0.1, 0)]
-    assert seconds[0] > 0 and seconds == sorted(set(seconds))
+    assert seconds[0] == 0 and seconds == sorted(set(seconds))
 
 
 @pytest.mark.parametrize(("speed", "text"), [(42, "28 to 42"), (12, "8.0 to 12.0")])

@@ -31,7 +31,7 @@ from mlx_hyds.ops.hyper_connection import Streams
 
 # The host's time for a token's graph, on Linux: building a resident one, as `performance` measures
 # it, and building and scheduling a streamed one, as `large_models host` does.
-BUILD_SECONDS, SCHEDULE_SECONDS = 2.5e-3, 18e-3
+BUILD_SECONDS, SCHEDULE_SECONDS = 2.5e-3, 19.6e-3
 LOOKUP_SECONDS = 6e-6  # the launch that reads a layer's table
 
 
