@@ -19,6 +19,7 @@ from mlx_hyds.offload.uncached import ShardReader
 WAVE = 16  # the experts read at a time when a step needs more of a layer than the pool holds
 # For residency, a whole chunk of a prompt weighs as much as this many decoded tokens.
 MAX_TOKENS_COUNTED = 32
+RECENT_TOKENS = 128  # a chunk's last have half of that weight, since a reply goes on from them
 # From this share of a layer's experts on, a chunk needs enough of the next layer's to guess them.
 READ_AHEAD_SHARE = 1 / 3
 LONG_CHUNK = 1024  # tokens; from here a chunk needs nearly all experts, and all are read ahead
@@ -237,9 +238,12 @@ class Pool:
         if guessed is not None and guessed != layer:  # it may never run, as an idle drafter's
             self._cancel(set(self._filling_in(guessed)))
             self._finish(self._filling_in(guessed))
-        times = np.bincount(chosen.ravel() + 1)[1:]
+        times: np.ndarray = np.bincount(chosen.ravel() + 1)[1:]
         (distinct,) = times.nonzero()
         needed = distinct + layer * self.per_layer
+        if len(chosen) > RECENT_TOKENS:
+            recent = np.bincount(chosen[-RECENT_TOKENS:].ravel() + 1, minlength=len(times) + 1)[1:]
+            times = (times + recent * len(chosen) / RECENT_TOKENS) / 2
         self.residency.use(needed, times[distinct] * min(MAX_TOKENS_COUNTED / len(chosen), 1))
         if guessed == layer:
             self._cancel(set(self._filling_in(layer)) - self._slots_of(needed))

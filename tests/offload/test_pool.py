@@ -186,6 +186,12 @@ def test_a_layer_that_was_read_ahead_and_never_runs_pins_no_slot(folder):
     assert (pool.residency.slot_of[:24] >= 0).all()
 
 
+def test_the_end_of_a_chunk_counts_for_more(folder):
+    pool = new_pool(folder, 8)
+    pool.fetch(0, np.repeat([[5], [2]], [384, 128], axis=0))
+    assert pool.residency.uses[[5, 2]] == pytest.approx([12, 20])
+
+
 def test_reading_opens_no_file(folder):
     pool = new_pool(folder, 3)
     with mock.patch("os.open", side_effect=AssertionError):
