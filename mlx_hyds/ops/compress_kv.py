@@ -106,7 +106,7 @@ class CompressKv(Launcher):
         self.channels, macros = 0, []
         inputs: list[str] = []
         for n, (dims, width, dtype, eps) in enumerate(pools):
-            constants = f"{dims}, {int(width > dims)}, {self.channels}, {float(eps)!r}f"
+            constants = f"{dims}, {str(width > dims).lower()}, {self.channels}, {float(eps)!r}f"
             macros.append(f"POOL({constants}, bias{n}, weight{n}, {METAL_TYPES[dtype]}, out{n})")
             inputs += f"bias{n}", f"weight{n}"
             self.channels += 2 * width
