@@ -1,7 +1,7 @@
 """The host's time for a streamed token with no miss, beside a resident token's.
 
 The model has Flash's layers and choices, but is narrow, and each kernel is a placeholder that does
-no work. So what is timed is copying the trace, scheduling it, and the pauses at the routers.
+no work. So what is timed is copying the traces, scheduling them, and looking at the routers.
 """
 
 import os

@@ -77,8 +77,8 @@ class Loan:
         """Whether `large` chunks leave the GPU waiting for fewer bytes, with the refill counted."""
         config, pools = self._model.config, self._model.pools
         held = self._bytes(self._slots)
-        total = self._bytes([len(pool.tables) * pool.per_layer for pool in pools])
-        choices = config.num_experts_per_tok * sum(len(pool.tables) for pool in pools)
+        total = self._bytes([len(pool.layers) * pool.per_layer for pool in pools])
+        choices = config.num_experts_per_tok * sum(len(pool.layers) for pool in pools)
         weights = choices * 3 * config.hidden_size * config.moe_intermediate_size
 
         def waited_for(absent: int, chunk: int) -> float:

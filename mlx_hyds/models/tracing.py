@@ -34,7 +34,7 @@ from mlx_hyds.ops.runtime.slices import on_bulky, report_bulky
 from mlx_hyds.ops.runtime.transforms import transforming
 
 Forward = Callable[..., Any]  # (model, step, *inputs) to an array, or a list or tuple of them
-Pause = tuple[Callable[..., None], tuple[mx.array, ...]]
+Pause = tuple[Callable[..., object], tuple[mx.array, ...]]
 
 # A trace costs about this many builds, so a kind of step must first show that it recurs. Those
 # builds also check its kernels and make its buffers, neither of which a trace can do.
@@ -57,7 +57,7 @@ class TracingWarning(UserWarning):
     """Steps are built in Python instead of being replayed, which slows decoding."""
 
 
-def pause(action: Callable[..., None], *arrays: mx.array) -> None:
+def pause(action: Callable[..., object], *arrays: mx.array) -> None:
     """Calls `action(*arrays)` on the host, before anything later in the step is computed.
 
     A build does so at once. A replay copies the whole graph, which is lazy, and then runs its

@@ -14,6 +14,7 @@ from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.checkpoint.reader import READS_IN_FLIGHT
 from mlx_hyds.layers.moe import PROJECTIONS, Experts
 from mlx_hyds.offload.residency import Residency
+from mlx_hyds.offload.tables import SlotTables
 from mlx_hyds.offload.uncached import ShardReader
 
 WAVE = 16  # the experts read at a time when a step needs more of a layer than the pool holds
@@ -49,6 +50,7 @@ class Pool:
         self.per_layer, self.reader = len(like.gate_proj.weight), reader
         self.layers = layers
         self.residency = Residency(len(layers) * self.per_layer, slots, len(layers))
+        self.tables = SlotTables(len(layers), self.per_layer)
         self.seconds_waited = 0.0  # for the disk
         self._weights = [
             [source.weights[f"{layer}.{projection}.weight"] for projection in PROJECTIONS]
@@ -57,17 +59,11 @@ class Pool:
         self._tensors = source.checkpoint.tensors
         self._threads = ThreadPoolExecutor(READS_IN_FLIGHT, "experts")
         self._filling: dict[int, list[Future]] = {}  # each slot's reads, until they are awaited
-        self._whole: dict[int, int] = {}  # the expert of each slot whose reads all ended well
         self._in_doubt = False  # whether `residency` may name an expert that will never arrive
         self._guessed: int | None = None  # the layer that a chunk expects to run next
         self._guesses: Guesses | None = None  # for that layer, until they are started
         self._queued: list[mx.array] = []
         self._ahead: dict[int, mx.array] = {}  # by layer: outputs that read its table's slots
-
-        # `_whole` as the GPU reads it: for each layer, the slot of each expert or else -1. One more
-        # entry follows, so that an expert of -1 has that slot too.
-        self.tables = [mx.array(np.full(self.per_layer + 1, -1, np.int32)) for _ in layers]
-        self._tables = [raw_bytes(table).view(np.int32) for table in self.tables]
 
         # The same modules as resident experts have, so the same kernels run them.
         self.experts = copy.deepcopy(like)
@@ -79,7 +75,8 @@ class Pool:
 
     def resize(self, slots: int) -> None:
         """Empties the pool, and gives it other arrays. No trace may hold the old ones."""
-        self._whole, self._guessed, self._in_doubt = {}, None, True
+        self._guessed, self._in_doubt = None, True
+        self.tables.clear()
         self.drain()
         self._allocate(slots)
         self.residency.resize(slots)
@@ -174,7 +171,7 @@ class Pool:
         """`fetch` in up to two `waves`, so that the GPU has work while absent experts are read."""
         self._guess_next(layer, len(chosen), self.request(layer, chosen))
         self.collect(layer)
-        hits = self._tables[layer][chosen]
+        hits = self.tables.on_host[layer][chosen]
         if (hits >= 0).any():
             yield hits
         self._finish(self._filling_in(layer))
@@ -286,20 +283,8 @@ class Pool:
         if self._in_doubt:
             self._threads.shutdown(cancel_futures=True)
             self._threads, self._filling = ThreadPoolExecutor(READS_IN_FLIGHT, "experts"), {}
-            self.residency.reset(self._whole)
-            self._publish()
+            self.residency.reset(self.tables.held())
             self._in_doubt = False
-
-    def _publish(self) -> None:
-        """Makes the tables say what `_whole` does."""
-        slots = np.full((len(self._tables), self.per_layer), -1)
-        slots.flat[list(self._whole.values())] = list(self._whole)
-        for table, row in zip(self._tables, slots, strict=True):
-            table[:-1] = row
-
-    def _enter(self, expert: int, slot: int) -> None:
-        layer, index = divmod(expert, self.per_layer)
-        self._tables[layer][index] = slot
 
     def _slots_of(self, experts: Iterable[int]) -> set[int]:
         return set(map(self.residency.slot_of.item, experts)) - {-1}
@@ -317,7 +302,8 @@ class Pool:
         if not len(experts):
             return
         kept = self._slots_of(keep)
-        spared = kept.union(self._filling, *(self._tables[n].tolist() for n in self._ahead)) - {-1}
+        in_use = (self.tables.on_host[layer].tolist() for layer in self._ahead)
+        spared = kept.union(self._filling, *in_use) - {-1}
         if len(spared) + len(experts) > self.capacity:  # what runs or is read ahead must make room
             self.drain()
             self._finish(list(self._filling))
@@ -325,9 +311,7 @@ class Pool:
         self._in_doubt = True
         slots = self.residency.admit(experts, spared)
         for expert, slot in zip(experts.tolist(), slots, strict=True):
-            if slot in self._whole:
-                self._enter(self._whole[slot], -1)
-                del self._whole[slot]
+            self.tables.remove(slot)
             self._filling[slot] = [
                 self._threads.submit(self.reader.read, *each) for each in self.ranges(expert, slot)
             ]
@@ -348,6 +332,5 @@ class Pool:
                     # Not an `InputError`, which a server would blame on the request.
                     raise OSError(f"cannot read an expert from the disk: {error}")
             self.seconds_waited += time.perf_counter() - start
-            self._whole[slot] = self.residency.expert_in.item(slot)
-            self._enter(self._whole[slot], slot)
+            self.tables.enter(self.residency.expert_in.item(slot), slot)
             del self._filling[slot]

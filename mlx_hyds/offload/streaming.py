@@ -98,11 +98,11 @@ class StreamedMoE(nn.Module):
         experts, weights = self.gate.choose(x, step, *projected)
         if unchecked.get() is not None:
             # The block's writes to the cache must not hang on an output that may be discarded.
-            slots = step.after_writes(pool.tables[self.layer][experts])
+            slots = step.after_writes(pool.tables.on_gpu[self.layer][experts])
             pause(partial(_report, self), x, experts, weights, slots)
             return pool.experts(x, slots, weights, self.shared_experts)
         if self.hash_layers is not None:
-            pause(self.hash_layers.prefetch, step.token_ids)  # type: ignore[arg-type]
+            pause(self.hash_layers.prefetch, step.token_ids)
         if min(experts.size, pool.per_layer) > pool.capacity:
             return self._in_waves(pool.waves, x, experts, weights, step)
         if not step.replayable and runs_hits_first(x.shape[0] * x.shape[1], experts.shape[2]):

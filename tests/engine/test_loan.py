@@ -99,7 +99,7 @@ def test_resizing_never_holds_the_old_arrays_beside_the_new(scheduler):
 def test_flash_borrows_only_for_a_prompt_that_is_worth_the_refill(slots, tokens, chunk):
     sizes = []
     pool = SimpleNamespace(
-        capacity=slots, per_layer=256, tables=range(43), slot_bytes=6_400_000, resize=sizes.append
+        capacity=slots, per_layer=256, layers=range(43), slot_bytes=6_400_000, resize=sizes.append
     )
     config = read_config(RELEASES["flash-0731"][0])
     model = SimpleNamespace(config=config, stage=None, replays=None, pools=[pool])

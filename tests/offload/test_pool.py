@@ -56,7 +56,7 @@ def served(pool, steps, seed=0):
 
 
 def assert_sound(folder, pool, steps=3):
-    table = np.concatenate([np.array(each)[:-1] for each in pool.tables])
+    table = np.concatenate([np.array(each)[:-1] for each in pool.tables.on_gpu])
     assert all(holds(folder, pool, n, table[n]) for n in np.flatnonzero(table >= 0))
     for pairs in served(pool, steps, seed=1):
         pool.queue(mx.zeros(1))
@@ -90,7 +90,7 @@ def test_no_slot_in_a_table_is_written_while_work_is_queued_ahead(folder, slots,
     monkeypatch.setattr(mx, "async_eval", lambda _: None)
     monkeypatch.setattr(mx, "eval", wait_for)
     for layer in [*range(LAYERS)] * 8:
-        table = enumerate(pool.tables[layer].tolist())
+        table = enumerate(pool.tables.on_gpu[layer].tolist())
         pool.queue_ahead(layer, [(layer * EXPERTS + n, slot) for n, slot in table if slot >= 0])
         pool.receive(pool.request((layer + 1) % LAYERS, chance.choice(EXPERTS, (2, 2))))
         pool.wait_for(layer)

@@ -75,13 +75,10 @@ class Replay:
         self.machine, self.host, self.tuner, source = machine, host, Tuner(), model.source
         (kind,) = kinds_of(source.weights)
         layers = [name for name in kind.layers if not in_drafter(name)]  # as a plan leaves it out
-        like, raw_bytes = dict(model.named_modules())[layers[0]], pools.raw_bytes
+        like = dict(model.named_modules())[layers[0]]
 
         def memory(array):
-            is_table = array.ndim == 1
-            return (
-                raw_bytes(array) if is_table else machine.disk.slots(slots, array.nbytes // slots)
-            )
+            return machine.disk.slots(slots, array.nbytes // slots)
 
         with patch.object(pools, "raw_bytes", memory):
             reader = ShardReader(source.folder, source.checkpoint.shards)
