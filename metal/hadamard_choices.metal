@@ -4,6 +4,7 @@
 // choices (z). `transformed` is in the choices' order. So is `x`, unless it is BY_TOKEN.
 // With INT8, it is rounded to the `Int8Rows` for weights that Reader reads.
 #include "experts.h"
+#include "hadamard.h"
 
 constant constexpr int HELD = GROUP / LANES;
 
@@ -23,21 +24,7 @@ UNROLL for (int i = 0; i < HELD; i++) {
   values[i] = float(x[source * WIDTH + at]) * float(channel_scales[expert * WIDTH + at]);
 }
 
-// The butterflies of the Hadamard transform: between lanes, and then within each.
-UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
-  const float sign = (lane & apart) != 0 ? -1.0f : 1.0f;
-  UNROLL for (int i = 0; i < HELD; i++) {
-    values[i] = metal::fma(values[i], sign, simd_shuffle_xor(values[i], ushort(apart)));
-  }
-}
-UNROLL for (int apart = 1; apart < HELD; apart *= 2) {
-  UNROLL for (int i = 0; i < HELD; i++) {
-    if ((i & apart) != 0) continue;
-    const float first = values[i], second = values[i | apart];
-    values[i] = first + second;
-    values[i | apart] = first - second;
-  }
-}
+hadamard<HELD>(values, lane);
 UNROLL for (int i = 0; i < HELD; i++) values[i] *= NORM;
 
 const size_t start = size_t(place) * WIDTH + threadgroup_position_in_grid.x * GROUP;

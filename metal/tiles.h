@@ -57,11 +57,22 @@ using DotTile = Tile<T, !TENSOR_UNITS>;
 // those 64 channels, this is the one that tile `t` then has in `column`.
 METAL_FUNC int run_channel(int t, int column) { return 4 * (column & 12) + 4 * t + (column & 3); }
 
-// For each of a lane's columns, the sum of `values` over the 8 lanes that share the column.
-METAL_FUNC float4 sum_over_rows(float4 values) {
-  values += simd_shuffle_xor(values, ushort(2));
-  values += simd_shuffle_xor(values, ushort(4));
-  return values + simd_shuffle_xor(values, ushort(16));
+// Of the 32 columns of two tiles, the one whose sum `sum_over_rows` gives this lane.
+METAL_FUNC int summed_column(int lane) {
+  return (lane & 2) << 3 | tile_column(lane) | (lane & 4) >> 1 | lane >> 4;
+}
+
+// Two lanes that are `apart` add two values: the earlier one gets both `low`, the later both `high`.
+METAL_FUNC float traded(float low, float high, int lane, ushort apart) {
+  const bool later = (lane & apart) != 0;
+  return (later ? high : low) + simd_shuffle_xor(later ? low : high, apart);
+}
+
+// Adds values for a lane's 8 columns in two tiles over the 8 lanes that share those columns.
+METAL_FUNC float sum_over_rows(float4 first, float4 second, int lane) {
+  float4 sums;
+  UNROLL for (int j = 0; j < 4; j++) sums[j] = traded(first[j], second[j], lane, 2);
+  return traded(traded(sums.x, sums.z, lane, 4), traded(sums.y, sums.w, lane, 4), lane, 16);
 }
 
 #if TENSOR_UNITS

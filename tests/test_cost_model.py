@@ -8,7 +8,7 @@ from benchmarks.cost_model.chips import M2_ULTRA, M3_ULTRA, M5_MAX
 from benchmarks.cost_model.profile import counted
 from benchmarks.cost_model.projection import Projection
 from benchmarks.cost_model.workload import Workload
-from benchmarks.performance.counts import count_int8_slots, count_operations
+from benchmarks.performance.counts import count_int8_indexer, count_int8_slots, count_operations
 from benchmarks.performance.published import MXFP4_Q4, RELEASED, workload
 from devtools.tiny import tiny_model
 
@@ -88,7 +88,7 @@ def test_int8_speeds_up_only_prompts_on_tensor_units_and_by_less_than_its_rate()
         assert with_.decode(requests=32) == without.decode(requests=32)
         assert with_.chat() == without.chat()
         before, after = (x.prefill(8192).costs.seconds for x in (without, with_))
-        for kernel in ("experts_up", "experts_down", "project"):
+        for kernel in ("experts_up", "experts_down", "project", "index_scores"):
             gain = before[kernel] / after[kernel]
             assert 1.05 < gain < 2 if chip.tensor_units else gain == 1
 
@@ -113,3 +113,4 @@ def test_the_profile_has_the_operations_of_these_kernels(kernel, form):
 @pytest.mark.slow
 def test_the_profile_has_the_slots_of_the_int8_loop():
     assert counted()["int8"]["trellis 3"] == pytest.approx(count_int8_slots("trellis 3"), rel=0.1)
+    assert counted()["int8 indexer"]["32"] == pytest.approx(count_int8_indexer(32), rel=0.1)

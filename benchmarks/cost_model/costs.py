@@ -16,6 +16,7 @@ from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
 from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
+from mlx_hyds.ops.runtime.slices import MAX_SCRATCH_ELEMENTS
 from mlx_hyds.ops.runtime.tensor_units import TILE
 from mlx_hyds.ops.sorted_experts import LONG_ROWS_PER_EXPERT
 
@@ -132,6 +133,9 @@ class Passes:
         add("attend", keys.attended, flops, profile.attention_share, loads)
         flops = 2 * config.index_n_heads * keys.scored
         add("index_scores", keys.scored, flops, profile.indexer_share, decoding)
+        if not decoding:  # the tuner keeps the faster
+            whole = costs.seconds["index_scores"]
+            costs.seconds["index_scores"] = min(whole, self._int8_indexer(whole, keys, rows))
         costs.add("top_k", keys.selections * profile.top_k_seconds * ceil_div(rows, chip.cores))
         return costs
 
@@ -202,6 +206,20 @@ class Passes:
         moved = 0 if part.format.hadamard else rounded * part.int8_inputs * ROUNDING_BYTES
         rounding = moved / (MATVEC_SHARE * chip.bandwidth)
         return issued / (INT8_SHARE * chip.lane_operations) + rounding
+
+    def _int8_indexer(self, seconds: float, keys: KeysSeen, queries: int) -> float:
+        """The time of indexers on int8, for those that take so many `seconds` in 16 bits.
+
+        Its loop issues slots at the rate of that one. Each launch rounds all the keys again.
+        """
+        config, counts, chip = self.workload.config, self.profile.int8_indexer, self.chip
+        if not (counts and self.workload.int8 and chip.tensor_units and keys.selections):
+            return math.inf
+        share, rounding = counts
+        candidates = keys.scored // (keys.selections * config.index_head_dim)
+        launches = ceil_div(queries * candidates, MAX_SCRATCH_ELEMENTS)
+        vectors = keys.selections * (queries * config.index_n_heads + launches * candidates)
+        return share * seconds + vectors * rounding / (ISSUE_SHARE * chip.lane_operations)
 
     def _further_rows(self, part: Matrices, rows: int) -> float:
         """The seconds of arithmetic that the rows after the first add to a matvec."""

@@ -57,6 +57,8 @@ class Profile:
     # The issue slots of our int8 loop for each weight, given its format: for a tile of rows, and
     # for each row, its product included. None if the engine has no int8 products.
     int8_slots: Callable[[Format], tuple[float, float]] | None = None
+    # Of an indexer on int8: its loop's slots over the 16-bit loop's, and those that round a vector.
+    int8_indexer: tuple[float, float] | None = None
 
     # A round of drafts.
     draft_head: Format | None = None  # None for the trunk's own
@@ -82,6 +84,7 @@ def our_profile(config: Config) -> Profile:
         chunk=MAX_CHUNK,
         tiles_experts=True,
         int8_slots=_our_int8_slots,
+        int8_indexer=counted()["int8 indexer"].get(str(config.index_n_heads)),
         draft_head=DRAFT_HEAD,
         markov_candidates=MARKOV_CANDIDATES,
         shares_noise=True,

@@ -6,6 +6,7 @@ import re
 from benchmarks.cost_model.profile import COUNTED, counted
 from benchmarks.cost_model.workload import Workload
 from devtools.arithmetic import matvecs, tiles
+from devtools.attention.counts import MODELS, index_rounding, indexer_loop
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.buffers import count_command_buffers
 from devtools.graphcount.ours import Ours
@@ -30,6 +31,9 @@ def report(real: RealSize) -> None:
     for kernel in ROWS:
         counts[kernel] = {name: count_operations(kernel, name) for name in FORMATS[kernel]}
     counts["int8"] = {name: count_int8_slots(name) for name in INT8_FORMATS}
+    counts["int8 indexer"] = {
+        str(x.index_heads): count_int8_indexer(x.index_heads) for x in MODELS.values()
+    }
     lists_on_one_line = re.sub(r"(?<=[\d[\],])\s+(?=[\d[\]])", "", json.dumps(counts, indent=2))
     COUNTED.write_text(lists_on_one_line + "\n")
     counted.cache_clear()
@@ -74,6 +78,12 @@ def count_int8_slots(format_name: str) -> list[float]:
         tiles.of_tile(INT8_FORMATS[format_name], n, int8=True).slots for n in (rows, 2 * rows)
     )
     return [round(2 * half - full, 2), round((full - half) / rows, 3)]
+
+
+def count_int8_indexer(heads: int) -> list[float]:
+    """The issue slots of its loop over those of the 16-bit one, and those that round a vector."""
+    narrow, wide = indexer_loop(heads, int8=True), indexer_loop(heads, tensor_units=True)
+    return [round(narrow.slots / wide.slots, 3), round(index_rounding().slots)]
 
 
 def count_operations(kernel: str, format_name: str) -> list[list[float]]:

@@ -1,13 +1,16 @@
 """Prefill: our counts, and the projected speeds beside the published ones."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from benchmarks.cost_model.chips import M3_ULTRA, M5_MAX
 from benchmarks.cost_model.projection import Projection
 from benchmarks.cost_model.workload import Workload
+from devtools.arithmetic.instructions import Counts
 from devtools.arithmetic.tiles import of_tile
-from devtools.attention.counts import attention_share, flops_ratio, indexer_share
+from devtools.attention.counts import MODELS, attention_loop, flops_ratio, indexer_loop
 from devtools.graphcount import as_on_a_gpu
 from devtools.graphcount.ours import LONGEST
 from devtools.graphcount.sizes import measure_sizes
@@ -45,13 +48,21 @@ def _counts(name: str, real: RealSize) -> dict[str, str]:
         launches = ours.at(CONTEXT).launches(1, 200).total
         scratch = measure_sizes(ours.at(LONGEST - CHUNK).tape(1, CHUNK)).peak_scratch
     model = name.lower()
+    loops = {
+        "attention": partial(attention_loop, model),
+        "indexer": partial(indexer_loop, MODELS[model].index_heads),
+    }
     return {
         "Launches for 200 more tokens at 8K": f"{launches:,}",
         f"GB of scratch for {CHUNK:,} tokens at 1M": f"{scratch / 1e9:.1f}",
         "FLOPs issued over needed for the keys, 2K prompt": f"{flops_ratio(model, 2 * K):.2f}",
-        "Products' share of the attention loop's issue slots": f"{attention_share(model):.0%}",
-        "Products' share of the indexer loop's issue slots": f"{indexer_share(model):.0%}",
+        **{f"Products' share of the {kind} loop's slots": _shares(x) for kind, x in loops.items()},
     }
+
+
+def _shares(loop: Callable[..., Counts]) -> str:
+    on_matrices, on_units = (loop(tensor_units=on).products for on in (False, True))
+    return f"{on_matrices:.0%} ({on_units:.0%})"
 
 
 def _speeds(real: RealSize) -> Rows:
@@ -77,11 +88,18 @@ def _with_int8(real: RealSize) -> Rows:
 
 
 def _loop_shares() -> Rows:
-    rows = [["Weights", "16-bit: slots", "products", "int8: slots", "products"]]
-    for name, form in INT8_FORMATS.items():
-        loops = (of_tile(form, int8=on) for on in (False, True))
-        cells = ([f"{x.slots:.1f}", f"{x['matrix'] / x.slots:.0%}"] for x in loops)
-        rows.append([name, *chain(*cells)])
+    rows = [["Loop", "16-bit: slots", "products", "int8: slots", "products"]]
+    loops = {
+        name: [of_tile(form, int8=on) for on in (False, True)]
+        for name, form in INT8_FORMATS.items()
+    }
+    for heads in (each.index_heads for each in MODELS.values()):
+        loops[f"indexer, {heads} heads"] = [
+            indexer_loop(heads, tensor_units=True),
+            indexer_loop(heads, int8=True),
+        ]
+    for name, pair in loops.items():
+        rows.append([name, *chain(*([f"{x.slots:,.1f}", f"{x.products:.0%}"] for x in pair))])
     return rows
 
 

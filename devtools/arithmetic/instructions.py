@@ -54,6 +54,11 @@ class Counts(Counter):
         """Issue slots, with one for each store, each barrier and every 4 bytes loaded."""
         return self.operations + self["store"] + self["barrier"] + self["loaded_bytes"] / 4
 
+    @property
+    def products(self) -> float:
+        """The share of the `slots` that matrix products take."""
+        return self["matrix"] / self.slots
+
 
 def cost_of(instruction: str) -> Counts:
     """The cost of one line of IR to one thread."""

@@ -1,14 +1,13 @@
-"""What the attention and indexer kernels do at real widths in bfloat16, counted in the simulator.
+"""What the attention and indexer kernels do at real widths, counted in the simulator.
 
-The share of matrix operations is of an inner loop: the compiled kernel's counts with twice the
-keys (for the indexer, twice the queries) less those without. Beside the operations of
-`devtools.arithmetic`, a store, a barrier and every 4 bytes loaded take an issue slot each. That
-is for simdgroup matrices, where a factor's widening from bfloat16 is counted too.
+Slots are the issue slots of `devtools.arithmetic`. They are counted in float16, since the simulator
+rounds to bfloat16 in software. A `variant` is the options of one, as for `forcing`.
 
 FLOPs are those of a prompt's last chunk, over all layers, from a seeded draw of its positions
 and 16 of the heads. Needed ones are for the keys that a query sees.
 """
 
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,15 +15,16 @@ import mlx.core as mx
 import numpy as np
 
 from devtools.arithmetic import counting
+from devtools.arithmetic.instructions import Counts
 from devtools.metalsim import simulate
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES, attend
-from mlx_hyds.ops.index_scores import RUN, index_scores
-from mlx_hyds.ops.runtime.dispatch import Op
+from mlx_hyds.ops.index_scores import OWNED_KEYS, RUN, RoundHeads, index_scores
+from mlx_hyds.ops.runtime.dispatch import Op, forcing
 from mlx_hyds.ops.runtime.tensor_units import TILE
 
 from .layers import REAL, Layer, attend_arguments, index_arguments
 
-DTYPE = mx.bfloat16
+DTYPE = mx.float16
 CHUNK = 8192
 INDEX_WIDTH, INDEX_PAIRS = 128, 32
 
@@ -43,24 +43,33 @@ MODELS = {
 }
 
 
-def attention_share(model: str) -> float:
-    """Matrix operations over issue slots, in the steps from a sparse layer's 128th to 256th key."""
-    layer = replace(REAL[model], heads=TILE, entries=512)
-    calls = [
-        attend_arguments(replace(layer, top_k=keys), DTYPE, [[8191] * (MAX_DECODE_QUERIES + 1)])
+def attention_loop(model: str, **variant: bool) -> Counts:
+    """The steps from a sparse layer's 128th to its 256th key, for each key and head."""
+    layer, queries = replace(REAL[model], heads=TILE, entries=512), MAX_DECODE_QUERIES + 1
+    short, long = (
+        _counted(
+            attend, attend_arguments(replace(layer, top_k=keys), DTYPE, [[8191] * queries]), variant
+        )
         for keys in (128, 256)
-    ]
-    return _loop_share(attend, calls)
+    )
+    return _each(long["attend"] - short["attend"], queries * TILE * 128)
 
 
-def indexer_share(model: str) -> float:
-    """Matrix operations over issue slots in prefill, with the rotation and the loading of keys."""
-    heads = MODELS[model].index_heads
-    calls = [
-        index_arguments(heads, INDEX_WIDTH, INDEX_PAIRS, DTYPE, [[512] * queries], 512)
-        for queries in (2 * RUN, 4 * RUN)
-    ]
-    return _loop_share(index_scores, calls)
+def indexer_loop(heads: int, **variant: bool) -> Counts:
+    """The launch that scores a prompt, with its loading of keys, for each query and key."""
+    arguments = index_arguments(
+        heads, INDEX_WIDTH, INDEX_PAIRS, DTYPE, [[OWNED_KEYS] * 2 * RUN], OWNED_KEYS
+    )
+    counts = _counted(index_scores, (*arguments, "int8" in variant), variant)["index_scores"]
+    return _each(counts, 2 * RUN * OWNED_KEYS)
+
+
+def index_rounding() -> Counts:
+    """The rounding of one head of a query to int8. A key takes less, as it is already rotated."""
+    q, rotation, *_ = index_arguments(TILE, INDEX_WIDTH, INDEX_PAIRS, DTYPE, [[1]], 1)
+    with counting() as launches:
+        RoundHeads(DTYPE, TILE, INDEX_WIDTH, INDEX_PAIRS).round(q, rotation, 1)
+    return _each(launches[0][1], TILE)
 
 
 def flops_ratio(model: str, context: int, queries: int = 64) -> float:
@@ -92,12 +101,11 @@ def _issued(op: Op, arguments: tuple) -> int:
     return sum(launch.matrix_flops for launch in record.log)
 
 
-def _loop_share(op: Op, calls: list[tuple]) -> float:
-    matrix = slots = 0.0
-    for sign, arguments in zip((-1, 1), calls, strict=True):
-        with counting() as launches:
-            op.launcher_for(*arguments)(*arguments)
-        for _, counts in launches:
-            matrix += sign * counts["matrix"]
-            slots += sign * counts.slots
-    return matrix / slots
+def _counted(op: Op, arguments: tuple, variant: dict[str, bool]) -> dict[str, Counts]:
+    with counting() as launches, forcing(**variant):
+        op.launcher_for(*arguments)(*arguments)
+    return dict(launches)
+
+
+def _each(counts: Counter, among: int) -> Counts:
+    return Counts({kind: count / among for kind, count in counts.items()})

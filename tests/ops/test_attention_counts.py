@@ -8,9 +8,10 @@ from devtools.metalsim.intercept import HAS_GPU
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts")
 
 
-@pytest.mark.parametrize("share", [counts.attention_share, counts.indexer_share])
-def test_inner_loops_are_mostly_matrix_operations(share):
-    assert 0.85 <= share("hy4") < 1
+@pytest.mark.slow
+def test_inner_loops_are_mostly_matrix_operations():
+    assert 0.85 <= counts.attention_loop("hy4", tensor_units=False).products < 1
+    assert 0.9 <= counts.indexer_loop(32, tensor_units=False).products < 1
 
 
 def test_padding_is_small_even_in_a_short_prompt():

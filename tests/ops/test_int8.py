@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from devtools.attention.choices import round_to_fp8
 from devtools.metalsim import simulate
 from devtools.metalsim.kernels import run
 from mlx_hyds.checkpoint import trellis
@@ -62,13 +63,6 @@ def with_outliers(draw, rows, width):
     x[:, [3, width // 2, width - 1]] *= 30
     x[0, 7] = 3000
     return mx.array(x).astype(BF16)
-
-
-def round_to_fp8(x, group_size=128):
-    """As DeepSeek's own code rounds the inputs of every matrix: E4M3, scaled by a power of two."""
-    groups = x.astype(mx.float32).reshape(-1, group_size)
-    scales = 2 ** mx.ceil(mx.log2(mx.abs(groups).max(axis=1, keepdims=True) / 448))
-    return (mx.from_fp8(mx.to_fp8(groups / scales), mx.float32) * scales).reshape(x.shape)
 
 
 def test_rounding_loses_less_than_the_releases_fp8():

@@ -12,6 +12,7 @@ from devtools.tiny import random_tokens, relative_error, tiny_model
 from mlx_hyds.cache.step import Step, Store
 from mlx_hyds.errors import InputError
 from mlx_hyds.models.fill import fill_cache
+from mlx_hyds.ops.index_scores import index_scores
 from mlx_hyds.ops.multiply_chunk import multiply_chunk
 from mlx_hyds.ops.runtime.dispatch import OPS, recording, usable_gpu
 from mlx_hyds.ops.sorted_experts import sorted_experts
@@ -55,11 +56,13 @@ def test_only_a_prompts_ops_may_round(model_type, matrices):
         with recording() as calls:
             run(Step([0] * batch, length, random_tokens(length, batch=batch), store))
         inputs = {multiply_chunk: 1, sorted_experts: 3}  # which argument has the weights
-        return {names[id(args[inputs[op]])] for op, args, *_ in calls if op in inputs and args[-1]}
+        found = {names[id(args[inputs[op]])] for op, args, *_ in calls if op in inputs and args[-1]}
+        return found | {op.name for op, args, *_ in calls if op is index_scores and args[-1]}
 
     assert not allowed(17)
     model.int8 = True
     assert allowed(17) >= matrices | {"switch_mlp"}
+    assert "index_scores" in allowed(64)  # which is enough keys to choose among
     assert allowed(17, run=lambda step: list(fill_cache(model, step))) == allowed(17)
     assert not allowed(16, batch=3) and not allowed(1, batch=40)
 

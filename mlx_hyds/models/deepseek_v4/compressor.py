@@ -102,4 +102,5 @@ class LightningIndexer(nn.Module):
 
         `keys` are its compressor's entries. It is None while there are no more than k.
         """
-        return choose_keys(q, weights, step.rotation(self.compressor.rope), keys, self.top_k)
+        rotation = step.rotation(self.compressor.rope)
+        return choose_keys(q, weights, rotation, keys, self.top_k, step.int8)

@@ -54,7 +54,7 @@ class Indexer(nn.Module):
         The attention has projected q [B, L, H x D], the heads' weights [B, L, H] and k [B, L, D].
         """
         keys = self.cache_keys(k, step)
-        return choose_keys(q, weights, step.rotation(self.rope), keys, self.top_k)
+        return choose_keys(q, weights, step.rotation(self.rope), keys, self.top_k, step.int8)
 
 
 class SharedAttention(nn.Module):
