@@ -41,7 +41,8 @@ def test_it_passes_its_tasks(model_type, tmp_path, monkeypatch):
     assert all(halves) and metal.launches["hadamard_choices"] == 2 * sum(halves)
 
     with simulate(checked=False), forcing(int8=True, rows=64), recording() as calls:
-        tasks.test_it_calls_a_tool_and_uses_the_result(engine := Engine(tmp_path / "model"))
+        (engine := Engine(tmp_path / "model")).model.int8 = True
+        tasks.test_it_calls_a_tool_and_uses_the_result(engine)
         assert tasks.recalled(engine.model, engine.tokenizer) == len(NAMES)
         last = [call for call in calls if call.op.name == "sorted_experts"][-1]
         assert last.op.launcher_for(*last.args).variant.int8

@@ -80,7 +80,7 @@ class Workload:
     @classmethod
     def of_model(cls, model: nn.Module) -> Self:
         """From a loaded model that holds all its weights."""
-        return cls.of(model.config, dict(_parameters(model)), model.int8)
+        return cls.of(model.config, dict(_parameters(model)), model.allows_int8)
 
     @property
     def drafter_layers(self) -> int:

@@ -72,6 +72,8 @@ def run(args: argparse.Namespace) -> None:
         return
     title = f"{name} on {report.machine}: kernels {report.kernel_mode}"
     parts = [title, _speeds(report), _trials(report, tuned=not args.no_tune)]
+    if report.int8 is not None:
+        parts.append(f"{report.int8}.")
     if args.model is None:
         parts.append("These speeds are of three layers, not of a whole model.")
     else:

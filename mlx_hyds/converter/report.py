@@ -201,13 +201,21 @@ def streamed_prefill(plan: Plan, limit: int, folder: Path | None) -> str:
     config, tokens, (disk, how) = plan.source.config, estimate.CONTEXT, _disk_of(plan, folder)
     counts = {name: math.prod(weight.shape) for name, weight in plan.weights.items()}
     weights = budget.bytes_per_token(config, counts)  # as if each had a byte
-    computing = estimate.prompt_seconds(config, weights, chip_of(plan), tokens)
+    int8 = _expects_int8(plan)
+    computing = estimate.prompt_seconds(config, weights, chip_of(plan), tokens, int8)
     absent = plan.expert_bytes * (1 - plan.share_held(limit))
     seconds = estimate.streamed_prompt_seconds(computing, absent, disk)
     return (
         f"Long prompts run at an estimated {estimate.speed_range(seconds / tokens)} tokens/s, "
         f"with a disk {how} to read {decimal(int(disk))}/s"
+        + (", if int8 products pass their checks" if int8 else "")
     )
+
+
+def _expects_int8(plan: Plan) -> bool:
+    """Whether the experts can run on int8 products. If they will is known only after tuning."""
+    readable = all(form.int8_group for name, form in plan.formats.items() if is_routed(name))
+    return plan.allows_int8 and readable and chip_of(plan).tensor_units and plan.dtype.size == 2
 
 
 def _speed(plan: Plan, folder: Path | None) -> str:

@@ -103,8 +103,7 @@ def _config(plan: Plan) -> dict:
     config = _inherited(plan.source.raw_config, dtype_name(plan.dtype))
     for target in plan.formats.values():
         config |= target.CONFIG
-    if plan.allows_int8:
-        config[INT8_PREFILL] = True
+    config[INT8_PREFILL] = plan.allows_int8
     if plan.drafter != plan.source.drafter and "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
     modules = {

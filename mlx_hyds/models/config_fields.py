@@ -28,10 +28,10 @@ def require(raw: Raw, **allowed: Collection[object]) -> None:
             refuse(key, raw[key], " or ".join(map(repr, values)))
 
 
-def allows_int8(raw: Raw) -> bool:
-    """Whether prompts may run on int8 products, on a Mac where those have won their trials."""
+def allows_int8(raw: Raw, default: bool) -> bool:
+    """Whether prompts may run on int8 products, on a Mac that has approved them."""
     require(raw, **{INT8_PREFILL: [True, False]})
-    return bool(raw.get(INT8_PREFILL))
+    return bool(raw.get(INT8_PREFILL, default))
 
 
 def count(key: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:

@@ -34,6 +34,11 @@ def load(
 
 
 def load_lazily(folder: Path) -> LoadedModel:
-    """The model alone, whose weights are read only when they are used. It never streams."""
+    """The model alone, whose weights are read only when they are used. It never streams.
+
+    It is for trying kernels, so it has the int8 ones even before this Mac has approved them.
+    """
     register()
-    return utils.load_model(folder, lazy=True)[0]
+    model = utils.load_model(folder, lazy=True)[0]
+    model.int8 = model.allows_int8
+    return model

@@ -11,6 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hyds.checkpoint.foreign import blaming_a_foreign_format, refuse_foreign_tensors
+from mlx_hyds.checkpoint.formats import format_of
 from mlx_hyds.checkpoint.parameters import StoredParameters
 from mlx_hyds.draft.sampler import KeyedSampler
 from mlx_hyds.errors import InputError
@@ -35,6 +36,7 @@ from mlx_hyds.plugin.weights import (
 from mlx_hyds.runtime import placement
 from mlx_hyds.runtime.identity import LoadedArray
 from mlx_hyds.runtime.model import LoadedModel
+from mlx_hyds.tuning import int8
 from mlx_hyds.tuning.self_check import check_kernels
 from mlx_hyds.tuning.trellis import warn_if_crawling
 
@@ -63,6 +65,11 @@ class Model(LoadedModel):
     def cast_predicate(self) -> Callable[[str], bool]:
         return lambda name: not keeps_float32(name)
 
+    @property
+    def _lossy(self) -> bool:
+        """Whether it has affine or trellis codes, which no release has."""
+        return any("scales" in x and format_of(x).calibrated for x in self.modules())
+
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         if call := loading():
             weights = as_indexed(weights, call.files.folder, call.shards)
@@ -89,8 +96,9 @@ class Model(LoadedModel):
         super().load_weights(list(weights.items()), strict)
         if call:
             self.folder = call.files.folder
-            self.int8 = allows_int8(call.files.read_json("config.json") or {})
             self.identity.note_checkpoint(self, call.files.folder, call.shards)
+            self.allows_int8 = allows_int8(call.files.read_json("config.json") or {}, self._lossy)
+            self.int8 = self.allows_int8 and int8.approved(self.identity.checkpoint(self.config))
         if call and strict:  # a whole checkpoint, in its final formats
             check_kernels(self)
             warn_if_crawling(self)

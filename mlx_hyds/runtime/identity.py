@@ -158,6 +158,10 @@ class Identity:
         parameters = _parameters(model).items()
         self._seen = {id(x): _Seen(weakref.ref(x), 0, name, None) for name, x in parameters}
 
+    def checkpoint(self, config: object) -> str:
+        """Names the stored weights alone: the same for any copy, streamed or not."""
+        return _digest(stable_repr(config), self._excerpts).hex()
+
     def signer(self, model: nn.Module, layers: range) -> Signer:
         """For a model that runs these `layers`. It takes a walk over the parameters."""
         parameters = _parameters(model)

@@ -36,6 +36,7 @@ class LoadedModel(Network):
         self.identity = Identity()
         self.memory_limit = settings.memory_limit()  # read once, so that all its budgets agree
         self.folder: Path | None = None  # of its checkpoint
+        self.allows_int8 = False  # as the checkpoint has it. `int8` also needs this Mac's approval
         self.source: StoredParameters | None = None  # until the weights are read
         self.unloaded: list[str] = []  # parameters that a load that is not strict did not find
         self.pools: Sequence[Pool] = []  # if the experts stream from the disk

@@ -120,6 +120,7 @@ def _agree(model: LoadedModel, group: Group) -> None:
     """Makes all ranks run the same kernels, and refuses ranks that differ in their draft depth."""
     if len(set(from_all_ranks(model.draft_depth, group))) > 1:
         raise InputError("MLX_HYDS_DRAFT must be the same on every rank")
+    model.int8, *_ = from_all_ranks(model.int8, group)  # approved with rank 0's winners
     agree_on_kernels(None if model.unloaded else model, partial(from_all_ranks, group=group))
     if not model.unloaded:
         warn_if_crawling(model)

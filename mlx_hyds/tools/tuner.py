@@ -1,5 +1,6 @@
 """Lets this Mac's clock choose among the variants of each kernel, and stores the winners."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -11,9 +12,16 @@ from mlx_hyds.engine.chunks import MAX_CHUNK
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
 from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.dispatch import forget_verdicts, kernel_mode, read_kernel_mode
+from mlx_hyds.ops.runtime.dispatch import (
+    INT8_ALLOWED,
+    forget_verdicts,
+    kernel_mode,
+    read_kernel_mode,
+)
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
-from mlx_hyds.plugin.load import load_lazily
+from mlx_hyds.plugin.load import load, load_lazily
+from mlx_hyds.tools.int8_check import check_int8
+from mlx_hyds.tuning import int8
 from mlx_hyds.tuning.jobs import MAX_LAYERS, Pass, find_jobs
 from mlx_hyds.tuning.timer import Clock
 from mlx_hyds.tuning.trials import Tuning, run_trials
@@ -49,9 +57,13 @@ def tune(
     for trial in tuning.trials:
         if trial.void:
             continue
-        winners[trial.name] = trial.winner
-        if trial.winner == trial.default:
-            del winners[trial.name]
+        names = {trial.name}
+        if not int8.rounds(trial.winner):  # it is the winner too for a model whose int8 is off
+            names.add(trial.name.removesuffix(INT8_ALLOWED))
+        for name in names:
+            winners[name] = trial.winner
+            if trial.winner == trial.default:
+                del winners[name]
     verdicts.store_winners(winners)
     forget_verdicts()
     return tuning
@@ -73,7 +85,7 @@ def say(text: str) -> None:
 
 
 def tune_folder(folder: str | Path) -> bool:
-    """Tunes for a model that has just been converted, and returns whether it did.
+    """Tunes for a new conversion and checks its int8 products. Returns whether it tuned.
 
     A failure here must not fail the conversion.
     """
@@ -91,4 +103,19 @@ def tune_folder(folder: str | Path) -> bool:
         reason = str(error) or type(error).__name__
         say(f"the model is ready, but its kernels are not tuned ({reason}): run `mlx_hyds bench`")
     mx.clear_cache()
+    _check_folder(folder, int8.trials_in(tuning))
     return tuning is not None
+
+
+def _check_folder(folder: str | Path, trials: list[str]) -> None:
+    """Loads the model to check its int8 products, if they have won a trial."""
+    if not int8.winners_to_check(trials):
+        return
+    try:
+        say("int8 products are faster here: loading the model to check them; Ctrl-C skips it")
+        say(str(check_int8(load(folder)[0], trials, say)))
+    except (Exception, KeyboardInterrupt) as error:
+        reason = str(error) or type(error).__name__
+        say(f"int8 products stay off until they are checked ({reason}): run `mlx_hyds bench`")
+    gc.collect()  # a first run loads the model again
+    mx.clear_cache()

@@ -14,6 +14,7 @@ LAYER_SECONDS = 130e-6  # for the launches that wait for each other, however lit
 LOW_END = 2 / 3  # of the formula's speed: it assumes that every kernel does well
 # Of the peak FLOPS in prefill, without and with tensor units, as other engines reach them.
 PREFILL_SHARE, TENSOR_PREFILL_SHARE = 0.6, 0.35
+INT8_GAIN = 1.35  # of the weights' products, so that a short prompt gains oMLX's 32% (omlx#3548)
 
 SSD_BANDWIDTH = 5e9  # assumed of a disk that cannot be measured
 MISS_SECONDS = 0.5e-3  # beyond its bytes, for a layer that lacks an expert and has to run again
@@ -38,10 +39,13 @@ def streaming_seconds(
     return expert_bytes * (1 - hit_rate) / disk + lacking_layers * MISS_SECONDS
 
 
-def prompt_seconds(config: Config, weights: int, chip: Chip, tokens: int) -> float:
-    """A prompt of `tokens`, each of which is multiplied by so many `weights`."""
+def prompt_seconds(
+    config: Config, weights: int, chip: Chip, tokens: int, int8: bool = False
+) -> float:
+    """A prompt of `tokens`, each of which is multiplied by so many `weights`, perhaps as `int8`."""
     keys = config.keys_seen(tokens // 2)
-    products = weights + config.num_attention_heads * (keys.attended + keys.values)
+    products = weights / (INT8_GAIN if int8 else 1)
+    products += config.num_attention_heads * (keys.attended + keys.values)
     products += config.index_n_heads * keys.scored
     share = TENSOR_PREFILL_SHARE if chip.tensor_units else PREFILL_SHARE
     return 2 * tokens * products / (share * chip.peak_flops(chip.tensor_units))

@@ -23,3 +23,12 @@ def test_streaming_slows_with_every_expert_that_is_not_held():
 @pytest.mark.parametrize(("speed", "text"), [(42, "28 to 42"), (12, "8.0 to 12.0")])
 def test_a_range_has_a_decimal_only_when_slow(speed, text):
     assert estimate.speed_range(1 / speed) == text
+
+
+def test_int8_gains_on_a_short_prompt_what_others_have_measured_and_less_on_a_long_one():
+    def gain(tokens):
+        slow, fast = (estimate.prompt_seconds(FLASH, 13.3e9, M3_ULTRA, tokens, x) for x in (0, 1))
+        return slow / fast
+
+    assert gain(2**11) == pytest.approx(1.32, rel=0.03)
+    assert 1 < gain(2**18) < gain(2**11)

@@ -25,6 +25,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 L = TypeVar("L", bound=type[Launcher])
 Key = tuple[Hashable, ...]
+INT8_ALLOWED = ", int8 allowed"  # ends the name of a trial that has int8 variants
 
 
 class Call(NamedTuple):
@@ -133,7 +134,7 @@ class Op(Generic[P, R]):
         if tiled and not usable_gpu().tensor_units:  # its winner may be none where they run
             name += ", no tensor units"
         if any(variant.int8 for variant in variants):  # no other call may inherit its winner
-            name += ", int8 allowed"
+            name += INT8_ALLOWED
         return Trial(f"{self.name} {name}".strip(), variants)
 
     def plan(self, key: Key, variant: Variant) -> Launcher:

@@ -17,11 +17,14 @@ from mlx_hyds.offload.usage import DiskUse
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.dispatch import kernel_mode
 from mlx_hyds.ops.runtime.examples import Draw
+from mlx_hyds.ops.sorted_experts import sorted_experts
+from mlx_hyds.parallel.ranks import is_distributed
 from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tools import tuner
 from mlx_hyds.tools.bench.drafts import DraftGain, measure_drafts
 from mlx_hyds.tools.bench.timing import NoText, Stopwatch, stopwatch
-from mlx_hyds.tuning import estimate
+from mlx_hyds.tools.int8_check import Int8Check, check_int8
+from mlx_hyds.tuning import estimate, int8
 from mlx_hyds.tuning.chip import M3_ULTRA, Chip, measure_bandwidth, this_chip
 from mlx_hyds.tuning.timer import Clock
 from mlx_hyds.tuning.trials import Outcome, Tuning
@@ -72,6 +75,7 @@ class Report:
     skipped_races: list[str] = field(default_factory=list)
     kernels: list[KernelTime] = field(default_factory=list)
     drafts: DraftGain | None = None
+    int8: Int8Check | None = None  # None unless int8 was among the tuner's candidates
 
 
 class Survey(NamedTuple):
@@ -125,7 +129,9 @@ def bench(
     if tuning is not None:
         report.races, report.skipped_races = tuning.trials, tuning.skipped
         report.kernels = [KernelTime(*each) for each in tuning.times]
-    draw = Draw()
+    if (trials := int8.trials_in(tuning)) and not is_distributed():
+        report.int8 = check_int8(model, trials, announce)
+    draw, on_int8 = Draw(), _experts_on_int8(model)
 
     def text(length: int) -> list[int]:
         return draw.host.integers(0, model.config.vocab_size, length).tolist()
@@ -141,7 +147,7 @@ def bench(
             second.first_token,
             context / first.first_token,
             first.decode,
-            context / estimate.prompt_seconds(model.config, weights, chip, context),
+            context / estimate.prompt_seconds(model.config, weights, chip, context, on_int8),
             1 / estimate.token_seconds(model.config, weight_bytes, chip, context),
             weight_bytes + cached,
             (weight_bytes + cached) * first.decode / report.bandwidth,
@@ -159,6 +165,11 @@ def bench(
         announce("drafts")
         report.drafts = measure_drafts(model, tokenizer, 4 * tokens, clock)
     return report
+
+
+def _experts_on_int8(model: Network) -> bool:
+    won = sorted_experts.name in map(int8.op_of, int8.winners())
+    return model.int8 and won and kernel_mode() == "auto"
 
 
 def checked_sizes(
