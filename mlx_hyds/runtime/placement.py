@@ -104,7 +104,7 @@ def _require_room(model: LoadedModel, weight_bytes: int, group: Group) -> None:
     if needed > usable:
         rank, needs = f"rank {group.rank()} of {group.size()}", _needs(needed, model.memory_limit)
         raise InputError(f"for its share of this model, {rank} {needs}")
-    reserve_memory(model, needed)
+    reserve_memory(model.model, needed)  # `model` may be a weak proxy
 
 
 def _require_installed(held: int) -> None:

@@ -37,6 +37,8 @@ class Int8Check:
             return "int8 products are off: they won no trial on this Mac"
         if self.kl is None:
             return "int8 products are off: the model's predictions were not finite"
+        if self.kl == 0:
+            return "int8 products are off: none of their kernels ran when they were checked"
         state, side = ("on", "within") if self.on else ("off", "over")
         return (
             f"int8 products are {state} for prompts: they change the model's predictions on "
@@ -60,7 +62,7 @@ def check_int8(
     announce("comparing the model's predictions with and without int8 products")
     scores = _divergence(model, winners)
     kl = float(scores.mean())
-    if kl <= MAX_KL:
+    if 0 < kl <= MAX_KL:  # at 0 nothing was rounded, and so nothing checked
         int8.approve(checkpoint, {*trials} - {*winners})
         model.int8 = True
     return Int8Check(model.int8, kl if np.isfinite(kl) else None, len(scores))

@@ -127,14 +127,18 @@ def test_a_streamed_model_is_checked_and_freed_and_an_interruption_turns_it_off(
 
     pools = []
     monkeypatch.setattr(tuner, "load", streamed)
+    tuner.tune_folder(folder)  # for so few slots every chunk is long, and that was not tuned
+    assert "none of their kernels ran" in capsys.readouterr().err and not load(folder).int8
+
+    monkeypatch.setattr(tuner, "PASSES", [Pass(20, 20), Pass(128, 128)])
     tuner.tune_folder(folder)
     assert "are on for prompts" in capsys.readouterr().err and m5.launches["round_rows"]
-    assert load(folder).int8 and pools[0]() is None
+    assert load(folder).int8 and pools[-1]() is None
 
     monkeypatch.setattr(int8_check, "token_scores", interrupt)
     tuner.tune_folder(folder)
     assert "stay off until they are checked" in capsys.readouterr().err
-    assert not load(folder).int8 and pools[1]() is None
+    assert not load(folder).int8 and pools[-1]() is None
 
 
 def test_an_approval_covers_every_trial_of_the_ops_that_won_and_no_other():
