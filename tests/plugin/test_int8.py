@@ -28,14 +28,16 @@ def test_only_a_lossy_conversion_allows_it_and_config_json_can_forbid_it(tmp_pat
     )
     mlx_hyds.convert(release, tmp_path / "lossless", quiet=True)
     mlx_hyds.convert(release, lossy := tmp_path / "lossy", recipe=str(recipe), quiet=True)
-    assert [load(x).int8 for x in (release, tmp_path / "lossless", lossy)] == [False, False, True]
+    mlx_hyds.convert(lossy, tmp_path / "lossless copy", quiet=True)
+    folders = release, tmp_path / "lossless", tmp_path / "lossless copy", lossy
+    assert [load(x).allows_int8 for x in folders] == [False, False, False, True]
 
     def loaded_with(value):
         config = json.loads((lossy / "config.json").read_text())
         (lossy / "config.json").write_text(json.dumps(config | {"int8_prefill": value}))
         return load(lossy)
 
-    assert not loaded_with(False).int8
+    assert not loaded_with(False).allows_int8
     with pytest.raises(InputError, match="int8_prefill = 'false' is not supported"):
         loaded_with("false")
 
