@@ -119,22 +119,32 @@ def _branches(
     """
     system_end = tokenizer.convert_tokens_to_ids(tokenizer.chat_format.system_end)
     branches = [tokens.index(system_end) + 1] if system_end in tokens else []
-    if (question := _first_question(messages)) and (at := text.rfind(masked(question))) > 0:
+    if at := _question_start(messages, text, tokenizer.chat_format.system_end):
         from_there = encode(tokenizer, PromptText(text[at:]))
         branches.append(len(tokens) - len(from_there) + QUESTION_MARGIN)
     return branches
 
 
-def _first_question(messages: Sequence[Message]) -> str:
-    """The last piece of the user's text, if nothing has been answered yet."""
-    question = ""
+def _question_start(messages: Sequence[Message], text: str, system_end: str) -> int:
+    """Where the last piece of the user's text is, or 0 if that has been answered.
+
+    It is sought piece by piece, since a short one may also occur in the notes around it.
+    """
+    pieces: list[Any] = []
     for message in messages:
         match message:
             case {"role": "assistant"}:
-                return ""
-            case {"role": "user", "content": str(text) | [*_, {"text": str(text)}]}:
-                question = text
-    return question
+                return 0
+            case {"role": "user", "content": content}:
+                pieces += content if isinstance(content, list) else [content]
+    start, end = 0, max(text.find(system_end), 0)
+    for piece in pieces:
+        match piece:
+            case str(words) | {"text": str(words)}:
+                if (start := text.find(masked(words.strip()), end)) < 0:
+                    return 0
+                end = start + len(words.strip())
+    return start
 
 
 def _take_begun_turn(messages: list[Message]) -> Message:

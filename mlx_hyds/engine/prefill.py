@@ -23,6 +23,7 @@ SCORED_CHUNK = 128  # where every position needs its logits
 # the two part gets a resume point, so that a third prompt need not run them again.
 MIN_BRANCH = 256
 MIN_LIKELY_BRANCH = 64  # the same for a request's own `branches`, which many prompts will use
+BRANCH_MARGIN = SLACK // 2  # prompts may part so many tokens before one of those
 
 
 class Prefill:
@@ -74,8 +75,9 @@ class Prefill:
         self._plan_branch(position, MIN_BRANCH)
         return self._resumable(position)
 
-    def _plan_branch(self, position: int, least_gain: int) -> None:
-        if self.reached <= position and position - self._resumable(position) >= least_gain:
+    def _plan_branch(self, position: int, least_gain: int, margin: int = 0) -> None:
+        gain = position - self._resumable(max(position - margin, 0))
+        if self.reached <= position and gain >= least_gain:
             self._branches.add(position)
 
     def _resumable(self, position: int) -> int:
@@ -134,10 +136,11 @@ class Prefill:
     def _plan_branches(self) -> None:
         """Plans resume points where other prompts are likely to part, and where one did."""
         for position in self.generation.request.branches:
-            if self.end - SLACK <= position and self.start + MIN_LIKELY_BRANCH <= position:
+            near_end = self.end - SLACK <= position - BRANCH_MARGIN
+            if near_end and self.start + MIN_LIKELY_BRANCH <= position:
                 self._branches.add(self.end)  # which serves, and must last on disk
             else:
-                self._plan_branch(position, MIN_LIKELY_BRANCH)
+                self._plan_branch(position, MIN_LIKELY_BRANCH, BRANCH_MARGIN)
         self._plan_branch(self._shared, MIN_BRANCH)
 
     def _read_from_disk(self, disk: DiskCache) -> Iterator[bool]:

@@ -195,6 +195,13 @@ def test_the_end_of_the_system_text_outlasts_a_long_chat(question):
     assert_replied_as_alone(scheduler.model, new)
 
 
+@pytest.mark.parametrize("end", [55, 64, 72, 80])
+def test_a_prompt_may_part_a_little_before_a_branch(end):
+    scheduler = scheduler_of(model_of("deepseek_v4"))
+    ask(scheduler, TEXT[:end], 0, branches=[44])
+    assert ask(scheduler, TEXT[:36] + TEXT[400:410], 0).statistics.reused_tokens == 36
+
+
 @pytest.mark.parametrize("others", [0, 1])
 def test_a_call_that_comes_back_changed_spares_the_reasoning_before_it(others, monkeypatch):
     monkeypatch.setattr("mlx_hyds.engine.generation.MAX_CALL_POINTS", 1)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_hyds.chat.grammar import Matcher
+from mlx_hyds.chat.prompt import QUESTION_MARGIN
 from mlx_hyds.engine.events import Request
 from mlx_hyds.engine.generation import Generation
 from mlx_hyds.engine.prefix_cache import shared_length
@@ -147,3 +148,15 @@ def test_a_reply_asks_for_a_resume_point_where_its_calls_begin(either):
         for token in tokenizer.encode(text, add_special_tokens=False):
             generation.add(token)
         assert generation.wants_resume_point == wanted
+
+
+@pytest.mark.parametrize("question", ["hi", "It is", " Why? "])
+def test_a_question_is_not_mistaken_for_the_same_words_in_the_notes_around_it(either, question):
+    notes = "It is high noon. " * 5
+    parts = [{"type": "text", "text": text} for text in (notes, question)]
+    messages = [*user(parts), {"role": "system", "content": notes}]
+    prompt(either, MESSAGES, system=notes, messages=messages, thinking={"type": "adaptive"})
+    request = either.engine.request
+    start = request.branches[-1] - QUESTION_MARGIN
+    before = either.engine.tokenizer.decode(request.tokens[:start])
+    assert before.count(notes.strip()) == 2 and before.rstrip().endswith("noon.")
