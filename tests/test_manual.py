@@ -12,6 +12,7 @@ import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import mlx.core as mx
 import mlx_lm
@@ -71,6 +72,9 @@ class Reader:
             importlib.import_module(program).main()
         elif words[0] == "serve":
             self.url = self.servers.enter_context(serving(*words[2:])).server.url
+        elif words[0] == "launch":
+            port = str(urlsplit(self.url).port)
+            assert cli.main([*words[:2], "--print", "--port", port, *words[2:]]) == 0, line
         else:
             assert cli.main(words) == 0, line
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "convert": "convert a release to MLX, losslessly or to fit a Mac",
     "chat": "talk to a model in the terminal",
     "serve": "serve a model over HTTP",
+    "launch": "start Claude Code, Codex or OpenCode on a model of this Mac",
     "demo": "convert and run two tiny sample models",
     "doctor": "check the start-up hook and the Metal kernels",
     "bench": "measure speed and memory on this machine",
