@@ -32,8 +32,8 @@ def winners() -> dict[str, str]:
 
 def trials_in(tuning: Tuning | None) -> list[str]:
     """The names of a model's trials that int8 could win."""
-    names = [] if tuning is None else [*(each.name for each in tuning.trials), *tuning.skipped]
-    return [name for name in names if name.endswith(INT8_ALLOWED)]
+    trials = [] if tuning is None else tuning.trials
+    return [trial.name for trial in trials if trial.name.endswith(INT8_ALLOWED)]
 
 
 def winners_to_check(trials: list[str]) -> dict[str, str]:

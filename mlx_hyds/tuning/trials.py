@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_hyds.ops.runtime.agreement import arrays_in
-from mlx_hyds.ops.runtime.dispatch import Overrides, override
+from mlx_hyds.ops.runtime.dispatch import INT8_ALLOWED, Overrides, override
 from mlx_hyds.ops.runtime.launcher import PLAIN
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.tuning.jobs import Job, Pass
@@ -51,7 +51,10 @@ class Tuning:
 def run_trials(
     jobs: Sequence[Job], clock: Clock, seconds: float, announce: Callable[[str], object]
 ) -> Tuning:
-    """Times every job on its default, then runs trials, heaviest first, for so many `seconds`."""
+    """Times every job on its default, then runs trials, heaviest first, for so many `seconds`.
+
+    Those that int8 could win run even later, since it is never a default and gains most.
+    """
     announce("timing the kernels")
     with _running({}):
         took = {job: _best_times(job, [_variant(job)], clock)[_variant(job)] for job in jobs}
@@ -71,7 +74,7 @@ def run_trials(
             trials[name].append(job)
     tuning, deadline = Tuning([], [], []), clock() + seconds
     for name in sorted(trials, key=lambda name: -sum(worth[x] * took[x] for x in trials[name])):
-        if clock() >= deadline:
+        if clock() >= deadline and not name.endswith(INT8_ALLOWED):
             tuning.skipped.append(name)
             continue
         announce(f"tuning {name}")

@@ -6,12 +6,14 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 
 import mlx_hyds
 from devtools.releases import load, small_release
 from mlx_hyds.cli.bench import _speeds
 from mlx_hyds.converter import report
+from mlx_hyds.converter.plan.recipe import load_recipe
 from mlx_hyds.engine.events import Statistics
 from mlx_hyds.mac import Mac
 from mlx_hyds.offload import disk_speed
@@ -19,6 +21,8 @@ from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.offload.usage import DiskUse
 from mlx_hyds.tools import bench
 from mlx_hyds.tools.repl.display import Display
+from mlx_hyds.tuning import estimate
+from mlx_hyds.tuning.chip import M3_ULTRA
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +67,22 @@ def test_a_plan_s_speeds_follow_the_disk_of_this_mac_alone(converted, monkeypatc
     assert slow[0] < fast[0] and slow[1] < fast[1]
     assert speeds(None, Mac.this())[1] == "a disk assumed to read 5.0 GB/s"
     assert speeds(1e3, Mac.with_memory(999))[1] == "a disk assumed to read 5.0 GB/s"
+
+
+def test_a_plan_s_prompts_count_on_int8_only_if_it_is_lossy_and_for_an_m5(converted, monkeypatch):
+    lossless = converted[1]
+    lossy = replace(lossless, recipe=load_recipe("fast"))
+    monkeypatch.setattr(estimate, "SSD_BANDWIDTH", 1e18)
+
+    def said(plan, tensor_units):
+        chip = replace(M3_ULTRA, tensor_units=tensor_units)
+        monkeypatch.setattr(report, "this_chip", lambda: chip)
+        text = report.streamed_prefill(replace(plan, dtype=mx.bfloat16), 1, None)
+        return float(re.search(r"to ([\d,]+) tokens", text)[1].replace(",", "")), "int8" in text
+
+    assert said(lossy, False) == said(lossless, False)
+    (fast, on), (slow, off) = said(lossy, True), said(lossless, True)
+    assert fast > slow and on and not off
 
 
 def test_bench_counts_the_experts_of_the_timed_steps(converted, monkeypatch):

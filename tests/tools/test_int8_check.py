@@ -14,7 +14,7 @@ from mlx_hyds.cli import main
 from mlx_hyds.offload.streaming import kinds_of, stream_experts
 from mlx_hyds.ops.runtime import int8 as rounding
 from mlx_hyds.ops.runtime import verdicts
-from mlx_hyds.ops.runtime.dispatch import OPS, usable_gpu
+from mlx_hyds.ops.runtime.dispatch import OPS, recording, usable_gpu
 from mlx_hyds.tools import bench, int8_check, tuner
 from mlx_hyds.tools.demo import SAMPLES
 from mlx_hyds.tools.pull import pull
@@ -58,6 +58,7 @@ def m5(unchecked_mac, monkeypatch):
         monkeypatch.setattr(OPS[name], "key", lambda *args, **kwargs: None)
     monkeypatch.setenv("MLX_HYDS_DRAFT", "0")
     monkeypatch.setattr(tuner, "PASSES", [Pass(20, 20)])
+    monkeypatch.setattr(tuner, "SECONDS", 0)  # which int8's trials do not heed
     monkeypatch.setattr(timer, "CACHE_BYTES", 2**16)
     monkeypatch.setattr(timer.Timer, "seconds", seconds)
     monkeypatch.setattr(int8_check, "HELD_OUT_TOKENS", 32)
@@ -139,6 +140,20 @@ def test_a_streamed_model_is_checked_and_freed_and_an_interruption_turns_it_off(
     tuner.tune_folder(folder)
     assert "stay off until they are checked" in capsys.readouterr().err
     assert not load(folder).int8 and pools[-1]() is None
+
+
+def test_where_it_loses_nothing_is_loaded_and_the_16_bit_winner_runs(folder, monkeypatch):
+    def seconds(timer, op):
+        launcher = op.choose(op.key(*timer._calls[0].args), "auto")
+        return 1 if launcher and launcher.variant.name == "rows=32 tensor_units=False" else 2
+
+    monkeypatch.setattr(timer.Timer, "seconds", seconds)
+    monkeypatch.setattr(tuner, "load", lambda folder: pytest.fail("it was loaded"))
+    tuner.tune_folder(folder)
+    with recording() as calls:
+        load(folder)(random_tokens(20))
+    op, args, *_ = [call for call in calls if call.op.name == "sorted_experts"][-1]
+    assert op.choose(op.key(*args), "auto").variant.name == "rows=32 tensor_units=False"
 
 
 def test_an_approval_covers_every_trial_of_the_ops_that_won_and_no_other():
