@@ -20,6 +20,7 @@ import pytest
 
 from mlx_hyds import cli
 from mlx_hyds.converter.plan.recipe import load_recipe
+from mlx_hyds.models.deepseek_v4.block import Block
 from mlx_hyds.tools.demo import SAMPLES, convert_sample
 from tests.server.serving import serving
 
@@ -67,6 +68,8 @@ class Reader:
         self.monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello!\n")))
         if program == "mlx_lm.lora":  # on a CPU, compiling a training step takes a minute
             self.monkeypatch.setattr(mx, "compile", lambda step, **_: step)
+            # `--grad-checkpoint` patches the class for good, which later tests would meet.
+            self.monkeypatch.setattr(Block, "__call__", Block.__call__)
         if program != "mlx_hyds":
             self.monkeypatch.setattr(sys, "argv", [program, *words])
             importlib.import_module(program).main()
