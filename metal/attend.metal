@@ -13,6 +13,9 @@
 // A few queries would leave most of the GPU idle, so with SPAN > 0 a threadgroup takes only that
 // many slots, and attend_merge.metal joins the spans. A key's place in the sums depends on its
 // slot alone, and an empty slot changes nothing. So a query gets the same bits in any company.
+//
+// With ROUNDED, the result is stored as the `Int8Rows` for weights that Reader reads. A GROUP lies
+// within one simdgroup's channels.
 #include "attention.h"
 #include "rope.h"
 #include "tiles.h"
@@ -24,6 +27,21 @@ constant constexpr int PITCH = STEP + 4;  // spreads a column over the banks of 
 // A running maximum moves only when a logit passes it by this much, so rescaling is rare. No
 // weight exceeds e^4, which a half holds.
 constant constexpr float HEADROOM = 4.0f;
+
+// A simdgroup's channels of 16 heads. Heads past the last repeat it, and are not stored. Only the
+// simdgroups that are ROTATING have channels that RoPE changes, or that lie past the end.
+template <bool ROTATING, typename Floats>
+METAL_FUNC void load_query(
+    const device Value* heads, Floats cos_sin, int first_head, int simd, int lane, thread DotTile<Value>* query) {
+  UNROLL for (int t = 0; t < 4; t++) {
+    EACH_OF_TILE(i, j) {
+      const device Value* head = heads + metal::min(first_head + query[t].row(lane, i, j), HEADS - 1) * WIDTH;
+      const int channel = simd * CHANNELS + run_channel(t, query[t].column(lane, i, j));
+      query[t].at[i][j] = !ROTATING ? head[channel] : static_cast<Value>(
+          channel < WIDTH ? rotated_channel<WIDTH, PAIRS>(head, channel, cos_sin) : 0.0f);
+    }
+  }
+}
 
 // KERNEL
 const int first_head = threadgroup_position_in_grid.x * TILE, span = threadgroup_position_in_grid.z;
@@ -50,14 +68,10 @@ UNROLL for (int m = 0; m < QUERIES; m++) {
   const auto cos_sin = rotation + tokens[m] * 2 * PAIRS;
   const device Value* heads = q + tokens[m] * HEADS * WIDTH;
 
-  // Heads past the last repeat it, and are not stored.
-  UNROLL for (int t = 0; t < 4; t++) {
-    EACH_OF_TILE(i, j) {
-      const int head = metal::min(first_head + query[m][t].row(lane, i, j), HEADS - 1);
-      const int channel = simd * CHANNELS + run_channel(t, query[m][t].column(lane, i, j));
-      query[m][t].at[i][j] = static_cast<Value>(
-          channel < WIDTH ? rotated_channel<WIDTH, PAIRS>(heads + head * WIDTH, channel, cos_sin) : 0.0f);
-    }
+  if ((simd + 1) * CHANNELS > WIDTH - 2 * PAIRS) {
+    load_query<true>(heads, cos_sin, first_head, simd, lane, query[m]);
+  } else {
+    load_query<false>(heads, cos_sin, first_head, simd, lane, query[m]);
   }
 
   // The first span's softmax starts from the sink. Each lane totals the weights of its own slots.
@@ -114,19 +128,31 @@ for (int first = begin; first < end; first += STEP) {
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
+    // All of a simdgroup's heads are loaded before any branch, and share one vote.
+    float logits[SOFTMAXES];
+    bool rising = false;
     UNROLL for (int s = 0; s < SOFTMAXES; s++) {
       const int head = simd + s * SIMDGROUPS;
       if (head >= TILE) break;
-      float logit = parts[0][head][lane], rescale = 1.0f;
-      UNROLL for (int other = 1; other < SIMDGROUPS; other++) logit += parts[other][head][lane];
-      logit = found[m] < 0 ? -INFINITY : logit * scale[m][s];
-      if (simd_any(logit > top[m][s] + HEADROOM)) {
-        const float higher = simd_max(logit);
-        rescale = metal::fast::exp(top[m][s] - higher);
-        top[m][s] = higher;
+      float sum = parts[0][head][lane];
+      UNROLL for (int other = 1; other < SIMDGROUPS; other++) sum += parts[other][head][lane];
+      logits[s] = found[m] < 0 ? -INFINITY : sum * scale[m][s];
+      rising |= logits[s] > top[m][s] + HEADROOM;
+    }
+    rising = simd_any(rising);
+    UNROLL for (int s = 0; s < SOFTMAXES; s++) {
+      const int head = simd + s * SIMDGROUPS;
+      if (head >= TILE) break;
+      float rescale = 1.0f;
+      if (rising) {
+        const float higher = simd_max(logits[s]);
+        if (higher > top[m][s] + HEADROOM) {
+          rescale = metal::fast::exp(top[m][s] - higher);
+          top[m][s] = higher;
+        }
       }
       // The total is of the rounded weights, so that the result stays a weighted mean.
-      const Value weight = static_cast<Value>(metal::fast::exp(logit - top[m][s]));
+      const Value weight = static_cast<Value>(metal::fast::exp(logits[s] - top[m][s]));
       total[m][s] = metal::fma(total[m][s], rescale, static_cast<float>(weight));
       weights[head][lane] = weight;
       if (lane == 0) rescales[head] = rescale;
@@ -166,15 +192,28 @@ UNROLL for (int m = 0; m < QUERIES; m++) {
   const auto cos_sin = rotation + tokens[m] * 2 * PAIRS;
   UNROLL for (int i = 0; i < 2; i++) {
     const int head = first_head + tile_row(lane, i);
-    if (head >= HEADS || at >= VALUE_WIDTH) continue;
+    const bool inside = head < HEADS && at < VALUE_WIDTH;
     const float2 softmax = softmaxes[m][tile_row(lane, i)];
     const float share = SPAN ? 1.0f : softmax.y == 0.0f ? 0.0f : 1.0f / softmax.y;
-    const size_t place = (tokens[m] * HEADS + head) * threadgroups_per_grid.z + span;
-    const auto to = out + place * (SPAN ? VALUE_WIDTH + 2 : VALUE_WIDTH);
-    UNROLL for (int c = 0; c < RUN; c += 2) {
-      const float2 pair = load_pair(mixed[m][c / 4].at[i] + c % 4) * share;
-      store_pair(to + at + c, rotated_pair<VALUE_WIDTH, UNROTATE ? PAIRS : 0, true>(pair, at + c, cos_sin));
+    float values[RUN];
+    UNROLL for (int c = 0; c < RUN; c++) values[c] = mixed[m][c / 4].at[i][c % 4] * share;
+    if (UNROTATE && inside && at + RUN > VALUE_WIDTH - 2 * PAIRS) {
+      UNROLL for (int c = 0; c < RUN; c += 2) {
+        const float2 pair = rotated_pair<VALUE_WIDTH, PAIRS, true>(load_pair(values + c), at + c, cos_sin);
+        values[c] = pair.x;
+        values[c + 1] = pair.y;
+      }
     }
+    const size_t place = (tokens[m] * HEADS + head) * threadgroups_per_grid.z + span;
+#if ROUNDED
+    // To the bits of round_rows.metal. The lanes of a row differ as in `tile_column`.
+    UNROLL for (int c = 0; c < RUN; c++) values[c] = rounded<Value>(values[c]);
+    store_int8<Reader, GROUP, RUN, GROUP == CHANNELS ? 9 : 1>(values, place * VALUE_WIDTH + at, inside, out, scales);
+#else
+    if (!inside) continue;
+    const auto to = out + place * (SPAN ? VALUE_WIDTH + 2 : VALUE_WIDTH);
+    UNROLL for (int c = 0; c < RUN; c += 2) store_pair(to + at + c, load_pair(values + c));
     if (SPAN && at == 0) store_pair(to + VALUE_WIDTH, softmax);
+#endif
   }
 }

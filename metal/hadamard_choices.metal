@@ -29,7 +29,7 @@ UNROLL for (int i = 0; i < HELD; i++) values[i] *= NORM;
 
 const size_t start = size_t(place) * WIDTH + threadgroup_position_in_grid.x * GROUP;
 #if INT8
-const float scale = round_to_int8<HELD, LANES>(values);
+const float scale = round_to_int8<HELD, LANES - 1>(values);
 if (lane == 0) transformed_scales[start / GROUP] = scale;
 device int8_t* codes = transformed + start + Reader::slot(lane);
 UNROLL for (int i = 0; i < HELD; i++) codes[i * LANES] = static_cast<int8_t>(values[i]);

@@ -1,8 +1,8 @@
-// The rows of a chunk, rounded to int8, times a matrix, or times a matrix for each group of heads.
+// The rows of a chunk times a matrix, or times a matrix for each group of heads.
 //
 // A simdgroup owns 32 outputs (x) of ROWS rows (y) of one group (z). `sizes` has the numbers of
-// rows, groups and outputs.
-#include "gemm_int8.h"
+// rows, groups and outputs. INPUTS is x, or x with its scales if it is int8.
+#include "gemm.h"
 
 // Rows that lie `apart`.
 struct Strided {
@@ -20,7 +20,7 @@ if (first >= outputs) return;
 
 const size_t place = size_t(top) * groups + group;
 const auto matrix = MATRICES.skip(size_t(group) * outputs * WIDTH);
-Tile<float> sums[2 * ROWS / TILE];
+DotTile<float> sums[2 * ROWS / TILE];
 gemm<WIDTH, ROWS, T>(
     weight_rows<WIDTH>(matrix, first, outputs, lane),
     weight_rows<WIDTH>(matrix, first + TILE, outputs, lane),

@@ -22,6 +22,6 @@ UNROLL for (int i = 0; i < HELD; i++) {
 hadamard<HELD>(values, lane);
 UNROLL for (int i = 0; i < HELD; i++) values[i] *= NORM;
 
-const float scale = round_to_int8<HELD, LANES>(values);
+const float scale = round_to_int8<HELD, LANES - 1>(values);
 if (lane == 0) scales[place] = scale;
 UNROLL for (int i = 0; i < HELD; i++) codes[place * WIDTH + i * LANES + lane] = static_cast<int8_t>(values[i]);

@@ -19,10 +19,8 @@ def test_every_kernel_is_written_whole_in_each_back_end(tmp_path):
     model.int8 = True
     write_sources(chain(searches(), calls_of(model), with_adapters(model)), tmp_path)
     written = {path.name.partition("-")[0] for path in tmp_path.glob("metal?/*")}
-    assert {path.stem for path in SOURCES.glob("*.metal")} - written == {
-        "hadamard_choices",  # for trellis experts
-        "multiply_chunk",  # for affine matrices
-    }
+    only_for_trellis = {"hadamard_choices"}
+    assert {path.stem for path in SOURCES.glob("*.metal")} - written == only_for_trellis
 
     for place, macro in (("metal3", "FLOAT_FACTORS"), ("metal4", "TENSOR_UNITS")):
         texts = (path.read_text() for path in sorted(tmp_path.glob(f"{place}/index_scores-*")))

@@ -14,6 +14,7 @@ from benchmarks.cost_model.profile import Profile
 from benchmarks.cost_model.workload import Matrices, Workload
 from mlx_hyds.models.cache_layout import KeysSeen
 from mlx_hyds.ops.attend import MAX_DECODE_QUERIES
+from mlx_hyds.ops.attend_project import MAX_GROUP
 from mlx_hyds.ops.runtime.kernel import ceil_div
 from mlx_hyds.ops.runtime.linears import MAX_ROWS
 from mlx_hyds.ops.runtime.slices import MAX_SCRATCH_ELEMENTS
@@ -36,6 +37,7 @@ ELEMENTWISE_BYTES = 370
 
 MATMUL_TILE, INT8_TILE = 32, 64
 ROUNDING_BYTES = 3  # for each input: it is read, and its code is written
+CODE_BYTES = 1  # where attention rounds it. That takes longer than the counted arithmetic
 SORTED_FROM_ROWS = 4  # for each expert; with fewer, MLX does not share its weights between them
 KEY_BYTES = 2  # of one channel
 
@@ -203,7 +205,9 @@ class Passes:
         issued = part.weights * (tiles * per_tile + padded * per_row)
         # Gate and up share a token's input. The Hadamard transform rounds as it writes.
         rounded = tokens / copies / 2 if part.kernel == "experts_up" else rows
-        moved = 0 if part.format.hadamard else rounded * part.int8_inputs * ROUNDING_BYTES
+        by_attend = part.kernel == "project_groups" and part.format.int8_group <= MAX_GROUP
+        each = 0 if part.format.hadamard else CODE_BYTES if by_attend else ROUNDING_BYTES
+        moved = rounded * part.int8_inputs * each
         rounding = moved / (MATVEC_SHARE * chip.bandwidth)
         return issued / (INT8_SHARE * chip.lane_operations) + rounding
 

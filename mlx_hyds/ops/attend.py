@@ -1,6 +1,6 @@
 """Sparse attention with a sink, in which all heads share one vector per key as key and value."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
 
@@ -9,10 +9,12 @@ import mlx.core as mx
 from mlx_hyds.checkpoint.formats import Dense, Format
 from mlx_hyds.ops.attend_keys import Entries, Keys, Window, gather_keys, key_count
 from mlx_hyds.ops.norm_rope import MAX_WIDTH, draw_rotation, rotate, threads_for_pairs
+from mlx_hyds.ops.round_rows import rounded_outputs, rounding_constants
 from mlx_hyds.ops.runtime.dispatch import Op
 from mlx_hyds.ops.runtime.examples import Draw, Example
 from mlx_hyds.ops.runtime.kernel import LANES, MIN_ON_DEVICE, Kernel, ceil_div, scalar
 from mlx_hyds.ops.runtime.launcher import PLAIN, Launcher, Trial
+from mlx_hyds.ops.runtime.linears import Layout
 from mlx_hyds.ops.runtime.slices import in_plain_slices, in_slices, slice_seq
 from mlx_hyds.ops.runtime.tensor_units import TILE, tile_macros, tile_variants
 
@@ -97,6 +99,7 @@ class Attend(Launcher):
 
     With a `span`, for decoding, each threadgroup takes that many keys, and a second launch merges.
     With `queries=2`, for prefill with a window and no choice, neighbours share each load of keys.
+    With `rounded_for`, the kernel rounds its result to int8, as the input of such a layer.
     """
 
     @staticmethod
@@ -148,9 +151,11 @@ class Attend(Launcher):
         *,
         span: int = 0,
         queries: int = 1,
+        rounded_for: Layout | None = None,
         **tiles: bool,
     ) -> None:
         self.layout, self.span, self.queries = layout, span, queries
+        self.rounded_for = rounded_for
         dtype, heads = layout.dtype, layout.heads
         stored = layout.stored or Dense(dtype)
         keys = ["ring", "last", *stored.inputs("entries"), "visible", "chosen", "choices"]
@@ -158,8 +163,10 @@ class Attend(Launcher):
         self.kernel = Kernel(
             "attend",
             ["q", "rotation", "sinks", *keys],
-            ["out"],
-            {**tile_macros(**tiles), "ENTRIES": reader},
+            ["out", "scales"] if rounded_for else ["out"],
+            {**tile_macros(**tiles), "ENTRIES": reader, "ROUNDED": int(rounded_for is not None)},
+            ["int8.h"] if rounded_for else [],
+            **(rounding_constants(rounded_for) if rounded_for else {}),
             Value=dtype,
             HEADS=layout.head_count,
             WIDTH=layout.width,
@@ -188,8 +195,20 @@ class Attend(Launcher):
         window: Window | None,
         entries: Entries | None,
     ) -> mx.array:
+        return self.sliced(q, rotation, sinks, window, entries, lambda out: out)
+
+    def sliced(
+        self,
+        q: mx.array,
+        rotation: mx.array,
+        sinks: mx.array,
+        window: Window | None,
+        entries: Entries | None,
+        then: Callable[..., mx.array],
+    ) -> mx.array:
+        """Joins what `then` makes of each slice of queries' result, or of its codes and scales."""
         batch, _, count, width = q.shape
-        values, threads = heads.value_dims, threads_for_pairs(width)
+        values, threads = self.layout.heads.value_dims, threads_for_pairs(width)
         slots = ceil_div(self.layout.window, STEP) * STEP + key_count(None, entries)
 
         def launch(q: mx.array, queries: slice) -> mx.array:
@@ -198,11 +217,13 @@ class Attend(Launcher):
             shape, tokens = (*q.shape[:3], values), batch * q.shape[1]
             if not self.span:
                 groups = (ceil_div(count, TILE), batch * ceil_div(q.shape[1], self.queries), 1)
-                return self.kernel(inputs, [shape], [q.dtype], groups, threads)[0]
+                layer = self.rounded_for
+                outputs = rounded_outputs(layer, shape) if layer else ([shape], [q.dtype])
+                return then(*self.kernel(inputs, *outputs, groups, threads))
             groups = (ceil_div(count, TILE), tokens, max(ceil_div(slots, self.span), 1))
             each = (*q.shape[:3], groups[2], values + 2)
             spans = self.kernel(inputs, [each], [mx.float32], groups, threads)
-            return self.merge(spans, [shape], [q.dtype], (tokens * count, 1, 1), values // 2)[0]
+            return then(*self.merge(spans, [shape], [q.dtype], (tokens * count, 1, 1), values // 2))
 
         scratch = count * values * (slots // self.span + 1) if self.span else 1
         return in_slices(launch, q, scratch=scratch, flops=2 * count * (width + values) * slots + 1)

@@ -25,8 +25,9 @@ ROWS, OWNED, SIMDGROUPS = 32, 32, 4  # of a threadgroup
 @Op
 def project_chunk(x: mx.array, *linears: nn.Module | Float32, int8: bool = False) -> list[mx.array]:
     """`linear(x)` for each of `linears`. x is [B, L, D]."""
+    wide = x.astype(mx.float32)  # one copy for all that need it
     return [
-        mx.concatenate([_in_float32(part, x) for part in linear.linears], axis=-1)
+        mx.concatenate([_in_float32(part, wide) for part in linear.linears], axis=-1)
         if isinstance(linear, Float32)
         else multiply_chunk(x, linear, int8)
         for linear in linears
@@ -34,8 +35,8 @@ def project_chunk(x: mx.array, *linears: nn.Module | Float32, int8: bool = False
 
 
 def _in_float32(linear: nn.Module, x: mx.array) -> mx.array:
-    """`linear(x)` in float32, without the gigabytes of MLX's float32 copy of a dense head."""
-    layout, x = layout_of(linear), x.astype(mx.float32)
+    """`linear(x)` for float32 x, without the gigabytes of MLX's float32 copy of a dense head."""
+    layout = layout_of(linear)
     if layout and not layout.format.quantized and linear.weight.size > slices.BULKY_ELEMENTS:
         return multiply_in_float32(x, linear.weight)
     return linear(x)

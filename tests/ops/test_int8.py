@@ -149,9 +149,9 @@ def test_a_dense_matrix_at_ragged_lengths_with_outliers(groups, tile, metal):
     draw = Draw()
     linear = ExampleLinear(draw, (*groups, MIN_OUTPUTS + 32, 128), Affine(BF16, 4, 64))
     x = with_outliers(draw, 2 * 35 * sum(groups or [1]), 128).reshape(2, 35, *groups, 128)
-    launcher = multiply_chunk.launchers_for(x, linear, True)[tile]
+    launcher = multiply_chunk.launchers_for(x, linear, True)[tile - 2]
     assert_rounds_as_defined(multiply_chunk, launcher, x, linear, True)
-    assert not multiply_chunk.launchers_for(x, linear, False)
+    assert not any(each.variant.int8 for each in multiply_chunk.launchers_for(x, linear, False))
     assert not multiply_chunk.launchers_for(x.reshape(35, 2, *groups, 128), linear, True)
 
 

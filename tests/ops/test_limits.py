@@ -31,8 +31,8 @@ def test_no_launch_of_any_variant_asks_for_more_threads_than_an_m1_gives(release
                     ops.add(op.name)
     assert OPS.keys() - ops <= {
         "add_lora",
+        "attend_project",
         "compress_kv",
-        "multiply_chunk",
         "splice",
         "trellis_search",
     }  # Hy4 has no window

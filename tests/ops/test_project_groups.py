@@ -2,11 +2,13 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.mla import MultiLinear
 
-from mlx_hyds.checkpoint.formats import MXFP8, Dense
+from mlx_hyds.checkpoint.formats import MXFP8, Affine, Dense
+from mlx_hyds.ops.multiply_chunk import multiply_chunk
 from mlx_hyds.ops.project_groups import project_groups
+from mlx_hyds.ops.runtime.dispatch import Overrides, override, usable_gpu
 from mlx_hyds.ops.runtime.examples import Draw
 from mlx_hyds.ops.runtime.linears import ExampleLinear
-from tests.ops.compare import assert_matches_definition
+from tests.ops.compare import assert_matches_definition, assert_variants_match_definition
 from tests.ops.layers import DTYPES, assert_rows_stand_alone
 
 
@@ -39,3 +41,19 @@ def test_ragged_rows_with_bypass_and_gate(metal, rows, bits):
     assert_rows_stand_alone(
         lambda x, gate: project_groups(x, linear, bypass=38, gate=gate), x, gate
     )
+
+
+@pytest.mark.parametrize(
+    ("form", "tensor_units"),
+    [(MXFP8, False), (Affine(mx.bfloat16, 5, 32), usable_gpu().tensor_units)],
+    ids=str,
+)
+def test_a_prompts_groups_are_multiplied_where_they_lie(form, tensor_units, metal):
+    draw, before = Draw(), override(Overrides(gpu=usable_gpu()._replace(tensor_units=tensor_units)))
+    linear, x = ExampleLinear(draw, (3, 160, 96), form), draw.normal([2, 35, 3, 96], mx.bfloat16)
+    try:
+        assert_variants_match_definition(multiply_chunk, x, linear, False)
+    finally:
+        override(before)
+    assert metal.launches == {"multiply_chunk": 2}
+    assert not multiply_chunk.launches(x, linear, False)  # until it has won its trial

@@ -18,7 +18,7 @@ from tests.ops.planting import plant
 
 ONE_LAYER = {"num_hidden_layers": 1, "indexer_types": ["full"]}
 
-UNUSED = {"add_lora", "multiply_chunk", "trellis_search"}
+UNUSED = {"add_lora", "attend_project", "multiply_chunk", "trellis_search"}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,8 @@ def test_doctor_names_a_bad_kernel_and_loading_avoids_it(
     (failed,) = [n for n, line in enumerate(lines) if line.startswith("FAIL")]
     assert "small route: 1 of 1 failed" in lines[failed]
     assert "plain MLX runs instead" in lines[failed + 1]
-    assert sum(line.endswith(" passed") for line in lines) == len(OPS.keys() - {"route", *UNUSED})
+    passed = OPS.keys() - {"route", *UNUSED} | {"multiply_chunk"}  # it runs only as a winner
+    assert sum(line.endswith(" passed") for line in lines) == len(passed)
 
     with pytest.warns(KernelWarning, match="route"):
         model = load(folder)

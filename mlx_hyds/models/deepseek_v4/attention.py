@@ -16,10 +16,10 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_hyds.cache import Step
 from mlx_hyds.models.deepseek_v4.compressor import Compressor, LightningIndexer, compress
 from mlx_hyds.models.deepseek_v4.config import HEAVY, SLIDING, SPARSE, DeepseekV4Config
-from mlx_hyds.ops.attend import Heads, attend
+from mlx_hyds.ops.attend import Heads
 from mlx_hyds.ops.attend_keys import Entries, Window
+from mlx_hyds.ops.attend_project import attend_project
 from mlx_hyds.ops.project import Float32, project
-from mlx_hyds.ops.project_groups import project_groups
 from mlx_hyds.ops.splice import NewRows
 
 
@@ -80,10 +80,9 @@ class SlidingAttention(nn.Module):
         """The body's result, for queries [B, L, H x D] that see the window and the entries."""
         q = q.reshape(step.batch, step.length, -1, self.heads.value_dims)  # [B, L, H, D]
         # From the query's norm and RoPE to o, in one op: `self.heads` switches those steps on.
-        out = attend(q, step.rotation(self.rope), self.attn_sink, self.heads, window, entries)
-        # The grouped output projection takes each group of heads to a low rank.
-        out = out.reshape(step.batch, step.length, -1, self.group_width)
-        return project_groups(out, self.wo_a, int8=step.int8).flatten(2)
+        attention = q, step.rotation(self.rope), self.attn_sink, self.heads, window, entries
+        # The grouped output projection then takes each group of heads to a low rank.
+        return attend_project(*attention, self.wo_a, self.group_width, step.int8).flatten(2)
 
 
 class HeavilyCompressedAttention(SlidingAttention):
