@@ -74,8 +74,8 @@ def _claude(server: RunningServer, arguments: Sequence[str]) -> Command:
     # paths from the system text to the first message, so that projects share the cached tools.
     words = ["claude", "--effort", EFFORT, "--exclude-dynamic-system-prompt-sections", *arguments]
     note = (
-        "Claude Code's auto mode needs Anthropic's server to check each command. "
-        "If commands are refused, Shift+Tab picks another mode."
+        "Claude Code's auto mode is made for Anthropic's server. Here it has this model judge what "
+        "is safe to run, which is slow, or refuses. Shift+Tab picks another mode."
     )
     return Command(words, variables, note)
 
