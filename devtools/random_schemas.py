@@ -29,6 +29,17 @@ LEAVES = [
     {"$ref": "#/$defs/Word"},
     {"$ref": "#/$defs/Chain"},
     {},
+    {"type": ["string", "array", "boolean"], "items": {"type": "null"}, "maxLength": 6},
+    {"type": "string", "pattern": r'^(?!a)[a-c"\\\n]{1,3}$', "format": "path"},
+    {"type": "string", "format": "uuid"},
+    {"type": "integer", "multipleOf": 7, "minimum": 1, "maximum": 99},
+    {"type": "number", "exclusiveMinimum": 1, "maximum": 1.5},
+    {"type": "array", "items": {"enum": ["a", 1, None]}, "uniqueItems": True, "minItems": 2},
+    {"type": "array", "prefixItems": [{"const": {"a": 1}}, {"type": "boolean"}], "items": False},
+    {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "maxProperties": 1},
+    {"oneOf": [{"type": "integer", "minimum": 3}, {"type": "integer", "maximum": 5}]},
+    {"enum": ["a", "b", 2, True], "not": {"enum": ["a", 2]}},
+    {"enum": [1, 2, "a", "bb"], "if": {"type": "string"}, "then": {"minLength": 2}},
 ]
 NAMES = ["a", "ab", "path", "arguments", "名", "two words", "{0}", "rule1"]
 
@@ -49,7 +60,20 @@ def random_object(rng, depth=2):
         "properties": {name: random_schema(rng, depth) for name in names},
         "required": [name for name in names if rng.random() < 0.7],
         "additionalProperties": False,
-    }
+    } | rng.choice(_relations(names))
+
+
+def _relations(names):
+    """Keywords that tie an object's properties together, and leave it some value."""
+    if len(names) < 2:
+        return [{}]
+    return [
+        {},
+        {"minProperties": 2},
+        {"dependentRequired": {names[0]: [names[1]]}},
+        {"anyOf": [{"required": [name]} for name in names]},
+        {"patternProperties": {f"^{names[0].replace('{', '[{]')}$": {}}},
+    ]
 
 
 def random_reply(tokenizer, grammar, rng, max_tokens=1500):

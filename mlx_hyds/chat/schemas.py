@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from mlx_hyds.chat.messages import from_json
 
@@ -20,13 +21,34 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def resolve(reference: Any, root: Any) -> Any:
-    """What a `$ref` such as `#/$defs/Name` points at, or None."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    """What a `$ref` such as `#/$defs/Name` points at within the root, or None."""
+    if not isinstance(reference, str):
         return None
-    for key in reference.split("/")[1:]:
+    address, _, pointer = reference.partition("#")
+    if pointer and not pointer.startswith("/"):
+        return _with_id(f"#{pointer}", root)
+    place = _with_id(address, root) if address else root
+    for key in unquote(pointer).split("/")[1:]:
+        if isinstance(place, list):
+            place = {str(i): each for i, each in enumerate(place)}
         key = key.replace("~1", "/").replace("~0", "~")
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
+        place = place.get(key) if isinstance(place, dict) else None
+    return place
+
+
+def _with_id(name: str, root: Any) -> Any:
+    """The schema that calls itself so."""
+    pending = [root]
+    while pending:
+        place = pending.pop()
+        if isinstance(place, dict):
+            ids = place.get("$id"), place.get("id"), f"#{place.get('$anchor')}"
+            if name in ids or f"{name}#" in ids:
+                return place
+            pending += place.values()
+        elif isinstance(place, list):
+            pending += place
+    return None
 
 
 def branches(schema: Any, root: Any) -> Iterator[Schema]:
@@ -39,31 +61,40 @@ def branches(schema: Any, root: Any) -> Iterator[Schema]:
             yield schema
             pending += [resolve(schema.get("$ref"), root), schema.get("then"), schema.get("else")]
             for key in ("anyOf", "oneOf", "allOf"):
-                pending += _listed(schema.get(key))
+                pending += listed(schema.get(key))
 
 
 def types_of(schema: Any, root: Any) -> set[str]:
     """The types that a schema names. Empty if it names none."""
     types: set[str] = set()
     for branch in branches(schema, root):
-        types.update(name for name in _listed(branch.get("type")) if isinstance(name, str))
-        constants = [branch["const"]] if "const" in branch else _listed(branch.get("enum"))
+        types.update(name for name in listed(branch.get("type")) if isinstance(name, str))
+        constants = [branch["const"]] if "const" in branch else listed(branch.get("enum"))
         types.update(*(_TYPES.get(type(constant), ()) for constant in constants))
     return types
 
 
-def parameter_types(parameters: Any, name: str) -> set[str] | None:
+def parameter_names(parameters: Any) -> list[str]:
+    return [name for each in _under("properties", parameters) for name in each]
+
+
+def parameter_types(parameters: Any, name: str | None) -> set[str] | None:
     """The types that a tool's schema names for one parameter. None if it does not declare it."""
-    everywhere = list(branches(parameters, parameters))
-    listed = [branch.get("properties") for branch in everywhere]
-    schemas = [each[name] for each in listed if isinstance(each, dict) and name in each]
-    others = [branch.get("additionalProperties") for branch in everywhere]
-    schemas = schemas or [other for other in others if isinstance(other, dict)]
+    schemas = [each[name] for each in _under("properties", parameters) if name in each]
+    if not schemas:
+        patterns = _under("patternProperties", parameters)
+        schemas = _under("additionalProperties", parameters)
+        schemas += [schema for each in patterns for schema in each.values()]
     return types_of({"anyOf": schemas}, parameters) if schemas else None
 
 
+def _under(keyword: str, parameters: Any) -> list[Schema]:
+    found = (branch.get(keyword) for branch in branches(parameters, parameters))
+    return [each for each in found if isinstance(each, dict)]
+
+
 def is_required(parameters: Any, name: str) -> bool:
-    return any(name in _listed(each.get("required")) for each in branches(parameters, parameters))
+    return any(name in listed(each.get("required")) for each in branches(parameters, parameters))
 
 
 def surely_string(types: set[str], is_string: bool | None) -> bool:
@@ -92,5 +123,5 @@ def read_value(text: str, types: set[str], is_string: bool | None) -> Any:
     return text if not fits and (is_string or "string" in types) else value
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

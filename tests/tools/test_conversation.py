@@ -2,10 +2,12 @@ import gc
 import json
 import random
 import weakref
+from typing import Annotated
 
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
+from pydantic import BaseModel, Field
 
 import mlx_hyds
 from devtools.faults import spoil_logits
@@ -276,3 +278,22 @@ def test_a_schema_and_a_required_tool_are_enforced_with_drafts_too(model_type, t
     chat = Conversation(chat.engine, tools=[WEATHER_TOOL], tool_choice="get_weather", temp=0)
     reply = chat.send("What is the weather in Lima?")
     assert reply.reasoning and reply.tool_calls[0]["arguments"] == {"city": "Lima"}
+
+
+def test_a_pydantic_class_is_enforced_and_saved_as_its_schema(chat, tmp_path):
+    class Verdict(BaseModel):
+        sure: bool
+        marks: Annotated[set[bool], Field(max_length=2)]
+
+    chat.response_format, chat.effort, chat.max_tokens = Verdict, "none", 900
+    chat.tools = [{"type": "function", "function": {"name": "judge", "parameters": Verdict}}]
+    chat.tool_choice = "none"
+    Verdict.model_validate_json(chat.send("Well?").content)
+    chat.save(tmp_path / "chat", with_cache=False)
+    resumed = Conversation(chat.engine)
+    resumed.resume(tmp_path / "chat")
+    assert chat.response_format is Verdict and resumed.prompt() == chat.prompt()
+    assert resumed.response_format["required"] == ["sure", "marks"]
+    chat.response_format = Conversation
+    with pytest.raises(InputError, match="Conversation has no JSON schema"):
+        chat.send("And?")

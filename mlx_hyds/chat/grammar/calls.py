@@ -1,35 +1,44 @@
 """The grammar of a call to one tool, in a model's own markup.
 
-A string is written raw between its tags, so its schema has to become a pattern. Where that cannot
-be done, DSML takes the string as JSON. Failing that too, all the arguments are one JSON object in
-the body of the call, which the parser also reads.
+A string is written raw between its tags, and any other value as JSON. Only if a parameter's name
+cannot stand in a tag are all the arguments one JSON object, which the parser also reads.
 """
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from mlx_hyds.chat import schemas
 from mlx_hyds.chat.encoding import valid
-from mlx_hyds.chat.grammar.lark import ANY_TEXT, Lark, quoted
+from mlx_hyds.chat.grammar.keywords import Unenforceable
+from mlx_hyds.chat.grammar.lark import EMPTY, Lark, either, quoted
+from mlx_hyds.chat.grammar.shapes import Shape
+from mlx_hyds.chat.grammar.strings import Strings
+from mlx_hyds.chat.grammar.values import ARGUMENT, Spelling, Values
 from mlx_hyds.chat.markup import Lexer, Markup
 from mlx_hyds.chat.schemas import Schema
 from mlx_hyds.errors import InputError
 
-MAX_PARAMETERS = 64  # the bits of a rule's parameter
-MAX_UNION_DEPTH, MAX_ALTERNATIVES = 4, 64
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_OF_OBJECTS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-
-
-class Inexpressible(Exception):
-    """The tags cannot hold exactly what the schema allows."""
+OBJECT = {"type": "object"}
+OTHER_NAMES = r'^[^"<\n]{1,256}$'  # that both markups can hold
+_GAP = r"[ \t\r\n]*"
+# For each type an example, and the raw texts that the parser may take for such a value. An array or
+# an object is known by its start, where the lexer has to choose between it and a string.
+_LOOKALIKES = {
+    "null": ("null", f"^{_GAP}null{_GAP}$"),
+    "boolean": ("true", f"^{_GAP}(true|false){_GAP}$"),
+    "integer": ("1", rf"^{_GAP}-?(0|[1-9]\d*){_GAP}$"),
+    "number": ("1.5", rf"^{_GAP}-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?{_GAP}$"),
+    "array": ("[]", rf'^{_GAP}\[[ \t\r\n"\[\]{{tfn\d-]'),
+    "object": ("{}", rf'^{_GAP}\{{[ \t\r\n"}}]'),
+    "Python's": ("None", r"^[\s\x1c-\x1f\x85]*(True|False|None)[\s\x1c-\x1f\x85]*$"),
+}
 
 
 class CallGrammar:
     """Adds the rules for calls in one markup to a `Lark`."""
 
     def __init__(self, lark: Lark, markup: Markup) -> None:
-        self._lark, self._markup = lark, markup
+        self._lark, self._markup, self._raw = lark, markup, Strings(lark, in_json=False)
         self._tags_tell_types = "{string}" in markup.parameter_tags[0]
 
     def call(self, function: dict[str, Any]) -> str:
@@ -38,97 +47,100 @@ class CallGrammar:
         A strict tool's schema is enforced whole, or refused. For any other tool, a parameter whose
         schema cannot be enforced takes any value.
         """
-        name, strict = function["name"], function.get("strict") is True
-        schema = function.get("parameters") or {}
+        name, schema = function["name"], function.get("parameters") or {"properties": {}}
         opener, closer = self._markup.call_tags
         opener, gap = opener.format(name=name), self._markup.between_tags
         if not self._reads_back(opener + gap + closer, name) or not isinstance(schema, dict):
             raise InputError(f"the tool {name!r:.80} needs a simpler name, or a schema")
         try:
-            body = self._parameters(schema, strict)
-        except Inexpressible:
-            body = self._lark.json(schema | {"type": "object"})
-            if error := self._lark.error(body):
-                if strict:
-                    raise InputError(
-                        f"the schema of {name} cannot be compiled: {error:.300}"
-                    ) from None
-                body = self._lark.json({"type": "object"})
-            closer = gap + closer
+            body = self._arguments(schema, schema)
+        except Unenforceable as error:
+            if function.get("strict") is True:
+                raise InputError(f"the schema of {name} cannot be compiled: {error}") from None
+            body = self._arguments(self._loosened(schema), schema)
         return f"{self._lark.literal(opener + gap)} {body} {self._lark.literal(closer + gap)}"
 
-    def _parameters(self, root: Schema, strict: bool) -> str:
-        """The expression for the parameters as tags, in any order. Raises `Inexpressible`."""
-        properties, required = root.get("properties", {}), root.get("required", [])
-        fits_tags = (
-            isinstance(properties, dict)
-            and isinstance(required, list)
-            and len(properties) <= MAX_PARAMETERS
-            and all(isinstance(name, str) and name in properties for name in required)
-            and _constraints(root).keys() <= _OF_OBJECTS
-            and (properties or not root.get("additionalProperties"))
-        )
-        if not fits_tags:
-            raise Inexpressible
-        if not properties:  # DSML writes an empty line
-            gap = self._markup.between_tags
-            return f"{quoted(gap)}?" if gap else ""
-        rules = {name: self._parameter(name, root, strict) for name in properties}
-        return self._lark.each_once(
-            [rule for name, rule in rules.items() if name in required],
-            [rule for name, rule in rules.items() if name not in required],
-        )
+    def _arguments(self, schema: Schema, root: Schema) -> str:
+        values = Values(self._lark, root, ARGUMENT)
 
-    def _parameter(self, name: str, root: Schema, strict: bool) -> str:
-        if not self._reads_back(self._markup.parameter_tags[0].format(name=name, string=""), name):
-            raise Inexpressible
-        types = schemas.parameter_types(root, name) or set()
-        try:
-            branches = _alternatives(root["properties"][name], root, MAX_UNION_DEPTH)
-            rule = " | ".join(w for each in branches for w in self._ways(name, each, root, types))
-            if not rule or self._lark.error(rule):
-                raise Inexpressible
-        except Inexpressible:
-            if strict:
-                raise
-            return " | ".join(self._ways(name, {}, root, types))
-        return rule
+        def build() -> str | None:
+            shapes = values.alternatives([schema, OBJECT])
+            return either(self._body(shape, values, root) for shape in shapes)
 
-    def _ways(self, name: str, schema: Schema, root: Schema, types: set[str]) -> Iterator[str]:
-        """The ways to write a parameter whose value fits one alternative of its schema."""
-        opener, closer = self._markup.parameter_tags
+        return values.settled(build)
+
+    def _loosened(self, root: Schema) -> Schema:
+        """The root's own parameters, each with its schema if that can be enforced."""
+        properties = root.get("properties")
+        if not isinstance(properties, dict):
+            return {}
+        kept = {}
+        for name, schema in properties.items():
+            try:
+                self._arguments({"properties": {name: schema}, "required": [name]}, root)
+                kept[name] = schema
+            except Unenforceable:
+                kept[name] = True
+        required = [name for name in kept if name in schemas.listed(root.get("required"))]
+        is_open = bool(root.get("additionalProperties") or root.get("patternProperties"))
+        return {"properties": kept, "required": required, "additionalProperties": is_open}
+
+    def _body(self, shape: Shape, values: Values, root: Schema) -> str | None:
+        tag, gap = self._markup.parameter_tags[0], self._markup.between_tags
+        listed = shape.names("properties") + shape.names("required")
+        if not all(self._reads_back(tag.format(name=name, string=""), name) for name in listed):
+            whole = values.json_of(shape)
+            return whole and f"{whole} {quoted(gap)}"
+        # A tool that lists its parameters gets no others, unless it speaks of them.
+        speaks = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
+        others = None
+        if speaks.intersection(shape.keywords) or not shape.all("properties"):
+            declared = self._raw.words([*schemas.parameter_names(root), "arguments"])
+            others = self._raw.common([self._raw.matching(OTHER_NAMES)], [declared])
+        spelling = Spelling(self._raw, partial(self._parameter, values, root), EMPTY, others)
+        tags = values.members(shape, spelling)
+        if tags and gap and not shape.names("required") and shape.counts("Properties")[0] == 0:
+            return f"{tags} | {quoted(gap)}"  # DSML writes an empty line for no parameters
+        return tags
+
+    def _parameter(
+        self, values: Values, root: Schema, name: str | None, names: str, all_of: list[Any]
+    ) -> str | None:
+        """One parameter with its tags, in the ways that the parser reads as a fitting value."""
+        lark, (opener, closer) = self._lark, self._markup.parameter_tags
         closer += self._markup.between_tags
-        lark, is_string = self._lark, self._tags_tell_types or None
+        types = schemas.parameter_types(root, name) or set()
+        shapes = values.alternatives(all_of)
+        as_raw, as_json = (True, False) if self._tags_tell_types else (None, None)
 
-        def raw(pattern: str) -> str:
-            tag = lark.literal(opener.format(name=name, string="true"))
-            return f"{tag} {lark.text_before(closer, pattern)}"
+        def tag(string: str) -> str:
+            before, after = opener.replace("{string}", string).split("{name}")
+            return lark.between(before, names, after)
 
-        def as_json() -> str:
-            tag = lark.literal(opener.format(name=name, string="false"))
-            return f"{tag} {lark.json(_standing_alone(schema, root))} {lark.literal(closer)}"
+        def is_read_as_json(type_: str, is_string: bool | None) -> bool:
+            return not isinstance(schemas.read_value(_LOOKALIKES[type_][0], types, is_string), str)
 
-        match schema:
-            case {} if not schema:
-                yield from [raw(ANY_TEXT), as_json()] if is_string else [raw(ANY_TEXT)]
-            case {"type": "string", "enum": [*words], **rest} if not rest and all(
-                isinstance(word, str) and schemas.read_value(word, types, is_string) == word
-                for word in words
-            ):
-                yield raw(f"({' | '.join(map(quoted, words))})")
-            case {"type": "string", **rest} if rest.keys() <= {"minLength", "maxLength"} and (
-                is_string or types <= {"string", "null"}
-            ):
-                least, most = rest.get("minLength", 0), rest.get("maxLength")
-                if type(least) is not int or type(most) not in (int, type(None)):
-                    raise Inexpressible
-                yield raw(
-                    f"/(?s:.{{{least},{'' if most is None else most}}})/" if rest else ANY_TEXT
-                )
-            case _ if is_string or schema.get("type", "string") != "string":
-                yield as_json()
-            case _:
-                raise Inexpressible
+        # Raw text may look like another value only where any string and any such value fit.
+        free = {_type_of(shape) for shape in shapes if not shape.keywords}
+        free |= {"integer"} if "number" in free else set()
+        free |= {"Python's"} if {"boolean", "null"} <= free else set()
+        lookalikes = [
+            self._raw.matching(pattern)
+            for type_, (_, pattern) in _LOOKALIKES.items()
+            if not {"string", type_} <= free and is_read_as_json(type_, as_raw)
+        ]
+        text = either(
+            self._raw.common([values.string(shape, self._raw)], lookalikes)
+            for shape in shapes
+            if shape.kind == "string"
+        )
+        value = either(
+            values.json_of(shape)
+            for shape in shapes
+            if shape.kind != "string" and is_read_as_json(_type_of(shape), as_json)
+        )
+        raw = text and f"{tag('true')} {lark.text_before(closer, text)}"
+        return either([raw, value and f"{tag('false')} {value} {lark.literal(closer)}"])
 
     def _reads_back(self, tag: str, name: str) -> bool:
         """Whether the parser would find `name` in a tag that was written with it."""
@@ -137,58 +149,5 @@ class CallGrammar:
         return lexemes[0].name == valid(name) and not spells_token
 
 
-def _constraints(schema: Schema) -> Schema:
-    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
-
-
-def _alternatives(schema: Any, root: Schema, depth: int) -> list[Schema]:
-    """Splits a union into schemas of one type each, following up to `depth` levels."""
-    if not isinstance(schema, dict):
-        if schema is not True:
-            raise Inexpressible
-        return [{}]
-    schema = _constraints(schema)
-    match schema:
-        case _ if depth == 0:
-            return [schema]
-        case {"$ref": reference, **rest} if not rest:
-            parts = [schemas.resolve(reference, root)]
-        case {"anyOf": [*parts], **rest} if not rest:
-            pass
-        case {"const": constant, **rest} if "enum" not in rest:
-            return _alternatives(rest | {"enum": [constant]}, root, depth)
-        case {"enum": [*values], **rest} if rest.keys() <= {"type"}:
-            named = schemas.types_of(rest, root)
-            by_type: dict[str, list[Any]] = {}
-            for value in values:
-                kinds = schemas.types_of({"const": value}, root)
-                if kinds and (kinds & named or not named):
-                    by_type.setdefault(max(kinds), []).append(value)
-            return [{"type": kind, "enum": each} for kind, each in by_type.items()]
-        case {"type": [*kinds]}:
-            return [schema | {"type": kind} for kind in kinds]
-        case _:
-            return [schema]
-    union = [each for part in parts for each in _alternatives(part, root, depth - 1)]
-    if len(union) > MAX_ALTERNATIVES:
-        raise Inexpressible
-    return union
-
-
-def _standing_alone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, with a copy of `root` for its `$ref`s."""
-    referring = False
-
-    def moved(value: Any) -> Any:
-        nonlocal referring
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if not isinstance(value, dict):
-            return value
-        copy = {key: moved(each) for key, each in value.items()}
-        if isinstance(reference := copy.get("$ref"), str) and reference.startswith("#"):
-            copy["$ref"], referring = f"#/$defs/root{reference[1:]}", True
-        return copy
-
-    part = moved(schema)
-    return part | {"$defs": {"root": moved(root)}} if referring else part
+def _type_of(shape: Shape) -> str:
+    return "integer" if shape.integer else shape.kind

@@ -12,7 +12,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from mlx_hyds.chat.encoding import control_tokens
 from mlx_hyds.errors import InputError
 
-LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole reply
+# A schema is refused if a part of it is past llguidance's default limits. Those on a reply that has
+# begun are far wider, since a slow mask is better than a lost reply.
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=10**7,
+    step_lexer_fuel=2 * 10**7,
+    step_max_items=10**7,
+    max_items_in_row=10**6,
+    max_lexer_states=2 * 10**6,
+    verbose_errors=False,  # or an error would quote the whole reply
+)
 MAX_COMPILED = 16  # grammars; an agent sends the same tools with every turn
 _building = threading.Lock()
 
@@ -48,7 +57,8 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InputError(f"the schema cannot be enforced: {self._matcher.get_error():.300}")
+            reason = self._matcher.get_error().partition("\n")[0]  # the rest quotes the grammar
+            raise InputError(f"the schema cannot be enforced: {reason:.300}")
 
 
 @lru_cache(maxsize=MAX_COMPILED)

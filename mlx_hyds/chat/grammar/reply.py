@@ -6,8 +6,10 @@ from typing import Any
 
 from mlx_hyds.chat.encoding import control_tokens
 from mlx_hyds.chat.grammar.calls import CallGrammar
-from mlx_hyds.chat.grammar.lark import INDENTED, Lark
+from mlx_hyds.chat.grammar.keywords import Unenforceable
+from mlx_hyds.chat.grammar.lark import Lark
 from mlx_hyds.chat.grammar.matcher import Matcher
+from mlx_hyds.chat.grammar.values import ANSWER, Values
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.chat.messages import function_of, to_json
 from mlx_hyds.errors import InputError
@@ -70,9 +72,9 @@ def _grammar(
 def _json_answer(lark: Lark, schema: Any) -> str:
     if not isinstance(schema, dict):
         raise InputError(f"a response format must be a JSON schema, not {schema!r:.80}")
-    answer = lark.json(
-        {"type": "object"} if schema == {"type": "json_object"} else schema, INDENTED
-    )
-    if error := lark.error(answer):
-        raise InputError(f"the response format cannot be compiled: {error:.300}")
-    return answer
+    schema = {"type": "object"} if schema == {"type": "json_object"} else schema
+    values = Values(lark, schema, ANSWER)
+    try:
+        return values.settled(lambda: values.json([schema]))
+    except Unenforceable as error:
+        raise InputError(f"the response format cannot be compiled: {error}") from None

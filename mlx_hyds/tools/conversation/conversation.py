@@ -19,6 +19,7 @@ from mlx_hyds.engine.options import Sampling
 from mlx_hyds.errors import GarbageError, InputError
 from mlx_hyds.paths import user_path
 from mlx_hyds.tools.conversation import storage
+from mlx_hyds.tools.conversation.classes import as_schema, with_schemas
 
 
 class Piece(NamedTuple):
@@ -70,7 +71,7 @@ class Conversation:
         self.system = system
         self.tools = tools
         self.tool_choice = tool_choice  # or "none", "required", or the name of the tool to call
-        self.response_format = response_format  # a JSON schema that the answer must follow
+        self.response_format = response_format  # the answer's JSON schema, or a pydantic class
         self.effort = effort  # None is the checkpoint's default, and "none" is no thinking
         self.thinking_budget = thinking_budget  # the most tokens of reasoning in one reply
         self.max_tokens = max_tokens
@@ -150,9 +151,9 @@ class Conversation:
         system = [{"role": "system", "content": self.system}] if self.system else []
         request = ChatRequest(
             [*system, *self.messages, *further],
-            self.tools or (),
+            with_schemas(self.tools) or (),
             _tool_choice(self.tool_choice),
-            response_format=self.response_format,
+            response_format=as_schema(self.response_format),
             effort=effort_level(self.effort),
             thinking_budget=self.thinking_budget,
         )
@@ -179,8 +180,12 @@ class Conversation:
         raise InputError("there is nothing to undo")
 
     def save(self, path: str | Path, *, with_cache: bool = True) -> None:
-        """Writes the conversation as JSON, and its cache beside it."""
-        saved = storage.Saved(**{name: getattr(self, name) for name in storage.FIELDS})
+        """Writes the conversation as JSON, and its cache beside it. A class becomes its schema."""
+        fields = {name: getattr(self, name) for name in storage.FIELDS}
+        fields.update(
+            tools=with_schemas(self.tools), response_format=as_schema(self.response_format)
+        )
+        saved = storage.Saved(**fields)
         tokens = []
         if with_cache and self.messages:  # a full context must not stand in the way of saving
             tokens = self._prompt(limit=2 * self.engine.config.max_position_embeddings).tokens

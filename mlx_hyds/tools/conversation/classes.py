@@ -1,0 +1,43 @@
+"""Pydantic classes in the place of JSON schemas."""
+
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from mlx_hyds.chat.markup import Tools
+from mlx_hyds.errors import InputError
+
+
+class _SetsAsLists(GenerateJsonSchema):
+    """A grammar cannot keep items unique, and pydantic drops the repeats as it reads a set."""
+
+    def set_schema(self, schema: Any) -> dict[str, Any]:
+        return self.list_schema(schema)
+
+    def frozenset_schema(self, schema: Any) -> dict[str, Any]:
+        return self.list_schema(schema)
+
+
+def as_schema(schema: Any) -> Any:
+    """The JSON schema of a class. Anything else is returned as it is."""
+    if not isinstance(schema, type):
+        return schema
+    try:
+        return TypeAdapter(schema).json_schema(schema_generator=_SetsAsLists)
+    except PydanticUserError as error:
+        raise InputError(f"{schema.__name__} has no JSON schema: {error.message:.300}") from None
+
+
+def with_schemas(tools: Tools) -> Tools:
+    """The tools, with a schema wherever a class stood for the `parameters`."""
+    return tools and [_with_schema(tool) for tool in tools]
+
+
+def _with_schema(tool: Any) -> Any:
+    match tool:
+        case {"function": function}:
+            return tool | {"function": _with_schema(function)}
+        case {"parameters": parameters}:
+            return tool | {"parameters": as_schema(parameters)}
+    return tool
