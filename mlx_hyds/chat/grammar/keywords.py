@@ -160,7 +160,7 @@ def violations(schema: Schema) -> Iterator[Any]:
                 yield count >= 0 and {"type": _COUNTED[name[3:]], opposite + name[3:]: count}
 
 
-def _other_values(values: list[Any]) -> Iterator[Schema]:
+def _other_values(values: list[Any]) -> Iterator[dict[Any, Any]]:
     by_kind = {kind: [each for each in values if kind_of(each) == kind] for kind in KINDS}
     yield {"type": [kind for kind in KINDS if not by_kind[kind]]}
     if by_kind["string"]:

@@ -64,7 +64,8 @@ class Shape(NamedTuple):
     def scalars(self) -> list[Any] | None:
         """Its values, if it lists them. Strings are still to be checked against the rest."""
         lists = [[v for v in each if kind_of(v) == self.kind] for each in self.all(Own.SCALARS)]
-        lists += {"boolean": [[True, False]], "null": [[None]]}.get(self.kind, [])
+        if self.kind in ("boolean", "null"):
+            lists.append([None] if self.kind == "null" else [True, False])
         if not lists:
             return None
         common = set(lists[0]).intersection(*lists[1:])
