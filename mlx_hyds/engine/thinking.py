@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlx_hyds.chat.encoding import control_tokens
+from mlx_hyds.chat.parser.markdown import Markdown
 from mlx_hyds.errors import InputError
 
 MAX_OVERRUN = 3  # tokens, which suffice for the rest of a character
@@ -29,8 +30,8 @@ class ThinkingBudget:
         self._closed = next(tags, None) != self.start
 
     def add(self, token: int) -> None:
-        self._closed |= token == self.end
         if not self._closed:
+            self._closed = self._reasoning[-1:] == [self.end] and self._is_closed_after([token])
             self._reasoning.append(token)
 
     def runs_out_within(self, tokens: int) -> bool:
@@ -40,7 +41,7 @@ class ThinkingBudget:
         self, allowed: np.ndarray | None, drafts: Sequence[int], vocabulary: int
     ) -> np.ndarray | None:
         """The mask [vocabulary] for the token after `drafts`, given a grammar's or None."""
-        if not self.runs_out_within(len(drafts)) or self.end in drafts:
+        if not self.runs_out_within(len(drafts)) or self._is_closed_after(drafts):
             return allowed
         overrun = len(self._reasoning) + len(drafts) - self._budget
         text = self._tokenizer.decode([*self._reasoning[-4:], *drafts])
@@ -49,3 +50,17 @@ class ThinkingBudget:
         if allowed is not None and not allowed[self.end]:  # a grammar insists on whole characters
             return allowed
         return np.arange(vocabulary) == self.end
+
+    def _is_closed_after(self, tokens: Sequence[int]) -> bool:
+        """Whether the last token so far, or one of `tokens`, is a closing tag that is not quoted."""
+        reply, first = [*self._reasoning, *tokens], max(len(self._reasoning) - 1, 0)
+        tags = (at for at in range(first, len(reply)) if reply[at] == self.end)
+        return not all(self._is_quoted(reply, at) for at in tags)
+
+    def _is_quoted(self, reply: list[int], at: int) -> bool:
+        """As the parser has it: a tag within the budget that stands between backticks."""
+        if at >= self._budget or not self._tokenizer.decode(reply[at + 1 : at + 2]).startswith("`"):
+            return False
+        markdown = Markdown()
+        markdown.prose(self._tokenizer.decode(reply[:at]))
+        return markdown.opens_span()

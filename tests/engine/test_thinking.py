@@ -13,7 +13,7 @@ from mlx_hyds.engine.scheduler import Scheduler
 from mlx_hyds.engine.thinking import MAX_OVERRUN, ThinkingBudget
 from mlx_hyds.tools.conversation import Conversation, Engine
 from mlx_hyds.tools.demo import SAMPLES, WEATHER_TOOL
-from tests.chat.replies import written
+from tests.chat.replies import summary, written
 
 QUESTION = "What is the weather in Cairo?"
 VERDICT = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -107,6 +107,25 @@ def test_a_character_is_finished_first_but_not_waited_for_without_end(loaded):
     assert [closes_after(), closes_after(first), closes_after(first, *rest)] == [False, False, True]
     assert closes_after(*[first] * (1 + MAX_OVERRUN))
     assert not closes_after(budget.end, first, *rest)
+
+
+@pytest.mark.parametrize("drafted", [0, 3])
+@pytest.mark.parametrize(
+    ("text", "binds"),
+    [("Say `{}` then", True), ("`{0}` or `{0}` then", True), ("`a`{}`b`", False), ("`{}b", False)],
+)
+def test_a_closing_tag_ends_the_count_unless_the_parser_takes_it_as_quoted(
+    loaded, text, binds, drafted
+):
+    tokenizer = loaded[1]
+    reply = encoded(tokenizer, text.format(tokenizer.markup.think_end))
+    prompt = prompt_of(tokenizer, thinking_budget=len(reply))
+    budget, parsed = ThinkingBudget(tokenizer, len(reply), prompt.tokens), prompt.parser()
+    for token in reply[: len(reply) - drafted]:
+        budget.add(token)
+    mask = budget.narrowed(None, reply[len(reply) - drafted :], len(tokenizer.get_vocab()))
+    events = [event for token in reply for event in parsed.feed(tokenizer.decode([token]), token)]
+    assert (mask is not None) == binds == (not summary(events + parsed.finish())[1])
 
 
 def test_the_answer_begins_wherever_the_budget_cuts_the_reasoning(loaded):
