@@ -1,5 +1,6 @@
 """A chat request or raw text as tokens. Any number of threads may call this at once."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -17,6 +18,8 @@ from mlx_hyds.errors import InputError
 
 # Two questions may begin alike, and a token may span the start of one.
 QUESTION_MARGIN = 8
+# The start of the definition of a tool that starts or manages subagents, up to its name's end.
+_SUBAGENT_TOOL = re.compile(r'"name": "(?:[\w.-]*agent|task")', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -115,13 +118,16 @@ def _branches(
 ) -> list[int]:
     """Where the system text and tools end and, in a new chat, where its question begins.
 
-    Agents put notes between the two, which are the same in each chat too.
+    Agents put notes between the two, which are the same in each chat too. And a subagent's prompt
+    is often its parent's, up to the first tool for subagents, which it lacks.
     """
     system_end = tokenizer.convert_tokens_to_ids(tokenizer.chat_format.system_end)
     branches = [tokens.index(system_end) + 1] if system_end in tokens else []
     if at := _question_start(messages, text, tokenizer.chat_format.system_end):
         from_there = encode(tokenizer, PromptText(text[at:]))
         branches.append(len(tokens) - len(from_there) + QUESTION_MARGIN)
+        if tool := _SUBAGENT_TOOL.search(text, 0, text.find(tokenizer.chat_format.system_end)):
+            branches.insert(0, len(encode(tokenizer, PromptText(text[: tool.end()]))))
     return branches
 
 

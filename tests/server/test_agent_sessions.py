@@ -79,7 +79,7 @@ def codex():
     yield body(chat), NEW
     chat += round_("a")
     yield body(chat), GOES_ON
-    yield body([{"role": "developer", "content": "You help another."}, *user("Look.")], [run]), NEW
+    yield body(opening("Look."), [run]), NEW
     chat += [*round_("b", namespace="agents"), *user("The subagent has ended.")]
     yield body(chat), GOES_ON
     yield body([*chat, *user("Sum up.")], []), GOES_ON
@@ -89,6 +89,7 @@ def codex():
 
 def opencode():
     tools = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in "ab"]
+    tools.append({"type": "function", "function": {"name": "task", "parameters": SCHEMA}})
 
     def body(messages, system=SYSTEM, tools=tools):
         return {"messages": [{"role": "system", "content": system}, *messages], "tools": tools}
@@ -105,7 +106,7 @@ def opencode():
     yield body(chat), NEW
     chat += round_("a")
     yield body(chat), GOES_ON
-    yield body(user("Look."), "You help another.", tools[:1]), NEW
+    yield body(user("Look."), tools=tools[:2]), NEW
     yield body(chat + round_("b")), GOES_ON
     yield body(user(f"{QUESTIONS[0]} {RESULT}"), "Sum up.", []), NEW
     yield (
