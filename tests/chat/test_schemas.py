@@ -2,6 +2,7 @@
 
 import random
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -57,6 +58,8 @@ def check(tokenizer, parameters, valid, invalid):
         (STRING | {"pattern": "^[A-Z][a-z]+$"}, ["Paris"], ["paris", True]),
         (STRING | {"pattern": r"^(?!\.)(?!.*\.\.)[\w.]+@\w+$"}, ["a.b@c"], [".a@c", "a..b@c"]),
         (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+        (of(timedelta), ["PT1H5S", "P1Y3D", "PT0.5S", "P2W"], ["P", "PT", "P1DT", "P1W2D"]),
+        (STRING | {"format": "hostname"}, ["a.b", "a.b."], ["a..b", "-a"]),
         (of(Path), ['a "b"/</c'], []),
         (STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["1.50"], ["-.", "x"]),
         (of(Annotated[float, Field(gt=0, lt=3.4e38)]), [1e-05, 2.5], [0, -1e-05, 1e39]),

@@ -10,8 +10,9 @@ _DAY = (
 _DATE = rf"((?!0000)\d{{4}}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?([Zz]|[+-]{_CLOCK})"
-_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_DURATION = rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)"
+# ISO 8601's, as zod and pydantic read it. RFC 3339 skips no unit, which turns PT1H5S into PT1H5M.
+_HOURS = r"T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?"
+_DURATION = rf"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?({_HOURS})?)"
 
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
@@ -57,7 +58,7 @@ _WHOLE = {
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": _DURATION,
     "email": rf"{_WORD}(\.{_WORD})*@({_HOST}|\[{_IPV4}\])",
-    "hostname": _HOST,
+    "hostname": rf"{_HOST}\.?",
     "ipv4": _IPV4,
     "ipv6": _ipv6(),
     "uri": _uri(),
