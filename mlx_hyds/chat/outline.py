@@ -34,4 +34,4 @@ class Outline(NamedTuple):
 
 def _hash(message: Message) -> int:
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return hash((message["content"], message.get("reasoning_content"), repr(calls)))
+    return hash((message["content"], repr([message.get("reasoning_content"), calls])))
