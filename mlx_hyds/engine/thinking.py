@@ -52,7 +52,7 @@ class ThinkingBudget:
         return np.arange(vocabulary) == self.end
 
     def _is_closed_after(self, tokens: Sequence[int]) -> bool:
-        """Whether the last token so far, or one of `tokens`, is a closing tag that is not quoted."""
+        """Whether the last token so far, or one of `tokens`, is an unquoted closing tag."""
         reply, first = [*self._reasoning, *tokens], max(len(self._reasoning) - 1, 0)
         tags = (at for at in range(first, len(reply)) if reply[at] == self.end)
         return not all(self._is_quoted(reply, at) for at in tags)

@@ -180,7 +180,8 @@ def refusals(tmp_path, capsys):
         convert = ["convert", "--mlx-path", str(tmp_path / "out")]
         for command in (convert, ["chat", "--no-history"]):
             assert cli.main([*command, "--model", str(model)]) == 1
-            (line,) = capsys.readouterr().err.splitlines()
+            said = capsys.readouterr().err.removeprefix(f"Reading the headers of {model}...\n")
+            (line,) = said.splitlines()
             yield line
 
     return run

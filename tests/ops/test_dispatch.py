@@ -7,7 +7,7 @@ import pytest
 from devtools.metalsim import CompileError
 from mlx_hyds.checkpoint.formats import MXFP4
 from mlx_hyds.ops.experts import mix_experts
-from mlx_hyds.ops.hyper_connection import HyperConnect, Mixing, Streams, hyper_connect
+from mlx_hyds.ops.hyper_connection import TILE, HyperConnect, Mixing, Streams, hyper_connect
 from mlx_hyds.ops.route import Route, Routing, route
 from mlx_hyds.ops.runtime import verdicts
 from mlx_hyds.ops.runtime.agreement import disagreement
@@ -235,7 +235,8 @@ def test_the_examples_of_experts_are_hard_enough(unchecked_mac, monkeypatch, tmp
 
 def test_the_examples_notice_a_missing_sinkhorn_round(unchecked_mac, monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "hyper_collapse.metal", "done < ROUNDS", "done < 2")
-    launcher = HyperConnect(4, 64, mx.bfloat16, 2, 3, Mixing(1e-6, 1e-6, sinkhorn_rounds=20), 1e-6)
+    rule = Mixing(1e-6, 1e-6, sinkhorn_rounds=20)
+    launcher = HyperConnect(4, 64, mx.bfloat16, 2, 3, rule, 1e-6, last_layer=None, rows=TILE)
     assert "wrong" in hyper_connect.check(launcher)
 
 

@@ -215,7 +215,7 @@ def test_stock_load_builds_our_model_and_tells_it_the_folder(tmp_path, model_typ
     seen = []
 
     def classes(config):
-        seen.append(loading().folder)
+        seen.append(loading().files.folder)
         return utils._get_classes(config)
 
     utils.load_model(tmp_path, get_model_classes=classes)

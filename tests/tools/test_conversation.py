@@ -281,7 +281,7 @@ def test_a_schema_and_a_required_tool_are_enforced_with_drafts_too(model_type, t
 
 
 def test_a_pydantic_class_is_enforced_and_saved_as_its_schema(chat, tmp_path):
-    class Verdict(BaseModel):
+    class Verdict(BaseModel, extra="forbid"):
         sure: bool
         marks: Annotated[set[bool], Field(max_length=2)]
 

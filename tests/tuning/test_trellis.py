@@ -46,7 +46,7 @@ def test_sound_kernels_are_refused_only_if_slow(tiny, unchecked_mac):
 
 
 def test_a_wrong_kernel_is_reported(tiny, unchecked_mac, monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, "hadamard_choices.metal", "first - second", "second - first")
+    plant(monkeypatch, tmp_path, "hadamard.h", "first - second", "second - first")
     assert "mix_experts fails its self-check" in check_trellis(*tiny).problem
 
 
