@@ -1,14 +1,15 @@
 """What a conversion is calibrated on: a text, or the statistics of an earlier conversion."""
 
 import hashlib
+import itertools
 import json
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from mlx_hyds import settings
-from mlx_hyds.converter.calibrate.default_text import default_passages, held_out_passage
+from mlx_hyds.converter.calibrate.default_text import SHARES, default_passages, held_out_passage
 from mlx_hyds.converter.calibrate.statistics import VERSION, CalibrationStatistics, input_of
 from mlx_hyds.converter.calibrate.text import Encoder, read_text
 from mlx_hyds.converter.output import STATISTICS
@@ -20,10 +21,15 @@ from mlx_hyds.models import architecture_of
 from mlx_hyds.paths import user_path
 
 CALIBRATED_BITS = 3  # and fewer
-TOKENS_PER_EXPERT = 768  # on average, which sets the length of the default text
+TOKENS_PER_EXPERT = 768  # on average and at least, which sets the length of the default text
+MAX_DEFAULT_TOKENS = 57_344  # nearly all of that text
 MAX_TOKENS = 65_536  # of a file: Pro's activations take 260 kB or more for each
 PASSAGE_TOKENS = 2048
 MIN_PASSAGES = 8
+# Refits are validated on this share of the default text. A file may be of one kind only, so all of
+# it is fitted, and a passage of each kind follows it. These give an expert this many tokens.
+VALIDATION_SHARE = 1 / 8
+VALIDATION_TOKENS_PER_EXPERT = 192
 HELD_OUT_TOKENS = 2048
 # Drift correction holds this many vectors of the model's width for each token (measured), besides
 # two sets of streams. It runs only if all that fits in half of this machine's memory.
@@ -87,8 +93,12 @@ class Calibration:
 
     @property
     def _memory_for_drift(self) -> int:
+        return 2 * self.tokens * self._memory_per_token
+
+    @property
+    def _memory_per_token(self) -> int:
         config = self.source.config
-        return 2 * 4 * self.tokens * (2 * config.hc_mult + DRIFT_VECTORS) * config.hidden_size
+        return 4 * (2 * config.hc_mult + DRIFT_VECTORS) * config.hidden_size
 
     @cached_property
     def tokens(self) -> int:
@@ -100,7 +110,7 @@ class Calibration:
         try:
             return sum(map(len, self.passages))
         except InputError:  # a plan can be shown all the same, and `digest` raises it again
-            return min(len(self._text), MAX_TOKENS)
+            return min(len(self._text), MAX_TOKENS) + self._added_tokens
 
     @property
     def spare_disk_bytes(self) -> int:
@@ -119,11 +129,31 @@ class Calibration:
 
     @cached_property
     def passages(self) -> list[list[int]]:
+        """The passages of all `_texts`, which statistics come from."""
+        return [passage for text in self._texts for passage in text]
+
+    @property
+    def validation(self) -> list[int]:
+        """The token of the `passages` at which each text that validates the refits begins."""
+        return list(itertools.accumulate(sum(map(len, text)) for text in self._texts[:-1]))
+
+    @cached_property
+    def _texts(self) -> list[list[list[int]]]:
+        """The passages that refits are fitted to, and then those of each text that validates."""
         encode, length = self._encoder, self._passage_tokens
+        default = partial(default_passages, encode, self.source.config.model_type)
         if self._text is None:
-            count = math.ceil(self._default_tokens / length)
-            return default_passages(encode, self.source.config.model_type, count, length)
-        return encode.passages(encode(self._text)[:MAX_TOKENS], length)
+            passages = default(math.ceil(self._default_tokens / length), length)
+            fitted = len(passages) - math.ceil(VALIDATION_SHARE * len(passages))
+            return [passages[:fitted], passages[fitted:]]
+        each = min(self._added_tokens // len(SHARES), length)
+        kinds = [default(1, each, {kind: 1}) for kind in SHARES if each]
+        return [encode.passages(encode(self._text)[:MAX_TOKENS], length), *kinds]
+
+    @property
+    def _added_tokens(self) -> int:
+        """Of the default text, after a file's."""
+        return self._tokens_giving(VALIDATION_TOKENS_PER_EXPERT) if self._refits else 0
 
     @cached_property
     def held_out(self) -> list[int]:
@@ -137,13 +167,20 @@ class Calibration:
 
     @property
     def _default_tokens(self) -> int:
+        """Refits get up to a token for each input of an expert's down, in a third of the memory."""
+        inputs = self.source.config.moe_intermediate_size if self._refits else 0
+        room = settings.installed_memory() // (3 * self._memory_per_token)
+        most = min(self._tokens_giving(inputs), room, MAX_DEFAULT_TOKENS)
+        return max(self._tokens_giving(TOKENS_PER_EXPERT), most - most % self._passage_tokens)
+
+    def _tokens_giving(self, each_expert: int) -> int:
         config = self.source.config
-        return TOKENS_PER_EXPERT * config.n_routed_experts // config.num_experts_per_tok
+        return each_expert * config.n_routed_experts // config.num_experts_per_tok
 
     @property
     def _passage_tokens(self) -> int:
         longest = self.source.config.max_position_embeddings
-        return min(PASSAGE_TOKENS, self._default_tokens // MIN_PASSAGES, longest)
+        return min(PASSAGE_TOKENS, self._tokens_giving(TOKENS_PER_EXPERT) // MIN_PASSAGES, longest)
 
     def digest(self) -> str:
         """A hash of all that decides the saved pass. Whatever cannot be used is refused here."""

@@ -175,7 +175,7 @@ class OnePass(Runner):
         converted = run(progress.converted)
         drifting = run(progress.drifting) if progress.drifting else None
         if moe is not None:
-            drift = Drift(calibration, drifting) if drifting else None
+            drift = Drift(calibration, drifting, self.calibration.validation) if drifting else None
             for expert, rounded in self._experts(moe, calibration.routed, drift):
                 source.routed.add(expert)
                 converted.routed.add(rounded)

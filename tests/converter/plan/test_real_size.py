@@ -248,6 +248,19 @@ def test_drift_is_corrected_where_the_memory_allows_and_the_plan_says_if_not(
     assert not calibration_for(plan(opened(name), "fast"), None).corrects_drift
 
 
+@pytest.mark.parametrize(
+    ("name", "gib", "tokens"),
+    [
+        *(("flash-0731", *each) for each in [(24, 32_768), (32, 40_960), (48, 57_344)]),
+        *(("hy4-fp8", *each) for each in [(24, 24_576), (48, 40_960), (96, 57_344)]),
+        *(("pro-0813", *each) for each in [(48, 49_152), (96, 57_344)]),
+    ],
+)
+def test_the_default_text_grows_with_the_memory(opened, name, gib, tokens, monkeypatch):
+    monkeypatch.setattr(settings, "installed_memory", lambda: gib * GIB)
+    assert calibration_for(plan(opened(name), "2bit"), None).tokens == tokens
+
+
 def test_a_roomy_mac_needs_no_sysctl(opened):
     made = fitted(opened("flash-0731"), 256)
     assert made.context == 2**20
