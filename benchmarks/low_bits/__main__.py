@@ -1,168 +1,119 @@
 """KL of a trained mixture of experts in our formats and in llama.cpp's, at the same size.
 
-    python -m benchmarks.low_bits --ggml PREFIX/lib/libggml-base.so --cache FOLDER
+    python -m benchmarks.low_bits --ggml PREFIX/lib/libggml-base.so --texts FOLDER --cache FOLDER
 
 Our converter's code and `ggml_quantize_chunk` round the experts of all layers, and torch runs the
-model in float32. The text is from Debian's `fortunes` and `debian-reference-zh-cn`, and from NumPy.
-On Linux, preload OpenBLAS: MLX's own BLAS is very slow.
+model in float32. On Linux, preload OpenBLAS: MLX's own BLAS is very slow.
 """
 
 import argparse
 import ctypes
-import gzip
-import itertools
-import re
+import hashlib
+import json
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.low_bits.granite import PASSAGE, Granite, Rounded
-from benchmarks.low_bits.ours import fitted, round_dense, round_trellis
-from benchmarks.low_bits.peers import round_as_peer
-from mlx_hyds.converter.calibrate.default_text import default_passages
+import mlx_hyds
+from benchmarks.low_bits import granite, ours, peers
+from benchmarks.low_bits.texts import ABSENT, CODE_AND_AGENT, excerpts, scored_texts
 
-CALIBRATION_PASSAGES = 8
-PASSAGES_OF_A_KIND = 11
-PEERS = ("iq2_xxs", "q2_K", "iq3_xxs", "affine")
-
-
-class Row(NamedTuple):
-    """A peer and our experts at its size. Each KL is [passages, kinds of text]."""
-
-    their_bits: float
-    theirs: np.ndarray
-    our_bits: float
-    ours: np.ndarray
-    attention_bits: int
-    head_bits: int
-    with_dense: np.ndarray
-
-
-def held_out_texts():
-    manual = Path("/usr/share/debian-reference/debian-reference.zh-cn.txt.gz")
-    lines = gzip.decompress(manual.read_bytes()).decode().splitlines()
-    chinese = [x.strip() for x in lines if len(re.findall("[一-鿿]", x)) > len(x) / 2]
-    return {
-        "prose": Path("/usr/share/games/fortunes/literature").read_text().replace("\n%\n", "\n\n"),
-        "code": Path(np.__file__).with_name("f2py").joinpath("symbolic.py").read_text(),
-        "Chinese": "\n".join(chinese),
-    }
+PASSAGES_OF_A_KIND, PASSAGE = 6, 157
+SCORED_CHARACTERS = 60_000  # of each text, from which the passages are drawn
+BITS = {"iq2_xxs": 2, "iq3_xxs": 3}  # ours, against each peer
+OUR_CODE = [Path(ours.__file__), *sorted(Path(mlx_hyds.__file__).parent.rglob("*.py"))]
 
 
 class Bench:
-    """Rounds and scores models, and keeps every step in the folder `cache`."""
+    """Rounds and scores models. Results stay in `cache` until their code or their text changes."""
 
-    def __init__(self, cache, ggml, texts):
-        self.cache, self.ggml, self.granite = cache, ggml, Granite()
-        encode = self.granite.encode
-        self.calibration = default_passages(encode, "deepseek_v4", CALIBRATION_PASSAGES, PASSAGE)
-        kinds = [encode.passages(encode(text), PASSAGE)[:PASSAGES_OF_A_KIND] for text in texts]
-        self.held_out = list(itertools.chain.from_iterable(zip(*kinds, strict=True)))
-        self.source = self._kept("source", lambda: self.granite.run(self.held_out, lambda _: {}))
+    def __init__(self, cache, texts, first):
+        self.cache, self.granite, self.first = cache, granite.Granite(), first
+        kinds = (self.granite.encode(text[:SCORED_CHARACTERS]) for text in texts)
+        self.passages = [p for ids in kinds for p in excerpts(ids, PASSAGES_OF_A_KIND, PASSAGE)]
+        self.calibration = ours.calibration_text(self.granite)
+        self.hidden = self._kept("hidden", [], lambda: self.granite.before(first, self.passages))
+        unrounded = [{}] * (self.granite.layers - first)
+        self.source = self._kept("source", [], lambda: self._run(unrounded))
 
-    def against(self, peer):
-        granite, text = self.granite, self.calibration
-        theirs = self._rounded(peer, round_as_peer(granite, text, peer, self.ggml))
-        recipe, formats = fitted(granite, sum(each.nbytes for each in _matrices(theirs)))
-        bits, head_bits = map(recipe.bits_of, ("attention", "head"))
-        ours = self._rounded(f"trellis-{peer}", round_trellis(granite, text, formats))
-        *attention, head = self._rounded(
-            f"dense-{bits}", round_dense(granite, text, bits, head_bits)
-        )
-        both = [a | b for a, b in zip(ours, attention, strict=True)]
-        return Row(
-            *(_bits(theirs), self._kl(peer, theirs)),
-            *(_bits(ours), self._kl(f"trellis-{peer}", ours)),
-            *(bits, head_bits, self._kl(f"trellis-{peer}-dense-{bits}", both, head["head"])),
-        )
+    def score(self, name, code, layers):
+        """The bits for each weight of the generator `layers`, and its KL [kinds, passages]."""
+        sizes = []
 
-    def _rounded(self, name, layers):
-        """What the generator `layers` gives, mapped from files: a model's experts take 5 GB."""
+        def counted():
+            for layer in layers:
+                sizes.extend((8 * each.nbytes, each.values.numel()) for each in layer.values())
+                yield layer
 
-        def save_all():
-            return len([self._save(f"{name}-{n}", layer) for n, layer in enumerate(layers)])
+        def run():
+            kl = self.granite.kl(self.source, self._run(counted()))
+            return float(np.divide(*np.sum(sizes, 0))), kl
 
-        return [self._load(f"{name}-{n}") for n in range(self._kept(f"count-{name}", save_all))]
+        bits, kl = self._kept(name, code, run)
+        return bits, np.reshape(kl, (-1, PASSAGES_OF_A_KIND))
 
-    def _kl(self, name, layers, head=None):
-        def score():
-            hidden = self.granite.run(self.held_out, layers.__getitem__)
-            return self.granite.kl(self.source, hidden, head)
+    def _run(self, layers):
+        return self.granite.run(self.first, self.hidden, layers)
 
-        return np.reshape(self._kept(f"kl-{name}", score), (PASSAGES_OF_A_KIND, -1))
-
-    def _kept(self, name, make):
-        if not (self.cache / f"{name}.pt").exists():
-            self._save(name, make())
-        return self._load(name)
-
-    def _save(self, name, value):
-        self.cache.mkdir(parents=True, exist_ok=True)
-        torch.save(value, part := self.cache / f"{name}.part")
-        part.replace(self.cache / f"{name}.pt")
-
-    def _load(self, name):
-        with torch.serialization.safe_globals([Rounded]):
-            return torch.load(self.cache / f"{name}.pt", mmap=True)
-
-
-def _matrices(layers):
-    return [each for layer in layers for each in layer.values()]
-
-
-def _bits(layers):
-    matrices = _matrices(layers)
-    return 8 * sum(each.nbytes for each in matrices) / sum(each.values.numel() for each in matrices)
-
-
-def ratio(ours, theirs):
-    """The ratio of two sums over passages [passages, kinds], and its standard error."""
-    value = ours.sum() / theirs.sum()
-    return value, standard_error(ours - value * theirs) / theirs.mean()
+    def _kept(self, name, code, make):
+        key = hashlib.sha256(json.dumps([self.first, self.passages, self.calibration]).encode())
+        for file in (Path(granite.__file__), *code):
+            key.update(file.read_bytes())
+        if not (path := self.cache / f"{name}-{key.hexdigest()[:16]}.pt").exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            torch.save(make(), part := path.with_suffix(".part"))
+            part.replace(path)
+        return torch.load(path)
 
 
 def standard_error(kl):
-    """Of the mean over [passages, kinds], where each kind of text has a fixed share."""
-    return np.sqrt(kl.var(0, ddof=1).mean() / kl.size)
+    """Of the mean over [kinds, passages], where each kind of text has a fixed share."""
+    return np.sqrt(kl.var(1, ddof=1).mean() / kl.size)
 
 
-def report(rows, kinds):
-    title = f"{PASSAGES_OF_A_KIND * len(kinds) * PASSAGE:,} tokens"
-    experts = Table(
-        "Peer", "Bits", "KL", "Our bits", "Our KL", "Ratio", "Median", *kinds, title=title
-    )
-    dense = Table("Our bits", "Attention", "Head", "KL", "Over the experts' alone", "Median")
+def ratio(new, old):
+    """The ratio of two means over the same [kinds, passages], and its standard error."""
+    value = new.sum() / old.sum()
+    return value, standard_error(new - value * old) / old.mean()
 
-    def mean(kl):
-        return f"{kl.mean():.4f} ± {standard_error(kl):.4f}"
 
-    def compared(ours, theirs):
-        value, error = ratio(ours, theirs)
-        return f"{value:.3f} ± {error:.3f}", f"{np.median(ours / theirs):.3f}"
-
-    for peer, row in rows.items():
-        size = f"{row.our_bits:.3f}"
-        cells = peer, f"{row.their_bits:.3f}", mean(row.theirs), size, mean(row.ours)
-        by_kind = (f"{x:.2f}" for x in row.ours.sum(0) / row.theirs.sum(0))
-        experts.add_row(*cells, *compared(row.ours, row.theirs), *by_kind)
-        cells = size, str(row.attention_bits), str(row.head_bits), mean(row.with_dense)
-        dense.add_row(*cells, *compared(row.with_dense, row.ours))
-    Console(width=140).print(experts, dense)
+def report(title, kinds, our_kl, their_kl):
+    groups = {kind: [kind] for kind in kinds}
+    groups |= {"code and agent": CODE_AND_AGENT, "not calibrated on": ABSENT, "all": kinds}
+    table = Table("Text", "Their KL", "Our KL", "Ratio", title=title)
+    for name, members in groups.items():
+        rows = [kinds.index(kind) for kind in members]
+        new, old = our_kl[rows], their_kl[rows]
+        cells = (
+            (old.mean(), standard_error(old)),
+            (new.mean(), standard_error(new)),
+            ratio(new, old),
+        )
+        table.add_row(name, *(f"{value:.3f} ± {error:.3f}" for value, error in cells))
+    Console().print(table)
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ggml", type=ctypes.CDLL, required=True, help="libggml-base")
-    parser.add_argument("--cache", type=Path, required=True, help="40 GB; empty it if code changes")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    options, texts = parser.parse_args(), held_out_texts()
-    bench = Bench(options.cache, options.ggml, texts.values())
-    report({peer: bench.against(peer) for peer in options.peers}, texts)
+    parser.add_argument("--ggml", type=Path, required=True, help="libggml-base")
+    parser.add_argument("--texts", type=Path, required=True, help="the unpacked packages")
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--peers", nargs="+", choices=BITS, default=BITS)
+    parser.add_argument("--first", type=int, default=0, help="the first layer that is rounded")
+    options = parser.parse_args()
+    texts, ggml = scored_texts(options.texts), ctypes.CDLL(options.ggml)
+    bench = Bench(options.cache, texts.values(), options.first)
+    given = bench.granite, bench.calibration, bench.first
+    for peer in options.peers:
+        code, bits = [Path(peers.__file__), options.ggml], BITS[peer]
+        their_bits, their_kl = bench.score(peer, code, peers.round_as_peer(*given, peer, ggml))
+        our_bits, our_kl = bench.score(f"trellis{bits}", OUR_CODE, ours.round_trellis(*given, bits))
+        title = f"{peer} in {their_bits:.3f} bits, and ours in {our_bits:.3f}"
+        report(title, list(texts), our_kl, their_kl)
 
 
 if __name__ == "__main__":

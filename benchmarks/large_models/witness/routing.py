@@ -15,7 +15,7 @@ import numpy as np
 
 RECORDED = Path(__file__).with_name("routing.npz")
 TEXTS = {"prose": "english", "code": "code", "agent": "agent"}  # kinds of the calibration text
-PASSAGES = 2  # of each
+PASSAGES, PASSAGE = 2, 512  # of each, and their tokens
 HASH_LAYERS, ROUTED_LAYERS, EXPERTS, CHOSEN, PLANES = 3, 40, 256, 6, 3
 # How far off centre the planes lie, in standard deviations: more makes some experts more popular.
 # It is set so that prose has Flash's published hit rate.
@@ -42,7 +42,7 @@ def run_granite() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Token ids [tokens], and for each of Flash's routed layers Granite's best experts
     [tokens, layers, CHOSEN] and the distances from their planes [tokens, layers, CHOSEN, PLANES].
     """
-    from benchmarks.low_bits.granite import PASSAGE, Granite
+    from benchmarks.low_bits.granite import Granite
     from mlx_hyds.converter.calibrate.default_text import default_passages
 
     granite, chance = Granite(), np.random.default_rng(0)
@@ -51,10 +51,10 @@ def run_granite() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         for kind in TEXTS.values()
         for passage in default_passages(granite.encode, "deepseek_v4", PASSAGES, PASSAGE, {kind: 1})
     ]
-    depth, best, distances = len(granite.blocks), [], []
-    hidden = granite.embed(passages)
+    depth, best, distances = granite.layers, [], []
+    hidden = granite.embed(passages, opened=False)
     for layer in range(depth):
-        hidden = granite.attend(layer, hidden, {})
+        hidden = granite.attend(layer, hidden)
         x, chosen, weights = (each.numpy() for each in granite.route(layer, hidden))
         chosen = np.take_along_axis(chosen, np.argsort(-weights)[:, :CHOSEN], -1)
         for _ in range(sum(n * depth // ROUTED_LAYERS == layer for n in range(ROUTED_LAYERS))):
