@@ -10,7 +10,8 @@ from mlx_hyds.chat.grammar.string_formats import FORMATS
 from mlx_hyds.chat.schemas import Schema, listed
 
 KINDS = ("string", "number", "boolean", "null", "array", "object")  # an integer is a number
-_KIND_OF = dict(zip((str, float, bool, type(None), list, dict), KINDS, strict=True))
+_TYPES: tuple[type, ...] = (str, float, bool, type(None), list, dict)
+_KIND_OF = dict(zip(_TYPES, KINDS, strict=True))
 
 
 class Own(Enum):
@@ -60,7 +61,7 @@ KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {
         **dict.fromkeys(("not", "if", "then", "else"), _SCHEMA),
         "type": (str, list),
         "$ref": (str,),
-        "const": (int, *_KIND_OF),
+        "const": (int, *_TYPES),
     },
 }
 _VALUE_TYPES = {name: types for group in KEYWORDS.values() for name, types in group.items()}
