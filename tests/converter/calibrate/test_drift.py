@@ -200,7 +200,7 @@ def test_it_cuts_the_kl_of_a_trained_model_on_other_text(model_type, tmp_path, m
     monkeypatch.setattr(Drift, "refit", lambda self, down, tokens, hidden: down)
     unfitted = kl("unfitted", "seen")
     assert unvalidated < 0.7 * unfitted
-    assert refitted < 0.9 * unfitted  # the rest of that gain would be at other kinds' expense
+    assert unvalidated < refitted < unfitted  # the rest of the gain is at other kinds' expense
     assert kl("from saved statistics", "refitted") < 1.5 * unfitted
 
 

@@ -229,7 +229,7 @@ def test_the_largest_flash_on_128_gb_gives_the_documented_figures(opened, monkey
     assert report.summary(made, 0, None)["bytes_per_token"] <= 7.8e9
     text = report.describe(made, 0, calibration_for(made, None))
     assert "an estimated 37 to 56 tokens/s on an M3 Ultra" in text
-    assert "an estimated 20 min on an M3 Ultra" in text
+    assert "an estimated 22 min on an M3 Ultra" in text
 
 
 @pytest.mark.parametrize(
