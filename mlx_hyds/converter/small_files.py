@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from huggingface_hub import ModelCardData
 
-from mlx_hyds.checkpoint.files import Files, LocalFiles, encode_json, parse_json
+from mlx_hyds.checkpoint.files import Files, encode_json, parse_json
 from mlx_hyds.checkpoint.formats import VERSIONS, dtype_name
 from mlx_hyds.checkpoint.hub import HubFiles
 from mlx_hyds.converter.licence import licence_in_words, licence_metadata
@@ -29,6 +29,9 @@ WRITTEN = "config.json", "generation_config.json", "tokenizer_config.json", FITT
 _ORIGIN = re.compile(
     r"(?m)^Converted by mlx_hyds from (?:\[([\w./-]+)\].*`(\w+)`|a local folder, `([\w.+-]*)`)"
 )
+_COPIES = re.compile(r"(?m)^Copied from the source: (.*)\.$")
+# Where an earlier version's card lists no copies, a file with such a name is taken for the user's.
+_UNUSUAL = re.compile(r"(?i)(licen[sc]e|notice)(?!(\.txt|\.md)?$)")
 
 
 class Origin(NamedTuple):
@@ -51,14 +54,26 @@ class Origin(NamedTuple):
 
 def origin_of(folder: Path) -> Origin | None:
     """The origin that a folder's model card states, if the converter wrote that card."""
-    card = LocalFiles(folder).read_small(CARD) or b""
-    found = _ORIGIN.search(card.decode(errors="replace"))
+    found = _ORIGIN.search(_read_card(folder))
     return Origin(found[1] or found[3], found[2]) if found else None
+
+
+def copies_in(folder: Path) -> set[str]:
+    """The files of a converted folder that are its source's. The user's may have like names."""
+    names = filter(COPIED.fullmatch, (path.name for path in folder.glob("*")))
+    if listed := _COPIES.search(_read_card(folder)):
+        return set(names) & set(listed[1].split("`"))
+    return {name for name in names if not _UNUSUAL.match(name)}
+
+
+def _read_card(folder: Path) -> str:
+    card = folder / CARD
+    return card.read_text("utf-8", errors="replace") if card.is_file() else ""
 
 
 def small_files(plan: Plan) -> dict[str, bytes]:
     files = plan.source.checkpoint.files
-    copied = filter(COPIED.fullmatch, files.listing())
+    copied = sorted(filter(COPIED.fullmatch, files.listing()))
     contents = {file: _copy(files, file) for file in copied}
     if (generation := files.read_json("generation_config.json")) is not None:
         contents["generation_config.json"] = encode_json(generation)
@@ -68,7 +83,8 @@ def small_files(plan: Plan) -> dict[str, bytes]:
         contents["tokenizer_config.json"] = encode_json(tokenizer)
     if plan.preferences:
         contents[FITTED] = encode_json({"version": 1, "preferences": plan.preferences})
-    return contents | {"config.json": encode_json(_config(plan)), CARD: _card(plan).encode()}
+    card = _card(plan, copied).encode()
+    return contents | {"config.json": encode_json(_config(plan)), CARD: card}
 
 
 def _copy(files: Files, file: str) -> bytes:
@@ -118,7 +134,7 @@ def _config(plan: Plan) -> dict:
     return config
 
 
-def _card(plan: Plan) -> str:
+def _card(plan: Plan, copied: list[str]) -> str:
     files = plan.source.checkpoint.files
     metadata = ModelCardData(library_name="mlx", pipeline_tag="text-generation", tags=["mlx"])
     for key, value in licence_metadata(plan.source).items():
@@ -140,6 +156,8 @@ def _card(plan: Plan) -> str:
 # {name} for MLX
 
 Converted by mlx_hyds from {origin}.
+
+Copied from the source: {", ".join(f"`{file}`" for file in copied) or "nothing"}.
 {terms}
 ## Run it
 

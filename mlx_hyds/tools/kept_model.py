@@ -17,7 +17,7 @@ from mlx_hyds.converter.output import (
     locked,
     read_journal,
 )
-from mlx_hyds.converter.small_files import CARD, COPIED, FITTED, WRITTEN, Origin, origin_of
+from mlx_hyds.converter.small_files import CARD, FITTED, WRITTEN, Origin, copies_in, origin_of
 from mlx_hyds.errors import InputError
 
 
@@ -74,8 +74,8 @@ class KeptModel:
                 self.folder.rename(self._retired)
             self.remade.rename(self.folder)
         if self._retired.exists():
-            for path in self._retired.iterdir():
-                if not _is_the_converters(path) and not (self.folder / path.name).exists():
+            for path in {*self._retired.iterdir()} - {*_converter_files(self._retired)}:
+                if not (self.folder / path.name).exists():
                     path.rename(self.folder / path.name)
             _delete(self._retired)
 
@@ -110,16 +110,14 @@ def disk_bytes(folder: Path) -> int:
     return sum(path.lstat().st_blocks * 512 for path in _converter_files(folder))
 
 
-def _is_the_converters(path: Path) -> bool:
-    """Whether a file of a converted folder is the converter's, or Finder's, and not the user's."""
-    own = {INDEX, STATISTICS, UNFINISHED_STATISTICS, *WRITTEN}
-    patterns = "model-?????-of-?????.safetensors", *NOT_THE_MODEL
-    known = path.name in own or COPIED.fullmatch(path.name) or any(map(path.match, patterns))
-    return bool(known) and not path.is_dir()
-
-
 def _converter_files(folder: Path) -> list[Path]:
-    return list(filter(_is_the_converters, folder.glob("*")))
+    """The files of a converted folder that are the converter's, or Finder's, and not the user's."""
+    own = {INDEX, STATISTICS, UNFINISHED_STATISTICS, *WRITTEN, *copies_in(folder)}
+    patterns = "model-?????-of-?????.safetensors", *NOT_THE_MODEL
+    known = (
+        path for path in folder.glob("*") if path.name in own or any(map(path.match, patterns))
+    )
+    return [path for path in known if not path.is_dir()]
 
 
 def _delete(folder: Path) -> None:

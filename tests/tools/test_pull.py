@@ -164,6 +164,26 @@ def test_rm_deletes_only_what_the_converter_wrote(run, mine, made, keyboard):
     assert {path.name for path in mine.iterdir()} == {"adapters", "adapters.safetensors"}
 
 
+def test_a_file_that_is_named_like_a_sources_outlasts_a_remake_and_rm(run, tmp_path):
+    source = Path(shutil.copytree(SAMPLE, tmp_path / "source"))
+    (source / "LICENSE-MODEL").write_text("the source's")
+    assert run("pull", source, "--name", "mine", "--yes")[0] == 0
+    added = dict.fromkeys(["licence_review.pdf", "notice.txt", "vocab.json"], b"mine")
+    for name, data in added.items():
+        (folder_named("mine") / name).write_bytes(data)
+    assert run("pull", source, *REMAKE[2:], "--yes")[0] == 0
+    assert run("rm", "mine", "--yes")[0] == 0
+    assert {path.name: path.read_bytes() for path in folder_named("mine").iterdir()} == added
+
+
+def test_an_earlier_versions_model_is_taken_to_have_only_the_usual_licence_files(run):
+    folder = Path(shutil.copytree(STORED / "version_2/deepseek_v4/trellis", folder_named("flash")))
+    for name in ("LICENSE", "LICENSE-notes.txt"):
+        (folder / name).write_text("terms")
+    assert run("rm", "flash", "--yes")[0] == 0
+    assert [path.name for path in folder.iterdir()] == ["LICENSE-notes.txt"]
+
+
 def test_a_model_of_an_earlier_version_is_listed_and_deleted(run):
     shutil.copytree(STORED / "version_2/deepseek_v4/trellis", folder_named("flash"))
     assert listed(run)["flash"]["state"] == "ready"
