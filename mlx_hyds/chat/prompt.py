@@ -95,7 +95,7 @@ def chat_prompt(tokenizer: Any, request: ChatRequest, *, limit: int) -> Prompt:
         thinking=thinking,
         response_format=request.response_format,
         tools=callable_tools,
-        withheld=len(callable_tools) < len(request.tools),
+        withheld=len(callable_tools) < len(request.all_tools()),
         must_call=must_call,
         single_call=choice.names_one or not request.parallel_calls,
     )

@@ -79,14 +79,24 @@ class ChatRequest:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     thinking_budget: int | None = None  # the most tokens of reasoning
 
+    def all_tools(self) -> list[Tool]:
+        """The request's tools, and those that a system message declares, which the prompt shows."""
+        tools = list(self.tools)
+        for message in self.messages:
+            match message:
+                case {"role": "system" | "developer", "tools": [*declared]}:
+                    tools += declared
+        return tools
+
     def callable_tools(self) -> list[Tool]:
         """The tools that `tool_choice` lets the model call."""
         mode, names = self.tool_choice
-        listed = [function_of(tool)["name"] for tool in self.tools]
+        known = self.all_tools()
+        listed = [function_of(tool)["name"] for tool in known]
         if unknown := set(names or ()).difference(listed):
             raise InputError(f"tool_choice names {min(unknown):.80}, which is not in tools")
         chosen = set(listed if names is None else names)
-        tools = [tool for tool, name in zip(self.tools, listed, strict=True) if name in chosen]
+        tools = [tool for tool, name in zip(known, listed, strict=True) if name in chosen]
         if mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
         return [] if mode == "none" else tools

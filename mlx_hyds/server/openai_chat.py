@@ -86,6 +86,8 @@ class ChatBody(ThinkingBody, CompletionBody):
         begun = self.continue_final_message or bool(last.get("prefix") or last.get("partial"))
         if not (begun or self.add_generation_prompt):
             raise unsupported("add_generation_prompt: false without continue_final_message")
+        for message in self.messages:
+            _check_declarations(message)
         chat = ChatRequest(
             [*verbosity_messages(self.verbosity), *map(_signed, self.messages)],
             self.tools,
@@ -107,6 +109,13 @@ class ChatBody(ThinkingBody, CompletionBody):
         if any(schema != schemas[0] for schema in schemas):
             raise InputError("response_format, guided_json and structured_outputs disagree")
         return schemas[0] if schemas else None
+
+
+def _check_declarations(message: Message) -> None:
+    if message.get("role") not in ("system", "developer"):
+        for name in ("tools", "response_format"):
+            if message.get(name):
+                raise unsupported(f"{name} in a message that is not the system's or a developer's")
 
 
 def _signed(message: Message) -> Message:

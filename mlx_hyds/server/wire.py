@@ -104,6 +104,13 @@ class Settings(Fields):
         return self
 
 
+class NoChatMessage(Fields):
+    """A message in another API. What only chat completions keep beside the content is refused."""
+
+    tool_calls: Unsupported = None
+    function_call: Unsupported = None
+
+
 class Schema(Fields):
     schema_: JsonObject | None = Field(default=None, alias="schema")
     description: str = ""
@@ -122,6 +129,16 @@ class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] | None = None
     name: str = "response"
     json_schema: Schema = Field(default_factory=Schema)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_of_a_known_kind(cls, data: Any) -> Any:
+        """With no `type`, a format of another kind would pass for none at all."""
+        if isinstance(data, dict):
+            given = [name for name, value in data.items() if value is not None]
+            if given and not {"type", "schema", "json_schema"} & {*given}:
+                raise unsupported(f"a format with {given[0]} and no type")
+        return data
 
 
 def schema_of(wanted: ResponseFormat | None) -> Json | None:

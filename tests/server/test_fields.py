@@ -25,6 +25,8 @@ SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
 FORMAT = {"type": "json_schema", "name": "verdict", "schema": SCHEMA}
 RUN, LOOK = ({"name": name, "input_schema": SCHEMA} for name in ("run", "look"))
 FUNCTION = {"type": "function", "name": "run"}
+CHAT_CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "run"}}]}
+SPACES = {"tools": [FUNCTION, {"type": "namespace", "name": "git", "tools": [FUNCTION]}]}
 THINK = {"thinking": {"type": "adaptive"}}
 
 
@@ -112,6 +114,11 @@ ALIKE = [
         RESPONSES,
         {"input": [{"type": "configuration_update", "text": {"format": FORMAT}}, *HI]},
         {"text": {"format": FORMAT}},
+    ),
+    (
+        RESPONSES,
+        SPACES | {"tool_choice": FUNCTION | {"namespace": "git"}},
+        SPACES | {"tool_choice": FUNCTION | {"name": "git__run"}},
     ),
     (RESPONSES, {"repeat_penalty": 2, "seed": 3}, {"repetition_penalty": 2, "seed": 3}),
     (RESPONSES, {"prompt_cache_options": {"prewarm": True}}, {"max_output_tokens": 0}),
@@ -231,6 +238,9 @@ NAMED = {
             "chat_template_kwargs": {"chat_template": "{{ 6 }}"}
         },
         "custom": {"tools": [{"type": "custom", "custom": {"name": "patch"}}]},
+        "tools in a message": {"messages": [HI[0] | {"tools": [FUNCTION]}]},
+        "response_format in a message": {"messages": [HI[0] | {"response_format": SCHEMA}]},
+        "regex": {"response_format": {"regex": "a+"}},
         "hologram": {"messages": user([{"type": "hologram"}])},
         "thinking_budget": {"thinking_budget": -2},
     },
@@ -247,6 +257,15 @@ NAMED = {
         "configuration_update": {
             "input": [{"type": "configuration_update", "tools": {"remove": []}}]
         },
+        **{
+            name: {"input": [*HI, {"type": "configuration_update", **update}]}
+            for name, update in {
+                "reasoning.max_tokens": {"reasoning": {"max_tokens": 0}},
+                "text.verbosity": {"text": {"verbosity": "low"}},
+                "tool_choice": {"tool_choice": "none"},
+            }.items()
+        },
+        "tool_calls": {"input": [*HI, CHAT_CALL]},
         "item_reference": {"input": [{"id": "item_gone"}]},
         "half?": {"input": [{"type": "half\ud83d"}]},
         "truncation": {"truncation": "auto"},
@@ -267,6 +286,8 @@ NAMED = {
         "server_tool_use": {"messages": user([{"type": "server_tool_use"}])},
         "tool_use": {"messages": user([{"type": "tool_use"}])},
         "image": {"system": [{"type": "image"}]},
+        "output_config.format": {"messages": [*HI, system(output_config={"format": FORMAT})]},
+        "tool_calls": {"messages": [*HI, CHAT_CALL]},
     },
 }
 
@@ -288,6 +309,15 @@ def test_what_changes_nothing_is_served_and_a_new_field_is_logged_once(served, p
         submitted(served, path, idle)
     warned = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert warned == [f"the field new{len(path)}{path[4]} has no effect here"]
+
+
+def test_a_tool_that_a_system_message_declares_can_be_called(served):
+    tool = {"type": "function", "function": {"name": "run"}}
+    body = {"messages": [system(tools=[tool]), *HI], "reasoning_effort": "none"}
+    served.engine.say(call_markup("run"))
+    message = served.post(CHAT, body).json()["choices"][0]["message"]
+    assert [call["function"]["name"] for call in message["tool_calls"]] == ["run"]
+    assert submitted(served, CHAT, body | {"tool_choice": "required"}).grammar
 
 
 def test_a_new_setting_is_logged_too(served, caplog):

@@ -14,6 +14,7 @@ from mlx_hyds.server.wire import (
     Json,
     JsonObject,
     List,
+    NoChatMessage,
     ResponseFormat,
     Settings,
     Unsupported,
@@ -78,6 +79,12 @@ class OutputConfig(Settings):
     task_budget: Unsupported = None
 
 
+class TurnConfig(OutputConfig):
+    """A message may set the effort, but only the request has a format."""
+
+    format: Unsupported = None
+
+
 class ContentBlock(Fields):
     """The fields that we read, of every type of block."""
 
@@ -135,11 +142,11 @@ def _parts(blocks: Sequence[ContentBlock]) -> list[Json]:
     return [part for block in blocks for part in block.parts()]
 
 
-class Turn(Fields):
+class Turn(NoChatMessage):
     role: Literal["user", "assistant", "system"]
     content: Content = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_config: TurnConfig = Field(default_factory=TurnConfig)
 
     def messages(self) -> Iterator[Message]:
         """The turn as chat messages, among which each tool result is one of its own."""

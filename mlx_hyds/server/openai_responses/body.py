@@ -12,7 +12,13 @@ from mlx_hyds.errors import InputError
 from mlx_hyds.server.fields import unsupported
 from mlx_hyds.server.item_store import ItemStore
 from mlx_hyds.server.openai_responses.items import Item, Text
-from mlx_hyds.server.openai_responses.tools import TOOL_SEARCH, Declared, ToolDefinition, by_name
+from mlx_hyds.server.openai_responses.tools import (
+    TOOL_SEARCH,
+    Declared,
+    ToolDefinition,
+    by_name,
+    with_shown_names,
+)
 from mlx_hyds.server.service import Job, Service
 from mlx_hyds.server.thinking import ThinkingBody
 from mlx_hyds.server.wire import (
@@ -91,7 +97,7 @@ class ResponsesBody(ThinkingBody):
         chat = ChatRequest(
             self._messages(service.items, listed),
             [one.tool(deferred=name not in listed) for name, one in self.declared().items()],
-            openai_tool_choice(self.tool_choice),
+            openai_tool_choice(with_shown_names(self.tool_choice)),
             parallel_calls=self.parallel_tool_calls and self.max_tool_calls is None,
             response_format=schema_of(self.text.format),
             effort=self.effort(service.effort),

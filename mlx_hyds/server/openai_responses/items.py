@@ -20,6 +20,7 @@ from mlx_hyds.server.wire import (
     Fields,
     Json,
     List,
+    NoChatMessage,
     ResponseFormat,
     Settings,
     Verbosity,
@@ -47,6 +48,16 @@ _TYPES = """
     function_call custom_tool_call tool_search_call
     function_call_output custom_tool_call_output tool_search_output
 """
+_UPDATE = "type", "id", "status", "reasoning.effort", "text.format"
+
+
+def _settings(update: Json) -> Iterator[str]:
+    """The names of those that a `configuration_update` gives a value."""
+    for name, value in update.items():
+        if name in ("reasoning", "text") and isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in _settings(value))
+        elif value not in (None, [], {}):
+            yield name
 
 
 class Text(Settings):
@@ -54,7 +65,7 @@ class Text(Settings):
     verbosity: Verbosity = "medium"
 
 
-class Item(Fields):
+class Item(NoChatMessage):
     """The fields that we read, of every type of input item."""
 
     type: Annotated[str, known(*_TYPES.split())] = "message"
@@ -76,10 +87,11 @@ class Item(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _updates_no_tools(cls, data: Any) -> Any:
-        match data:
-            case {"type": "configuration_update", "tools": tools} if tools:
-                raise unsupported("a configuration_update of tools")
+    def _updates_only_what_we_follow(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "configuration_update":
+            for name in _settings(data):
+                if name not in _UPDATE:
+                    raise unsupported(f"a configuration_update of {name}")
         return data
 
     @property

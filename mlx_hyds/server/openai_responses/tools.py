@@ -1,7 +1,7 @@
 """The tools of a Responses request, as the functions that the models know."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -27,6 +27,16 @@ WEB_SEARCH = "web_search"
 def shown_name(name: str, namespace: str) -> str:
     """The name that the model sees: its tools have no namespaces."""
     return f"{namespace}__{name}" if namespace else name
+
+
+def with_shown_names(choice: Any) -> Any:
+    """A `tool_choice`, with each tool that it names by its namespace as the model sees it."""
+    match choice:
+        case {"name": str(name), "namespace": str(namespace)}:
+            return choice | {"name": shown_name(name, namespace)}
+        case {"tools": list(tools)}:
+            return choice | {"tools": list(map(with_shown_names, tools))}
+    return choice
 
 
 def _paragraphs(*texts: str) -> str:
