@@ -294,6 +294,10 @@ def test_a_pydantic_class_is_enforced_and_saved_as_its_schema(chat, tmp_path):
     resumed.resume(tmp_path / "chat")
     assert chat.response_format is Verdict and resumed.prompt() == chat.prompt()
     assert resumed.response_format["required"] == ["sure", "marks"]
+    chat.response_format = list[Verdict]
+    chat.save(tmp_path / "chat", with_cache=False)
+    resumed.resume(tmp_path / "chat")
+    assert resumed.response_format["type"] == "array" and resumed.prompt() == chat.prompt()
     chat.response_format = Conversation
     with pytest.raises(InputError, match="Conversation has no JSON schema"):
         chat.send("And?")

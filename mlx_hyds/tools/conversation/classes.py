@@ -1,6 +1,6 @@
 """Pydantic classes in the place of JSON schemas."""
 
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
@@ -20,13 +20,14 @@ class _SetsAsLists(GenerateJsonSchema):
 
 
 def as_schema(schema: Any) -> Any:
-    """The JSON schema of a class. Anything else is returned as it is."""
-    if not isinstance(schema, type):
+    """The JSON schema of a class, or of a type such as `list[Class]`. Anything else is kept."""
+    if not (isinstance(schema, type) or get_origin(schema)):
         return schema
     try:
         return TypeAdapter(schema).json_schema(schema_generator=_SetsAsLists)
     except PydanticUserError as error:
-        raise InputError(f"{schema.__name__} has no JSON schema: {error.message:.300}") from None
+        name = getattr(schema, "__name__", schema)  # a union has none
+        raise InputError(f"{name} has no JSON schema: {error.message:.300}") from None
 
 
 def with_schemas(tools: Tools) -> Tools:
