@@ -113,7 +113,7 @@ def _opencode(server: RunningServer, arguments: Sequence[str]) -> Command:
         "models": {server.model: {"limit": limit}},
     }
     config = _inline_opencode_config()
-    agents = config.get("agent", {})
+    agents = config["agent"]
     for name in ("build", "plan", "general", "explore", "compaction", "summary", "title"):
         agents[name] = agents.get(name, {}) | {"model": model}
     config |= {
@@ -129,9 +129,13 @@ def _opencode(server: RunningServer, arguments: Sequence[str]) -> Command:
 def _inline_opencode_config() -> dict[str, Any]:
     """The user's own, which may hold permissions."""
     try:
-        return {**json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}")}
+        config = {**json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}")}
+        agents = {**config.get("agent", {})}
+        return config | {"agent": {name: {**agent} for name, agent in agents.items()}}
     except (ValueError, TypeError):
-        raise InputError("OPENCODE_CONFIG_CONTENT must be a JSON object without comments") from None
+        raise InputError(
+            "OPENCODE_CONFIG_CONTENT must be a JSON object without comments, and so must its agents"
+        ) from None
 
 
 AGENTS: dict[str, Callable[[RunningServer, Sequence[str]], Command]] = {

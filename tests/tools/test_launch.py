@@ -14,6 +14,7 @@ import pytest
 
 from mlx_hyds import cli
 from mlx_hyds.cli import background
+from mlx_hyds.errors import InputError
 from mlx_hyds.tools import running_server
 from mlx_hyds.tools.agents import AGENTS, agent_command
 from mlx_hyds.tools.demo import SAMPLES
@@ -82,6 +83,13 @@ def test_codex_gets_a_provider_in_toml_and_its_key_in_a_variable():
     assert provider["base_url"] == "http://127.0.0.1:1234/v1"
     assert command.environment()[provider["env_key"]] == KEY
     assert config["model_auto_compact_token_limit"] < config["model_context_window"] == 32_768
+
+
+@pytest.mark.parametrize("theirs", ['{"agent": null}', '{"agent": {"build": "x"}}'])
+def test_opencodes_agents_must_be_objects(monkeypatch, theirs):
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", theirs)
+    with pytest.raises(InputError, match="must be a JSON object"):
+        agent_command("opencode", SERVER)
 
 
 def test_opencode_keeps_the_users_permissions_and_has_no_other_provider(monkeypatch):
