@@ -3,6 +3,7 @@
 import random
 import re
 from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,6 +16,7 @@ from mlx_hyds.chat.grammar.lark import Lark
 from mlx_hyds.chat.grammar.strings import Strings
 from mlx_hyds.chat.grammar.values import ARGUMENT, Values
 from mlx_hyds.errors import InputError
+from mlx_hyds.tools.conversation.classes import as_schema
 from tests.chat.replies import written
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -60,6 +62,9 @@ def check(tokenizer, parameters, valid, invalid):
         (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
         (of(timedelta), ["PT1H5S", "P1Y3D", "PT0.5S", "P2W"], ["P", "PT", "P1DT", "P1W2D"]),
         (STRING | {"format": "hostname"}, ["a.b", "a.b."], ["a..b", "-a"]),
+        (as_schema(Annotated[Decimal, Field(gt=0)]), [1.5], ["Tokyo", -1]),
+        (as_schema(dict[int, str]), [{"-1": "a", "20": "b"}], [{"x": "a"}, {"1.5": "a"}]),
+        (as_schema(dict[bool, int]), [{"true": 1}], [{"x": 1}]),
         (of(Path), ['a "b"/</c'], []),
         (STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["1.50"], ["-.", "x"]),
         (of(Annotated[float, Field(gt=0, lt=3.4e38)]), [1e-05, 2.5], [0, -1e-05, 1e39]),

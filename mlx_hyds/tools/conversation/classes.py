@@ -8,11 +8,24 @@ from pydantic.json_schema import GenerateJsonSchema
 from mlx_hyds.chat.markup import Tools
 from mlx_hyds.errors import InputError
 
+# By pydantic's type. JSON's keys are strings, so its own schema lets any text be one.
+_KEYS = {"int": r"^-?\d+$", "float": r"^-?\d+(\.\d+)?$", "bool": "^(true|false)$"}
 
-class _SetsAsLists(GenerateJsonSchema):
-    """A grammar cannot keep items unique, and pydantic drops the repeats as it reads a set."""
+
+class _AsPydanticReads(GenerateJsonSchema):
+    """Schemas that a grammar can enforce, and whose values the class takes."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """A number. Pydantic's own schema allows any string too."""
+        return super().decimal_schema(schema)["anyOf"][0]
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        pattern = _KEYS.get(schema.get("keys_schema", {}).get("type"))
+        keys = {"propertyNames": {"pattern": pattern}} if pattern else {}
+        return super().dict_schema(schema) | keys
 
     def set_schema(self, schema: Any) -> dict[str, Any]:
+        """A grammar cannot keep items unique, and pydantic drops the repeats as it reads a set."""
         return self.list_schema(schema)
 
     def frozenset_schema(self, schema: Any) -> dict[str, Any]:
@@ -24,7 +37,7 @@ def as_schema(schema: Any) -> Any:
     if not (isinstance(schema, type) or get_origin(schema)):
         return schema
     try:
-        return TypeAdapter(schema).json_schema(schema_generator=_SetsAsLists)
+        return TypeAdapter(schema).json_schema(schema_generator=_AsPydanticReads)
     except PydanticUserError as error:
         name = getattr(schema, "__name__", schema)  # a union has none
         raise InputError(f"{name} has no JSON schema: {error.message:.300}") from None
