@@ -87,7 +87,7 @@ class ChatBody(ThinkingBody, CompletionBody):
         if not (begun or self.add_generation_prompt):
             raise unsupported("add_generation_prompt: false without continue_final_message")
         for message in self.messages:
-            _check_declarations(message)
+            _check_fields(message)
         chat = ChatRequest(
             [*verbosity_messages(self.verbosity), *map(_signed, self.messages)],
             self.tools,
@@ -111,7 +111,9 @@ class ChatBody(ThinkingBody, CompletionBody):
         return schemas[0] if schemas else None
 
 
-def _check_declarations(message: Message) -> None:
+def _check_fields(message: Message) -> None:
+    if message.get("audio"):
+        raise unsupported("audio in a message")
     if message.get("role") not in ("system", "developer"):
         for name in ("tools", "response_format"):
             if message.get(name):

@@ -240,6 +240,7 @@ NAMED = {
         "custom": {"tools": [{"type": "custom", "custom": {"name": "patch"}}]},
         "tools in a message": {"messages": [HI[0] | {"tools": [FUNCTION]}]},
         "response_format in a message": {"messages": [HI[0] | {"response_format": SCHEMA}]},
+        "audio in a message": {"messages": [*HI, {"role": "assistant", "audio": {"id": "1"}}]},
         "regex": {"response_format": {"regex": "a+"}},
         "hologram": {"messages": user([{"type": "hologram"}])},
         "thinking_budget": {"thinking_budget": -2},
