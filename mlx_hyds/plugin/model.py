@@ -19,7 +19,7 @@ from mlx_hyds.layers.trellis import install_trellis_layers
 from mlx_hyds.models import Config, architecture_of, read_config
 from mlx_hyds.models.budget import BASE_CHUNK
 from mlx_hyds.models.config_fields import allows_int8
-from mlx_hyds.models.parameters import is_routed, keeps_float32
+from mlx_hyds.models.parameters import keeps_float32
 from mlx_hyds.models.weights import find_weights
 from mlx_hyds.ops.runtime.dispatch import plain
 from mlx_hyds.ops.runtime.transforms import transforming
@@ -88,8 +88,7 @@ class Model(LoadedModel):
             file_or_weights = mx.load(path)
             refuse_foreign_tensors(path, file_or_weights)  # unless strict, MLX would skip them
         weights = dict(file_or_weights)
-        if self.pools and any(map(is_routed, weights)):
-            raise InputError("experts that stream from the disk cannot take an adapter")
+        self.require_in_memory(weights)
         if call := loading():
             quantize_like(self, weights)
             weights = {name: LoadedArray(array) for name, array in weights.items()}

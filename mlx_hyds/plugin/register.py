@@ -159,11 +159,12 @@ def _load_model(stock: Function, call: BoundArguments) -> Any:
 
 
 def _load_adapters(stock: Function, call: BoundArguments) -> Any:
-    if not is_ours(call.arguments["model"]):
+    if not is_ours(model := call.arguments["model"]):
         return stock(*call.args, **call.kwargs)
     from mlx_hyds.runtime.folder import require_adapter
 
-    require_adapter(call.arguments["adapter_path"])
+    # mlx-lm would find no layer for a streamed expert's tensors, and blame the adapter.
+    model.require_in_memory(require_adapter(call.arguments["adapter_path"]))
     try:
         return stock(*call.args, **call.kwargs)
     except ValueError as error:  # another model's adapter, with a line for each of its tensors

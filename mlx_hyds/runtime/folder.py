@@ -49,8 +49,8 @@ def require_enabled() -> None:
         raise InputError("MLX_HYDS=off leaves these models to mlx-lm: unset it to run them here")
 
 
-def require_adapter(folder: str | Path) -> None:
-    """Refuses a folder that is no adapter of mlx-lm's. It would give a traceback."""
+def require_adapter(folder: str | Path) -> list[str]:
+    """The names of an adapter's tensors. Refuses any other folder, which would give a traceback."""
     files = LocalFiles(folder)
     if not files.folder.is_dir():
         refuse_foreign_file(files.name)
@@ -59,11 +59,13 @@ def require_adapter(folder: str | Path) -> None:
         if not files.exists(file):
             refuse_foreign_files(files)
             raise InputError(f"{files.describe(file)} is missing")
-    refuse_foreign_tensors(files.name, read_header(files, "adapters.safetensors"))
+    names = list(read_header(files, "adapters.safetensors"))
+    refuse_foreign_tensors(files.name, names)
     config = files.read_json("adapter_config.json") or {}
     for key in () if config.get("fine_tune_type") == "full" else ("num_layers", "lora_parameters"):
         if key not in config:
             raise InputError(f"{files.describe('adapter_config.json')} has no {key!r}")
+    return names
 
 
 def _require_readable(files: LocalFiles) -> None:

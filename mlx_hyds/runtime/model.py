@@ -1,6 +1,6 @@
 """A network with all that loading has settled about it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from mlx_hyds.draft import Lookahead
 from mlx_hyds.errors import InputError
 from mlx_hyds.models import Config, budget
 from mlx_hyds.models.network import Network
+from mlx_hyds.models.parameters import is_routed
 from mlx_hyds.models.tracing import Replays
 from mlx_hyds.offload.blocks import walk_ahead
 from mlx_hyds.offload.hot import HotExperts
@@ -59,6 +60,14 @@ class LoadedModel(Network):
         if self.unloaded and self.source:
             raise InputError(
                 f"tensor {self.unloaded[0]!r} is missing or misshapen in {self.source.folder}"
+            )
+
+    def require_in_memory(self, names: Iterable[str]) -> None:
+        """Refuses new weights under these `names`, if any is for experts that stay on the disk."""
+        if self.pools and any(map(is_routed, names)):
+            raise InputError(
+                "experts that stream from the disk cannot take an adapter: "
+                "merge it with mlx_lm.fuse, on a Mac whose memory holds the model"
             )
 
     def signer(self) -> Signer:

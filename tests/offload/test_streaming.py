@@ -1,6 +1,7 @@
 """Experts read from the disk give what resident ones give."""
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -10,7 +11,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm import utils
 from mlx_lm.generate import generate_step
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import save_model
 
 import mlx_hyds
@@ -67,6 +70,24 @@ def test_a_round_s_padding_gets_no_experts(folder):
             return model.forward(step)
 
     assert relative_error(verified(streamed(folder, 3)), verified(load(folder))) < 1e-5
+
+
+def test_an_adapter_loads_unless_it_is_for_the_experts(folder, tmp_path):
+    def adapted(**keys):
+        model, lora = load(folder).freeze(), {"rank": 2, "scale": 1.0, "dropout": 0.0, **keys}
+        linear_to_lora_layers(model, 1, lora)
+        weights = {name: x + 0.1 for name, x in tree_flatten(model.trainable_parameters())}
+        mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
+        config = {"num_layers": 1, "lora_parameters": lora}
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+        return model.load_weights(weights, strict=False).eval()
+
+    expected = logits(adapted(keys=["attn.wq_b", "self_attn.o_proj"]))
+    model = utils.load_adapters(streamed(folder, 3), tmp_path).eval()
+    assert relative_error(logits(model), expected) < 1e-5
+    adapted()  # as `mlx_lm.lora` does by default
+    with pytest.raises(InputError, match="stream from the disk cannot take an adapter"):
+        utils.load_adapters(streamed(folder, 3), tmp_path)
 
 
 def test_in_bfloat16_the_cache_size_changes_no_bit(tmp_path):
