@@ -144,7 +144,8 @@ def test_a_small_mac_gets_trellis_experts_within_the_planned_disk(hub, monkeypat
     assert "channel_scales" in network.model.layers[0].ffn.switch_mlp.down_proj
     assert "held-out tokens, the loss is" in capsys.readouterr().err
     assert len(sizes) == source.config.num_hidden_layers + 3  # no stage ran twice
-    assert 1 <= calibrate.Calibration(source, None).spare_disk_bytes / (2 * max(sizes)) < 1.5
+    planned = calibrate.calibration_for(smallest, None).spare_disk_bytes
+    assert 1 <= planned / (2 * max(sizes)) < 1.5
 
 
 def test_a_limit_raised_during_the_conversion_restarts_the_process(hub, monkeypatch):
