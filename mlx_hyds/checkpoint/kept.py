@@ -18,6 +18,8 @@ _FOLDERS = {alias: repo.partition("/")[2] for alias, repo in ALIASES.items()}
 
 def models_folder() -> Path:
     require_connected(folder := home() / "models")
+    if file := next(filter(Path.is_file, (folder, *folder.parents)), None):
+        raise InputError(f"cannot keep models in {folder}: {file} is a file, not a folder")
     return folder
 
 

@@ -29,21 +29,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     # macOS unwires a model after a second or two without GPU work, and wiring it again takes
     # seconds. MLX reads its remedy once, when it opens the GPU, which an import may do.
     os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
-    words = [*(sys.argv[1:] if argv is None else argv)]  # `list` is a subcommand here
-    parser = argparse.ArgumentParser(prog="mlx_hyds")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('mlx_hyds')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # the others' imports would only slow the start
-            module = importlib.import_module(f"mlx_hyds.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
     try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
         return args.run(args) or 0
     except (InputError, GarbageError, OSError) as error:
         print(f"mlx_hyds: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="mlx_hyds")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('mlx_hyds')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in words[:1]:  # the others' imports would only slow the start
+            module = importlib.import_module(f"mlx_hyds.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(words)

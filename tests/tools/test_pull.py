@@ -206,3 +206,18 @@ def test_an_unplugged_disk_is_named_and_nothing_is_made_in_its_place(
         status, text = run(*words)
         assert status == 1 and "Is its disk connected?" in text and str(volumes / "Disk") in text
     assert "connected" in run("list")[1] and not any(volumes.iterdir())
+
+
+def test_a_home_that_is_a_file_is_named_and_kept(run, tmp_path):
+    (file := tmp_path / "store").write_text("mine")
+    pulling = ["pull", SAMPLE, "--name", "mine", "--yes"]
+    for words in (pulling, ["list"], ["chat", "--model", "mine"], ["rm", "mine", "--yes"]):
+        status, text = run(*words)
+        assert status == 1 and f"{file} is a file, not a folder" in text
+    assert file.read_text() == "mine"
+
+
+def test_ctrl_c_while_a_command_is_imported_ends_it_quietly(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cli.importlib, "import_module", interrupt)
+        assert run("list") == (130, "")
