@@ -19,7 +19,7 @@ from mlx_hyds.plugin.pieces import hidden_in_pieces
 from mlx_hyds.runtime.model import LoadedModel
 from mlx_hyds.tuning import int8
 
-# In nats. It is about what DeepSeek's own rounding of inputs to FP8 costs a small trained model.
+# In nats. It is twice what DeepSeek's own rounding of inputs to FP8 costs a small trained model.
 MAX_KL = 0.03
 SCORED_TOKENS = 256  # whose logits are held at once
 
